@@ -1,0 +1,73 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# No test, and no process that a test starts, reports usage or asks a cloud where it runs.
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    HF_DATASETS_DISABLE_PROGRESS_BARS="1",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_USAGE_STATS_REPORT_URL="",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+    DO_NOT_TRACK="1",
+    DAFT_ANALYTICS_ENABLED="0",
+    AWS_EC2_METADATA_DISABLED="true",
+)
+for name in ("PARMAP_BACKEND", "PARMAP_START_METHOD", "PARMAP_SERIALIZER", "RAY_ADDRESS"):
+    os.environ.pop(name, None)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_caches(tmp_path_factory):
+    os.environ["PARMAP_CACHE_DIR"] = str(tmp_path_factory.mktemp("parmap-cache"))
+    os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("hf-cache"))
+
+
+@pytest.fixture
+def cache_dir(tmp_path, monkeypatch):
+    """An empty cache of this test's own."""
+    monkeypatch.setenv("PARMAP_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def run_script(tmp_path):
+    """Run source code as a script in a fresh interpreter, in the test's folder."""
+
+    def run(source, *args, name="script.py", env=None, check=True, timeout=150):
+        path = tmp_path / name
+        path.write_text(textwrap.dedent(source))
+        done = subprocess.run(
+            [sys.executable, str(path), *map(str, args)],
+            cwd=tmp_path,
+            env={**os.environ, **(env or {})},
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert not check or done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tokenizer_dir():
+    """The folder of distilgpt2's tokenizer, downloaded on first use."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    model = "distilbert/distilgpt2"
+    for file in ("config.json", "tokenizer_config.json", "vocab.json", "merges.txt", "tokenizer.json"):
+        path = try_to_load_from_cache(model, file) or hf_hub_download(model, file)
+    return os.path.dirname(path)
