@@ -1,0 +1,138 @@
+"""Calls of an `async` function: many at once, each blamed for its own crash, stall or exception."""
+
+import asyncio
+import traceback
+from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from parmap.errors import TaskTimeoutError
+from parmap.execution.calls import detached
+
+T = TypeVar("T")
+
+# As in HF.
+MAX_CONCURRENT_CALLS = 1000
+
+
+class EventLoop:
+    """One loop for a whole job, since a client that the function keeps is tied to the loop that first used it."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        task = self._loop.create_task(coroutine)
+        try:
+            return self._finish(task)
+        except KeyboardInterrupt:
+            task.cancel()
+            self._finish(asyncio.gather(task, return_exceptions=True))
+            raise
+
+    def close(self) -> None:
+        self._loop.close()
+
+    def _finish(self, future: "asyncio.Future[T]") -> T:
+        if not _loop_is_running():
+            return self._loop.run_until_complete(future)
+        # A notebook's own loop holds this thread, and a thread can run only one.
+        with ThreadPoolExecutor(1, "parmap-async") as thread:
+            try:
+                return thread.submit(self._loop.run_until_complete, future).result()
+            except KeyboardInterrupt:
+                self._loop.call_soon_threadsafe(future.cancel)
+                raise
+
+
+def _loop_is_running() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+@dataclass
+class _Marked:
+    """Awaits a coroutine, and sets the worker's mark each time that it resumes."""
+
+    coroutine: Coroutine[Any, Any, Any]
+    mark: Any
+    value: int
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        steps = self.coroutine.__await__()
+        resume: Callable[[Any], Any] = steps.send
+        sent: Any = None
+        while True:
+            self.mark[0] = self.value
+            try:
+                waiting_for = resume(sent)
+            except StopIteration as stop:
+                return stop.value
+            try:
+                resume, sent = steps.send, (yield waiting_for)
+            except BaseException as error:
+                resume, sent = steps.throw, error
+
+
+@dataclass
+class AsyncRun:
+    """One run of calls. `fail(offset, error)` tells whether to go on after a failure."""
+
+    function: Callable[..., Any]
+    marks: Sequence[int]
+    columns: list[Sequence[Any]]
+    mark: Any
+    fail: Callable[[int, BaseException], bool]
+    describe: Callable[[int], str]
+    timeout: float | None
+    copy_dicts: bool
+    _running: dict[int, None] = field(default_factory=dict)
+    _error: BaseException | None = None
+
+    async def gather(self, *, one_at_a_time: bool) -> list[Any]:
+        outputs: list[Any] = [None] * len(self.marks)
+        offsets = iter(range(len(outputs)))
+        width = 1 if one_at_a_time else min(MAX_CONCURRENT_CALLS, len(outputs))
+        lanes: list[asyncio.Task[None]] = []
+        lanes += [asyncio.create_task(self._lane(offsets, outputs, lanes)) for _ in range(width)]
+        ends = await asyncio.gather(*lanes, return_exceptions=True)
+        if error := self._error or next((end for end in ends if end is not None), None):
+            raise error
+        return outputs
+
+    async def _lane(self, offsets: Iterator[int], outputs: list[Any], lanes: "list[asyncio.Task[None]]") -> None:
+        for offset in offsets:
+            try:
+                outputs[offset] = await self._call(offset)
+            except (Exception, SystemExit) as error:
+                if self._error is None and not self.fail(offset, error):
+                    self._error = error
+                    for lane in lanes:
+                        lane.cancel()
+            if self._error is not None:
+                return
+
+    async def _call(self, offset: int) -> Any:
+        value = self.mark[0] = self.marks[offset]
+        arguments = [column[offset] for column in self.columns]
+        self._running[value] = None
+        try:
+            async with asyncio.timeout(self.timeout) as limit:
+                output = await _Marked(self.function(*arguments), self.mark, value)
+        except TimeoutError as error:
+            if not limit.expired():
+                raise
+            stack = "".join(traceback.format_tb((error.__cause__ or error).__traceback__)[2:])
+            raise TaskTimeoutError(
+                f"The call at {self.describe(value)} took longer than timeout={self.timeout:g} s. It waited at:\n"
+                f'{stack}Raise timeout, or pass on_error="skip" to drop the row.'
+            ) from None
+        finally:
+            del self._running[value]
+            # While all calls wait, the mark must name one that has not ended.
+            self.mark[0] = next(iter(self._running), -1)
+        return detached(output, arguments) if self.copy_dicts else output
