@@ -1,0 +1,37 @@
+"""Files on this machine."""
+
+import os
+import stat
+
+from parmap.errors import DataFileError
+from parmap.files.datafile import DataFile
+from parmap.files.remote import PositionedReader
+
+
+def describe(path: str) -> DataFile:
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise DataFileError(f"{path} is a pipe or a device, which cannot be read twice. Save its content to a file.")
+    return DataFile(path, status.st_size, _version(status), status.st_ino)
+
+
+def _version(status: os.stat_result) -> str:
+    # A program can set the time of the last write back, but not that of the last change.
+    return f"mtime {status.st_mtime_ns} ctime {status.st_ctime_ns}"
+
+
+class LocalReader(PositionedReader):
+    """Holds no descriptor between reads, so any number of files can be half read at once."""
+
+    def _read_some(self, size: int) -> bytes:
+        descriptor = os.open(self.file.url, os.O_RDONLY)
+        try:
+            data = os.pread(descriptor, size, self._position)
+            status = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+        if status.st_size != self.file.size:
+            raise self.file.changed(f"it had {self.file.size:,} bytes and now has {status.st_size:,}")
+        if _version(status) != self.file.version:
+            raise self.file.changed("it was written to, replaced, or given other attributes")
+        return data

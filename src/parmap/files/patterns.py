@@ -1,0 +1,93 @@
+"""From paths, globs, folders and URLs to the files that they name."""
+
+import glob
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from parmap.files import local
+from parmap.files.datafile import DataFile, is_url, public_name
+from parmap.files.fetch import concurrently
+from parmap.files.opening import is_http, open_zip
+
+# What a dataset's folder holds beside its data. A wildcard passes over these, as in HF.
+_COMPANIONS = {"README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
+
+
+def resolve(
+    patterns: Iterable[str | os.PathLike[str]], base: str = "", storage_options: Mapping[str, Any] | None = None
+) -> list[DataFile]:
+    """Return the files of each pattern in turn, sorted by name within it. A relative pattern starts at `base`."""
+    located = [_locate(os.fspath(pattern), base) for pattern in patterns]
+    remote = any(is_http(pattern) for _, pattern in located)
+    found = concurrently(lambda pair: _matches(*pair, storage_options or {}), located, when=remote)
+    return [member for files in found for file in files for member in _members(file)]
+
+
+def _locate(pattern: str, base: str) -> tuple[str, str]:
+    """Return the folder in which a pattern applies, whose own name holds no wildcards, and the pattern."""
+    pattern = pattern.removeprefix("file://")
+    if is_url(pattern):
+        return "", pattern
+    pattern = os.path.expanduser(pattern)
+    if is_url(base) and not os.path.isabs(pattern):
+        return "", f"{base.rstrip('/')}/{pattern}"
+    return os.path.abspath(os.path.expanduser(base)), pattern
+
+
+def _matches(folder: str, pattern: str, storage_options: Mapping[str, Any]) -> list[DataFile]:
+    if is_http(pattern):
+        from parmap.files import http
+
+        return [http.describe(pattern, storage_options.get(pattern.partition(":")[0], storage_options))]
+    if is_url(pattern):
+        from parmap.files import filesystems
+
+        first = pattern.partition("::")[0].partition("://")[2]
+        files = [file for path, file in filesystems.find(pattern, storage_options) if _is_wanted(path, first)]
+    else:
+        files = [local.describe(path) for path in _local_paths(folder, pattern)]
+    if not files:
+        raise FileNotFoundError(f"Unable to find {public_name(os.path.join(folder, pattern))!r}")
+    return files
+
+
+def _local_paths(folder: str, pattern: str) -> list[str]:
+    path = os.path.join(folder, pattern)
+    if os.path.isdir(path):
+        folder, pattern = path, "**"
+    elif os.path.exists(path):
+        return [_absolute(path)]
+    names = glob.glob(pattern, root_dir=folder, recursive=True)
+    paths = {_absolute(os.path.join(folder, name)) for name in names if _is_wanted(name, pattern)}
+    return sorted(path for path in paths if not os.path.isdir(path))
+
+
+def _absolute(path: str) -> str:
+    # After a link, ".." is not the folder that the name suggests.
+    return os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path)
+
+
+def _is_wanted(path: str, pattern: str) -> bool:
+    """Hidden files, folders such as __pycache__ and a dataset's companions count only if the pattern names them."""
+
+    def special(name: str) -> int:
+        *folders, _ = parts = name.split("/")
+        hidden = sum(part.startswith(".") and part not in (".", "..") for part in parts)
+        return hidden + sum(part.startswith("__") for part in folders)
+
+    name = path.rpartition("/")[2]
+    if name in _COMPANIONS and name != pattern.rpartition("/")[2]:
+        return False
+    return special(path) <= special(pattern + "/")
+
+
+def _members(file: DataFile) -> list[DataFile]:
+    if not file.name.lower().endswith(".zip"):
+        return [file]
+    with open_zip(file) as archive:
+        names = sorted(name for name in archive.namelist() if not name.endswith("/") and _is_wanted(name, ""))
+    if not names:
+        raise FileNotFoundError(f"The archive {file.name} holds no data files")
+    return [replace(file, member=name) for name in names]
