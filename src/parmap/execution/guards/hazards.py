@@ -1,0 +1,87 @@
+"""What in this process would harm a forked worker, and whether to fork all the same."""
+
+import ctypes
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from parmap.execution.guards.libraries import Library, loaded_libraries
+from parmap.execution.guards.pools import tokenizers_may_hang
+from parmap.execution.guards.threads import native_runtimes, unknown_python_threads
+
+_NO_FORK = {
+    "darwin": "macOS system libraries crash in a forked child",
+    "win32": "Windows has no fork",
+}
+
+
+class Hazard(NamedTuple):
+    """Something `found` in the parent, and the `cure` that a forked worker applies, if there is one."""
+
+    name: str
+    found: str
+    cure: str | None
+
+
+class Choice(NamedTuple):
+    fork: bool
+    reasons: tuple[str, ...]
+
+
+def choose_start_method(hazards: Sequence[Hazard], platform: str) -> Choice:
+    """Fork if every hazard has a cure. `platform` is a value of `sys.platform`."""
+    if platform != "linux":
+        return Choice(
+            False, (f"no fork: {_NO_FORK.get(platform, f'the guards cannot inspect a process on {platform}')}",)
+        )
+    if incurable := [hazard for hazard in hazards if hazard.cure is None]:
+        return Choice(False, tuple(f"no fork: {hazard.found}" for hazard in incurable))
+    cures = (f"{hazard.found}: {hazard.cure}" for hazard in hazards)
+    return Choice(True, ("fork is safe here", *cures))
+
+
+def find_hazards() -> list[Hazard]:
+    """Look at this process as it is now, and change nothing in it."""
+    libraries = loaded_libraries()
+    return [*_incurable(libraries), *_curable(libraries)]
+
+
+def _incurable(libraries: Sequence[Library]) -> Iterator[Hazard]:
+    if threads := unknown_python_threads():
+        more = f" and {len(threads) - 3} more" if len(threads) > 3 else ""
+        subject = "the thread" if len(threads) == 1 else "the threads"
+        yield Hazard("threads", f"{subject} {', '.join(threads[:3])}{more} may hold a lock that a worker needs", None)
+    for runtime in native_runtimes():
+        yield Hazard(runtime.lower(), f"{runtime} has started threads, which a forked worker would wait for", None)
+    if _cuda_is_started(libraries):
+        yield Hazard("cuda", "CUDA is initialized, and a forked worker cannot use it", None)
+    if getattr(sys.modules.get("torch.xpu"), "_initialized", False):
+        yield Hazard("xpu", "torch's XPU runtime is initialized, and a forked worker cannot use it", None)
+
+
+def _cuda_is_started(libraries: Sequence[Library]) -> bool:
+    if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
+        return True
+    # torch.cuda.is_available(), CuPy and others start the driver without torch's flag. This call starts nothing,
+    # and succeeds only after cuInit.
+    count = ctypes.byref(ctypes.c_int())
+    return any(library.handle.cuDeviceGetCount(count) == 0 for library in libraries if library.kind == "cuda")
+
+
+def _curable(libraries: Sequence[Library]) -> Iterator[Hazard]:
+    kinds = {library.kind for library in libraries}
+    if "torch" in sys.modules:
+        yield Hazard("torch", "torch's thread pool does not survive a fork", "workers run torch on one thread")
+    elif "gnu-openmp" in kinds:
+        yield Hazard("openmp", "GNU OpenMP's thread pool does not survive a fork", "workers run it on one thread")
+    if "llvm-openmp" in kinds:
+        yield Hazard("pinning", "LLVM OpenMP can pin each forked worker to one CPU", "workers restore their CPU mask")
+    if tokenizers_may_hang():
+        yield Hazard("tokenizers", "TOKENIZERS_PARALLELISM is on, which hangs a fork", "workers turn it off")
+    if getattr(sys.modules.get("fsspec.asyn"), "loop", [None])[0] is not None:
+        yield Hazard("fsspec", "fsspec's event loop is running", "workers start their own")
+    if hasattr(sys.stdout, "_buffer_lock"):
+        yield Hazard("jupyter", "a Jupyter kernel's threads share stdout and stderr", "workers get new locks for them")
+    if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield Hazard("sigterm", "SIGTERM is handled or ignored", "workers reset it")

@@ -1,0 +1,144 @@
+"""The global generators of `random`, NumPy and torch: seeded by position, put back, or made to differ."""
+
+import hashlib
+import importlib.util
+import operator
+import os
+import random
+import struct
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_LOW_32 = 0xFFFFFFFF
+_ODD = 0x9E3779B1
+
+
+class Seeder:
+    """Seeds the three global generators from a seed, an epoch and a position."""
+
+    def __init__(self, seed: int, epoch: int = 0) -> None:
+        try:
+            text = f"{operator.index(seed)} {operator.index(epoch)}"
+        except TypeError:
+            raise TypeError(f"seed and epoch must be integers, not {seed!r} and {epoch!r}") from None
+        # All three are Mersenne Twisters, so with one key they would draw the same bits.
+        self._keys: tuple[int, ...] = struct.unpack("<3Q", hashlib.blake2b(text.encode(), digest_size=24).digest())
+
+    def __call__(self, position: int) -> None:
+        python_key, numpy_key, torch_key = self._keys
+        position = int(position)
+        random.seed(position << 64 | python_key)
+        # NumPy's quick seeding and torch's take 32 bits. An odd multiplier gives 2**32 positions a seed each,
+        # where a hash would give some rows of a large dataset the same one.
+        step = (position + (position >> 32) * _ODD) * _ODD
+        (sys.modules.get("numpy.random") or _numpy_random()).seed((numpy_key + step) & _LOW_32)
+        torch_seed = (torch_key + step) & _LOW_32
+        if (torch := _torch()) is not None:
+            _seed_torch(torch, torch_seed)
+        else:
+            _late_torch.arm(torch_seed)
+
+
+def _numpy_random() -> Any:
+    import numpy.random
+
+    return numpy.random
+
+
+def _torch() -> Any:
+    torch = sys.modules.get("torch")
+    return torch if hasattr(torch, "default_generator") else None
+
+
+def _uses_cuda() -> bool:
+    return getattr(sys.modules.get("torch.cuda"), "_initialized", False)
+
+
+def _seed_torch(torch: Any, seed: int) -> None:
+    # torch.manual_seed visits every kind of device, and costs a hundred times as much.
+    torch.default_generator.manual_seed(seed)
+    if _uses_cuda():
+        for generator in torch.cuda.default_generators:
+            generator.manual_seed(seed)
+
+
+class _SeedTorchAtImport:
+    """An import hook for a function that imports torch itself: each worker's first call would else be unseeded."""
+
+    def __init__(self) -> None:
+        self._seed = 0
+        self._searching = False
+
+    def arm(self, seed: int) -> None:
+        self._seed = seed
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def disarm(self) -> None:
+        # A new list, since another thread's import may be walking the old one.
+        if self in sys.meta_path:
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != "torch" or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is None or spec.loader is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_seed(module: ModuleType) -> None:
+            del loader.exec_module
+            execute(module)
+            self.disarm()
+            if (torch := _torch()) is not None:
+                _seed_torch(torch, self._seed)
+
+        loader.exec_module = execute_and_seed
+        return spec
+
+
+_late_torch = _SeedTorchAtImport()
+
+
+def reseed_from_entropy() -> None:
+    """Give each generator that exists a state that no other process has."""
+    _late_torch.disarm()
+    python_seed, numpy_seed, torch_seed = (os.urandom(16) for _ in range(3))
+    random.seed(int.from_bytes(python_seed))
+    if hasattr(numpy_random := sys.modules.get("numpy.random"), "seed"):
+        numpy_random.seed(struct.unpack("4I", numpy_seed))  # type: ignore[union-attr]
+    if (torch := _torch()) is not None:
+        torch.default_generator.manual_seed(int.from_bytes(torch_seed[:8]))
+        if _uses_cuda() and not torch.cuda._is_in_bad_fork():
+            torch.cuda.seed_all()
+
+
+@contextmanager
+def preserved_generators() -> Iterator[None]:
+    """Put the global generators back as they were when the block ends."""
+    numpy_random, torch = _numpy_random(), _torch()
+    python_state, numpy_state = random.getstate(), numpy_random.get_state(legacy=False)
+    generators = [] if torch is None else [torch.default_generator]
+    if torch is not None and _uses_cuda():
+        generators += torch.cuda.default_generators
+    states = [generator.get_state() for generator in generators]
+    try:
+        yield
+    finally:
+        _late_torch.disarm()
+        random.setstate(python_state)
+        numpy_random.set_state(numpy_state)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+        if torch is None and (imported := _torch()) is not None:
+            imported.default_generator.seed()

@@ -1,0 +1,126 @@
+"""Which other threads this process has, and whether one could hold a lock that a forked child needs.
+
+A Python thread is known by the modules on its stack, since many are just named `Thread-1`. A native thread is known
+by the name that its library gave it; one without a name (OpenBLAS, Arrow, OpenMP, tokenizers) is a pool with a cure.
+"""
+
+import re
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import NamedTuple
+
+from parmap.execution.guards.cpus import thread_ids
+from parmap.execution.guards.libraries import read_small_file
+
+# Threads that start here touch only their own library's state, which a worker renews or never uses.
+_HOUSEKEEPING = (
+    "IPython.core.history",
+    "_pydev_bundle",
+    "_pydevd_bundle",
+    "concurrent.futures.process",
+    "debugpy",
+    "execnet",
+    "filelock",
+    "ipykernel",
+    "ipykernel_launcher",
+    "joblib.externals.loky",
+    "loky",
+    "multiprocess.queues",
+    "multiprocess.resource_sharer",
+    "multiprocessing.queues",
+    "multiprocessing.resource_sharer",
+    "parmap",
+    "pydevd",
+    "tqdm._monitor",
+)
+# Threads that start here run other people's code, so they are harmless only while they have none.
+_POOLS = ("concurrent.futures.thread", "multiprocess.pool", "multiprocessing.pool")
+_CALLED_BY_PARMAP = frozenset(
+    {"cloudpickle", "dill", "filelock", "fsspec", "loky", "multiprocess", "numpy", "pathos", "pyarrow", "tqdm"}
+)
+_JOINS = {
+    ("threading", "join"),
+    ("threading", "start"),
+    ("threading", "_shutdown"),
+    ("concurrent.futures._base", "result"),
+    ("concurrent.futures._base", "exception"),
+    ("concurrent.futures._base", "wait"),
+    ("concurrent.futures._base", "as_completed"),
+    ("multiprocessing.pool", "wait"),
+}
+_RUNTIMES = re.compile(
+    rb"(?P<polars>polars-\d|async-executor)|(?P<tokio>tokio-)|(?P<gRPC>grpc|event_engine|default-executo)"
+    rb"|(?P<XLA>tf_|pjrt)|(?P<Daft>(?i:daft))"
+)
+
+
+class Call(NamedTuple):
+    module: str
+    function: str
+
+
+def unknown_python_threads() -> list[str]:
+    """Describe each other Python thread that may hold a lock."""
+    frames = sys._current_frames()
+    # Keeping this function's own frame in one of its locals would make a cycle that holds the whole stack.
+    del frames[threading.get_ident()]
+    threads = {thread.ident: thread for thread in threading.enumerate()} if frames else {}
+    unknown = []
+    for ident, frame in frames.items():
+        thread, stack = threads.get(ident), list(_calls(frame))
+        name = thread.name if thread else str(ident)
+        if not is_harmless(name, stack, timer=isinstance(thread, threading.Timer)):
+            where = next((call for call in stack if not _is_standard(call.module)), stack[0])
+            unknown.append(f"{name!r} (in {where.module}.{where.function})")
+    return unknown
+
+
+def _calls(frame: FrameType | None) -> Iterator[Call]:
+    while frame is not None:
+        module = getattr(frame.f_globals.get("__spec__"), "name", None) or frame.f_globals.get("__name__")
+        yield Call(str(module), frame.f_code.co_name)
+        frame = frame.f_back
+
+
+def is_harmless(name: str, stack: Sequence[Call], *, timer: bool = False) -> bool:
+    """Judge a thread by its name and its stack, innermost call first."""
+    for call in stack:
+        if call in _JOINS:
+            return True  # It waits for other threads, most likely for the one that maps.
+        if call.module != "threading":
+            break
+    for module, _ in stack:
+        if _within(module, ("parmap",)):
+            return True  # It runs a map of its own, and is not in the user's function.
+        if "importlib" in module or not (_is_standard(module) or module.partition(".")[0] in _CALLED_BY_PARMAP):
+            break
+    if name.startswith(("parmap", "fsspecIO")):
+        return True
+    modules = [module for module, _ in stack if module not in ("threading", "runpy")]
+    if not modules:
+        return timer
+    if _within(modules[-1], _POOLS):
+        return all(
+            _within(module, (*_POOLS, "multiprocess", "multiprocessing", "queue", "selectors")) for module in modules
+        )
+    runs_a_cell = "IPython.core.interactiveshell" in modules
+    return _within(modules[-1], _HOUSEKEEPING) and not runs_a_cell
+
+
+def _within(module: str, packages: Sequence[str]) -> bool:
+    return any(module == package or module.startswith(package + ".") for package in packages)
+
+
+def _is_standard(module: str) -> bool:
+    return module.partition(".")[0] in sys.stdlib_module_names
+
+
+def native_runtimes() -> list[str]:
+    """Name the runtimes with live threads that cannot be restarted in a forked child."""
+    names = (read_small_file(f"/proc/self/task/{thread}/comm") for thread in thread_ids()[1:])
+    runtimes = {str(match.lastgroup) for name in names if (match := _RUNTIMES.match(name))}
+    if getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
+        runtimes.add("JAX")
+    return sorted(runtimes)
