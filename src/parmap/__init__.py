@@ -31,6 +31,6 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in _MODULE_OF:
-            raise AttributeError(f"module 'parmap' has no attribute {name!r}")
+            raise import_module("parmap.hf.missing").missing_top_level(name)
         value = globals()[name] = getattr(import_module(f"parmap.{_MODULE_OF[name]}"), name)
         return value

@@ -8,12 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from parmap.errors import TaskTimeoutError
-from parmap.execution.calls import detached
+from parmap.execution.calls import MAX_CONCURRENT_CALLS, detached
 
 T = TypeVar("T")
-
-# As in HF.
-MAX_CONCURRENT_CALLS = 1000
 
 
 class EventLoop:

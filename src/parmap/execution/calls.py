@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from parmap.execution.async_calls import EventLoop
     from parmap.execution.job import Worker
 
+# Of an async function in one worker, as in HF.
+MAX_CONCURRENT_CALLS = 1000
 # Reading the clock costs as much as a cheap call, so it is read after at most this many calls.
 _STRIDE = 32
 # Calls that are slower than this each get a look at the clock.
@@ -87,10 +89,11 @@ class Caller:
         skip: Mapping[int, str] | None = None,
         deadline: float = math.inf,
         positions: Sequence[int] | None = None,
+        alone: bool = False,
     ) -> Calls:
         """Make one call for each mark, with one positional argument from each sequence of `arguments`.
 
-        `describe(mark)` names a call's row, and `skip` is the task's. `deadline` is on the clock of
+        `describe(mark)` names a call's row, and `skip` and `alone` are the task's. `deadline` is on the clock of
         `time.perf_counter`; at least one call is made. `positions` feed the seeds, and default to the marks.
         """
         function, columns, seeder = self._function, list(arguments), self._seeder
@@ -102,7 +105,7 @@ class Caller:
         try:
             with preserved_generators() if self._guards_generators else nullcontext():
                 if self.is_async:
-                    self._run_async(function, marks, columns, calls, fail, describe)
+                    self._run_async(function, marks, columns, calls, fail, describe, alone)
                 else:
                     self._run_sync(function, marks, columns, calls, fail, deadline)
         finally:
@@ -162,13 +165,14 @@ class Caller:
         calls: Calls,
         fail: Callable[[int, BaseException], bool],
         describe: Callable[[int], str],
+        alone: bool,
     ) -> None:
         from parmap.execution.async_calls import AsyncRun, EventLoop
 
         self._loop = self._loop or EventLoop()
         run = AsyncRun(function, marks, columns, self._mark, fail, describe, self._timeout, self._copy_dicts)
         # Seeds are global, so seeded calls must not interleave.
-        calls.outputs = self._loop.run(run.gather(one_at_a_time=self._seeder is not None))
+        calls.outputs = self._loop.run(run.gather(one_at_a_time=alone or self._seeder is not None))
 
 
 class _KnownFailureError(Exception):
@@ -193,7 +197,7 @@ def _checked_call(
 def _call_with_one(
     function: Callable[[Any], Any], pending: Iterator[Any], mark: Any, outputs: list[Any], copy_dicts: bool
 ) -> None:
-    for mark[0], argument in pending:  # noqa: B020
+    for mark[0], argument in pending:
         output = function(argument)
         outputs.append(output.copy() if output is not argument and copy_dicts and type(output) is dict else output)
 
@@ -201,7 +205,7 @@ def _call_with_one(
 def _call_with_many(
     function: Callable[..., Any], pending: Iterator[Any], mark: Any, outputs: list[Any], copy_dicts: bool
 ) -> None:
-    for mark[0], arguments in pending:  # noqa: B020
+    for mark[0], arguments in pending:
         output = function(*arguments)
         outputs.append(detached(output, arguments) if copy_dicts else output)
 

@@ -45,7 +45,6 @@ class MappedFile:
     """What stands for the content in a fingerprint, if not the path and identity."""
     keeper: object = None
     """Keeps the file on disk while this object lives."""
-    temporary: bool = False
     stands_for_memory: bool = False
     """The user has no file in mind, so an ordinary pickle must carry the bytes."""
     identity: tuple[int, ...] = field(init=False)
@@ -56,8 +55,8 @@ class MappedFile:
         self.identity = file_identity(self.path)
         self.token = self.token or f"{os.path.realpath(self.path)}{self.identity}"
 
-    @property
-    def buffer(self) -> Any:
+    def map(self) -> Any:
+        """Return the file's bytes as an Arrow buffer."""
         if self._buffer is None:
             try:
                 with pa.memory_map(self.path) as mapping:
@@ -82,7 +81,7 @@ class MappedFile:
         for_workers = is_pickling_for_workers()
         state = {**self.__dict__, "_buffer": None, "keeper": None if for_workers else self.keeper}
         if (self.stands_for_memory and not for_workers) or (self._buffer is not None and not self.is_current()):
-            state["_buffer"] = self.buffer
+            state["_buffer"] = self.map()
         return state
 
 
@@ -98,7 +97,7 @@ class Region:
     @property
     def table(self) -> Any:
         if self._table is None:
-            buffer = self.file.buffer
+            buffer = self.file.map()
             try:
                 self._table = read_ipc(buffer.slice(self.offset, self.length))
             except (pa.ArrowException, OSError, IndexError) as error:

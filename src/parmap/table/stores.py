@@ -217,7 +217,7 @@ class InMemory(_Chunked):
         table = pa.Table.from_arrays([self._values], [""])
         with pa.OSFile(path, "wb") as file, pa.ipc.new_stream(file, table.schema) as writer:
             writer.write_table(table)
-        return InFile(Region(MappedFile(path, keeper=scratch, temporary=True)), 0, self.length, self._values.type)
+        return InFile(Region(MappedFile(path, keeper=scratch)), 0, self.length, self._values.type)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if is_pickling_for_workers() and self._values.get_total_buffer_size() > _SPILL_BYTES:

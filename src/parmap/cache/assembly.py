@@ -1,0 +1,104 @@
+"""Makes a table of a stored result and its input, sharing every value that the function left alone."""
+
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from parmap.cache.records import Blob, Result, Span
+from parmap.table.arrays import arrow_to_numpy
+from parmap.table.features import arrow_type
+from parmap.table.mapped import MappedFile, Region, read_ipc
+from parmap.table.stores import Chain, InFile, InMemory, Nulls, Picker, Rows, Store, as_positions
+from parmap.table.table import Lineage, Table
+
+
+@dataclass
+class Shelf:
+    """Opens the blobs of one result."""
+
+    id: str
+    folder: Path | None
+    keeper: object = None
+    stands_for_memory: bool = False
+    _files: dict[str, MappedFile] = field(default_factory=dict)
+    _sources: dict[int, Any] = field(default_factory=dict)
+
+    def table(self, blob: Blob) -> Any:
+        source = self._source(blob)
+        return source.table if isinstance(source, Region) else source
+
+    def store(self, blob: Blob, column: int, length: int, storage: Any) -> Store:
+        source = self._source(blob)
+        if isinstance(source, Region):
+            return InFile(source, column, length, storage)
+        return InMemory(source.column(column), storage)
+
+    def rows(self, span: Span) -> Rows:
+        """Return the input rows that a span's rows come from."""
+        if span.rows is None:
+            return range(span.start, span.stop)
+        chunks = self.table(span.rows).column(0).chunks
+        return np.concatenate([np.empty(0, np.int64), *map(arrow_to_numpy, chunks)])
+
+    def _source(self, blob: Blob) -> Any:
+        if id(blob) not in self._sources:
+            inline = blob.data is not None
+            source = read_ipc(blob.data) if inline else Region(self._file(blob.file), blob.offset, blob.length)
+            self._sources[id(blob)] = source
+        return self._sources[id(blob)]
+
+    def _file(self, name: str) -> MappedFile:
+        if name not in self._files:
+            assert self.folder is not None
+            file = MappedFile(str(self.folder / name), f"{self.id}/{name}", self.keeper, self.stands_for_memory)
+            # Once mapped, the rows are safe from whatever happens to the file's name.
+            file.map()
+            self._files[name] = file
+        return self._files[name]
+
+
+def keeps(span: Span, name: str, base: Table) -> bool:
+    """Tell whether a span that has no new values for a column shows the input's."""
+    return name in base.stores and name not in span.dropped
+
+
+def assemble(result: Result, base: Table, shelf: Shelf, lineage: Lineage) -> Table:
+    """`base` is the input without the columns that were removed from all rows."""
+    spans = [span for span in result.spans if span.count]
+    places = [{name: (blob, i) for blob in span.blobs for i, name in enumerate(blob.columns)} for span in spans]
+    new = set().union(*places)
+    dropped = set().union(*{span.dropped for span in spans})
+    pickers: dict[tuple[int, int], Picker] = {}
+
+    def shared(name: str, first: int, stop: int) -> Store:
+        if (first, stop) not in pickers:
+            pickers[first, stop] = Picker(_joined([shelf.rows(span) for span in spans[first:stop]]))
+        return pickers[first, stop](base.stores[name])
+
+    def column(name: str, storage: Any) -> Store:
+        if name in base.stores and name not in new and name not in dropped and spans:
+            return shared(name, 0, len(spans))
+        parts: list[Store] = []
+        for kept, group in groupby(range(len(spans)), lambda i: name not in places[i] and keeps(spans[i], name, base)):
+            indices = list(group)
+            if kept:
+                parts.append(shared(name, indices[0], indices[-1] + 1))
+                continue
+            for index in indices:
+                place, count = places[index].get(name), spans[index].count
+                parts.append(Nulls(count, storage) if place is None else shelf.store(*place, count, storage))
+        return parts[0] if len(parts) == 1 else Chain(parts)
+
+    stores = {name: column(name, arrow_type(feature)) for name, feature in result.features.items()}
+    return Table(stores, result.features, lineage)
+
+
+def _joined(parts: list[Rows]) -> Rows:
+    first, last = int(parts[0][0]), int(parts[-1][-1])
+    # Rows only ever rise, so as many as their range holds must be that range.
+    if sum(map(len, parts)) == last + 1 - first:
+        return range(first, last + 1)
+    return np.concatenate([as_positions(part) for part in parts])

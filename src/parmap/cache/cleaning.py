@@ -1,0 +1,117 @@
+"""Lists the cache, and removes entries that nothing needs."""
+
+import contextlib
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from parmap.cache.entry import About, DamagedEntryError, Entry, NewerFormatError
+from parmap.cache.slots import Slot
+from parmap.files.scratch import leased_entries, sweep
+
+
+@dataclass(frozen=True)
+class Listed:
+    slot: Slot
+    entry: Entry
+    about: About
+    state: str
+    size: int
+    last_used: float
+    rows: int | None
+    in_use: bool
+
+
+def list_entries(cache: Path) -> list[Listed]:
+    """Return all entries, the one used last first."""
+    leased, listed = leased_entries(cache), []
+    for folder in (cache / "entries").glob("*"):
+        slot = Slot(cache, folder.name)
+        for entry in slot.entries():
+            # Another process may remove an entry while we look at it.
+            with contextlib.suppress(OSError):
+                state, rows = _examine(entry)
+                size, used = entry.size(), entry.last_used()
+                listed.append(Listed(slot, entry, entry.about(), state, size, used, rows, entry.id in leased))
+    return sorted(listed, key=lambda item: (item.last_used, item.entry.id), reverse=True)
+
+
+def _examine(entry: Entry) -> tuple[str, int | None]:
+    state = entry.state
+    try:
+        if state == "whole":
+            return state, entry.result().num_rows
+        if state == "partial":
+            return state, sum(span.count for commit in entry.commits(verify=False) for span in commit.spans)
+    except DamagedEntryError:
+        return "damaged", None
+    except NewerFormatError:
+        return "newer", None
+    return state, None
+
+
+def clean(
+    cache: Path, *, older_than: float | None = None, max_size: int | None = None, dry_run: bool = False
+) -> list[Listed]:
+    """Remove unusable entries, those unused for `older_than` seconds, and the oldest until `max_size` bytes remain."""
+    now = time.time()
+
+    def unwanted(item: Listed, total: int) -> bool:
+        too_old = older_than is not None and now - item.last_used >= older_than
+        return item.state in ("retired", "damaged") or too_old or (max_size is not None and total > max_size)
+
+    if not dry_run:
+        sweep(cache / "tmp")
+    return _remove_where(cache, unwanted, dry_run=dry_run)
+
+
+def clean_family(cache: Path, origins: Collection[str]) -> list[Listed]:
+    """Remove the maps and filters that descend from the same files or loads."""
+
+    def unwanted(item: Listed, _total: int) -> bool:
+        return item.about.operation in ("map", "filter") and any(origin in origins for origin in item.about.origins)
+
+    return _remove_where(cache, unwanted, dry_run=False)
+
+
+def _remove_where(cache: Path, unwanted: Callable[[Listed, int], bool], *, dry_run: bool) -> list[Listed]:
+    left = list_entries(cache)[::-1]
+    total, removed = sum(item.size for item in left), []
+    children: dict[str, set[str]] = {}
+    for item in left:
+        for parent in item.about.parents:
+            children.setdefault(parent, set()).add(item.entry.id)
+    candidates = [item for item in left if not item.in_use and item.state != "newer"]
+
+    def is_needed(item: Listed) -> bool:
+        # An entry holds only new columns, so it is of no use without the entries that it was built on.
+        return item.state == "whole" and bool(children.get(item.entry.id))
+
+    while chosen := next((item for item in candidates if not is_needed(item) and unwanted(item, total)), None):
+        candidates.remove(chosen)
+        if dry_run or _remove(chosen):
+            removed.append(chosen)
+            total -= chosen.size
+            for parent in chosen.about.parents:
+                children[parent].discard(chosen.entry.id)
+    return removed
+
+
+def _remove(item: Listed) -> bool:
+    slot, entry = item.slot, item.entry
+    with slot.locked(None) as held:
+        if not held or not entry.path.exists():
+            return False
+        # Hidden first: a reader that takes its lease after our look then finds nothing, and waits for the lock.
+        if whole := entry.state == "whole":
+            entry.retire()
+        if entry.id in leased_entries(slot.cache):
+            if whole:
+                entry.reinstate()
+            return False
+        entry.remove()
+        with contextlib.suppress(OSError):
+            slot.folder.rmdir()
+            slot.lock_file.unlink()
+    return True

@@ -1,0 +1,223 @@
+"""One computation's folder in the cache. `docs/caching.md` gives the format.
+
+An entry is partial while it has a journal, and whole once it has a manifest, which appears by one rename.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from parmap.cache.records import Blob, Commit, Result
+from parmap.cache.segments import SUFFIX, naming_folder
+from parmap.files.scratch import unique_name
+from parmap.table.mapped import file_identity
+
+FORMAT = 1
+_ABOUT, _JOURNAL, _MANIFEST, _STAMP, _RETIRED = "about.json", "journal.jsonl", "manifest.json", "stamp.json", "retired"
+# Bytes this old have reached the disk, so a power cut cannot have changed them unseen.
+_WRITTEN_BACK_SECONDS = 120
+_READ_BYTES = 1 << 20
+
+
+class DamagedEntryError(Exception):
+    """An entry is not as it was written. The message says how."""
+
+
+class NewerFormatError(Exception):
+    """A later release wrote this entry."""
+
+
+@dataclass(frozen=True)
+class About:
+    """What `parmap cache list` and cleaning need to know."""
+
+    name: str = "unknown"
+    operation: str = "unknown"
+    parents: list[str] = field(default_factory=list)
+    """The ids of the entries that its input came from."""
+    origins: list[str] = field(default_factory=list)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f"{path.name}.{unique_name()}.draft")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _seal(content: object) -> str:
+    return json.dumps({"format": FORMAT, "checksum": _checksum(content), "content": content}) + "\n"
+
+
+def _checksum(content: object) -> str:
+    return str(xxhash.xxh3_64_hexdigest(json.dumps(content).encode()))
+
+
+def _unseal(text: bytes, name: str) -> Any:
+    try:
+        sealed = json.loads(text)
+        if sealed["format"] > FORMAT:
+            raise NewerFormatError
+        if sealed["format"] == FORMAT and sealed["checksum"] == _checksum(sealed["content"]):
+            return sealed["content"]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        pass
+    raise DamagedEntryError(f"{name} is cut short or altered")
+
+
+def _boot_id() -> str:
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+
+    @classmethod
+    def create(cls, key_folder: Path, entry_id: str, about: About) -> "Entry":
+        entry = cls(key_folder / entry_id)
+        entry.path.mkdir(parents=True)
+        (entry.path / _JOURNAL).touch()
+        write_atomically(entry.path / _ABOUT, _seal(asdict(about)))
+        return entry
+
+    @staticmethod
+    def new_id() -> str:
+        """Ids sort by age."""
+        return f"{time.time_ns():016x}{unique_name()}"
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    @property
+    def state(self) -> str:
+        """One of `whole`, `partial`, `retired` (replaced, but maybe still open), `newer` and `damaged`."""
+        try:
+            names = os.listdir(self.path)
+            for name in {_ABOUT, _MANIFEST}.intersection(names):
+                with contextlib.suppress(DamagedEntryError):
+                    self._read(name)
+        except NewerFormatError:
+            return "newer"
+        except OSError:
+            return "retired"
+        marks = {_MANIFEST: "whole", _RETIRED: "retired", _JOURNAL: "partial"}
+        return next((state for name, state in marks.items() if name in names), "damaged" if names else "retired")
+
+    def about(self) -> About:
+        try:
+            return About(**self._read(_ABOUT))
+        except (DamagedEntryError, NewerFormatError):
+            return About()
+
+    def result(self) -> Result:
+        """Read a whole entry, and check that its files are as they were written."""
+        result = Result.from_json(self._read(_MANIFEST))
+        blobs = result.blobs()
+        files = {blob.file for blob in blobs}
+        before = self._stamp(files)
+        if not self._is_stamped(before):
+            self._verify(blobs)
+            with contextlib.suppress(OSError):
+                write_atomically(self.path / _STAMP, _seal(before))
+        return result
+
+    def commits(self, *, verify: bool = True) -> list[Commit]:
+        """Read a partial entry. A last line that a crash cut short was never committed."""
+        *lines, _ = (self.path / _JOURNAL).read_bytes().split(b"\n")
+        commits = [Commit.from_json(_unseal(line, _JOURNAL)) for line in lines]
+        if verify:
+            self._verify(blob for commit in commits for span in commit.spans for blob in span.all_blobs())
+        return commits
+
+    def restart(self, commits: Iterable[Commit]) -> None:
+        """Leave just these commits in the journal."""
+        write_atomically(self.path / _JOURNAL, "".join(_seal(commit.to_json()) for commit in commits))
+
+    def record(self, commit: Commit) -> None:
+        with naming_folder(self.path), (self.path / _JOURNAL).open("a", encoding="utf-8") as journal:
+            journal.write(_seal(commit.to_json()))
+
+    def finish(self, result: Result) -> None:
+        files = {blob.file for blob in result.blobs()}
+        with naming_folder(self.path):
+            write_atomically(self.path / _STAMP, _seal(self._stamp(files)))
+            write_atomically(self.path / _MANIFEST, _seal(result.to_json()))
+        (self.path / _JOURNAL).unlink()
+        for path in self.path.glob(f"*{SUFFIX}"):
+            if path.name not in files:
+                path.unlink()
+
+    def retire(self) -> None:
+        """Stop serving this entry. Its segments stay, for the datasets that have them open."""
+        if (self.path / _MANIFEST).exists():
+            os.replace(self.path / _MANIFEST, self.path / _RETIRED)
+        else:
+            (self.path / _RETIRED).touch()
+
+    def reinstate(self) -> None:
+        os.replace(self.path / _RETIRED, self.path / _MANIFEST)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def touch(self) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self.path / _ABOUT)
+
+    def last_used(self) -> float:
+        names = [self.path / _ABOUT, self.path / _JOURNAL]
+        return max(path.stat().st_mtime for path in [path for path in names if path.exists()] or [self.path])
+
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.path.iterdir())
+
+    def _read(self, name: str) -> Any:
+        try:
+            return _unseal((self.path / name).read_bytes(), name)
+        except OSError as error:
+            raise DamagedEntryError(f"{name} cannot be read: {error.strerror}") from None
+
+    def _stamp(self, files: Iterable[str]) -> dict[str, Any]:
+        try:
+            identities = {name: list(file_identity(self.path / name)) for name in sorted(files)}
+        except FileNotFoundError as error:
+            raise DamagedEntryError(f"{Path(error.filename).name} is missing") from None
+        youngest = max((identity[2] for identity in identities.values()), default=0) / 1e9
+        on_disk = time.time() - youngest > _WRITTEN_BACK_SECONDS
+        return {"files": identities, "boot": None if on_disk else _boot_id()}
+
+    def _is_stamped(self, now: dict[str, Any]) -> bool:
+        """Tell whether the files are untouched since they were written or checked, so that none need be read."""
+        try:
+            stamp = self._read(_STAMP)
+        except (DamagedEntryError, NewerFormatError):
+            return False
+        return bool(stamp["files"] == now["files"] and stamp["boot"] in (None, _boot_id()))
+
+    def _verify(self, blobs: Iterable[Blob]) -> None:
+        for blob in blobs:
+            hasher, left = xxhash.xxh3_64(), blob.length
+            try:
+                with (self.path / blob.file).open("rb") as file:
+                    file.seek(blob.offset)
+                    while left and (data := file.read(min(left, _READ_BYTES))):
+                        hasher.update(data)
+                        left -= len(data)
+            except OSError as error:
+                raise DamagedEntryError(f"{blob.file} cannot be read: {error.strerror}") from None
+            if left or hasher.hexdigest() != blob.checksum:
+                raise DamagedEntryError(f"{blob.file} is {'cut short' if left else 'altered'}")

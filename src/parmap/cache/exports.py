@@ -1,0 +1,79 @@
+"""The files that `cache_file_name` asks for: copies of a result, with all its columns, that HF can open."""
+
+import contextlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from string import Formatter
+
+import pyarrow as pa
+
+from parmap.cache.entry import write_atomically
+from parmap.files.scratch import unique_name
+from parmap.table.formatting import with_hf_schema
+from parmap.table.mapped import file_identity
+from parmap.table.stores import digest_of
+from parmap.table.table import Table
+
+FORMAT = 1
+DEFAULT_SUFFIX = "_{rank:05d}_of_{num_proc:05d}"
+
+
+@dataclass(frozen=True)
+class Export:
+    name: str
+    suffix_template: str = DEFAULT_SUFFIX
+
+    def __post_init__(self) -> None:
+        if not Path(self.name).suffix:
+            raise ValueError(f"cache_file_name needs an extension such as .arrow, and is {self.name!r}.")
+        if {field for _, field, _, _ in Formatter().parse(self.suffix_template) if field} != {"rank", "num_proc"}:
+            raise ValueError(
+                f"suffix_template must hold the fields rank and num_proc and no other, and is {self.suffix_template!r}."
+            )
+
+    def paths(self, shards: int) -> list[str]:
+        stem, extension = os.path.splitext(self.name)
+        if shards <= 1:
+            return [self.name]
+        return [stem + self.suffix_template.format(rank=rank, num_proc=shards) + extension for rank in range(shards)]
+
+    def write(self, table: Table, shards: int, entry: Path | None) -> list[str]:
+        """Write the files, unless `entry` remembers writing these very ones."""
+        paths = self.paths(shards)
+        receipt = entry and entry / f"export-{digest_of(map(os.path.abspath, paths))}.json"
+        with contextlib.suppress(OSError):
+            if receipt and receipt.read_text() == _identities(paths):
+                return paths
+        size, extra = divmod(table.num_rows, len(paths))
+        edges = [rank * size + min(rank, extra) for rank in range(len(paths) + 1)]
+        for path, start, stop in zip(paths, edges, edges[1:], strict=False):
+            _write_shard(table.select(range(start, stop)), Path(path))
+        with contextlib.suppress(OSError):
+            if receipt:
+                write_atomically(receipt, _identities(paths))
+        return paths
+
+
+def _identities(paths: list[str]) -> str:
+    return json.dumps([file_identity(path) for path in paths])
+
+
+def _write_shard(table: Table, path: Path) -> None:
+    metadata = {**table.features.arrow_schema.metadata, b"parmap": json.dumps({"format": FORMAT})}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A new file takes the name, so a dataset that has the old one open keeps its rows.
+    draft = path.with_name(f".{path.name}.{unique_name()}.draft")
+    schema = table.features.arrow_schema.with_metadata(metadata)
+    try:
+        with draft.open("xb") as file, pa.ipc.new_stream(file, schema) as writer:
+            for batch in table.batches():
+                writer.write_table(with_hf_schema(batch, table.features).replace_schema_metadata(metadata))
+        os.replace(draft, path)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise type(error)(error.errno, f"Cannot write {path.name} to {path.parent}: {error.strerror}.") from None
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,145 @@
+"""The description of a stored result, and its JSON form, which is part of the entry format."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from parmap.table.features import Features
+from parmap.table.join import Kind
+
+
+@dataclass
+class Blob:
+    """One Arrow IPC stream: a run of bytes in a segment file, or the bytes themselves."""
+
+    columns: list[str]
+    file: str = ""
+    offset: int = 0
+    length: int = 0
+    checksum: str = ""
+    data: bytes | None = None
+
+    def to_json(self) -> list[Any]:
+        return [self.columns, self.file, self.offset, self.length, self.checksum]
+
+
+@dataclass
+class Span:
+    """The output for a run of input rows. An input column that is in no blob and not dropped keeps its values."""
+
+    start: int
+    stop: int
+    count: int
+    returned: bool
+    dropped: frozenset[str]
+    kinds: dict[str, Kind]
+    """What each new column holds, until the types are settled."""
+    blobs: list[Blob] = field(default_factory=list)
+    """A column in a later blob replaces the one in an earlier blob."""
+    rows: Blob | None = None
+    """The input rows that are left, where that is not all of them."""
+
+    def all_blobs(self) -> list[Blob]:
+        return self.blobs + ([self.rows] if self.rows else [])
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "range": [self.start, self.stop],
+            "count": self.count,
+            "returned": self.returned,
+            "dropped": sorted(self.dropped),
+            "kinds": {name: kind.to_json() for name, kind in self.kinds.items()},
+            "blobs": [blob.to_json() for blob in self.blobs],
+            "rows": self.rows and self.rows.to_json(),
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Span":
+        return cls(
+            data["range"][0],
+            data["range"][1],
+            data["count"],
+            data["returned"],
+            frozenset(data["dropped"]),
+            {name: Kind.from_json(kind) for name, kind in data["kinds"].items()},
+            [Blob(*blob) for blob in data["blobs"]],
+            data["rows"] and Blob(*data["rows"]),
+        )
+
+
+@dataclass
+class Commit:
+    """One finished task: units `start` to `stop`. It is saved whole or not at all."""
+
+    start: int
+    stop: int
+    spans: list[Span]
+    errors: list[tuple[int, str]] = field(default_factory=list)
+    state: str | None = None
+    """The path of a captured container that the function changed."""
+    warnings: list[tuple[type[Warning], str]] = field(default_factory=list)
+    """On their way from the worker to the user; never stored."""
+    from_afar: bool = False
+    """Its worker could not see the folder, so its blobs bring their bytes along; never stored."""
+
+    def to_json(self) -> dict[str, Any]:
+        spans = [span.to_json() for span in self.spans]
+        return {"units": [self.start, self.stop], "spans": spans, "errors": self.errors, "state": self.state}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Commit":
+        spans = [Span.from_json(span) for span in data["spans"]]
+        return cls(data["units"][0], data["units"][1], spans, [(i, text) for i, text in data["errors"]], data["state"])
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """How a result was computed, as far as that can show in it. None of this is in the key."""
+
+    fault_policy: str = ""
+    """Decides which rows are skipped."""
+    state_is_split: bool = False
+    """Several workers, or a replaced one, each had their own copy of the function's state."""
+
+
+@dataclass
+class Result:
+    """A whole result. Its blobs are in the final types, and it makes a table together with its input."""
+
+    features: Features
+    spans: list[Span]
+    errors: list[tuple[int, str]] = field(default_factory=list)
+    state: str | None = None
+    conditions: Conditions = field(default_factory=Conditions)
+
+    @property
+    def num_rows(self) -> int:
+        return sum(span.count for span in self.spans)
+
+    def blobs(self) -> list[Blob]:
+        return [blob for span in self.spans for blob in span.all_blobs()]
+
+    def holds_under(self, conditions: Conditions) -> bool:
+        """Tell whether computing it again under other conditions would give the same."""
+        if self.errors and conditions.fault_policy != self.conditions.fault_policy:
+            return False
+        return self.state is None or conditions.state_is_split == self.conditions.state_is_split
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "features": self.features.to_dict(),
+            "spans": [replace(span, kinds={}).to_json() for span in self.spans],
+            "errors": self.errors,
+            "state": self.state,
+            "fault_policy": self.conditions.fault_policy,
+            "state_is_split": self.conditions.state_is_split,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Result":
+        return cls(
+            Features.from_dict(data["features"]),
+            [Span.from_json(span) for span in data["spans"]],
+            [(index, message) for index, message in data["errors"]],
+            data["state"],
+            Conditions(data["fault_policy"], data["state_is_split"]),
+        )

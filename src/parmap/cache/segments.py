@@ -1,0 +1,210 @@
+"""Writes outputs to a segment: a file of Arrow IPC streams, end to end, that one process appends to.
+
+Bytes count only once a commit names them, so whatever a crash or a full disk leaves at the end is never read.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from parmap.cache.records import Blob, Span
+from parmap.files.scratch import unique_name
+from parmap.table.arrays import numpy_to_arrow
+from parmap.table.join import NULL_KIND, join
+from parmap.table.output import Output
+from parmap.table.stores import Rows, as_positions
+
+SUFFIX = ".segment"
+# Smaller outputs are joined before they are written, since each array costs its readers a fixed time.
+_BATCH_BYTES = 1 << 17
+_BATCH_TABLES = 512
+_TASK_BYTES = 1 << 28
+_TASK_BYTES_IN_MEMORY = 1 << 24
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Destination:
+    folder: Path | None
+    """None: all bytes travel back with their commit."""
+    is_entry: bool = False
+    """An entry's blobs are all in files, and have checksums."""
+    inline_bytes: int = 0
+    """So many bytes of small blobs may travel back from each writer, which spares a small job any file."""
+
+
+@contextlib.contextmanager
+def naming_folder(folder: Path | None) -> Iterator[None]:
+    """Say which disk a failed write was on."""
+    try:
+        yield
+    except OSError as error:
+        if folder is None or error.errno is None or "PARMAP_CACHE_DIR" in str(error):
+            raise
+        raise type(error)(
+            error.errno,
+            f"Cannot write the result to {folder}: {error.strerror}. Make room there (`parmap cache clean` removes "
+            "old results), or set PARMAP_CACHE_DIR to a folder on another disk.",
+        ) from None
+
+
+class _Sink:
+    """The file-like object that Arrow writes one stream to."""
+
+    closed = False
+
+    def __init__(self, file: IO[bytes] | None, checksum: bool) -> None:
+        self.file, self.length = file, 0
+        self.parts: list[bytes] = []
+        self.hasher = xxhash.xxh3_64() if checksum else None
+
+    def write(self, data: Any) -> None:
+        self.length += len(data)
+        if self.hasher is not None:
+            self.hasher.update(data)
+        if self.file is None:
+            self.parts.append(bytes(data))
+        else:
+            self.file.write(data)
+
+
+class Segment:
+    """Writes one blob at a time: `write` any number of tables of one schema, then `finish`."""
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        self._inline_left = destination.inline_bytes
+        self._name = unique_name() + SUFFIX
+        self._file: IO[bytes] | None = None
+        self._waiting: list[Any] = []
+        self._waiting_bytes = 0
+        self._stream: tuple[Any, _Sink, Blob] | None = None
+
+    def write(self, table: Any) -> int:
+        size = int(table.nbytes)
+        if size >= _BATCH_BYTES:
+            self._drain()
+        self._waiting.append(table)
+        self._waiting_bytes += size
+        if self._waiting_bytes >= _BATCH_BYTES or len(self._waiting) >= _BATCH_TABLES:
+            self._drain()
+        return size
+
+    def finish(self) -> Blob:
+        self._drain(whole=self._stream is None)
+        assert self._stream is not None
+        (writer, sink, blob), self._stream = self._stream, None
+        with naming_folder(self._destination.folder):
+            writer.close()
+        blob.length = sink.length
+        blob.checksum = "" if sink.hasher is None else sink.hasher.hexdigest()
+        if sink.file is None:
+            blob.data = b"".join(sink.parts)
+            self._inline_left -= blob.length
+        return blob
+
+    def adopt(self, blob: Blob) -> None:
+        """Move the bytes that a blob brought along into this segment."""
+        assert blob.data is not None
+        with naming_folder(self._destination.folder):
+            file = self._append(blob)
+            file.write(blob.data)
+        blob.checksum, blob.data = xxhash.xxh3_64_hexdigest(blob.data), None
+
+    def flush(self) -> None:
+        if self._file is not None:
+            with naming_folder(self._destination.folder):
+                self._file.flush()
+
+    def close(self) -> None:
+        self._stream, self._waiting = None, []
+        if self._file is not None:
+            # All that counts has been flushed. On a full disk, the rest fails once more here.
+            with contextlib.suppress(OSError):
+                self._file.close()
+
+    def _append(self, blob: Blob) -> IO[bytes]:
+        if self._file is None:
+            assert self._destination.folder is not None
+            self._file = (self._destination.folder / self._name).open("xb", buffering=1 << 16)
+        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+        blob.file, blob.offset = self._name, self._file.tell()
+        return self._file
+
+    def _drain(self, whole: bool = False) -> None:
+        if not self._waiting:
+            return
+        table = self._waiting[0] if len(self._waiting) == 1 else pa.concat_tables(self._waiting).combine_chunks()
+        inline = self._destination.folder is None or (whole and self._waiting_bytes < self._inline_left)
+        self._waiting, self._waiting_bytes = [], 0
+        with naming_folder(self._destination.folder):
+            if self._stream is None:
+                blob = Blob(table.column_names)
+                sink = _Sink(None if inline else self._append(blob), self._destination.is_entry)
+                self._stream = pa.ipc.new_stream(pa.PythonFile(sink, mode="w"), table.schema), sink, blob
+            self._stream[0].write_table(table)
+
+
+class SpanWriter:
+    """Joins like outputs that follow each other into spans."""
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        self._segment = Segment(destination)
+        self._limit = _TASK_BYTES_IN_MEMORY if destination.folder is None else _TASK_BYTES
+        self._spans: list[Span] = []
+        self._open: Span | None = None
+        self._shape: object = None
+        self._rows: list[Rows] = []
+        self._bytes = 0
+
+    def add(self, output: Output) -> bool:
+        """Store an output, and tell whether the task has room for more."""
+        forms = [(name, piece.kind.form_keys, piece.array.type) for name, piece in output.pieces.items()]
+        shape = (output.returned, output.dropped, forms)
+        span = self._open
+        if span is None or shape != self._shape:
+            self._end_span()
+            span = self._open = Span(output.start, output.stop, 0, output.returned, output.dropped, {})
+            self._shape = shape
+        for name, piece in output.pieces.items():
+            span.kinds[name] = join(span.kinds.get(name, NULL_KIND), piece.kind)
+        span.stop, span.count = output.stop, span.count + output.count
+        self._rows.append(range(output.start, output.stop) if output.rows is None else output.rows)
+        if output.pieces:
+            arrays = [piece.array for piece in output.pieces.values()]
+            self._bytes += self._segment.write(pa.Table.from_arrays(arrays, list(output.pieces)))
+        return self._bytes < self._limit
+
+    def commit(self) -> list[Span]:
+        """Return the spans since the last commit, once all their bytes have left this process."""
+        self._end_span()
+        self._segment.flush()
+        spans, self._spans, self._bytes = self._spans, [], 0
+        return spans
+
+    def close(self) -> None:
+        self._segment.close()
+
+    def restarted(self) -> "SpanWriter":
+        """Give up all that is not committed, and return a writer to go on with."""
+        self.close()
+        return SpanWriter(self._destination)
+
+    def _end_span(self) -> None:
+        span, rows, self._open, self._rows = self._open, self._rows, None, []
+        if span is None:
+            return
+        if span.kinds:
+            span.blobs.append(self._segment.finish())
+        if span.count == sum(map(len, rows)) < span.stop - span.start:
+            positions = np.concatenate([as_positions(part) for part in rows])
+            self._segment.write(pa.Table.from_arrays([numpy_to_arrow(positions)], ["rows"]))
+            span.rows = self._segment.finish()
+        self._spans.append(span)

@@ -1,0 +1,106 @@
+"""A map or filter as a job for the scheduler."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from parmap.cache.records import Commit
+from parmap.cache.settling import Typing
+from parmap.dataset.work import Producer, Work
+from parmap.execution import Task, Worker
+from parmap.execution.calls import MAX_CONCURRENT_CALLS, is_async
+from parmap.introspect import StateWatch, function_name
+from parmap.table.features import Features
+from parmap.table.mapped import pickling_for_workers, read_ipc, write_ipc
+from parmap.table.output import Output
+from parmap.table.table import Table
+from parmap.transform.runner import Plan, Runner
+from parmap.transform.strip import Source
+
+_MAX_ROWS = 1 << 20
+
+
+class MapWork(Work):
+    def __init__(self, table: Table, plan: Plan, *, watches_state: bool) -> None:
+        self.table, self.plan, self.watches_state = table, plan, watches_state
+        self.name, self.operation = function_name(plan.spec.function), plan.spec.operation
+        self.max_units = max(1, _MAX_ROWS // plan.batches.size)
+        self.overlaps = is_async(plan.spec.function) and plan.spec.seed is None
+        if self.overlaps:
+            self.min_units = min(MAX_CONCURRENT_CALLS, self.max_units)
+
+    def roots(self) -> Mapping[str, object]:
+        return self.plan.roots()
+
+    def locate(self, task: Task, mark: int) -> str:
+        return self.plan.batches.describe(mark)
+
+    def span(self, task: Task) -> str:
+        rows = self.plan.batches.rows_of(task.start, task.stop)
+        return f"row {rows[0]:,}" if len(rows) == 1 else f"rows {rows[0]:,} to {rows[-1]:,}"
+
+    def units(self) -> int:
+        return len(self.plan.batches)
+
+    def amount(self, start: int, stop: int) -> int:
+        return len(self.plan.batches.rows_of(start, stop))
+
+    def typing(self) -> Typing:
+        spec, features = self.plan.spec, self.table.features
+        return Typing(spec.features, spec.previous(features), spec.on_mixed_types, input_order=tuple(features))
+
+    def base(self, *, returned: bool) -> Table:
+        removed = set(self.plan.spec.remove_columns if returned else ())
+        return self.table.project(name for name in self.table.features if name not in removed)
+
+    def paths(self) -> list[str]:
+        files = [file.path for file in self.table.mapped_files if file.is_current()]
+        return [*super().paths(), *files]
+
+    def answer(self, question: tuple[str, range]) -> bytes:
+        name, rows = question
+        return bytes(write_ipc(pa.Table.from_arrays([self.table.read(name, rows)], [name])))
+
+    def producer(self, worker: Worker) -> Producer:
+        source: Source = self.table if worker.shares_disk else _Afar(self.table.features, worker)
+        runner = Runner(self.plan, source, worker)
+        # After setup, which may fill a captured container once and for all.
+        calls = {name: root for name, root in self.roots().items() if name != "setup"}
+        return _Mapper(runner, StateWatch(calls) if self.watches_state else None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        with pickling_for_workers():
+            return super().__getstate__() | {"table": pickle.dumps(self.table, pickle.HIGHEST_PROTOCOL)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, table=pickle.loads(state["table"]))
+
+
+@dataclass
+class _Afar:
+    """The input as a worker without the parent's disk sees it: only the columns that it touches travel."""
+
+    features: Features
+    worker: Worker
+
+    def read(self, name: str, rows: range) -> Any:
+        return read_ipc(self.worker.ask((name, rows))).column(0)
+
+
+@dataclass
+class _Mapper:
+    runner: Runner
+    watch: StateWatch | None
+    state: str | None = None
+
+    def run(self, task: Task, emit: Callable[[Output], bool]) -> Commit:
+        reached, failures = self.runner.run(task, emit)
+        if self.state is None and self.watch is not None:
+            self.state = self.watch.changed()
+        return Commit(task.start, reached, [], failures, self.state)
+
+    def close(self) -> None:
+        self.runner.close()

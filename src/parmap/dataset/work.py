@@ -1,0 +1,82 @@
+"""Jobs whose result is a table: what all have in common, in the worker and in the parent."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from parmap.cache.records import Commit
+from parmap.cache.segments import Destination, SpanWriter
+from parmap.cache.settling import Typing
+from parmap.execution import Job, Task, Worker
+from parmap.table.output import Output
+from parmap.table.table import Table
+
+
+class Producer(Protocol):
+    """Does the tasks of one worker."""
+
+    def run(self, task: Task, emit: Callable[[Output], bool]) -> Commit:
+        """Emit the task's outputs, and return its commit without the spans."""
+
+    def close(self) -> None: ...
+
+
+class Work(Job, ABC):
+    """A job with a result to store."""
+
+    name: str
+    """The function's or the source's."""
+    operation: str
+    unit = "rows"
+    resumes = True
+    destination: Destination
+    """Set before the job runs."""
+
+    @abstractmethod
+    def producer(self, worker: Worker) -> Producer: ...
+
+    @abstractmethod
+    def units(self) -> int: ...
+
+    def amount(self, start: int, stop: int) -> int:
+        """Return what a run of units counts for on the progress bar."""
+        return stop - start
+
+    @abstractmethod
+    def typing(self) -> Typing: ...
+
+    @abstractmethod
+    def base(self, *, returned: bool) -> Table:
+        """Return the input columns that the result shares. `returned`: did any call give something to store?"""
+
+    def open(self, worker: Worker) -> Callable[[Task], tuple[int, Any]]:
+        destination = self.destination if worker.shares_disk else Destination(None)
+        return _Station(self.producer(worker), SpanWriter(destination), is_afar=not worker.shares_disk)
+
+    def paths(self) -> list[str]:
+        return [] if self.destination.folder is None else [str(self.destination.folder)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "findings"}
+
+
+@dataclass
+class _Station:
+    producer: Producer
+    writer: SpanWriter
+    is_afar: bool
+
+    def __call__(self, task: Task) -> tuple[int, Commit]:
+        try:
+            commit = self.producer.run(task, self.writer.add)
+            commit.spans, commit.from_afar = self.writer.commit(), self.is_afar
+        except BaseException:
+            # A task that was already queued may still run here, and must not adopt this one's half-written output.
+            self.writer = self.writer.restarted()
+            raise
+        return commit.stop, commit
+
+    def close(self) -> None:
+        self.producer.close()
+        self.writer.close()

@@ -1,0 +1,237 @@
+"""Works out what a map's calls changed, from what they returned and what they did to their rows.
+
+The rules are HF's. A returned dict is laid over the row as the function left it. A returned table replaces the row.
+None means no change, whatever was done to the row. `remove_columns` applies to the row, also when the row itself is
+returned, but not to the keys of another dict.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, repeat
+from operator import is_, itemgetter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from parmap.errors import SchemaError
+from parmap.table.casting import cast_array
+from parmap.table.encode import Piece, encode, infer
+from parmap.table.features import Features
+from parmap.table.output import Output, declared_piece
+from parmap.table.stores import InMemory
+from parmap.transform.returned import as_table, check_name, column_length, common_length, not_a_row
+from parmap.transform.rows import UNREAD, View
+from parmap.transform.spec import Spec
+from parmap.transform.strip import Strip
+
+_GONE: Any = object()
+_NO_CHANGE: dict[str, Any] = {}
+
+
+class Collector:
+    """Turns calls into `Output`. With `merges` off, as under the arrow and pandas formats, a dict replaces the row."""
+
+    def __init__(self, spec: Spec, features: Features, *, merges: bool) -> None:
+        self._features, self._declared, self._merges = features, spec.features, merges
+        self._removed = frozenset(spec.remove_columns)
+        self.base = dict.fromkeys(name for name in features if name not in self._removed)
+        self._previous = spec.previous(features)
+        declared = spec.features
+        self._recast = [name for name in self.base if declared is not None and declared.get(name) != features[name]]
+
+    def rows(
+        self, strip: Strip, offsets: Sequence[int], rows: Sequence[Any] | None, outputs: list[Any], *, edited: bool
+    ) -> Iterator[Output]:
+        """Collect unbatched calls at `offsets` of the strip. `rows` is None where changes to them do not count."""
+        kinds = set(map(type, outputs))
+        if kinds <= {type(None)}:
+            yield from [self.unchanged(strip, offsets)] if offsets else []
+            return
+        if not self._merges or not all(issubclass(kind, Mapping | None) for kind in kinds):
+            yield from self._one_by_one(strip, offsets, rows, outputs)
+            return
+        ignored: frozenset[str] = frozenset()
+        if rows is not None and all(map(is_, outputs, rows)) and (kinds == {dict} or not edited):
+            patches, ignored = outputs if edited else [], self._removed
+        elif kinds == {dict} and not edited and not (rows and self._removed and any(map(is_, outputs, rows))):
+            patches = outputs
+        else:
+            patches = list(map(self._patch, [None] * len(outputs) if rows is None else rows, outputs))
+        silent = [i for i, output in enumerate(outputs) if output is None] if type(None) in kinds else []
+        yield self._from_patches(strip, offsets, patches, ignored, silent, counts=rows is not None)
+
+    def batch(self, strip: Strip, batch: Any, output: Any, where: str) -> Output:
+        """Collect one batched call. `batch` is None where changes to it do not count."""
+        offsets = range(len(strip.rows))
+        if output is None:
+            return self.unchanged(strip, offsets)
+        if not isinstance(output, Mapping):
+            return self._from_table(strip, offsets, output, where)
+        patch = self._patch(batch, output)
+        if not self._merges:
+            patch = dict.fromkeys(self.base, _GONE) | patch
+        for name in strip.may_have_changed() if batch is not None else ():
+            if name in self.base and name not in patch:
+                patch[name] = strip.current(name)
+        dropped = {name for name, values in patch.items() if values is _GONE}
+        columns = {name: values for name, values in patch.items() if values is not _GONE}
+        columns = {name: values for name, values in columns.items() if not self._is_input(strip, name, values, offsets)}
+        kept = [name for name in self.base if name not in dropped and name not in columns]
+        lengths = {name: column_length(name, values, where) for name, values in columns.items()}
+        count = common_length(lengths, kept, len(offsets), where)
+        row_of = self._row_of(strip, offsets, count)
+        pieces = {name: self._piece(name, values, row_of, where) for name, values in columns.items()}
+        return self._output(strip, offsets, count, pieces, dropped)
+
+    def unchanged(self, strip: Strip, offsets: Sequence[int]) -> Output:
+        output = self._output(strip, offsets, len(offsets), {}, set())
+        output.returned = self._declared is not None
+        return output
+
+    def _is_input(self, strip: Strip, name: str, values: Any, offsets: Sequence[int]) -> bool:
+        return name in self.base and type(values) is list and strip.is_input(name, values, offsets)
+
+    def _patch(self, row: Any, output: Any) -> dict[str, Any]:
+        """Return the columns that one call set or deleted."""
+        if output is None:
+            return _NO_CHANGE
+        patch = {} if row is None else self._changes(row)
+        if isinstance(output, View) and output is not row:
+            if output._strip is not getattr(row, "_strip", None) or output._index != row._index:
+                return patch | {name: output[name] for name in output if name not in self._removed}
+            patch.update((name, value) for name, value in self._changes(output).items() if value is not _GONE)
+        elif output is not row:
+            patch.update(output)
+        return patch
+
+    def _changes(self, row: Any) -> dict[str, Any]:
+        own = row if type(row) is dict else row._own
+        if own is None:
+            return {}
+        changes = {name: value for name, value in own.items() if value is not UNREAD and name not in self._removed}
+        if own is not row and not own.keys() >= self.base.keys():
+            changes.update((name, _GONE) for name in self.base if name not in own)
+        return changes
+
+    def _from_patches(
+        self,
+        strip: Strip,
+        offsets: Sequence[int],
+        patches: list[dict[str, Any]],
+        ignored: frozenset[str],
+        silent: list[int],
+        *,
+        counts: bool,
+    ) -> Output:
+        def kept_values(name: str) -> list[Any]:
+            values = strip.current(name) if counts else strip.stored(name)
+            values = list(map(values.__getitem__, offsets))
+            if silent and counts and not strip.is_input(name, values, offsets):
+                pristine = strip.stored(name)
+                for index in silent:
+                    values[index] = pristine[offsets[index]]
+            return values
+
+        columns, dropped = {}, set()
+        for name, values in _transpose(patches, ignored):
+            if isinstance(values, _Sparse):
+                fill = kept_values(name) if name in self.base else repeat(None)
+                values = [kept if value is UNREAD else value for value, kept in zip(values, fill, strict=False)]
+            if name in self.base and any(map(is_, values, repeat(_GONE))):
+                if all(map(is_, values, repeat(_GONE))):
+                    dropped.add(name)
+                    continue
+                values = [None if value is _GONE else value for value in values]
+            columns[name] = strip.settle(name, values, offsets) if name in self.base else values
+        for name in strip.may_have_changed() if counts else ():
+            if name not in columns and name not in dropped:
+                columns[name] = kept_values(name)
+        row_of, pieces = self._row_of(strip, offsets, len(offsets)), {}
+        for name, values in columns.items():
+            if not self._is_input(strip, name, values, offsets):
+                first = next((i for i, patch in enumerate(patches) if name in patch), 0)
+                pieces[name] = self._piece(name, values, row_of, f"row {row_of(first):,}")
+        return self._output(strip, offsets, len(offsets), pieces, dropped)
+
+    def _one_by_one(
+        self, strip: Strip, offsets: Sequence[int], rows: Sequence[Any] | None, outputs: list[Any]
+    ) -> Iterator[Output]:
+        for index, (offset, output) in enumerate(zip(offsets, outputs, strict=True)):
+            where = f"row {strip.rows[offset]:,}"
+            if output is None or (self._merges and isinstance(output, Mapping)):
+                yield from self.rows(strip, [offset], rows and [rows[index]], [output], edited=True)
+            elif isinstance(output, Mapping):
+                patch = dict.fromkeys(self.base, _GONE) | dict(output)
+                yield self._from_patches(strip, [offset], [patch], frozenset(), [], counts=False)
+            else:
+                result = self._from_table(strip, [offset], output, where)
+                if result.count != 1:
+                    raise SchemaError(
+                        f"The function returned a table of {result.count:,} rows at {where}. "
+                        "Pass batched=True to change the number of rows."
+                    )
+                yield result
+
+    def _from_table(self, strip: Strip, offsets: Sequence[int], output: Any, where: str) -> Output:
+        if (table := as_table(output)) is None:
+            raise not_a_row(output, where)
+        if len(set(table.column_names)) < table.num_columns:
+            raise SchemaError(f"The function returned a table with a repeated column at {where}: {table.column_names}.")
+        row_of = self._row_of(strip, offsets, table.num_rows)
+        pieces = {name: self._piece(name, table[name], row_of, where) for name in table.column_names}
+        return self._output(strip, offsets, table.num_rows, pieces, self.base.keys() - pieces.keys())
+
+    @staticmethod
+    def _row_of(strip: Strip, offsets: Sequence[int], count: int) -> Callable[[int], int]:
+        """Where a batch changed its number of rows, the best that can be said of a value is its batch."""
+        start = strip.rows.start
+        return (lambda index: start + offsets[index]) if count == len(offsets) else (lambda _: start + offsets[0])
+
+    def _piece(self, name: str, values: Any, row_of: Callable[[int], int], where: str) -> Piece:
+        check_name(name, where)
+        if isinstance(values, np.ndarray) or hasattr(values, "data_ptr"):
+            # Arrow would share the memory, which the function may fill again at its next call.
+            values = values.copy() if isinstance(values, np.ndarray) else values.clone()
+        if self._declared is None:
+            return infer(values, column=name, row_of=row_of, previous=self._previous.get(name))
+        feature = self._declared_feature(name, where)
+        return declared_piece(encode(values, feature, column=name, row_of=row_of), feature)
+
+    def _declared_feature(self, name: str, where: str) -> Any:
+        assert self._declared is not None
+        if name not in self._declared:
+            raise SchemaError(
+                f"The result has the column {name!r} at {where}, but features= lists only {list(self._declared)}. "
+                "Add it there, or name it in remove_columns."
+            )
+        return self._declared[name]
+
+    def _output(
+        self, strip: Strip, offsets: Sequence[int], count: int, pieces: dict[str, Piece], dropped: set[str]
+    ) -> Output:
+        start, stop = strip.rows[offsets[0]], strip.rows[offsets[-1]] + 1
+        rows = None if len(offsets) == stop - start else np.array(offsets, dtype=np.int64) + strip.rows.start
+        for name in self._recast:
+            if name not in pieces and name not in dropped:
+                feature = self._declared_feature(name, f"row {start:,}")
+                array = strip.arrow(name)
+                kept = InMemory(array, array.type).read(np.array(offsets, dtype=np.int64))
+                array = cast_array(pa.chunked_array(kept), self._features[name], feature, column=name)
+                pieces[name] = declared_piece(array, feature)
+        return Output(start, stop, count, pieces, frozenset(dropped), rows)
+
+
+class _Sparse(list[Any]):
+    """A column that some rows lack."""
+
+
+def _transpose(patches: list[dict[str, Any]], ignored: frozenset[str]) -> list[tuple[str, list[Any]]]:
+    if not patches:
+        return []
+    if sum(map(len, patches)) == len(patches[0]) * len(patches):
+        try:
+            return [(name, list(map(itemgetter(name), patches))) for name in patches[0] if name not in ignored]
+        except KeyError:
+            pass
+    names = [name for name in dict.fromkeys(chain.from_iterable(patches)) if name not in ignored]
+    return [(name, _Sparse([patch.get(name, UNREAD) for patch in patches])) for name in names]

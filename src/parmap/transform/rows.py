@@ -1,0 +1,137 @@
+"""What the function sees of a row or a batch."""
+
+import copy
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from itertools import repeat
+from typing import Any, Self
+
+from parmap.transform.strip import Strip
+
+UNREAD: Any = object()
+"""In an edited view: this column still has the input's value."""
+
+
+class View(MutableMapping[str, Any]):
+    """A row that reads its strip on demand. It owns a dict only once it has been edited."""
+
+    __slots__ = ()
+    _strip: Strip
+    _index: int
+    _own: dict[str, Any] | None
+
+    def __init__(self, strip: Strip, index: int) -> None:
+        self._strip, self._index, self._own = strip, index, None  # type: ignore[misc]
+
+    def __getitem__(self, key: str) -> Any:
+        if self._own is None or (value := self._own[key]) is UNREAD:
+            return self._strip[key][self._index]
+        return value
+
+    def _keys(self) -> Mapping[str, Any]:
+        return self._strip.layout.names if self._own is None else self._own
+
+    def _editable(self) -> dict[str, Any]:
+        if self._own is None:
+            self._own = dict.fromkeys(self._strip.layout.names, UNREAD)  # type: ignore[misc]
+            self._strip.edited = True
+        return self._own
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._editable()[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._editable()[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys())
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(list(self._keys()))
+
+    def __len__(self) -> int:
+        return len(self._keys())
+
+    def __repr__(self) -> str:
+        return repr({**self})
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def copy(self) -> Self:
+        twin = type(self)(self._strip, self._index)
+        twin._own = None if self._own is None else self._own.copy()  # type: ignore[misc]
+        return twin
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = self.copy()
+        twin.update(copy.deepcopy({**self}, memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return dict, ({**self},)
+
+    def __or__(self, other: Mapping[str, Any]) -> Self:
+        if not isinstance(other, dict | View):
+            return NotImplemented
+        return self.copy().__ior__(other)
+
+    def __ror__(self, other: Mapping[str, Any]) -> Self:
+        if not isinstance(other, dict):
+            return NotImplemented
+        twin = self.copy()
+        twin._own = {**other, **twin._editable()}  # type: ignore[misc]
+        return twin
+
+    def __ior__(self, other: Mapping[str, Any]) -> Self:
+        self.update(other)
+        return self
+
+
+class LazyRow(View):
+    """A mapping and no dict, like the row and the batch of HF's `map`."""
+
+    __slots__ = ("_index", "_own", "_strip")
+
+
+class DictRow(View, dict[str, Any]):  # type: ignore[misc]
+    """A dict, like the row of HF's `filter`.
+
+    C code that reads a dict's storage directly would find no columns. It finds a key that is no string instead, and
+    so fails aloud. `json` asks the storage only whether it is empty.
+    """
+
+    __slots__ = ("_index", "_own", "_strip")
+
+    def __init__(self, strip: Strip, index: int) -> None:
+        self._strip, self._index, self._own = strip, index, None
+        dict.__setitem__(self, UNREAD, UNREAD)
+
+    def popitem(self) -> tuple[str, Any]:
+        if not self:
+            raise KeyError("popitem(): dictionary is empty")
+        key = next(reversed(self))
+        return key, self.pop(key)
+
+
+def views(kind: type[View], strip: Strip) -> list[View]:
+    return list(map(kind, repeat(strip), range(len(strip.rows))))
+
+
+def dicts(strip: Strip, names: Sequence[str]) -> list[dict[str, Any]]:
+    """Return plain dicts of some columns. A literal is several times faster than `dict(zip(...))`."""
+    cells = zip(*(strip[name] for name in names), strict=True)
+    match names:
+        case []:
+            return [{} for _ in strip.rows]
+        case [a]:
+            return [{a: x} for x in strip[a]]
+        case [a, b]:
+            return [{a: x, b: y} for x, y in cells]
+        case [a, b, c]:
+            return [{a: x, b: y, c: z} for x, y, z in cells]
+    return list(map(dict, map(zip, repeat(names), cells)))

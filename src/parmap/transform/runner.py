@@ -1,0 +1,183 @@
+"""Runs a map or a filter over a range of a table, a small strip at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from parmap.execution import Task, Worker
+from parmap.execution.calls import Caller, Calls
+from parmap.table.formatting import Format
+from parmap.table.output import Output
+from parmap.transform.access import row_access
+from parmap.transform.collect import Collector
+from parmap.transform.returned import batch_mask, truths
+from parmap.transform.rows import DictRow, LazyRow, dicts, views
+from parmap.transform.spec import Batches, Spec
+from parmap.transform.strip import Layout, Source, Strip
+
+# A strip's values should stay in the processor's cache from when they are read until they are written.
+_STRIP_BYTES = 1 << 19
+_STRIP_ROWS = 4096
+# Decoded media is far larger than its Arrow form shows.
+_MEDIA_STRIP_ROWS = 16
+_FIRST_STRIP_ROWS = 16
+_CONCURRENT_BATCH_ROWS = 64_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a worker needs to know of a map or filter, but for the rows."""
+
+    spec: Spec
+    batches: Batches
+    format: Format
+    on_error: str
+    timeout: float | None
+    reads_raw_dicts: bool = False
+    """The function may reach C code that reads a dict's storage directly, so a lazy dict will not do."""
+
+    def roots(self) -> dict[str, object]:
+        """The user's own objects."""
+        spec, format = self.spec, self.format
+        roots = {"function": spec.function, "fn_kwargs": spec.fn_kwargs or None, "setup": spec.setup}
+        roots |= {"transform": format.transform, "format_kwargs": format.kwargs or None}
+        return {name: root for name, root in roots.items() if root is not None}
+
+
+class Runner:
+    """One worker's part in a map or filter. A mark is the first row of a call."""
+
+    def __init__(self, plan: Plan, source: Source, worker: Worker) -> None:
+        spec = self._spec = plan.spec
+        self._plan, self._rank = plan, worker.rank
+        self._collector = Collector(spec, source.features, merges=not plan.format.is_table)
+        layout = self._layout = Layout.of(source, () if spec.is_filter else self._collector.base)
+        self._format = replace(plan.format, columns=spec.input_columns, output_all_columns=False)
+        self._whole_rows = spec.input_columns is None and self._format.is_plain
+        # Columns that need no decoding go straight to the function as its arguments.
+        self._direct = self._format.is_plain and not spec.batched and not layout.media & {*(spec.input_columns or ())}
+        access = row_access(spec.function) if self._whole_rows and not spec.batched else None
+        self._access = None if access is None or access.reads & layout.media else access
+        self._caller = Caller(
+            spec.function,
+            worker,
+            keywords=spec.fn_kwargs,
+            setup=spec.setup,
+            seed=spec.seed,
+            on_error=plan.on_error,
+            timeout=plan.timeout,
+            copy_dicts=not spec.is_filter,
+            adapt=None if self._whole_rows or self._direct else lambda function: partial(self._call, function),
+        )
+        self._strip_rows = _STRIP_ROWS if self._caller.is_async and not layout.media else _FIRST_STRIP_ROWS
+        self._failures: list[tuple[int, str]] = []
+
+    def run(self, task: Task, emit: Callable[[Output], bool]) -> tuple[int, list[tuple[int, str]]]:
+        """Return the unit reached, and the row and cause of each skipped call. `emit` tells if it has room left."""
+        self._failures = []
+        deadline = perf_counter() + task.budget
+        step = self._run_batches if self._spec.batched else self._run_rows
+        reached, room = task.start, True
+        while reached < task.stop and room and (reached == task.start or perf_counter() < deadline):
+            done, outputs = step(reached, task, deadline)
+            for output in outputs:
+                room = emit(output)
+            reached += done
+        return reached, sorted(self._failures)
+
+    def close(self) -> None:
+        self._caller.close()
+
+    def _call(self, function: Callable[..., Any], view: LazyRow, *others: Any) -> Any:
+        """Format or decode inside the call, so that a bad file is blamed on its row, and can be skipped."""
+        given: Any = view
+        columns = self._spec.input_columns
+        if not self._format.is_plain:
+            names, features = list(dict.fromkeys(columns or self._layout.names)), self._layout.source.features
+            table = pa.Table.from_arrays([view._strip.arrow(name) for name in names], names)
+            if self._spec.batched:
+                given = self._format.batch(table, features)
+            else:
+                given = self._format.row(table.slice(view._index, 1), features)
+        return function(*([given] if columns is None else [given[name] for name in columns]), *others)
+
+    def _calls(
+        self, marks: Sequence[int], inputs: list[Any], indices: Sequence[Any], task: Task, deadline: float
+    ) -> Calls:
+        inputs += [indices] if self._spec.with_indices else []
+        inputs += [[self._rank] * len(marks)] if self._spec.with_rank else []
+        describe = self._plan.batches.describe
+        calls = self._caller.run(marks, inputs, describe=describe, skip=task.skip, deadline=deadline, alone=task.alone)
+        self._failures += [(marks[offset], message) for offset, message in calls.failures.items()]
+        return calls
+
+    def _rows(self, strip: Strip) -> list[Any]:
+        layout = self._layout
+        if self._access is not None:
+            return dicts(strip, [name for name in layout.names if name in self._access.reads])
+        if not self._spec.is_filter or not self._whole_rows:
+            return views(LazyRow, strip)
+        if self._plan.reads_raw_dicts and not layout.media:
+            return dicts(strip, list(layout.names))
+        return views(DictRow, strip)
+
+    def _run_rows(self, start: int, task: Task, deadline: float) -> tuple[int, list[Output]]:
+        strip = Strip(self._layout, range(start, min(start + self._strip_rows, task.stop)))
+        columns = self._spec.input_columns
+        rows = None if columns is not None and self._direct else self._rows(strip)
+        inputs = [strip[name] for name in columns or ()] if rows is None else [rows]
+        calls = self._calls(strip.rows, inputs, strip.rows, task, deadline)
+        done, answers = len(calls.outputs), calls.outputs
+        if self._spec.is_filter:
+            outputs = [_kept(start, truths(answers, lambda offset: f"row {start + offset:,}"))]
+        else:
+            offsets: Sequence[int] = range(done)
+            rows = rows[:done] if rows is not None and self._whole_rows else None
+            if calls.failures:
+                offsets = [offset for offset in offsets if offset not in calls.failures]
+                answers, rows = [answers[i] for i in offsets], rows and [rows[i] for i in offsets]
+            edited = strip.edited if self._access is None else self._access.writes
+            outputs = list(self._collector.rows(strip, offsets, rows, answers, edited=edited))
+        self._resize(strip, done, outputs)
+        return done, outputs
+
+    def _resize(self, strip: Strip, done: int, outputs: list[Output]) -> None:
+        if self._caller.is_async:
+            return
+        written = sum(piece.array.nbytes for output in outputs for piece in output.pieces.values())
+        row_bytes = strip.nbytes / len(strip.rows) + written / done
+        decodes = self._layout.media and (not self._format.is_plain or self._layout.media.intersection(strip))
+        most = _MEDIA_STRIP_ROWS if decodes else _STRIP_ROWS
+        # Each column of a strip has a fixed cost, which many columns must spread over enough rows.
+        budget = _STRIP_BYTES * (1 + len(strip) // 4)
+        self._strip_rows = max(1, min(most, self._strip_rows * 8, int(budget / (row_bytes + 1))))
+
+    def _run_batches(self, start: int, task: Task, deadline: float) -> tuple[int, Iterator[Output]]:
+        batches = self._plan.batches
+        together = max(1, _CONCURRENT_BATCH_ROWS // batches.size) if self._caller.is_async else 1
+        units = range(start, min(start + together, task.stop))
+        strips = [Strip(self._layout, batches.rows_of(unit, unit + 1), as_batch=True) for unit in units]
+        given = [LazyRow(strip, 0) for strip in strips]
+        indices = [list(strip.rows) for strip in strips] if self._spec.with_indices else []
+        calls = self._calls([strip.rows.start for strip in strips], [given], indices, task, deadline)
+        answered = (
+            pair for index, pair in enumerate(zip(given, calls.outputs, strict=True)) if index not in calls.failures
+        )
+        return len(strips), (self._batch_output(batch, answer) for batch, answer in answered)
+
+    def _batch_output(self, batch: LazyRow, answer: Any) -> Output:
+        strip = batch._strip
+        where = self._plan.batches.describe(strip.rows.start)
+        if self._spec.is_filter:
+            return _kept(strip.rows.start, batch_mask(answer, len(strip.rows), where))
+        return self._collector.batch(strip, batch if self._whole_rows else None, answer, where)
+
+
+def _kept(start: int, mask: Any) -> Output:
+    rows = np.flatnonzero(mask).astype(np.int64, copy=False) + start
+    return Output(start, start + len(mask), len(rows), rows=None if len(rows) == len(mask) else rows)

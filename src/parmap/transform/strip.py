@@ -1,0 +1,124 @@
+"""A run of input rows whose columns become Python values when they are first touched."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from operator import is_
+from typing import Any, Protocol
+
+from parmap.table.decode import is_mutable, snapshot, to_python
+from parmap.table.features import Features
+from parmap.table.media import decode_media, has_media
+
+
+class Source(Protocol):
+    """The part of a table that a worker needs."""
+
+    features: Features
+
+    def read(self, name: str, rows: range) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What all strips of one job have in common."""
+
+    source: Source
+    names: Mapping[str, None]
+    media: frozenset[str]
+    watched: frozenset[str]
+    """The columns whose values must be checked for changes in place."""
+
+    @classmethod
+    def of(cls, source: Source, kept: Collection[str]) -> "Layout":
+        features = source.features
+        media = frozenset(name for name, feature in features.items() if has_media(feature))
+        watched = frozenset(name for name in kept if name in media or is_mutable(features[name]))
+        return cls(source, dict.fromkeys(features), media, watched)
+
+
+class _Media:
+    """Decodes each cell by itself, when it is touched."""
+
+    def __init__(self, stored: list[Any], feature: Any, watched: bool) -> None:
+        self._stored, self._feature, self._watched = stored, feature, watched
+        self._decoded: dict[int, tuple[Any, object]] = {}
+
+    def __getitem__(self, index: int) -> Any:
+        if index not in self._decoded:
+            values = decode_media([self._stored[index]], self._feature)
+            self._decoded[index] = values[0], snapshot(values) if self._watched else None
+        return self._decoded[index][0]
+
+    def settle(self, index: int, value: Any) -> Any:
+        """Give the stored form for a decoded value that has not changed: encoding it again could lose quality."""
+        decoded, before = self._decoded.get(index, (self, None))
+        return self._stored[index] if value is decoded and snapshot([value]) == before else value
+
+    def current(self) -> list[Any]:
+        cells = self._decoded
+        return [self.settle(i, cells[i][0]) if i in cells else value for i, value in enumerate(self._stored)]
+
+    def is_stored(self, values: Sequence[Any], offsets: Sequence[int]) -> bool:
+        return all(value is self._stored[offset] for value, offset in zip(values, offsets, strict=True))
+
+
+class Strip(dict[str, Any]):
+    """Maps a column's name to its values. A batch is held as one row, whose values are lists."""
+
+    def __init__(self, layout: Layout, rows: range, *, as_batch: bool = False) -> None:
+        self.layout, self.rows = layout, rows
+        self.edited = False
+        """Whether a view on this strip had a key set or deleted."""
+        self.nbytes = 0
+        self._as_batch = as_batch
+        self._values: dict[str, Any] = {}
+        self._before: dict[str, object] = {}
+
+    def __missing__(self, name: str) -> Any:
+        layout = self.layout
+        if name not in layout.names:
+            raise KeyError(name)
+        values: Any = self.stored(name)
+        if name in layout.media:
+            feature = layout.source.features[name]
+            values = (
+                decode_media(values, feature) if self._as_batch else _Media(values, feature, name in layout.watched)
+            )
+        if name in layout.watched and not isinstance(values, _Media):
+            self._before[name] = snapshot(values)
+        self._values[name] = values
+        self[name] = [values.copy()] if self._as_batch else values
+        return self[name]
+
+    def arrow(self, name: str) -> Any:
+        array = self.layout.source.read(name, self.rows)
+        self.nbytes += array.nbytes
+        return array
+
+    def stored(self, name: str) -> list[Any]:
+        """Return a column's values afresh, as the input has them."""
+        return to_python(self.arrow(name), self.layout.source.features[name])
+
+    def current(self, name: str) -> list[Any]:
+        """Return a column's values, with the changes that were made in place."""
+        values = self[name][0] if self._as_batch else self[name]
+        return values.current() if isinstance(values, _Media) else values
+
+    def settle(self, name: str, values: list[Any], offsets: Sequence[int]) -> list[Any]:
+        """Put the stored form in the place of decoded media that came back untouched."""
+        media = self._values.get(name)
+        return list(map(media.settle, offsets, values)) if isinstance(media, _Media) else values
+
+    def is_input(self, name: str, values: Sequence[Any], offsets: Sequence[int]) -> bool:
+        """Tell whether these are the very objects that the input gave at these offsets, unchanged at any depth."""
+        given = self._values.get(name)
+        if given is None or len(values) != len(offsets):
+            return False
+        if isinstance(given, _Media):
+            return given.is_stored(values, offsets)
+        if not all(map(is_, values, given if len(offsets) == len(given) else map(given.__getitem__, offsets))):
+            return False
+        return name not in self._before or snapshot(given) == self._before[name]
+
+    def may_have_changed(self) -> list[str]:
+        return [name for name in self if self._as_batch or name in self.layout.watched]
