@@ -1,0 +1,1 @@
+"""Rows by position: a thin `Dataset` over one module per operation."""

@@ -1,0 +1,96 @@
+"""Tables from values in memory, and from other libraries' tables."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from parmap.dataset.column import Column
+from parmap.errors import SchemaError
+from parmap.table.casting import cast_array
+from parmap.table.encode import encode_column
+from parmap.table.features import Features, LargeList, List, Value, as_features
+from parmap.table.table import Table
+
+
+def declared_features(features: Any, info: Any) -> Features | None:
+    """Return the features that the caller gave, directly or in `info`."""
+    given = [as_features(value).copy() for value in (features, getattr(info, "features", None)) if value is not None]
+    if len(given) == 2 and given[0] != given[1]:
+        raise ValueError(f"Features in `features` and `info.features` can't be different:\n{given[0]}\n{given[1]}")
+    return given[0] if given else None
+
+
+def table_from_columns(mapping: Mapping[str, Any], features: Features | None, on_mixed_types: str | None) -> Table:
+    """Encode each column, to its feature if there are any. The columns keep the mapping's order."""
+    if not hasattr(mapping, "items"):
+        raise TypeError(
+            f"from_dict() takes a dict of columns, not {type(mapping).__name__}. For rows, use from_list()."
+        )
+    columns = {name: _as_values(name, values) for name, values in mapping.items()}
+    if features is not None:
+        columns = columns or {name: [] for name in features}
+        check_same_columns(features, columns)
+    lengths = {name: len(values) for name, values in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise SchemaError(f"Columns must have the same number of rows, but they have {lengths}.")
+    arrays, found = {}, Features()
+    for name, values in columns.items():
+        feature = None if features is None else features[name]
+        arrays[name], found[name] = encode_column(values, column=name, feature=feature, on_mixed_types=on_mixed_types)
+    return Table.from_arrow(pa.table(arrays), found)
+
+
+def columns_of_rows(rows: Iterable[Any], first: int = 0) -> dict[str, list[Any]]:
+    """Turn rows into columns. A key that only some rows have is None in the others."""
+    rows = list(rows)
+    names: dict[str, Any] = {}
+    for index, row in enumerate(rows, first):
+        if type(row) is not dict and not isinstance(row, Mapping):
+            raise TypeError(f"Each row must be a dict, but row {index:,} is {type(row).__name__}: {row!r:.80}")
+        names.update(row)
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
+def table_from_arrow(source: Any, features: Features | None) -> Table:
+    """Take a `pyarrow.Table`, or anything with the Arrow C stream interface, without a copy where the types allow."""
+    if not isinstance(source, pa.Table):
+        if not hasattr(source, "__arrow_c_stream__"):
+            raise TypeError(
+                f"Dataset() takes an Arrow table or an object with __arrow_c_stream__, not {type(source).__name__}. "
+                "See Dataset.from_dict, from_list, from_pandas and from_hf."
+            )
+        source = pa.RecordBatchReader.from_stream(source).read_all()
+    found = Features.from_arrow_schema(source.schema)
+    if features is None:
+        features = Features({name: _without_views(feature) for name, feature in found.items()})
+    check_same_columns(features, found)
+    arrays = {name: cast_array(source[name], found[name], feature, column=name) for name, feature in features.items()}
+    return Table.from_arrow(pa.table(arrays), features)
+
+
+def check_same_columns(features: Features, names: Iterable[str]) -> None:
+    if set(features) != set(names):
+        raise SchemaError(f"The columns in features ({list(features)}) must be those of the data: {list(names)}")
+
+
+def _as_values(name: object, values: Any) -> Any:
+    if not isinstance(name, str):
+        raise TypeError(f"A column's name must be a string, not {name!r}.")
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise TypeError(f"Column {name!r} must be a list with a value for each row, not {type(values).__name__}.")
+    if isinstance(values, list | tuple) or (hasattr(values, "__array__") and not isinstance(values, Column)):
+        return values
+    return list(values)
+
+
+def _without_views(feature: Any) -> Any:
+    """Arrow cannot take rows from the view types that polars hands over, nor sort by them."""
+    if isinstance(feature, dict):
+        return {name: _without_views(inner) for name, inner in feature.items()}
+    if isinstance(feature, List | LargeList):
+        return replace(feature, feature=_without_views(feature.feature))
+    if isinstance(feature, Value) and feature.dtype.endswith("_view"):
+        return Value(f"large_{feature.dtype.removesuffix('_view')}")
+    return feature

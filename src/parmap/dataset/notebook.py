@@ -1,0 +1,43 @@
+"""What a notebook shows for a dataset: its first rows as they are stored. No media are fetched, no transform runs."""
+
+import reprlib
+from collections.abc import Mapping
+from html import escape
+from typing import Any
+
+from parmap.dataset.base import DatasetBase
+
+_ROWS = 5
+_COLUMNS = 30
+_CHARACTERS = 120
+
+
+def dataset_html(dataset: DatasetBase, title: str = "Dataset") -> str:
+    names = dataset._names()
+    features = dataset._features()
+    shown = names[:_COLUMNS]
+    head: Any = dataset._pick(range(min(_ROWS, len(dataset))))._project(shown)
+    header = "".join(
+        f"<th>{escape(name)}<br><small>{_cell(repr(features.get(name, '')))}</small></th>" for name in shown
+    )
+    rows = "".join(
+        f"<tr><th>{index}</th>{''.join(f'<td>{_cell(row[name])}</td>' for name in shown)}</tr>"
+        for index, row in enumerate(head.to_list())
+    )
+    return (
+        f"<div><p><b>{escape(title)}</b>: {len(dataset):,} rows × {len(names):,} columns</p>"
+        f"<table><thead><tr><th></th>{header}</tr></thead><tbody>{rows}</tbody></table></div>"
+    )
+
+
+def splits_html(splits: Mapping[str, DatasetBase]) -> str:
+    return "".join(dataset_html(dataset, str(name)) for name, dataset in splits.items())
+
+
+def _cell(value: object) -> str:
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = _CHARACTERS
+    short.maxlist = short.maxdict = 8
+    text = value if isinstance(value, str) else short.repr(value)
+    # A notebook would typeset what stands between two dollar signs.
+    return escape(text[:_CHARACTERS] + "…" * (len(text) > _CHARACTERS)).replace("$", "<span>$</span>")

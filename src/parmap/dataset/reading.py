@@ -1,0 +1,163 @@
+"""Reading rows: one, a batch, or all of them in turn."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, repeat
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from parmap.table.decode import to_python
+from parmap.table.features import ClassLabel, Feature, Value
+from parmap.table.formatting import Format, python_values
+from parmap.table.media import decode_media, has_media
+from parmap.table.table import Table
+
+Rows: TypeAlias = range | NDArray[np.int64]
+
+_FIRST_RUN = 16
+_LONGEST_RUN = 1024
+_RUN_BYTES = 1 << 20
+
+
+def position(key: int, size: int) -> int:
+    """Return the row that an index means, counting from the end if it is negative."""
+    if not -size <= key < size:
+        raise IndexError(f"Invalid key: {key} is out of bounds for size {size}")
+    return key + size if key < 0 else key
+
+
+def positions(key: Any, size: int) -> Rows:
+    """Return the rows that a slice, or any collection of indices, means. A range in the result has step 1."""
+    if isinstance(key, slice):
+        key = range(*key.indices(size))
+    if isinstance(key, range):
+        if not key:
+            return range(0)
+        if key.step == 1 and key.start >= 0:
+            position(key[-1], size)
+            return key
+        key = np.arange(key.start, key.stop, key.step)
+    rows = _integers(key)
+    if not len(rows):
+        return range(0)
+    position(int(rows.max()), size)
+    lowest = int(rows.min())
+    position(lowest, size)
+    rows = rows.astype(np.int64)
+    if lowest < 0:
+        rows[rows < 0] += size
+    return rows
+
+
+def as_index(key: Any) -> int | None:
+    """Return `key` as an int if it stands for one row, as NumPy's and torch's scalars do."""
+    if isinstance(key, bool | np.bool_):
+        raise TypeError("dataset index must be int, str, slice or collection of int, not bool")
+    if getattr(key, "ndim", 0) == 0 and hasattr(key, "__index__"):
+        return operator.index(key)
+    return None
+
+
+def _integers(key: Any) -> NDArray[Any]:
+    if isinstance(key, str | bytes) or not isinstance(key, Iterable):
+        raise TypeError(
+            f"Wrong key type: {key!r} of type {type(key)}. Expected one of int, slice, range, str or Iterable."
+        )
+    rows = np.asarray(key if hasattr(key, "__array__") or isinstance(key, list) else list(key))
+    if rows.dtype == object and rows.ndim == 1 and all(isinstance(row, int | np.integer) for row in rows):
+        return rows
+    if rows.dtype.kind == "b" and rows.size:
+        raise TypeError("Row indices must be integers, not bools. For a mask, pass numpy.flatnonzero(mask).")
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+        raise TypeError(f"Row indices must be a flat collection of integers, but got {key!r:.100}")
+    return rows
+
+
+class Reader(Protocol):
+    """Reads a dataset's rows in one format."""
+
+    format: Format
+
+    def row(self, row: int) -> Any: ...
+
+    def batch(self, rows: Rows) -> Any: ...
+
+    def rows(self) -> Iterator[Any]: ...
+
+    def cells(self, name: str) -> Iterator[Any]: ...
+
+
+class TableReader:
+    """Reads a table. Only the columns that the format shows are touched."""
+
+    def __init__(self, table: Table, format: Format) -> None:
+        self.table = table
+        self.format = format
+        self._features = table.features
+        self._names = format.visible(table.column_names)
+        self._cells = [(name, _cell_reader(self._features[name])) for name in self._names]
+
+    def row(self, row: int) -> Any:
+        """Return one row."""
+        if self.format.type is not None:
+            return self.format.row(self._arrow(range(row, row + 1)), self._features)
+        locate = self.table.locate
+        return {name: read(*locate(name, row)) for name, read in self._cells}
+
+    def batch(self, rows: Rows) -> Any:
+        """Return some rows as a dict of columns, or as the format's table."""
+        return self.format.batch(self._arrow(rows), self._features)
+
+    def rows(self) -> Iterator[Any]:
+        """Yield each row. Arrow is read a run at a time, but no media or transform is ahead of the row asked for."""
+        if self.format.type is not None:
+            return (
+                self.format.row(run.slice(index, 1), self._features)
+                for count, run in self._runs()
+                for index in range(count)
+            )
+        rows = chain.from_iterable(self._plain_rows(count, run) for count, run in self._runs())
+        media = {name: self._features[name] for name in self._names if has_media(self._features[name])}
+        return (_with_media(row, media) for row in rows) if media else rows
+
+    def cells(self, name: str) -> Iterator[Any]:
+        """Yield the values of the only column that this reader shows."""
+        feature = self._features[name]
+        if self.format.type is not None or has_media(feature):
+            return (row[name] for row in self.rows())
+        return chain.from_iterable(to_python(run.column(0), feature) for _, run in self._runs())
+
+    def _plain_rows(self, count: int, run: pa.Table) -> Iterator[dict[str, Any]]:
+        columns = [to_python(run.column(name), self._features[name]) for name in self._names]
+        values = zip(*columns, strict=True) if columns else repeat((), count)
+        return map(dict, map(zip, repeat(self._names), values))
+
+    def _runs(self) -> Iterator[tuple[int, pa.Table]]:
+        # Runs start short, since many loops stop after a row or two, and stay short where rows are large.
+        start, count = 0, _FIRST_RUN
+        while start < self.table.num_rows:
+            count = min(count, self.table.num_rows - start)
+            run = self._arrow(range(start, start + count))
+            yield count, run
+            start += count
+            count = max(1, min(count * 4, _LONGEST_RUN, count * _RUN_BYTES // max(run.nbytes, 1)))
+
+    def _arrow(self, rows: Rows) -> pa.Table:
+        return self.table.to_arrow(rows, self._names)
+
+
+def _cell_reader(feature: Feature) -> Callable[[pa.Array, int], Any]:
+    if isinstance(feature, Value | ClassLabel):
+        return lambda array, index: array[index].as_py()
+    if has_media(feature):
+        return lambda array, index: python_values(array.slice(index, 1), feature)[0]
+    return lambda array, index: to_python(array.slice(index, 1), feature)[0]
+
+
+def _with_media(row: dict[str, Any], media: dict[str, Feature]) -> dict[str, Any]:
+    for name, feature in media.items():
+        row[name] = decode_media([row[name]], feature)[0]
+    return row

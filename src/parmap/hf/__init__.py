@@ -1,0 +1,1 @@
+"""All that parmap knows of the classes of Hugging Face `datasets`. Only a conversion to them imports that package."""

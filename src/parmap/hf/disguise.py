@@ -1,0 +1,71 @@
+"""Lets our four classes pass `isinstance(x, datasets.Dataset)` and its like, where `datasets` is imported.
+
+Other libraries decide by that test. For an object that fails it, TRL's trainers raise, Trainer ignores the length
+column, and accelerate's `split_between_processes` silently gives every rank all rows. `isinstance` asks `__class__`
+when the true type does not match, so that is the one thing that lies: `type(x)` and all methods stay ours.
+"""
+
+import sys
+from abc import ABCMeta
+from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex
+
+from parmap.hf.missing import missing_attribute
+
+_HF_MODULES = {
+    "Dataset": "datasets.arrow_dataset",
+    "DatasetDict": "datasets.dataset_dict",
+    "IterableDataset": "datasets.iterable_dataset",
+    "IterableDatasetDict": "datasets.dataset_dict",
+}
+
+
+def hf_class(name: str) -> type | None:
+    """Return HF's class of this name, or None where the program has not imported it."""
+    return getattr(sys.modules.get(_HF_MODULES[name]), name, None)
+
+
+def is_hf(value: object, name: str) -> bool:
+    """Tell whether `value` really is an instance of HF's class of this name, and not one of ours in disguise."""
+    theirs = hf_class(name)
+    return theirs is not None and issubclass(type(value), theirs)
+
+
+class _DisguisedType(ABCMeta):
+    if not TYPE_CHECKING:
+
+        def __getattr__(cls, name):
+            raise missing_attribute(type.__getattribute__(cls, "_hf_name"), name)
+
+
+class Disguised(metaclass=_DisguisedType):
+    """A base for a class that stands in for HF's class named `_hf_name`.
+
+    It also explains the HF attributes that the class lacks, and pickles and copies as the true class. What it pickles
+    is `__getstate__()`, and the items of a dict.
+    """
+
+    _hf_name: ClassVar[str] = "Dataset"
+
+    if not TYPE_CHECKING:
+
+        @property
+        def __class__(self):
+            return hf_class(self._hf_name) or type(self)
+
+        def __getattr__(self, name):
+            if hasattr(type(self), name):
+                # A property raised AttributeError, which Python has dropped. Let it say what was really missing.
+                return object.__getattribute__(self, name)
+            raise missing_attribute(self._hf_name, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(type(self)), *vars(self)})
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        # The default takes the class from `__class__`, and would rebuild our state inside one of HF's objects.
+        items = iter(self.items()) if isinstance(self, dict) else None
+        return _blank, (type(self),), self.__getstate__(), None, items
+
+
+def _blank(cls: Any) -> Any:
+    return cls.__new__(cls)

@@ -1,0 +1,91 @@
+"""What a dataset says about itself, with the fields of HF's `DatasetInfo` and its `dataset_info.json`."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from parmap.table.features import Features, as_features
+
+_TEXTS = ("description", "citation", "homepage", "license")
+
+
+@dataclass(repr=False)
+class DatasetInfo:
+    """A dataset's description and origin. But for `features`, the fields are plain JSON values that parmap only keeps."""
+
+    description: str = ""
+    citation: str = ""
+    homepage: str = ""
+    license: str = ""
+    features: Features | None = None
+    post_processed: Any = None
+    supervised_keys: Any = None
+    builder_name: str | None = None
+    dataset_name: str | None = None
+    config_name: str | None = None
+    version: Any = None
+    splits: Any = None
+    download_checksums: Any = None
+    download_size: int | None = None
+    post_processing_size: int | None = None
+    dataset_size: int | None = None
+    size_in_bytes: int | None = None
+
+    def copy(self) -> "DatasetInfo":
+        """Return an independent copy, as in `info = ds.info.copy()`."""
+        return copy.deepcopy(self)
+
+    def __repr__(self) -> str:
+        return f"DatasetInfo({', '.join(f'{name}={value!r}' for name, value in vars(self).items() if value)})"
+
+
+def as_info(info: Any) -> DatasetInfo:
+    """Return a new `DatasetInfo` that says what `info` does: ours, HF's, or None."""
+    if info is None:
+        return DatasetInfo()
+    if isinstance(info, DatasetInfo):
+        return info.copy()
+    if not dataclasses.is_dataclass(info) or not hasattr(info, "features"):
+        raise TypeError(f"info must be a dataset's .info, not {type(info).__name__}.")
+    result = info_from_json({name: _plain(value) for name, value in vars(info).items() if name != "features"})
+    result.features = None if info.features is None else as_features(info.features)
+    return result
+
+
+def info_from_json(fields: Mapping[str, Any]) -> DatasetInfo:
+    """Read the content of a `dataset_info.json`."""
+    known = {field.name for field in dataclasses.fields(DatasetInfo)}
+    info = DatasetInfo(**{name: value for name, value in fields.items() if name in known and name != "features"})
+    if fields.get("features") is not None:
+        info.features = Features.from_dict(fields["features"])
+    return info
+
+
+def info_to_json(info: DatasetInfo) -> dict[str, Any]:
+    """Return the content of a `dataset_info.json`."""
+    fields = {name: _plain(value) for name, value in vars(info).items() if name != "features" and value is not None}
+    if info.features is not None:
+        fields["features"] = info.features.to_dict()
+    return dict(sorted(fields.items()))
+
+
+def merge_infos(infos: Sequence[DatasetInfo]) -> DatasetInfo:
+    """Return the info of several datasets put together: their common one, or else each distinct text once."""
+    if all(info == infos[0] for info in infos):
+        return infos[0].copy()
+    merged = DatasetInfo()
+    for name in _TEXTS:
+        setattr(merged, name, "\n\n".join(dict.fromkeys(getattr(info, name) or "" for info in infos)).strip())
+    return merged
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value) if field.init}
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value

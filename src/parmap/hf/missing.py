@@ -1,0 +1,96 @@
+"""The errors for names that Hugging Face `datasets` has and parmap lacks.
+
+They are `AttributeError`s, so `hasattr` stays False and code that probes for a method takes its other path.
+"""
+
+# Every public name of HF's. Those that parmap has are found before these tables are asked.
+_ATTRIBUTES = {
+    "Dataset": (
+        "add_column add_elasticsearch_index add_faiss_index add_faiss_index_from_external_arrays add_item "
+        "align_labels_with_mapping batch builder_name cache_files cast cast_column citation class_encode_column "
+        "cleanup_cache_files column_names config_name data dataset_size description download_checksums download_size "
+        "drop_index features filter flatten flatten_indices format formatted_as from_buffer from_csv from_dict "
+        "from_file from_generator from_json from_list from_pandas from_parquet from_polars from_spark from_sql "
+        "from_text get_index get_nearest_examples get_nearest_examples_batch homepage info is_index_initialized iter "
+        "license list_indexes load_elasticsearch_index load_faiss_index load_from_disk map num_columns num_rows "
+        "push_to_hub remove_columns rename_column rename_columns repeat reset_format save_faiss_index save_to_disk "
+        "search search_batch select select_columns set_format set_transform shape shard shuffle size_in_bytes skip "
+        "sort split supervised_keys take to_csv to_dict to_iterable_dataset to_json to_list to_pandas to_parquet "
+        "to_polars to_sql to_tf_dataset train_test_split unique version with_format with_transform"
+    ),
+    "DatasetDict": (
+        "align_labels_with_mapping cache_files cast cast_column class_encode_column cleanup_cache_files column_names "
+        "data filter flatten flatten_indices formatted_as from_csv from_json from_parquet from_text load_from_disk "
+        "map num_columns num_rows push_to_hub remove_columns rename_column rename_columns reset_format save_to_disk "
+        "select_columns set_format set_transform shape shuffle sort unique with_format with_transform"
+    ),
+    "IterableDataset": (
+        "add_column batch builder_name cast cast_column citation column_names config_name dataset_size decode "
+        "description download_checksums download_size epoch features filter from_csv from_dict from_file "
+        "from_generator from_json from_list from_pandas from_parquet from_polars from_spark from_text homepage info "
+        "iter license load_state_dict map n_shards num_columns num_shards push_to_hub remove_columns rename_column "
+        "rename_columns repeat reshard select_columns set_epoch shard shuffle size_in_bytes skip split state_dict "
+        "supervised_keys take to_csv to_dict to_json to_list to_pandas to_parquet to_polars to_sql version "
+        "with_format"
+    ),
+    "IterableDatasetDict": (
+        "cast cast_column column_names filter map num_columns push_to_hub remove_columns rename_column rename_columns "
+        "select_columns shuffle with_format"
+    ),
+}
+_TOP_LEVEL = (
+    "Array2D Array3D Array4D Array5D ArrowBasedBuilder Audio BioSequence BioStructure BuilderConfig ClassLabel Column "
+    "Dataset DatasetBuilder DatasetDict DatasetInfo DownloadConfig DownloadManager DownloadMode Features "
+    "GeneratorBasedBuilder Image IterableColumn IterableDataset IterableDatasetDict Json LargeList List Mesh "
+    "NamedSplit NamedSplitAll Nifti Pdf ReadInstruction Sequence Split SplitBase SplitDict SplitGenerator SplitInfo "
+    "StreamingDownloadManager SubSplitInfo Translation TranslationVariableLanguages Value VerificationMode Version "
+    "Video are_progress_bars_disabled concatenate_datasets disable_caching disable_progress_bar disable_progress_bars "
+    "enable_caching enable_progress_bar enable_progress_bars experimental features get_dataset_config_info "
+    "get_dataset_config_names get_dataset_default_config_name get_dataset_infos get_dataset_split_names "
+    "interleave_datasets is_caching_enabled is_progress_bar_enabled load_dataset load_dataset_builder load_from_disk "
+    "logging percent tqdm utils"
+)
+
+# What HF's own functions read first from a dataset that passed their `isinstance` test.
+_INTERNALS = ("_data", "_indices", "_ex_iterable")
+
+_INSTEAD = {
+    "from_csv": 'load_dataset("csv", data_files=...)',
+    "from_json": 'load_dataset("json", data_files=...)',
+    "from_parquet": 'load_dataset("parquet", data_files=...)',
+    "from_text": 'load_dataset("text", data_files=...)',
+    "add_item": "concatenate_datasets([ds, Dataset.from_list([item])])",
+    "repeat": "concatenate_datasets([ds] * n)",
+    "Split": 'a string such as "train"',
+    "NamedSplit": 'a string such as "train"',
+}
+
+
+def missing_attribute(owner: str, name: str) -> AttributeError:
+    """Return the error for an attribute that our class named `owner` lacks."""
+    if name in _INTERNALS:
+        return AttributeError(
+            f"parmap's {owner} has no attribute {name!r}, which is internal to Hugging Face datasets. "
+            "If one of its functions was given this dataset, call parmap's function of that name, or pass ds.to_hf()."
+        )
+    if name not in _ATTRIBUTES[owner].split():
+        return AttributeError(f"{owner!r} object has no attribute {name!r}")
+    if name.startswith("from_"):
+        way = f"Call it in Hugging Face datasets and convert the result with {owner}.from_hf(); .to_hf() converts back."
+    else:
+        way = f"Hugging Face datasets does: convert with .to_hf(), as in ds.to_hf().{name}."
+    return AttributeError(f"parmap's {owner} does not have {name!r}. {way}{_instead(name)}")
+
+
+def missing_top_level(name: str) -> AttributeError:
+    """Return the error for a name that the `parmap` module lacks."""
+    if name not in _TOP_LEVEL.split():
+        return AttributeError(f"module 'parmap' has no attribute {name!r}")
+    return AttributeError(
+        f"parmap does not have {name!r}. Import it from Hugging Face datasets, and convert datasets with .to_hf() "
+        f"and Dataset.from_hf().{_instead(name)}"
+    )
+
+
+def _instead(name: str) -> str:
+    return f" Or use {_INSTEAD[name]}." if name in _INSTEAD else ""
