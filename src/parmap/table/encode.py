@@ -1,0 +1,122 @@
+"""Python values into Arrow, one chunk of one column at a time."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from parmap.errors import SchemaError
+from parmap.table.arrays import chunks_of
+from parmap.table.casting import Caster, cast_array
+from parmap.table.features import Feature, arrow_type, as_feature, contains, feature_from_arrow, is_file, storage_key
+from parmap.table.join import Kind, Piece, conform, resolve
+from parmap.table.kinds import EMPTY, join_nodes
+from parmap.table.place import Place
+from parmap.table.plain import is_instance, plain_value
+from parmap.table.rules import fits, token_feature
+from parmap.table.scan import Scanner
+from parmap.table.survey import survey
+
+__all__ = ["Piece", "cast_piece", "encode", "encode_column", "infer", "stored"]
+
+_SCANNER, _EXACT = Scanner(), Caster(exact=True)
+
+
+def infer(
+    values: Any,
+    *,
+    column: str,
+    row_of: Callable[[int], int] = int,
+    previous: Feature | None = None,
+    token_widths: bool = True,
+) -> Piece:
+    """Store values without loss, before the column's feature is known.
+
+    `values` is a list, a tuple, a NumPy array, a tensor, a pandas Series or an Arrow array. `row_of(i)` is the row
+    that messages name for value i. `previous` and `token_widths` are what `resolve` will get.
+    """
+    values = _as_column(values, column)
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        feature = _feature_of(values, column)
+        # Arrow's type alone does not show media, or Json in its storage form.
+        if previous is not None and arrow_type(previous) == arrow_type(feature) and contains(previous, is_file):
+            feature = previous
+        return stored(values, feature, column=column, row_of=row_of)
+    place = Place(column, row_of)
+    node, array, form = _SCANNER.scan(values, place, previous)
+    likely = token_feature(column, node) if previous is None and token_widths else previous
+    # An int stored as a float could not become an int again, if another chunk rules the likely feature out.
+    if likely is not None and storage_key(likely) != storage_key(form) and fits(node, likely, ints_as_floats=False):
+        array, form = _EXACT.cast_column(array, form, likely, place), likely
+    return Piece(array, Kind(node, (form,), inferred=True))
+
+
+def stored(
+    array: pa.Array | pa.ChunkedArray, feature: Feature, *, column: str = "", row_of: Callable[[int], int] = int
+) -> Piece:
+    """Make a piece of values that have a feature already. Extension types and dictionaries are accepted."""
+    array = cast_array(array, feature, feature, column=column, row_of=row_of)
+    nodes, start = [], 0
+    for chunk in chunks_of(array):
+        nodes.append(survey(chunk, feature, Place(column, row_of).subset(range(start, start + len(chunk)))))
+        start += len(chunk)
+    return Piece(array, Kind(reduce(join_nodes, nodes, EMPTY), (feature,), (feature,)))
+
+
+def encode(
+    values: Any, feature: Feature, *, column: str, row_of: Callable[[int], int] = int
+) -> pa.Array | pa.ChunkedArray:
+    """Store values as the feature that the user declared. A value that would lose something is a `SchemaError`."""
+    values = _as_column(values, column)
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return cast_array(values, _feature_of(values, column), feature, column=column, row_of=row_of)
+    place = Place(column, row_of)
+    _, array, form = Scanner(declared=True).scan(values, place, feature)
+    return Caster().cast_column(array, form, feature, place)
+
+
+def cast_piece(
+    piece: Piece, feature: Feature, *, column: str, row_of: Callable[[int], int] = int
+) -> pa.Array | pa.ChunkedArray:
+    """Store a piece as the feature that the user declared, as `encode` would have stored its values."""
+    return cast_array(piece.array, piece.kind.forms[0], feature, column=column, row_of=row_of)
+
+
+def encode_column(
+    values: Any, *, column: str, feature: Feature | None = None, on_mixed_types: str | None = "use_json"
+) -> tuple[pa.ChunkedArray, Feature]:
+    """Store a whole column, and return it with its feature."""
+    if feature is None:
+        piece = infer(values, column=column)
+        feature = resolve(piece.kind, column=column, on_mixed_types=on_mixed_types)
+        array = conform(piece, feature)
+    else:
+        feature = as_feature(feature)
+        array = encode(values, feature, column=column)
+    return pa.chunked_array(chunks_of(array), arrow_type(feature)), feature
+
+
+def _feature_of(array: pa.Array | pa.ChunkedArray, column: str) -> Feature:
+    try:
+        return feature_from_arrow(array.type)
+    except SchemaError as error:
+        raise SchemaError(f"Column {column!r}: {error}") from None
+
+
+def _as_column(values: Any, column: str) -> Any:
+    if type(values) in (list, tuple) or isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if is_instance(values, "polars", "Series"):
+        return values.to_arrow()
+    if not isinstance(values, str | bytes | bytearray | Mapping | set | frozenset):
+        # A lazy column of a dataset offers __array__ too, which would force ragged or mixed values into one dtype.
+        arraylike = hasattr(values, "shape") or not isinstance(values, Iterable)
+        plain = plain_value(values) if arraylike else list(values)
+        if isinstance(plain, list | np.ndarray):
+            return plain
+    raise SchemaError(
+        f"Column {column!r} must be a list or an array with one value for each row, and is of type "
+        f"{type(values).__name__}."
+    )

@@ -1,0 +1,148 @@
+"""Fetching and decoding the images and sounds among some values, and embedding them for saving."""
+
+import os
+import posixpath
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from urllib.parse import urlsplit
+
+import pyarrow as pa
+
+from parmap.errors import DataFileError
+from parmap.table import arrays
+from parmap.table.audio import AudioDecoder
+from parmap.table.casting import Caster
+from parmap.table.features import (
+    Audio,
+    Feature,
+    Image,
+    LargeList,
+    List,
+    arrow_type,
+    contains,
+    is_file,
+)
+from parmap.table.images import decode_image
+from parmap.table.media_encoding import file_array
+from parmap.table.place import Place
+
+_EMBED_ROWS = 64
+_MAX_THREADS = 8
+_WORTH_THREADS = 200_000  # bytes of images
+
+
+def has_media(feature: Feature) -> bool:
+    """Tell whether a feature holds, at any depth, files that are decoded when read."""
+    return contains(feature, _is_decoded)
+
+
+def decode_media(values: list[Any], feature: Feature) -> list[Any]:
+    """Return the values with each `{"bytes", "path"}` decoded. All files are fetched at once; the input is unchanged.
+
+    A path may stand for its dict, and what is decoded already passes through.
+    """
+    wanted: list[tuple[dict[str, Any], Audio | Image]] = []
+
+    def collect(stored: dict[str, Any], media: Audio | Image) -> None:
+        wanted.append((stored, media))
+
+    _replace_files(values, feature, collect)
+    contents = _contents([stored for stored, _ in wanted])
+    jobs = [(stored, data, media) for (stored, media), data in zip(wanted, contents, strict=True)]
+    # Pillow decodes without the GIL. The pool is gone when this returns, so a later fork meets no thread.
+    threads = min(len(jobs), _MAX_THREADS, _usable_cpus())
+    if threads > 1 and sum(len(data) for _, data, media in jobs if isinstance(media, Image)) > _WORTH_THREADS:
+        with ThreadPoolExecutor(threads) as pool:
+            decoded = iter(list(pool.map(_decode, jobs)))
+    else:
+        decoded = map(_decode, jobs)
+    return _replace_files(values, feature, lambda *_: next(decoded))
+
+
+def embed_media(array: pa.Array | pa.ChunkedArray, feature: Feature) -> pa.Array | pa.ChunkedArray:
+    """Put the bytes of each file into a column, and keep only its name as the path, as HF does when it saves."""
+    if not contains(feature, is_file):
+        return array
+    parts = []
+    for chunk in arrays.chunks_of(array):
+        for start in range(0, len(chunk), _EMBED_ROWS):
+            embedded, form = _embed(chunk.slice(start, _EMBED_ROWS), feature)
+            parts += arrays.chunks_of(Caster(exact=True).cast_column(embedded, form, feature, Place("", int)))
+    return pa.chunked_array(parts, arrow_type(feature))
+
+
+def _is_decoded(feature: Feature) -> bool:
+    return is_file(feature) and getattr(feature, "decode", True)
+
+
+def _usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _replace_files(values: list[Any], feature: Feature, replace: Callable[[dict[str, Any], Any], Any]) -> list[Any]:
+    if not has_media(feature):
+        return values
+    if isinstance(feature, List | LargeList):
+        return [None if value is None else _replace_files(value, feature.feature, replace) for value in values]
+    if isinstance(feature, dict):
+        rows = [None if value is None else dict(value) for value in values]
+        for name, inner in feature.items():
+            if has_media(inner):
+                holders = [row for row in rows if row is not None and name in row]
+                for row, new in zip(holders, _replace_files([r[name] for r in holders], inner, replace), strict=True):
+                    row[name] = new
+        return rows
+    if not isinstance(feature, Audio | Image):
+        raise NotImplementedError(
+            f"parmap cannot decode {feature!r}. Cast the column to the same feature with decode=False to read its "
+            "bytes and paths, or use .to_hf()."
+        )
+    return [value if (stored := _as_stored(value)) is None else replace(stored, feature) for value in values]
+
+
+def _as_stored(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, dict) and "array" not in value:
+        return {"bytes": value.get("bytes"), "path": value.get("path")}
+    if isinstance(value, str):
+        return {"bytes": None, "path": value}
+    return {"bytes": value, "path": None} if isinstance(value, bytes) else None
+
+
+def _contents(files: list[dict[str, Any]]) -> list[bytes]:
+    paths = list(dict.fromkeys(file["path"] for file in files if file["bytes"] is None))
+    if None in paths:
+        raise DataFileError("An image or a sound has neither bytes nor a path. A missing one should be None.")
+    fetched = {}
+    if paths:
+        from parmap.files.fetch import fetch_many
+
+        fetched = dict(zip(paths, fetch_many(paths), strict=True))
+    return [fetched[file["path"]] if file["bytes"] is None else file["bytes"] for file in files]
+
+
+def _decode(job: tuple[dict[str, Any], bytes, Audio | Image]) -> Any:
+    stored, data, feature = job
+    return AudioDecoder(stored, data, feature) if isinstance(feature, Audio) else decode_image(stored, data, feature)
+
+
+def _embed(array: pa.Array, feature: Feature) -> tuple[pa.Array, Feature]:
+    if not contains(feature, is_file):
+        return array, feature
+    valid = arrays.validity(array)
+    if isinstance(feature, List | LargeList):
+        offsets, items = arrays.list_parts(array)
+        items, form = _embed(items, feature.feature)
+        return arrays.list_array(offsets, items, valid, large=True), LargeList(form)
+    if isinstance(feature, dict):
+        fields = {name: _embed(part, feature[name]) for name, part in arrays.struct_parts(array).items()}
+        struct = arrays.struct_array({name: part for name, (part, _) in fields.items()}, len(array), valid)
+        return struct, {name: form for name, (_, form) in fields.items()}
+    files = array.to_pylist()
+    present = [file for file in files if file is not None and (file["bytes"], file["path"]) != (None, None)]
+    for file, data in zip(present, _contents(present), strict=True):
+        path = file["path"]
+        if path is not None:
+            file["path"] = posixpath.basename(urlsplit(path).path if path.startswith(("http://", "https://")) else path)
+        file["bytes"] = data
+    return file_array(files)

@@ -1,0 +1,333 @@
+"""One pass over Python values that stores them without loss and gathers the facts about them.
+
+The pass goes a level at a time, not a value at a time: all items of all lists are one run of values, and so is each
+field of all dicts. So the loops over values are those of C.
+"""
+
+import enum
+import json
+import reprlib
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from functools import lru_cache, reduce
+from itertools import chain
+from operator import attrgetter, iadd, itemgetter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from parmap.table import arrays, leaves
+from parmap.table.arrays import Mask
+from parmap.table.decode import MIXED_NUMBERS
+from parmap.table.features import Feature, Json, LargeList, List, feature_to_dict, is_file, layout
+from parmap.table.jsontext import json_array
+from parmap.table.kinds import EMPTY, MAX_FIELDS, Facts, Node, dict_node, join_nodes, leaf, list_node
+from parmap.table.leaves import Scanned, value_of
+from parmap.table.media_encoding import MediaFile, as_media_file, file_array, is_media_type
+from parmap.table.place import Place
+from parmap.table.plain import plain_value
+from parmap.table.rules import joins_as_float, no_common_type
+
+_NONE = type(None)
+_JSON = Json()
+_PLAIN_SORTS = {bool: "bool", int: "int", float: "float", str: "str", bytes: "bytes", list: "list", tuple: "list"}
+_PLAIN_SORTS |= {dict: "dict", date: "date", time: "time", timedelta: "timedelta", Decimal: "Decimal"}
+_BUILDERS: dict[str, Callable[[Sequence[Any], Mask, Place], Scanned]] = {
+    "bool": leaves.from_bools,
+    "float": leaves.from_floats,
+    "bytes": leaves.from_bytes,
+    "date": leaves.from_dates,
+    "Decimal": leaves.from_decimals,
+    **dict.fromkeys(("datetime", "datetime with a time zone", "time", "timedelta"), leaves.from_moments),
+}
+
+
+@dataclass(frozen=True)
+class Scanner:
+    declared: bool = False
+    """The guide is a feature that the user asked for, not just the one that the column had."""
+    facts_only: bool = False
+    """The values will be stored as Json further up, so the arrays of this level are not used."""
+
+    def scan(self, values: Any, place: Place, guide: Feature | None) -> Scanned:
+        """Scan a list, tuple or NumPy array. `guide` says where media and Json are expected."""
+        if not len(values):
+            return _null(0)
+        if guide is not None:
+            if is_file(guide):
+                values = self._adopt(values, place, guide)
+            elif isinstance(guide, Json) and (guide.decode or self.declared):
+                node = replace(self, facts_only=True).scan(values, place, None).node
+                if node.opaque is None:
+                    return self._json(node, values, place, texts_pass=self.declared)
+        if isinstance(values, np.ndarray):
+            if _is_numeric(values.dtype):
+                return _tensors(
+                    np.array([values.shape[1:]], np.int64).repeat(len(values), 0), values.flatten(), None, place
+                )
+            values = list(values)
+        first = type(values[0])
+        if first is str:
+            try:
+                return leaves.from_text(values, None, place)
+            except (TypeError, UnicodeEncodeError):
+                pass
+        elif first in (int, float, bool) and (data := leaves.unmarshal(values)) is not None:
+            return leaves.from_numbers(data, None, place)
+        return self._any(values, place, guide)
+
+    def _any(self, values: Sequence[Any], place: Place, guide: Feature | None) -> Scanned:
+        types = set(map(type, values))
+        sorts = set(map(_sort_of_type, types - {_NONE}))
+        if None in sorts:  # the type alone does not tell
+            values = list(map(plain_value, values))
+            types = set(map(type, values))
+            if any(map(is_media_type, types)):
+                values = self._adopt(values, place, None)
+            sorts = {_sort_of(value, place, index) for index, value in enumerate(values) if value is not None}
+        if not sorts:
+            return _null(len(values))
+        if len(sorts) > 1:
+            return self._mixed(values, place, guide)
+        dense, valid = arrays.split_nulls(values) if _NONE in types else (values, None)
+        sort, inner = str(sorts.pop()), place.present(valid)
+        if sort == "list":
+            return self._lists(dense, valid, place, guide, np.ndarray in types)
+        if sort == "dict":
+            return self._dicts(values, dense, valid, place, guide)
+        if sort == "int":
+            return self._ints(values, dense, valid, place)
+        if sort == "str":
+            try:
+                return leaves.from_text(dense, valid, inner)
+            except UnicodeEncodeError as error:
+                row = inner.row_of(dense.index(error.object))
+                return self._json(leaf("str", Facts(row, precision=1)), values, place)
+        if sort in _BUILDERS:
+            return _BUILDERS[sort](dense, valid, inner)
+        features = {id(file.feature): file.feature for file in dense}.values()
+        facts = Facts(inner.row_of(0), types=frozenset(json.dumps(feature_to_dict(feature)) for feature in features))
+        return Scanned(leaf(sort, facts), *file_array([value and value.stored for value in values]))
+
+    def _adopt(self, values: Any, place: Place, guide: Feature | None) -> list[Any]:
+        adopted = []
+        for index, value in enumerate(values):
+            try:
+                adopted.append(as_media_file(value, guide, declared=self.declared) or value)
+            except (ValueError, TypeError, OSError) as error:
+                raise place.error(index, str(error)) from error
+        return adopted
+
+    def _json(self, node: Node, values: Sequence[Any], place: Place, *, texts_pass: bool = False) -> Scanned:
+        if self.facts_only:
+            return _null(len(values))._replace(node=node)
+        return Scanned(node, json_array(values, place, texts_pass=texts_pass), _JSON)
+
+    def _ints(self, values: Sequence[Any], dense: Sequence[Any], valid: Mask, place: Place) -> Scanned:
+        inner, types = place.present(valid), leaves.dtypes_of(dense)
+        data: NDArray[Any]
+        try:
+            data = np.frombuffer(struct.pack(f"{len(dense)}q", *dense), np.int64)
+            low, high = int(data.min()), int(data.max())
+        except struct.error:
+            data = np.array(list(map(int, dense)), object)
+            low, high = data.min(), data.max()
+        if dtype := leaves.int_type(low, high, types):
+            return leaves.from_numbers(data.astype(dtype, copy=False), valid, inner, types)
+        return self._json(leaf("int", Facts(inner.row_of(0), low, high, 0, types)), values, place)
+
+    def _mixed(self, values: Sequence[Any], place: Place, guide: Feature | None) -> Scanned:
+        groups = group_by_sort(values, place)
+        scanner = replace(self, facts_only=True)
+        nodes = (scanner.scan([values[i] for i in where], place.subset(where), guide).node for where in groups.values())
+        node = reduce(join_nodes, nodes)
+        if node.opaque:
+            raise no_common_type(node, place.column, place.path)
+        if not joins_as_float(node):
+            return self._json(node, values, place)
+        dense, valid = arrays.split_nulls(values)
+        is_int = np.zeros(len(values), np.bool_)
+        is_int[groups["int"]] = True
+        parts = (arrays.scatter(np.array(dense, np.float64), valid), is_int)
+        fields = {name: arrays.numpy_to_arrow(part) for name, part in zip(MIXED_NUMBERS, parts, strict=True)}
+        return Scanned(node, arrays.struct_array(fields, len(values), valid), MIXED_NUMBERS)
+
+    def _lists(self, dense: Sequence[Any], valid: Mask, place: Place, guide: Feature | None, numpy: bool) -> Scanned:
+        plain = None if guide is None else layout(guide)
+        item_guide = plain.feature if isinstance(plain, List | LargeList) else None
+        if numpy and not is_file(item_guide) and _alike(dense):
+            shapes = np.array(list(map(attrgetter("shape"), dense)), np.int64)
+            return _tensors(shapes, np.concatenate(dense, axis=None), valid, place)
+        lengths = arrays.lengths_of(dense)
+        offsets = arrays.offsets_of(arrays.scatter(lengths, valid))
+        # `list += ndarray` would be NumPy's addition.
+        flat = list(chain.from_iterable(dense)) if numpy else reduce(iadd, dense, [])
+        items = self.scan(flat, place.items(offsets), item_guide) if flat else _null(0)
+        if numpy:
+            empty = (a for a in dense if isinstance(a, np.ndarray) and not len(a) and _is_numeric(a.dtype))
+            hint = max(((array.ndim - 1, array.dtype.name) for array in empty), default=None)
+            items = items._replace(node=join_nodes(items.node, Node({}, hint=hint)))
+        return _as_lists(items, lengths, offsets, valid, place)
+
+    def _dicts(
+        self, values: Sequence[Any], dense: Sequence[Any], valid: Mask, place: Place, guide: Feature | None
+    ) -> Scanned:
+        plain = None if guide is None else layout(guide)
+        guides = plain if isinstance(plain, dict) else {}
+        row = place.present(valid).row_of(0)
+        columns = _columns(values, dense, valid)
+        if columns is not None:
+            _check_keys(columns, values, place)
+            fields = self._fields(columns, place, guides)
+            node = dict_node(row, {name: field.node for name, field in fields.items()})
+            # Parquet and HF cannot hold a struct without fields.
+            return _as_structs(node, fields, len(values), valid) if fields else self._json(node, values, place)
+        node = self._ragged(values, row, place, guides)
+        if not node.opaque:
+            return self._json(node, values, place)
+        if node.fields is None:
+            raise no_common_type(node, place.column, place.path)
+        # Json cannot hold these, so they are of use only where missing keys may become None.
+        filled = {name: [value.get(name) if value else None for value in values] for name in node.fields}
+        return _as_structs(node, self._fields(filled, place, guides), len(values), valid)
+
+    def _fields(self, columns: dict[str, list[Any]], place: Place, guides: dict[str, Any]) -> dict[str, Scanned]:
+        return {
+            str.__str__(name): self.scan(column, place.field(name), guides.get(name))
+            for name, column in columns.items()
+        }
+
+    def _ragged(self, values: Sequence[Any], row: int, place: Place, guides: dict[str, Any]) -> Node:
+        scanner = replace(self, facts_only=True)
+        names = dict.fromkeys(chain.from_iterable(filter(None, values)))
+        _check_keys(names, values, place)
+        if len(names) > MAX_FIELDS:
+            pooled = scanner.scan([list(value.values()) if value else None for value in values], place, None)
+            return Node({"dict": Facts(row)}, ragged=True, opaque=pooled.node.opaque)
+        where: dict[str, list[int]] = {name: [] for name in names}
+        for index, value in enumerate(values):
+            for name in value or ():
+                where[name].append(index)
+        fields = {
+            str.__str__(name): scanner.scan(
+                [values[index][name] for index in indices], place.subset(indices).field(name), guides.get(name)
+            ).node
+            for name, indices in where.items()
+        }
+        return dict_node(row, fields, ragged=True)
+
+
+def group_by_sort(values: Sequence[Any], place: Place) -> dict[str, list[int]]:
+    """Return the positions of the values of each sort."""
+    groups = defaultdict(list)
+    for index, value in enumerate(values):
+        if value is not None:
+            groups[_PLAIN_SORTS.get(type(value)) or _sort_of(value, place, index)].append(index)
+    return groups
+
+
+@lru_cache(256)
+def _sort_of_type(type_: type) -> str | None:
+    if issubclass(type_, np.generic) and _is_numeric(dtype := np.dtype(type_)):
+        return {"b": "bool", "f": "float"}.get(dtype.kind, "int")
+    return _PLAIN_SORTS.get(type_)
+
+
+def _sort_of(value: Any, place: Place, index: int) -> str:
+    if isinstance(value, np.ndarray):
+        return "list"
+    if sort := _sort_of_type(type(value)):  # type: ignore[arg-type]
+        return sort
+    if isinstance(value, MediaFile):
+        return value.feature._type
+    if isinstance(value, datetime):
+        return "datetime" if value.utcoffset() is None else "datetime with a time zone"
+    if isinstance(value, np.datetime64):
+        return "date" if np.datetime_data(value.dtype)[0] in ("Y", "M", "W", "D") else "datetime"
+    if isinstance(value, np.timedelta64):
+        return "timedelta"
+    for base in (date, time, timedelta, Decimal):
+        if isinstance(value, base):
+            return _PLAIN_SORTS[base]
+    advice = "Convert it to numbers, text, bytes, dates, or lists and dicts of those"
+    if isinstance(value, enum.Enum):
+        advice = "Use its .value or its .name"
+    elif hasattr(value, "__next__"):
+        advice = "Make it a list"
+    elif hasattr(value, "__fspath__"):
+        advice = "Make it a str"
+    raise place.error(
+        index, f"no feature holds a value of type {type(value).__name__}: {reprlib.repr(value)}. {advice}"
+    )
+
+
+def _is_numeric(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biuf" and dtype.itemsize <= 8
+
+
+def _alike(values: Sequence[Any]) -> bool:
+    if set(map(type, values)) != {np.ndarray}:
+        return False
+    return len(set(map(attrgetter("dtype", "ndim"), values))) == 1 and _is_numeric(values[0].dtype)
+
+
+def _null(count: int) -> Scanned:
+    return Scanned(EMPTY, pa.nulls(count), value_of(pa.null()))
+
+
+def _tensors(shapes: NDArray[np.int64], data: NDArray[Any], valid: Mask, place: Place) -> Scanned:
+    """Store arrays, one for each row of `shapes`, whose numbers lie end to end in `data`."""
+    if not shapes.shape[1]:
+        return leaves.from_numbers(data, valid, place)
+    lengths = shapes[:, 0]
+    offsets = arrays.offsets_of(arrays.scatter(lengths, valid))
+    if not offsets[-1]:
+        items = _null(0)._replace(node=Node({}, hint=(shapes.shape[1] - 1, data.dtype.name)))
+    elif shapes.shape[1] == 1:
+        items = leaves.from_numbers(data, None, place.items(offsets))
+    else:
+        items = _tensors(shapes[:, 1:].repeat(lengths, 0), data, None, place.items(offsets))
+    return _as_lists(items, lengths, offsets, valid, place)
+
+
+def _as_lists(items: Scanned, lengths: NDArray[Any], offsets: arrays.Offsets, valid: Mask, place: Place) -> Scanned:
+    array = arrays.list_array(offsets, items.array, valid)
+    facts = Facts(place.present(valid).row_of(0), int(np.minimum.reduce(lengths)), int(np.maximum.reduce(lengths)))
+    form = LargeList(items.form) if pa.types.is_large_list(array.type) else List(items.form)
+    return Scanned(list_node(facts, items.node), array, form)
+
+
+def _as_structs(node: Node, fields: dict[str, Scanned], count: int, valid: Mask) -> Scanned:
+    array = arrays.struct_array({name: field.array for name, field in fields.items()}, count, valid)
+    return Scanned(node, array, {name: field.form for name, field in fields.items()})
+
+
+def _columns(values: Sequence[Any], dense: Sequence[Any], valid: Mask) -> dict[str, list[Any]] | None:
+    """Turn dicts into one list for each key, or return None if their keys differ."""
+    names = dense[0]
+    if sum(map(len, dense)) != len(names) * len(dense):
+        return None
+    if valid is not None:
+        blank = dict.fromkeys(names)
+        values = [blank if value is None else value for value in values]
+    try:
+        return {name: list(map(itemgetter(name), values)) for name in names}
+    except KeyError:
+        return None
+
+
+def _check_keys(names: dict[Any, Any], values: Sequence[Any], place: Place) -> None:
+    for name in names:
+        if not isinstance(name, str):
+            problem = f"the dict key {name!r} is not a str, so it would not be read back as it is. Use str(key)"
+        elif not name.isascii() and name.encode(errors="replace").decode() != name:
+            problem = f"the dict key {name!r} holds a lone surrogate"
+        else:
+            continue
+        raise place.error(next(index for index, value in enumerate(values) if value and name in value), problem)
