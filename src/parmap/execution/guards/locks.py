@@ -4,6 +4,7 @@ CPython renews the locks of `logging` and `threading` itself.
 """
 
 import io
+import os
 import sys
 import threading
 from collections.abc import Collection
@@ -52,6 +53,18 @@ def _renew_fsspec() -> None:
     module: Any = sys.modules.get("fsspec.asyn")
     if hasattr(module, "reset_lock"):
         module.reset_lock()
+    if hasattr(module, "AsyncFileSystem"):
+        module.AsyncFileSystem.loop = property(_loop_of_this_process)
+
+
+def _loop_of_this_process(filesystem: Any) -> Any:
+    """Connect an inherited file system afresh at its first use, as unpickling would. fsspec itself refuses it."""
+    if filesystem._pid != os.getpid():
+        options = {**filesystem.storage_options, "skip_instance_cache": True}
+        fresh = type(filesystem)(*filesystem.storage_args, **options)
+        # The old sessions are kept alive, since closing them would close the parent's connections.
+        filesystem.__dict__ = {**vars(fresh), "_before_fork": vars(filesystem)}
+    return filesystem._loop
 
 
 def imports_of_other_threads() -> list[str]:
@@ -62,7 +75,7 @@ def imports_of_other_threads() -> list[str]:
 
 
 def abandon_imports(keep: Collection[str]) -> None:
-    """In a forked child, let the imports that nobody will finish start again. The modules in `keep` stay as they are."""
+    """In a forked child, let the imports that nobody will finish start again, except those in `keep`."""
     for name in imports_of_other_threads():
         sys.modules["_frozen_importlib"]._module_locks.pop(name, None)
         if name not in keep:
