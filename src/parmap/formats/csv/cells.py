@@ -1,0 +1,204 @@
+"""From a block of a CSV file to columns of strings: by Arrow's parser where it is right, else field by field."""
+
+import codecs
+import re
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv as arrow_csv
+
+from parmap.files import DataFile
+from parmap.files.opening import open_stored
+from parmap.formats.base import Block
+from parmap.formats.chunks import Chunk, Place, cut, open_text
+from parmap.formats.csv.dialect import Dialect, Record
+from parmap.formats.csv.layout import Layout, quoting_error
+from parmap.formats.csv.options import CsvOptions
+from parmap.formats.csv.values import lengths
+from parmap.formats.pieces import strings
+from parmap.table.arrays import numpy_to_arrow
+
+_ONLY_SPACES = re.compile(rb"[\r\n][ \t]+(?:[\r\n]|\Z)")
+
+
+class Cells:
+    """The rows of one chunk."""
+
+    def __init__(self, chunk: Chunk, layout: Layout, options: CsvOptions) -> None:
+        self._chunk, self._layout, self._options = chunk, layout, options
+        self.size = len(chunk.data)
+        columns = self._by_arrow()
+        if columns is None:
+            rows = [record.fields for record in self._rows(warn=options.on_bad_lines == "warn")]
+            columns = [strings([row[index] for row in rows]) for index in range(len(layout.names))]
+        self.columns = dict(zip(layout.names, columns, strict=True))
+
+    def place(self, row: int) -> Place:
+        return self._chunk.at(next((record.start for record in islice(self._rows(warn=False), row, None)), 0))
+
+    def _by_arrow(self) -> list[pa.Array] | None:
+        data, layout, dialect = self._chunk.data, self._layout, self._layout.dialect
+        if data.startswith(codecs.BOM_UTF8) or data.endswith(b"\x1a") or not dialect.suits_arrow(data):
+            return None
+        if layout.width == 1 and _ONLY_SPACES.search(b"\n" + data):
+            return None
+        numbers = list(map(str, range(layout.width)))
+        try:
+            table = arrow_csv.read_csv(
+                pa.BufferReader(data),
+                arrow_csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=numbers),
+                arrow_csv.ParseOptions(
+                    delimiter=dialect.sep.decode(),
+                    quote_char=dialect.quote.decode() or False,
+                    double_quote=dialect.doublequote,
+                    newlines_in_values=True,
+                    ignore_empty_lines=self._options.skip_blank_lines,
+                ),
+                arrow_csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string()), check_utf8=False),
+            )
+        except pa.ArrowInvalid:
+            return None
+        if not len(table):
+            return None
+        columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+        columns, padding = columns[: len(layout.names)], columns[len(layout.names) :]
+        if any(lengths(column).any() for column in padding) or self._may_repeat_header(columns):
+            return None
+        if layout.width == 1 or not self._options.skip_blank_lines:
+            return columns
+        empty = np.ones(len(table), np.bool_)
+        for column in columns:
+            empty &= lengths(column) == 0
+            if not empty.any():
+                return columns
+        return [column.filter(numpy_to_arrow(~empty)) for column in columns]
+
+    def _may_repeat_header(self, columns: list[pa.Array]) -> bool:
+        if len(self._layout.header) < 2:
+            return False
+        rows = np.arange(len(columns[0]))
+        for column, name in zip(columns[::-1], self._layout.header[::-1], strict=False):
+            rows = rows[lengths(column)[rows] == len(name)]
+            if not len(rows):
+                return False
+        return bool(columns[-1].take(numpy_to_arrow(rows)).index(strings([self._layout.header[-1]])[0]).as_py() >= 0)
+
+    def _rows(self, warn: bool) -> Iterator[Record]:
+        layout, options, chunk = self._layout, self._options, self._chunk
+        count, header = len(layout.names), list(layout.header)
+        for record in layout.dialect.records(chunk.data):
+            fields = record.fields
+            if record.fault:
+                raise quoting_error(chunk.at(record.start), record.fault)
+            if not any(fields) and (len(fields) != 1 or layout.width > 1):
+                remark = layout.dialect.comment and chunk.data.startswith(layout.dialect.comment, record.start)
+                if not options.skip_blank_lines and not remark:
+                    yield record._replace(fields=[b""] * count)
+                continue
+            short = len(fields) < count
+            if short or any(field.strip() for field in fields[count:]):
+                cause = f"this row has {len(fields)} field{'s' * (len(fields) > 1)}, but there are {count} columns"
+            elif len(header) > 1 and [fields[0].removeprefix(codecs.BOM_UTF8), *fields[1:count]] == header:
+                cause = "this row repeats the names of the columns"
+            else:
+                yield record
+                continue
+            if options.on_bad_lines == "error":
+                raise chunk.at(record.start).error(f"{cause}. {_advice(fields, layout)}")
+            if warn:
+                fate = "filled up with None" if short else "skipped"
+                warnings.warn(f"{chunk.at(record.start)}: {cause}. It was {fate}.", stacklevel=1)
+            if short:
+                yield record._replace(fields=fields + [b""] * (count - len(fields)))
+
+
+def _advice(fields: list[bytes], layout: Layout) -> str:
+    sep = layout.dialect.sep.decode()
+    if len(fields) < len(layout.names):
+        return (
+            'Pass on_bad_lines="skip" to fill short rows up with None and drop long ones, '
+            "or skipfooter= if a footer starts here."
+        )
+    if not any(field.strip() for field in fields[len(layout.names) :]):
+        return 'Pass header=0 with your names if it is the header, or on_bad_lines="skip" to drop such rows.'
+    return (
+        f'A field may hold {sep!r} without quotes. Pass on_bad_lines="skip" to drop such rows, '
+        "skiprows= if a title comes before the header, or sep= or column_names= if those are wrong."
+    )
+
+
+def read_cells(block: Block, layout: Layout, options: CsvOptions, warns: bool = True) -> Iterator[Cells]:
+    starts = _known_starts(block.file, layout.dialect)
+    start = _record_start(block, layout.dialect) if block.start else 0
+    with open_text(block, options.decoding, start) as text:
+        text.warns = warns
+        chunks = _below_header(text.chunks(layout.dialect), layout.dialect, 0 if block.start else layout.above)
+        for chunk in _counted(chunks, layout, options) if options.counts_rows else chunks:
+            yield Cells(chunk, layout, options)
+        if block.stop is not None:
+            starts[block.stop] = start + text.bytes_used
+
+
+@lru_cache(maxsize=4096)
+def _known_starts(file: DataFile, dialect: Dialect) -> dict[int, int]:
+    """For offsets in a file, where the first record at or after each starts."""
+    return {}
+
+
+def _record_start(block: Block, dialect: Dialect) -> int:
+    """Scan from the last known record, because only what precedes a line break shows whether it is within quotes."""
+    starts, size = _known_starts(block.file, dialect), (block.stop or 0) - block.start
+    offset = next((offset for offset in range(block.start, 0, -size) if offset in starts), 0)
+    position = starts.get(offset, 0)
+    with open_stored(block.file, until=block.start) as stored:
+        if not offset and stored.read(3) == codecs.BOM_UTF8:
+            position = 3
+        while offset < block.start:
+            offset += size
+            stored.seek(position)
+            chunks = cut(stored, dialect, Place(block.file, position), offset - position)
+            starts[offset] = position = position + sum(len(chunk.data) for chunk in chunks)
+    return position
+
+
+def _below_header(chunks: Iterator[Chunk], dialect: Dialect, above: int) -> Iterator[Chunk]:
+    for chunk in chunks:
+        end = 0
+        for record in islice(dialect.records(chunk.data), above):
+            end, above = record.end, above - 1
+        if end < len(chunk.data):
+            yield Chunk(chunk.data[end:], chunk.at(end)) if end else chunk
+
+
+def _counted(chunks: Iterator[Chunk], layout: Layout, options: CsvOptions) -> Iterator[Chunk]:
+    """Apply `skiprows`, `skipfooter` and `nrows` before parsing, since what they leave out need not be well formed."""
+    skipped = set(options.skiprows) if isinstance(options.skiprows, tuple) else set()
+    held: deque[tuple[Chunk, Record]] = deque()
+    number, left = layout.above, options.nrows
+    for chunk in chunks:
+        runs: list[tuple[Chunk, int, int]] = []
+        for record in layout.dialect.records(chunk.data):
+            if record.fault and record.end == len(chunk.data) and left != 0 and b"\n" in chunk.data[record.start : -1]:
+                raise quoting_error(chunk.at(record.start), record.fault)
+            if number not in skipped:
+                held.append((chunk, record))
+            number += 1
+            if len(held) > options.skipfooter and left != 0:
+                owner, (start, end, fields, _) = held.popleft()
+                if runs and runs[-1][0] is owner and runs[-1][2] == start:
+                    start = runs.pop()[1]
+                runs.append((owner, start, end))
+                if left is not None and (
+                    any(fields) or len(fields) == layout.width == 1 or not options.skip_blank_lines
+                ):
+                    left -= 1
+            if left == 0:
+                break
+        yield from (Chunk(owner.data[start:end], owner.at(start)) for owner, start, end in runs)
+        if left == 0:
+            return

@@ -1,0 +1,210 @@
+"""CSV: types that are settled before any row is converted.
+
+"1.50" cannot be had back from 1.5, so a column's type must be known from the start. The first rows suggest the types,
+and each chunk is checked against them. If one differs, a load surveys all rows and starts over.
+"""
+
+import warnings
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pyarrow as pa
+
+from parmap.errors import DataFileError
+from parmap.files import DataFile
+from parmap.files.opening import FIRST_READ
+from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, ByteRanges, Columns, Format, Mapper, NeedsSurveyError
+from parmap.formats.chunks import Place, plain_head
+from parmap.formats.csv.cells import Cells, read_cells
+from parmap.formats.csv.deciding import Decision, Setting, decide
+from parmap.formats.csv.declared import prepare
+from parmap.formats.csv.layout import Layout, layout_of
+from parmap.formats.csv.options import parse_options
+from parmap.formats.csv.values import NO_FORM, Column, Form, Type
+from parmap.formats.pieces import strings, to_pieces
+from parmap.table.features import Features
+
+_SAMPLE_FILES = 16
+_NAMES = {Type.BOOL: "booleans", Type.TEXT: "text", Type.INT: "integers", Type.LARGE_INT: "integers"}
+_LOSSLESS_IN_STREAMS = {(Type.INT, Type.LARGE_INT), (Type.INT, Type.COMMA_FLOAT), (Type.FLOAT, Type.COMMA_FLOAT)}
+
+
+@dataclass(frozen=True)
+class _Plan:
+    first: DataFile | None = None
+    names: tuple[str, ...] = ()
+    setting: Setting = Setting(b",", False)  # noqa: RUF009
+    forms: dict[str, Form] = field(default_factory=dict)
+    streaming: bool = False
+
+
+class CsvFormat(Format):
+    def __init__(self, features: Features | None, **keywords: Any) -> None:
+        self._options = parse_options(keywords)
+        super().__init__(features, self._options)
+
+    def blocks(self, files: Sequence[DataFile]) -> Sequence[Block]:
+        plan, sample = self._sampled(files, 4 * BLOCK_BYTES)
+        self._report_doubts(plan, sample)
+        return ByteRanges(files, BLOCK_BYTES, self._can_cut, replace(plan, streaming=True))
+
+    def parts(self, files: Sequence[DataFile]) -> Sequence[Block]:
+        plan, sample = self._sampled(files, FIRST_READ // 2)
+        if any(decide(forms, plan.setting).doubt for forms in plan.forms.values()):
+            raise NeedsSurveyError(f"The first rows of {sample[0].file.name} leave the type of a column open.")
+        return self._parts(files, plan)
+
+    def surveyed_parts(self, files: Sequence[DataFile], mapper: Mapper) -> Sequence[Block]:
+        plan, _ = self._sampled(files, 0)
+        parts = self._parts(files, plan)
+        forms, found = dict(plan.forms), list(mapper(self._survey, parts))
+        for part_forms in found:
+            for name, form in part_forms.items():
+                forms[name] = forms.get(name, NO_FORM) | form
+        plan = replace(plan, forms=forms, setting=plan.setting.with_evidence(forms))
+        self._report_doubts(plan, parts)
+        return self._parts(files, plan)
+
+    def read(self, block: Block, first_row: int = 0) -> Generator[Columns, None, None]:
+        plan, layout = block.context, layout_of(block.file, self._options)
+        names = self._names(block.file, layout, plan)
+        cells = None
+        for cells in self._cells(block, layout):
+            columns = {name: self._typed(cells.columns[name], name, plan, layout, cells) for name in names}
+            yield to_pieces(columns, self.features, first_row, cells.place)
+            first_row += len(columns[names[0]])
+        if cells is None and names:
+            columns = {name: self._typed(strings([]), name, plan, layout, None) for name in names}
+            yield to_pieces(columns, self.features, first_row, Place(block.file).after)
+
+    def _cells(self, block: Block, layout: Layout, quiet: bool = False) -> Iterator[Cells]:
+        options = self._options
+        if quiet and options.on_bad_lines == "warn":
+            options = replace(options, on_bad_lines="skip")
+        return read_cells(block, layout, options, warns=not quiet)
+
+    def _parts(self, files: Sequence[DataFile], plan: _Plan) -> Sequence[Block]:
+        # Each worker scans the bytes before its part, which would multiply a download.
+        return ByteRanges(files, PART_BYTES, lambda file: file.is_local and self._can_cut(file), plan)
+
+    def _can_cut(self, file: DataFile) -> bool:
+        if self._options.counts_rows or plain_head(file, self._options.decoding) is None:
+            return False
+        layout = layout_of(file, self._options)
+        return layout.body_offset < FIRST_READ * 8 and layout.dialect.sep.isascii() and layout.above < 10_000
+
+    def _names(self, file: DataFile, layout: Layout, plan: _Plan) -> list[str]:
+        """Choose the columns to read, and refuse a file that has little in common with the first."""
+        names, wanted = list(layout.names), self._options.usecols
+        if not names:
+            return list(self.features or ())
+        if wanted is not None:
+            if missing := [key for key in wanted if key not in names and key not in range(len(names))]:
+                raise DataFileError(f"{file.name} lacks {missing}, which usecols= names. It has {names}.")
+            names = [name for index, name in enumerate(names) if name in wanted or index in wanted]
+        if self.features is not None:
+            if missing := [name for name in self.features if name not in names]:
+                raise DataFileError(
+                    f"{file.name} lacks {missing}, which features= names. It has {names}. "
+                    "If the file has no header, pass column_names= too."
+                )
+            return list(self.features)
+        if plan.first is not None and not (set(names) <= set(plan.names) or set(names) >= set(plan.names)):
+            raise DataFileError(
+                f"{file.name}, line 1: the columns are {names}, but {plan.first.name} has {list(plan.names)}. Load "
+                "the files apart, keep their common columns with usecols=, or rename all with header=0 and names=."
+            )
+        return names
+
+    def _sampled(self, files: Sequence[DataFile], size: int) -> tuple[_Plan, list[Block]]:
+        """Look at about `size` bytes, and at no more than the first chunk of a remote file."""
+        plan, forms, sample = _Plan(), dict[str, Form](), list[Block]()
+        for file in files:
+            layout = layout_of(file, self._options)
+            if not layout.names:
+                continue
+            if plan.first is None:
+                setting = Setting(layout.dialect.sep, self._options.sep is not None)
+                plan = _Plan(file, tuple(self._names(file, layout, plan)), setting)
+            sample.append(Block(file))
+            if self.features is not None:
+                break
+            # A fault in these rows is raised when their turn comes.
+            with suppress(DataFileError):
+                for cells in self._cells(sample[-1], layout, quiet=True):
+                    self._add_forms(cells, self._names(file, layout, plan), forms)
+                    size = size - cells.size if file.is_local else 0
+                    if size <= 0:
+                        break
+            if size <= 0 or len(sample) == _SAMPLE_FILES:
+                break
+        return replace(plan, forms=forms, setting=plan.setting.with_evidence(forms)), sample
+
+    def _survey(self, block: Block) -> dict[str, Form]:
+        layout, forms = layout_of(block.file, self._options), dict(block.context.forms)
+        names = self._names(block.file, layout, block.context)
+        for cells in self._cells(block, layout, quiet=True):
+            self._add_forms(cells, names, forms)
+        return forms
+
+    def _add_forms(self, cells: Cells, names: Iterable[str], forms: dict[str, Form]) -> None:
+        for name in names:
+            if Form.TEXT not in (known := forms.get(name, NO_FORM)):
+                forms[name] = known | Column(cells.columns[name], name, self._options).forms()
+
+    def _report_doubts(self, plan: _Plan, blocks: Sequence[Block]) -> None:
+        for name, forms in plan.forms.items():
+            decision = decide(forms, plan.setting)
+            if decision.doubt:
+                examples = (example for block in blocks for example in self._examples(block, name, decision.doubt))
+                message = f"{next(examples)} {decision.message}"
+                if decision.type is None:
+                    raise DataFileError(message)
+                warnings.warn(message, stacklevel=2)
+
+    def _examples(self, block: Block, name: str, form: Form) -> Iterator[str]:
+        layout = layout_of(block.file, self._options)
+        for cells in self._cells(block, layout, quiet=True) if name in layout.names else ():
+            column = Column(cells.columns[name], name, self._options)
+            if column.forms() & form:
+                yield _example(column, name, form, cells)
+
+    def _typed(self, raw: pa.Array, name: str, plan: _Plan, layout: Layout, cells: Cells | None) -> pa.Array:
+        column = Column(raw, name, self._options)
+        if self.features is not None:
+            return prepare(column, self.features[name], self._options, layout.dialect.sep)
+        known = plan.forms.get(name, NO_FORM)
+        if Form.TEXT in known:
+            return column.text
+        forms = column.forms()
+        before, now = decide(known, plan.setting), decide(known | forms, plan.setting)
+        if cells is not None and not _may_follow(before, now, plan):
+            example = _example(column, name, now.doubt or _novelty(forms, known), cells)
+            if now.type is None:
+                raise NeedsSurveyError(f"{example} {now.message}")
+            raise NeedsSurveyError(
+                f"{example} does not fit the first rows, which were read as {_NAMES.get(before.type, 'numbers')}. "
+                f'A stream cannot go back, so declare the columns with features=, this one as Value("string").'
+            )
+        return column.convert(now.type or Type.TEXT)
+
+
+def _may_follow(before: Decision, now: Decision, plan: _Plan) -> bool:
+    """Tell whether the rows so far have the values that they would have under the new decision."""
+    if now == before or (before.type, now.type) == (Type.INT, Type.FLOAT):
+        return True
+    if not plan.streaming or now.type is None:
+        return False
+    return before.type in (Type.EMPTY, Type.TEXT) or (before.type, now.type) in _LOSSLESS_IN_STREAMS
+
+
+def _novelty(forms: Form, known: Form) -> Form:
+    new = forms & ~known
+    return next((form for form in (Form.TEXT, Form.PAST_FLOAT, Form.BOOL) if form in new), new)
+
+
+def _example(column: Column, name: str, form: Form, cells: Cells) -> str:
+    row = column.first_with(form)
+    return f"{cells.place(row)}: {(column.text[row].as_py() or '')[:40]!r} in the column {name!r}"

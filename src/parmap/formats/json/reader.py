@@ -1,0 +1,228 @@
+"""Finding the rows of a JSON file: its lines, the items of its array, or those of the array under `field`."""
+
+import codecs
+import json
+import re
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+
+from parmap.files import DataFile
+from parmap.files.opening import open_content
+from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, ByteRanges, Columns, Format, check_choice
+from parmap.formats.chunks import Anywhere, Chunk, Lines, Place, open_text, plain_head
+from parmap.formats.encodings import Decoding
+from parmap.formats.json.exact import Mark, Scanner
+from parmap.formats.json.fast import FastReader
+from parmap.formats.pieces import refuse_undeclared, to_pieces
+from parmap.keywords import accept_defaults
+from parmap.table.features import Features
+
+_LACKING = {"newlines_in_values": None}
+_TUNING = ("chunksize", "block_size", "use_threads", "parse_agent_traces")
+_SPACE = b" \t\r\n"
+_KINDS = {list: "a list", str: "a string", bool: "a boolean", type(None): "null"}
+
+Rows = list[tuple[Any, Mark]]
+
+
+@dataclass
+class _Parsed:
+    """Lines that Arrow has read."""
+
+    table: pa.Table
+    chunk: Chunk
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def place(self, row: int) -> Place:
+        numbers = [number for number, line in enumerate(self.chunk.data.splitlines()) if line]
+        return self.chunk.place.after(numbers[row])
+
+
+class _JsonRecords(Lines):
+    """Cuts at lines, unless the text turns out to be one array or document, which may be a single line."""
+
+    too_long = "If the file is one object that holds a list of rows, name that with field=."
+
+    def __init__(self, by_line: bool | None) -> None:
+        self.by_line = by_line
+
+    def last_end(self, data: bytes) -> int:
+        if self.by_line is None and (first := data.lstrip(_SPACE)[:1]):
+            self.by_line = first != b"["
+        return Anywhere().last_end(data) if self.by_line is False else super().last_end(data)
+
+
+class JsonFormat(Format):
+    def __init__(
+        self,
+        features: Features | None,
+        *,
+        field: str | None = None,
+        encoding: str | None = None,
+        encoding_errors: str | None = None,
+        on_mixed_types: str | None = "use_json",
+        **others: object,
+    ) -> None:
+        accept_defaults("load_dataset", {key: others[key] for key in others if key not in _TUNING}, _LACKING)
+        check_choice("on_mixed_types", on_mixed_types, ("use_json", None))
+        self._field, self.on_mixed_types = field, on_mixed_types
+        self._decoding = Decoding.of(encoding, encoding_errors)
+        super().__init__(features, (field, self._decoding, on_mixed_types))
+
+    def blocks(self, files: Sequence[DataFile]) -> Sequence[Block]:
+        return ByteRanges(files, BLOCK_BYTES, self._can_cut)
+
+    def parts(self, files: Sequence[DataFile]) -> Sequence[Block]:
+        return ByteRanges(files, PART_BYTES, self._can_cut)
+
+    def _can_cut(self, file: DataFile) -> bool:
+        """Tell whether the file starts as JSON Lines."""
+        head = None if self._field is not None else plain_head(file, self._decoding)
+        if head is None or not head.removeprefix(codecs.BOM_UTF8).lstrip(_SPACE).startswith(b"{"):
+            return False
+        if not re.search(rb"\S\s*[\r\n]", head):
+            with open_content(file) as content:
+                head = content.peek(PART_BYTES)
+        lines = head.removeprefix(codecs.BOM_UTF8).lstrip(_SPACE).splitlines()
+        try:
+            return len(lines) > 1 and isinstance(json.loads(lines[0].decode(errors="replace")), dict)
+        except (ValueError, RecursionError):
+            return False
+
+    def read(self, block: Block, first_row: int = 0) -> Generator[Columns, None, None]:
+        for rows in self._rows(block):
+            yield self._from_values(rows, first_row) if isinstance(rows, list) else self._from_table(rows, first_row)
+            first_row += len(rows)
+
+    def locate(self, block: Block, row: int) -> str:
+        for rows in self._rows(block):
+            if row < len(rows):
+                return str(rows[row][1].place() if isinstance(rows, list) else rows.place(row))
+            row -= len(rows)
+        return block.file.name
+
+    def _rows(self, block: Block) -> Iterator[Rows | _Parsed]:
+        records = _JsonRecords(False if self._field is not None else True if block.stop else None)
+        with open_text(block, self._decoding) as text:
+            chunks = text.chunks(records)
+            first = next((chunk for chunk in chunks if chunk.data.strip(_SPACE)), None)
+            if first is None:
+                return
+            chunks = chain([first], chunks)
+            scanner = Scanner(chunks, first.place, bool(records.by_line))
+            if records.by_line:
+                yield from self._lines(chunks, scanner)
+                return
+            yield from _array(scanner) if self._field is None else _under_field(scanner, self._field)
+            if scanner.peek():
+                raise scanner.error(
+                    "more follows the file's first value. With field= a file is one object; without, it is one array, "
+                    'or an object on each line. To get lines as they are, call load_dataset("text", ...).'
+                )
+
+    def _lines(self, chunks: Iterator[Chunk], scanner: Scanner) -> Iterator[Rows | _Parsed]:
+        fast = FastReader()
+        for chunk in chunks:
+            table = fast.read(chunk.data)
+            if table is not None and (self.features is None or self.features.keys() >= set(table.column_names)):
+                yield _Parsed(table, chunk)
+                continue
+            scanner.start_at(chunk)
+            rows: Rows = []
+            while scanner.peek(read_on=False):
+                mark = scanner.mark()
+                if rows and mark.text is not rows[0][1].text:
+                    yield rows
+                    rows = []
+                rows.append((value := scanner.value(), mark))
+                if not isinstance(value, dict):
+                    raise _not_an_object(value, mark)
+            if rows:
+                yield rows
+
+    def _from_table(self, rows: _Parsed, first_row: int) -> Columns:
+        columns = dict(zip(rows.table.column_names, rows.table.columns, strict=True))
+        return to_pieces(columns, self.features, first_row, rows.place)
+
+    def _from_values(self, rows: Rows, first_row: int) -> Columns:
+        values = [value for value, _ in rows]
+        if type(values[0]) is dict:
+            names = list(dict.fromkeys(chain.from_iterable(values)))
+            if not names:
+                # A chunk's length is that of its columns.
+                if self.features is None:
+                    raise rows[0][1].place().error("the objects have no keys. Name the columns with features=.")
+                names = list(self.features)
+            refuse_undeclared(names, self.features, lambda name: next(at for row, at in rows if name in row).place())
+            columns = {name: [row.get(name) for row in values] for name in names}
+        else:
+            columns = {next(iter(self.features or ["text"])): values}
+        return to_pieces(columns, self.features, first_row, lambda row: rows[row][1].place())
+
+
+def _array(scanner: Scanner) -> Iterator[Rows]:
+    """Yield an array's items, which are all objects or all plain values, a chunk at a time."""
+    rows: Rows = []
+    of_objects = None
+    for _ in scanner.items("[]"):
+        mark = scanner.mark()
+        if rows and mark.text is not rows[0][1].text:
+            yield rows
+            rows = []
+        value = scanner.value()
+        if of_objects is None:
+            of_objects = type(value) is dict
+        if type(value) is dict and not of_objects:
+            raise mark.place().error("an object follows plain values in the array, so it is not clear what a row is.")
+        if of_objects and type(value) is not dict:
+            raise _not_an_object(value, mark)
+        rows.append((value, mark))
+    if rows:
+        yield rows
+
+
+def _under_field(scanner: Scanner, field: str) -> Iterator[Rows]:
+    if scanner.peek() != "{":
+        raise scanner.error(f"the file is not an object, so it has no field {field!r}. Leave out field=.")
+    start, keys = scanner.mark().place(), []
+    for key in scanner.keys():
+        if key == field and key in keys:
+            raise scanner.error(f"the key {field!r} comes twice, so it is not clear which field= means.")
+        keys.append(key)
+        if key == field:
+            yield from _array(scanner) if scanner.peek() == "[" else _by_column(scanner, field)
+        elif scanner.peek() == "[":
+            for _ in scanner.items("[]"):
+                scanner.value()
+        else:
+            scanner.value()
+    if field not in keys:
+        raise start.error(f"there is no field {field!r}. Pass one of {keys[:20]} as field=.")
+
+
+def _by_column(scanner: Scanner, field: str) -> Iterator[Rows]:
+    """Read an object of columns, each a list or, as pandas writes them, an object keyed by row."""
+    mark, columns = scanner.mark(), scanner.value()
+    values = list(columns.values()) if isinstance(columns, dict) else []
+    if values and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
+    elif values and all(isinstance(value, dict) for value in values):
+        labels = dict.fromkeys(chain.from_iterable(values))
+        rows = [{name: column.get(label) for name, column in columns.items()} for label in labels]
+    else:
+        raise mark.place().error(f"field={field!r} holds neither a list of rows nor columns of one length.")
+    if rows:
+        yield [(row, mark) for row in rows]
+
+
+def _not_an_object(value: object, mark: Mark) -> Exception:
+    return mark.place().error(
+        f"a row must be an object, but this is {_KINDS.get(type(value), 'a number')}. "
+        'To get lines as they are, call load_dataset("text", ...).'
+    )

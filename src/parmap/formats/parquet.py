@@ -1,0 +1,173 @@
+"""Parquet. A block is a row group."""
+
+import warnings
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from parmap.errors import DataFileError
+from parmap.files import DataFile
+from parmap.files.fetch import concurrently
+from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, Columns, Format, check_choice
+from parmap.formats.typed import (
+    BadFileError,
+    batch_pieces,
+    declared_features,
+    is_direct,
+    naming_damage,
+    no_rows,
+    open_seekable,
+)
+from parmap.keywords import accept_defaults
+from parmap.table.features import Features
+
+
+class ParquetFormat(Format):
+    def __init__(
+        self,
+        features: Features | None,
+        *,
+        columns: Sequence[str] | None = None,
+        filters: Any = None,
+        on_bad_files: str = "error",
+        batch_size: int | None = None,
+        **others: object,
+    ) -> None:
+        accept_defaults("load_dataset", others, {"fragment_scan_options": None})
+        check_choice("on_bad_files", on_bad_files, ("error", "warn", "skip"))
+        self._columns = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
+        if features is not None and self._columns is not None:
+            if missing := [name for name in self._columns if name not in features]:
+                raise ValueError(f"columns= names {missing}, but features= has only {list(features)}")
+            if len(features) > len(self._columns):
+                features = Features({name: features[name] for name in self._columns})
+        self._filter = pq.filters_to_expression(filters) if isinstance(filters, list | tuple) else filters
+        self._on_bad_files, self._batch_size = on_bad_files, batch_size
+        # An expression's text leaves out the middle of a long list of values.
+        expression = None if self._filter is None else self._filter.__reduce__()[1][0].to_pybytes()
+        super().__init__(features, (self._columns, expression, on_bad_files, batch_size))
+
+    def blocks(self, files: Sequence[DataFile]) -> Sequence[Block]:
+        return self._cut(files, 0)
+
+    def parts(self, files: Sequence[DataFile]) -> Sequence[Block]:
+        return self._cut(files, PART_BYTES)
+
+    def _cut(self, files: Sequence[DataFile], least_bytes: int) -> list[Block]:
+        found = concurrently(
+            lambda file: self._blocks_of(file, least_bytes), files, when=not all(file.is_local for file in files)
+        )
+        return [block for blocks in found for block in blocks]
+
+    def _blocks_of(self, file: DataFile, least_bytes: int) -> list[Block]:
+        """Join row groups until they have `least_bytes`. A block's context says that it is part of a load."""
+        loading = least_bytes > 0
+        if (file.size or 0) < least_bytes or not is_direct(file):
+            return [Block(file, context=loading)]
+        blocks, start, rows, size = [], 0, 0, 0
+        with self._minding_bad_files(file):
+            metadata = _footer(file)
+            for index in range(metadata.num_row_groups):
+                group = metadata.row_group(index)
+                rows, size = rows + group.num_rows, size + group.total_byte_size
+                if (rows and size >= least_bytes) or index + 1 == metadata.num_row_groups:
+                    known = self._filter is None and self._on_bad_files == "error"
+                    blocks.append(Block(file, start, index + 1, rows if known else None, loading))
+                    start, rows, size = index + 1, 0, 0
+            return blocks or [Block(file, 0, 0, 0, loading)]
+        return []
+
+    def stored_features(self, files: Sequence[DataFile]) -> Features | None:
+        for file in files if self.features is None else ():
+            with self._minding_bad_files(file), self._open(Block(file)) as parquet:
+                return self._features(file, parquet.schema_arrow)
+        return self.features
+
+    def read(self, block: Block, first_row: int = 0) -> Generator[Columns, None, None]:
+        file = block.file
+        with self._minding_bad_files(file), self._open(block) as parquet:
+            own = self._features(file, parquet.schema_arrow)
+            metadata = parquet.metadata
+            groups = range(metadata.num_row_groups)[block.start : block.stop]
+            row = first = _rows_before(file)[block.start] if block.start else 0
+            for batch in self._batches(parquet, groups, threads=bool(block.context)):
+                # Arrow does not check that a damaged file's text is UTF-8.
+                batch.validate(full=True)
+                kept = batch if self._filter is None else self._filtered(batch, file)
+                yield batch_pieces(kept, own, self.features, file, row, first_row + row - first)
+                row += batch.num_rows
+            if row == first:
+                yield batch_pieces(no_rows(parquet.schema_arrow), own, self.features, file, 0, first_row)
+
+    def _batches(self, parquet: pq.ParquetFile, groups: range, threads: bool) -> Iterator[pa.RecordBatch]:
+        described = [parquet.metadata.row_group(index) for index in groups]
+        rows = sum(group.num_rows for group in described)
+        if not rows:
+            return
+        row_bytes = sum(group.total_byte_size for group in described) // rows + 1
+        # Repeated values take no room in the file, so the stored size can understate a batch by any factor.
+        size = min(4 * PART_BYTES // row_bytes, 16_384) if threads else min(BLOCK_BYTES // row_bytes, 4096)
+        yield from parquet.iter_batches(
+            self._batch_size or max(size, 1), groups, self._columns_to_read(parquet.schema_arrow), use_threads=threads
+        )
+
+    def _columns_to_read(self, schema: pa.Schema) -> list[str] | None:
+        if self._columns is None or self._filter is None:
+            return self._columns
+        mentioned = str(self._filter)
+        return [name for name in schema.names if name in self._columns or name in mentioned]
+
+    def _filtered(self, batch: pa.RecordBatch, file: DataFile) -> pa.Table:
+        try:
+            return pa.Table.from_batches([batch]).filter(self._filter)
+        except pa.ArrowException as error:
+            cause = str(error).splitlines()[0]
+            raise DataFileError(f"filters= does not apply to {file.name}: {cause}") from None
+
+    def _features(self, file: DataFile, schema: pa.Schema) -> Features:
+        if missing := [name for name in self._columns or () if name not in schema.names]:
+            raise DataFileError(f"{file.name} lacks {missing}, which columns= names. It has {schema.names}.")
+        kept = [field for field in schema if self._columns is None or field.name in self._columns]
+        return declared_features(file, pa.schema(kept, schema.metadata))
+
+    @contextmanager
+    def _open(self, block: Block) -> Iterator[pq.ParquetFile]:
+        direct = block.stop is not None or is_direct(block.file)
+        with open_seekable(block.file, direct) as source:
+            # Without pre_buffer no thread of Arrow's is left reading when the caller stops early.
+            yield pq.ParquetFile(
+                source,
+                metadata=_footer(block.file) if direct else None,
+                buffer_size=BLOCK_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+
+    @contextmanager
+    def _minding_bad_files(self, file: DataFile) -> Iterator[None]:
+        advice = ' To leave such files out, pass on_bad_files="warn".' if self._on_bad_files == "error" else ""
+        try:
+            with naming_damage(file, "a Parquet", (b"PAR1",), advice):
+                yield
+        except BadFileError as error:
+            if self._on_bad_files == "error":
+                raise
+            if self._on_bad_files == "warn":
+                warnings.warn(f"Skipped: {error}", stacklevel=1)
+
+
+@lru_cache(maxsize=32)
+def _footer(file: DataFile) -> pq.FileMetaData:
+    with open_seekable(file, direct=True) as source:
+        return pq.read_metadata(source)
+
+
+@lru_cache(maxsize=32)
+def _rows_before(file: DataFile) -> list[int]:
+    metadata = _footer(file)
+    return [0, *accumulate(metadata.row_group(index).num_rows for index in range(metadata.num_row_groups))]
