@@ -1,0 +1,122 @@
+"""The user's modules in a worker that did not fork: checked against the parent's, corrected, or replaced."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from importlib import import_module, invalidate_caches
+from types import ModuleType
+from typing import Any
+
+from parmap.errors import SerializationError
+from parmap.introspect.findings import Global
+from parmap.introspect.origins import locate, namespace_of
+from parmap.introspect.walker import digest_globals
+
+_COMPARED = ("global ", "function ", "class ", "captured value ")
+
+_displaced: dict[str, ModuleType | None] = {}
+"""For each replica in `sys.modules`, what was there before."""
+_agreed: dict[str, str] = {}
+"""The parent's digests that this worker last matched. What its own calls have changed since is no disagreement."""
+
+
+class ModulesDiffer(SerializationError):
+    """A worker's copies of the user's modules are not the parent's."""
+
+    def __init__(self, message: str, missing: Iterable[str] = (), differing: Iterable[Global] = ()) -> None:
+        super().__init__(message)
+        self.missing = tuple(missing)
+        self.differing = tuple(differing)
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What the parent's modules hold."""
+
+    imported: tuple[str, ...]
+    """The modules that the worker imports."""
+    unimported: tuple[str, ...]
+    """The modules that the function will import, and that the parent has not."""
+    names: tuple[Global, ...]
+    digests: Mapping[str, str]
+
+    @classmethod
+    def of(cls, modules: Iterable[str], names: Iterable[Global]) -> "Expectation":
+        names = tuple(names)
+        modules = list(dict.fromkeys([*modules, *(name.module for name in names)]))
+        parts = digest_globals(names)[0] if names else {}
+        return cls(
+            imported=tuple(name for name in modules if name in sys.modules),
+            unimported=tuple(name for name in modules if name not in sys.modules),
+            names=names,
+            digests={part: digest for part, digest in parts.items() if part.startswith(_COMPARED)},
+        )
+
+    def import_modules(self) -> None:
+        """Import the modules in the worker, or say which cannot be."""
+        if self.imported or self.unimported:
+            invalidate_caches()  # A warm worker may have listed a folder before the module was written.
+        causes = {name: "it is not on the worker's sys.path" for name in self.unimported if locate(name) is None}
+        for name in self.imported:
+            try:
+                import_module(name)
+            except (Exception, SystemExit) as error:
+                causes[name] = f"{type(error).__name__}: {error}"
+        if causes:
+            listed = ", ".join(f"{name} ({cause})" for name, cause in causes.items())
+            raise ModulesDiffer(f"a worker cannot import {listed}", missing=causes)
+
+    def check(self) -> None:
+        """Compare the worker's modules with the parent's, or say what differs."""
+        if all(_agreed.get(part) == digest for part, digest in self.digests.items()):
+            return
+        parts, named = digest_globals(self.names)
+        differing = [
+            part for part, digest in self.digests.items() if digest not in (parts.get(part), _agreed.get(part))
+        ]
+        if differing:
+            listed = ", ".join(differing[:3]) + (f" and {len(differing) - 3} more" if len(differing) > 3 else "")
+            raise ModulesDiffer(
+                f"a worker's own import does not match this process in {listed}",
+                differing=[named[part] for part in differing if part in named],
+            )
+        _agreed.update(self.digests)
+
+
+class Namespace:
+    """Stands in a pickle for the globals of a replica."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _namespace, (self.name,)
+
+
+def module(name: str) -> ModuleType:
+    """Return the replica of a module that travels by value. It is in `sys.modules`, for imports inside functions."""
+    if name not in _displaced:
+        _displaced[name] = sys.modules.get(name)
+        sys.modules[name] = ModuleType(name)
+    return sys.modules[name]
+
+
+def forget_replicas() -> None:
+    """Undo the replicas of a warm worker's previous job."""
+    while _displaced:
+        name, original = _displaced.popitem()
+        if original is None:
+            sys.modules.pop(name, None)
+        else:
+            sys.modules[name] = original
+
+
+def assign(values: Mapping[Global, object]) -> None:
+    """Set globals to the parent's values."""
+    for (module_name, name), value in values.items():
+        namespace_of(sys.modules[module_name])[name] = value
+        _agreed.pop(f"global {module_name}.{name}", None)
+
+
+def _namespace(name: str) -> dict[str, Any]:
+    return vars(module(name))

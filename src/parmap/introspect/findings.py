@@ -1,0 +1,78 @@
+"""What a walk reports, and how it names things."""
+
+import functools
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import Any, NamedTuple, TypeAlias
+
+# One step from an object to a part of it: a template for the step's name, the key that fills it, and the part.
+Edge: TypeAlias = tuple[str, Any, Any]
+# The steps from a root, linked backwards. They are formatted only for a message.
+Trail: TypeAlias = "tuple[Trail, str, Any] | None"
+
+_STEPS_SHOWN = 12
+
+
+class Global(NamedTuple):
+    """A name in a module."""
+
+    module: str
+    name: str
+
+
+@dataclass
+class Findings:
+    """The result of a walk."""
+
+    digest: str | None = None
+    """Changes when anything that was reached changes. None unless asked for, or if something cannot be hashed."""
+    parts: dict[str, str] = field(default_factory=dict)
+    """The digest of each function, class, global and package, by a readable name."""
+    unhashable: list[str] = field(default_factory=list)
+    """The path to each object that cannot be hashed, with the cause."""
+    resources: list[str] = field(default_factory=list)
+    """The path to each open file, socket and connection."""
+    packages: set[str] = field(default_factory=set)
+    """The top-level names of the installed packages that were reached, apart from the standard library."""
+    globals: dict[Global, None] = field(default_factory=dict)
+    """The names reached in modules that a worker would import for itself, in the order of the walk."""
+    modules: dict[str, None] = field(default_factory=dict)
+    """The user's modules that were reached, imported yet or not, apart from `__main__`."""
+    classes: list[type] = field(default_factory=list)
+    """The user's classes that were reached."""
+    open_namespaces: list[dict[str, Any]] = field(default_factory=list)
+    """The globals of the functions that may read any of them, through `globals()` or `eval`."""
+
+
+def function_name(fn: object) -> str:
+    """Return a short name for any callable."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    if isinstance(fn, MethodType):
+        owner = fn.__self__ if isinstance(fn.__self__, type) else type(fn.__self__)
+        return f"{owner.__name__}.{function_name(fn.__func__)}"
+    try:
+        name = getattr(fn, "__name__", None)
+    except Exception:
+        name = None
+    return name if isinstance(name, str) else type(fn).__name__
+
+
+def type_name(kind: type) -> str:
+    """Return a class's name as a user would write it."""
+    module = kind.__module__
+    return kind.__qualname__ if module in ("builtins", "__main__") else f"{module}.{kind.__qualname__}"
+
+
+def render(trail: Trail) -> str:
+    """Format a path, such as `clean → closure 'db' → .conn`."""
+    steps = []
+    while trail is not None:
+        trail, template, key = trail
+        if template:
+            steps.append((template, key))
+    names = [template.format(key)[:80] for template, key in steps[:_STEPS_SHOWN]]
+    if len(steps) > _STEPS_SHOWN:
+        template, key = steps[-1]
+        names += ["...", template.format(key)]
+    return " → ".join(reversed(names))

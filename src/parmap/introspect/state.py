@@ -1,0 +1,101 @@
+"""Noticing that a function changed a container that it captured."""
+
+import array
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Mapping
+from operator import is_
+from types import CellType, MappingProxyType
+from typing import Any
+
+from parmap.introspect.findings import Trail, render
+from parmap.introspect.plain import ATOMS
+from parmap.introspect.walker import Walker
+
+# Reading all of a large container would cost time after each chunk, and would copy its pages in a forked worker.
+_ITEMS_VISITED = 64
+_ITEMS_COMPARED = 2_000
+_ITEMS_IN_ALL = 20_000
+_BYTES_COMPARED = 1 << 16
+_MAX_WATCHED = 2_000
+
+
+class StateWatch:
+    """Watches the user's own containers and counters among all that the roots reach.
+
+    It sees any change of a container's length, and a changed item among the first 2,000. The inner state of a
+    library's object is not watched, nor is a variable that starts as None, which is how a model is loaded lazily.
+    """
+
+    def __init__(self, roots: Mapping[str, object]) -> None:
+        finder = _Finder()
+        finder.run(roots)
+        self._containers: list[tuple[object, int, list[Any], Trail]] = []
+        budget = _ITEMS_IN_ALL
+        for container, trail in finder.containers:
+            limit = max(min(_ITEMS_COMPARED, budget), 4)
+            with contextlib.suppress(Exception):
+                before = _snapshot(container, limit)
+                budget -= len(before)
+                self._containers.append((container, limit, before, trail))
+        self._variables = finder.variables
+
+    def changed(self) -> str | None:
+        """Return the path to something that has changed since the watch was made, or None."""
+        for container, limit, before, trail in self._containers:
+            now = _snapshot(container, limit)
+            if len(now) != len(before) or not (all(map(is_, now, before)) or all(map(_same, now, before))):
+                return render(trail)
+        for holder, name, value, trail in self._variables:
+            if not _same(_read(holder, name), value):
+                return render(trail)
+        return None
+
+
+class _Finder(Walker):
+    def __init__(self) -> None:
+        super().__init__(digest=False, sample=_ITEMS_VISITED)
+        self.containers: list[tuple[object, Trail]] = []
+        self.variables: list[tuple[object, str, object, Trail]] = []
+
+    def found_mutable(self, value: object) -> None:
+        if self.owned and not self.guessed and len(self.containers) < _MAX_WATCHED:
+            self.containers.append((value, self.trail))
+
+    def found_variable(self, holder: object, name: str, template: str) -> None:
+        value = _read(holder, name)
+        # A flag, or a variable that starts as None, usually guards work that each worker does once.
+        if type(value) in (int, float) and not self.guessed and len(self.variables) < _MAX_WATCHED:
+            self.variables.append((holder, name, value, (self.trail, template, name)))
+
+
+def _read(holder: Any, name: str) -> object:
+    try:
+        if type(holder) in (dict, MappingProxyType):
+            return holder[name]
+        return holder.cell_contents if type(holder) is CellType else object.__getattribute__(holder, name)
+    except Exception:
+        return None
+
+
+def _snapshot(container: Any, limit: int) -> list[Any]:
+    kind = type(container)
+    if issubclass(kind, dict):
+        keys, values = itertools.islice(dict.keys(container), limit), itertools.islice(dict.values(container), limit)
+        return [dict.__len__(container), *keys, *values]
+    base: Any
+    for base in (list, set, deque):
+        if issubclass(kind, base):
+            return [base.__len__(container), *itertools.islice(base.__iter__(container), limit)]
+    if issubclass(kind, bytearray | array.array):
+        return [len(container), bytes(container[:_BYTES_COMPARED])]
+    if kind is itertools.count:
+        return [repr(container)]
+    if hasattr(kind, "__next__"):
+        return [container.__length_hint__()]
+    return [container.flat[:limit].tobytes()]
+
+
+def _same(now: object, before: object) -> bool:
+    return now is before or (type(now) is type(before) and type(now) in ATOMS and now == before)

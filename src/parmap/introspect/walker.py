@@ -1,0 +1,161 @@
+"""The one walk over all that a function depends on.
+
+    roots ──▶ a queue of parts (a function, a class, a global) ──▶ each part's values, depth first ──▶ its digest
+                    ▲                                                        │
+                    └──────────────── rules.py: a rule for each class ◀──────┘
+
+Both loops keep their own stacks, so no depth of data or of calls overflows Python's.
+"""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+import xxhash
+
+from parmap.introspect.definitions import read_global
+from parmap.introspect.findings import Edge, Findings, Global, Trail, function_name, type_name
+from parmap.introspect.origins import namespace_of
+from parmap.introspect.plain import ATOMS, encode, is_plain
+from parmap.introspect.rules import rule_for
+from parmap.introspect.visit import Part, Visit
+
+_SORT_KEY_STEPS = 64
+# A `__reduce__` that returns a new object of its own kind each time would never end.
+_MAX_DEPTH = 1_000_000
+
+
+def walk(roots: Mapping[str, object], *, digest: bool = False) -> Findings:
+    """Visit all that the roots depend on, without calling or changing any of it.
+
+    With `digest=True`, a module of the user's that a function imports in its body is imported.
+    """
+    return Walker(digest=digest).run(roots)
+
+
+def digest_globals(names: Iterable[Global]) -> tuple[dict[str, str], dict[str, Global]]:
+    """Hash globals of imported modules. Return the digest of each part, and which parts are those globals."""
+    walker = Walker(digest=True)
+    named = {
+        read_global(walker, namespace_of(sys.modules[module]), name, ()): Global(module, name) for module, name in names
+    }
+    return walker.run({}).parts, named
+
+
+def reached(roots: Mapping[str, object]) -> dict[int, tuple[object, Trail]]:
+    """Return each object that the roots reach, with the path to it, by its id."""
+    walker = Walker(digest=False)
+    walker.run(roots)
+    return {key: (value, trail) for key, (value, trail, _, _) in walker.seen.items()}
+
+
+class Walker(Visit):
+    """The loops of a walk."""
+
+    def __init__(self, *, digest: bool, sample: int | None = None) -> None:
+        super().__init__(digest=digest, sample=sample)
+        # Holding each object keeps a temporary's id from being given to another.
+        self.seen: dict[int, tuple[object, Trail, str, int]] = {}
+
+    def run(self, roots: Mapping[str, object]) -> Findings:
+        for name, root in roots.items():
+            self._add_root(name, root)
+        while self.pending or self.last:
+            if self.pending:
+                self._visit_part(self.pending.popleft())
+            else:
+                self.last.popleft()()
+        findings = self.findings
+        if self.digest:
+            findings.parts["Python"] = xxhash.xxh3_128_hexdigest(encode((sys.implementation.name, *sys.version_info)))
+            if not findings.unhashable:
+                findings.digest = xxhash.xxh3_128_hexdigest(encode(sorted(findings.parts.items())))
+        return findings
+
+    def _add_root(self, name: str, root: object) -> None:
+        label = function_name(root) if name == "function" and root is not None else name
+        self.refer(("root", name), root, name, lambda: [("{}", _Shown(label), root)])
+
+    def _visit_part(self, part: Part) -> None:
+        self.hasher = hasher = xxhash.xxh3_128()
+        self.trail, self.owned, self.guessed = part.trail, True, part.guessed
+        digest, seen, count = self.digest, self.seen, 0
+        edges = part.edges()
+        stack = [(iter(edges), part.trail, self.owned)]
+        while stack:
+            remaining, trail, owned = stack[-1]
+            for template, key, value in remaining:
+                kind = type(value)
+                if digest:
+                    hasher.update(encode((template, key if type(key) in ATOMS else None)))
+                if kind in ATOMS:
+                    if digest:
+                        hasher.update(encode(value))
+                    continue
+                self.trail, self.owned = (trail, template, key), owned
+                known = seen.get(id(value))
+                if known is None:
+                    count += 1
+                    seen[id(value)] = (value, self.trail, part.name, count)
+                elif not _counts_by_value(value):
+                    self.note("again", known[2], known[3])
+                    continue
+                edges = self._apply_rule(value, len(stack))
+                if edges:
+                    self.note(len(edges))
+                    stack.append((iter(edges), self.trail, self.owned))
+                    break
+            else:
+                stack.pop()
+        if digest:
+            self.findings.parts[part.name] = hasher.hexdigest()
+
+    def _apply_rule(self, value: object, depth: int) -> Sequence[Edge]:
+        try:
+            if depth > _MAX_DEPTH:
+                raise RecursionError("its state has no end")
+            return rule_for(type(value))(self, value)
+        except Exception as error:
+            self.cannot_hash(f"reading a {type_name(type(value))} raised {type(error).__name__}: {error}")
+            return ()
+
+    def sort_key(self, value: object) -> bytes:
+        # A bounded look at the member. The member is then visited in full, so a tie can cost a hit but not fake one.
+        glance = _Glance(digest=True)
+        pending = [value]
+        for _ in range(_SORT_KEY_STEPS):
+            if not pending:
+                break
+            item = pending.pop()
+            if is_plain(item):
+                glance.note(item)
+            elif issubclass(type(item), type | FunctionType | ModuleType):
+                glance.note(str(getattr(item, "__module__", "")), getattr(item, "__qualname__", function_name(item)))
+            elif type(item) in (set, frozenset):
+                glance.note(len(item))  # type: ignore[arg-type]
+            else:
+                pending += [child for _, _, child in reversed(glance._apply_rule(item, 0))]
+        return glance.hasher.digest()
+
+
+class _Glance(Walker):
+    """Hashes the first few values of an object, and looks up no versions."""
+
+    def origin(self, module_name: Any) -> Any:
+        return None
+
+    def sort_key(self, value: object) -> bytes:
+        return b""
+
+
+class _Shown(str):
+    """A step's name that is shown in paths and left out of the digest, as only exact strings are hashed."""
+
+
+def _counts_by_value(value: Any) -> bool:
+    """Tell whether to visit an object again, because it is cheap and Python may or may not share it."""
+    kind = type(value)
+    if kind is tuple or kind is frozenset:
+        return len(value) < 12 and set(map(type, value)) <= ATOMS
+    return issubclass(kind, type)
