@@ -51,7 +51,7 @@ class Format(ABC):
 
     @abstractmethod
     def blocks(self, files: Sequence[DataFile]) -> Sequence[Block]:
-        """Cut the files into a stream's blocks."""
+        """Cut the files into a stream's blocks. Each file has at least one, and only its first starts at 0."""
 
     @abstractmethod
     def read(self, block: Block, first_row: int = 0) -> Generator[Columns, None, None]:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -70,7 +70,8 @@ class ParquetFormat(Format):
         if (file.size or 0) < least_bytes or not is_direct(file):
             return [Block(file, context=loading)]
         blocks, start, rows, size = [], 0, 0, 0
-        with self._minding_bad_files(file):
+        # A bad file is one block, and reading that applies on_bad_files.
+        with suppress(BadFileError), naming_damage(file, "a Parquet", (b"PAR1",)):
             metadata = _footer(file)
             for index in range(metadata.num_row_groups):
                 group = metadata.row_group(index)
@@ -80,7 +81,7 @@ class ParquetFormat(Format):
                     blocks.append(Block(file, start, index + 1, rows if known else None, loading))
                     start, rows, size = index + 1, 0, 0
             return blocks or [Block(file, 0, 0, 0, loading)]
-        return []
+        return [Block(file, context=loading)]
 
     def stored_features(self, files: Sequence[DataFile]) -> Features | None:
         for file in files if self.features is None else ():
