@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from parmap.table.place import MAX_DEPTH
-
-DEEPEST = MAX_DEPTH
+DEEPEST = 60
+"""Arrow's files allow 64 levels."""
 
 _OTHER_BYTES = bytes(set(range(256)) - set(b'"[]{}'))
 _STEPS = np.zeros(256, np.int8)
