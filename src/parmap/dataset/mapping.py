@@ -22,6 +22,8 @@ from parmap.transform.spec import Batches, Spec
 _STACK_LEVEL = 5
 # Packages whose C code asks a dict subclass for its items like any other code.
 _RESPECT_DICT_SUBCLASSES = frozenset({"numpy", "parmap", "regex"})
+# Names through which Python code can tell a dict subclass from a dict, or go around its methods.
+_TELL_DICT_SUBCLASSES = frozenset({"type", "__class__", "dict", "marshal", "eval", "exec"})
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
             why_not = _warn_unhashable(spec, findings)
     if spec.is_filter and not spec.batched and spec.input_columns is None and row_access(spec.function) is None:
         findings = findings or walk(plan.roots())
-        plan = replace(plan, reads_raw_dicts=not findings.packages <= _RESPECT_DICT_SUBCLASSES)
+        could_tell = findings.packages - _RESPECT_DICT_SUBCLASSES or findings.names & _TELL_DICT_SUBCLASSES
+        plan = replace(plan, needs_exact_dicts=bool(could_tell))
     work = MapWork(table, plan, watches_state=workers > 0 or key is not None)
     work.findings = findings
     reuse = caching.load_from_cache_file is not False

@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
@@ -78,7 +77,7 @@ class _Array(Store):
     def take(self, positions: Positions) -> list[Any]:
         if len(positions) >= _FEW_ROWS:
             try:
-                return [pc.take(self.array, numpy_to_arrow(positions), boundscheck=False)]
+                return [self.array.take(numpy_to_arrow(positions))]
             except pa.ArrowNotImplementedError:
                 pass
             except (pa.ArrowInvalid, pa.ArrowCapacityError):

@@ -38,8 +38,8 @@ class Plan:
     format: Format
     on_error: str
     timeout: float | None
-    reads_raw_dicts: bool = False
-    """The function may reach C code that reads a dict's storage directly, so a lazy dict will not do."""
+    needs_exact_dicts: bool = False
+    """The function may be able to tell a lazy dict subclass from a dict."""
 
     def roots(self) -> dict[str, object]:
         """The user's own objects."""
@@ -122,7 +122,7 @@ class Runner:
             return dicts(strip, [name for name in layout.names if name in self._access.reads])
         if not self._spec.is_filter or not self._whole_rows:
             return views(LazyRow, strip)
-        if self._plan.reads_raw_dicts and not layout.media:
+        if self._plan.needs_exact_dicts and not layout.media:
             return dicts(strip, list(layout.names))
         return views(DictRow, strip)
 

@@ -1,0 +1,159 @@
+import collections
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from parmap import WorkerDiedError
+
+ALL = list(range(200))
+
+# `pause` holds a row until its file is gone, so that a test can act at a known point.
+JOB = """
+import os, sys, time, parmap
+
+def double(row):
+    with open("calls.txt", "a") as calls:
+        calls.write(f"{row['n']}\\n")
+    while row["n"] == 160 and os.path.exists("pause"):
+        open("paused", "w").close()
+        time.sleep(0.01)
+    time.sleep(0.01)
+    return {"m": row["n"] * 2}
+
+out = parmap.Dataset.from_file("source.arrow").map(double, num_proc=int(sys.argv[1]), backend=sys.argv[2])
+assert out[:]["m"] == list(range(0, 400, 2)) and out[:]["n"] == list(range(200))
+print(out.report.cached, out.report.reasons[-1])
+"""
+
+
+@pytest.fixture
+def start(source, tmp_path):
+    (tmp_path / "job.py").write_text(JOB)
+    started = []
+
+    def start(num_proc, backend="auto"):
+        log = tmp_path / f"log{len(started)}.txt"
+        with log.open("w") as file:
+            command = [sys.executable, "job.py", str(num_proc), backend]
+            env = {**os.environ, "HF_DATASETS_DISABLE_PROGRESS_BARS": "0"}
+            job = subprocess.Popen(command, cwd=tmp_path, stdout=file, stderr=file, env=env, start_new_session=True)
+        job.log = log.read_text
+        started.append(job)
+        return job
+
+    yield start
+    for job in started:
+        job.kill()
+        job.wait()
+
+
+def wait_for(condition):
+    while not condition():
+        time.sleep(0.02)
+
+
+def finish(job):
+    assert job.wait() == 0, job.log()
+    return job.log()
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_killed_map_resumes_on_another_backend_with_only_the_missing_rows(how, start, tmp_path, count):
+    (tmp_path / "pause").touch()
+    job = start(2)
+    wait_for((tmp_path / "paused").exists)
+    os.killpg(job.pid, how)
+    assert job.wait() != 0
+    before = count.take()
+    (tmp_path / "pause").unlink()
+    log = finish(start(3, "loky"))
+    saved = int(re.search(r"resumed: (\d+) rows", log)[1])
+    again = count.take()
+    assert saved >= 80
+    assert len(again) == len(set(again)) == 200 - saved
+    assert set(before) | set(again) == set(ALL)
+    assert f"{saved}/200" in log
+    assert how == signal.SIGKILL or f"{saved} of 200 rows are saved" in job.log()
+
+
+@pytest.mark.parametrize("num_proc", [None, 2])
+def test_an_exception_says_what_is_saved_and_the_rerun_computes_the_rest(source, tmp_path, count, num_proc):
+    broken = tmp_path / "broken"
+
+    def fragile(row):
+        if row["n"] == 199 and broken.exists():
+            raise OSError("the service is down")
+        count(row["n"])
+        return {"m": 0.5 if row["n"] == 199 else row["n"]}
+
+    broken.touch()
+    with pytest.raises(OSError, match="the service is down") as caught:
+        source.map(fragile, num_proc=num_proc)
+    saved = int(re.fullmatch(r"(\d+) of 200 rows are saved.*", caught.value.__notes__[-1])[1])
+    count.take()
+    broken.unlink()
+    assert source.map(fragile)[:]["m"] == [*ALL[:-1], 0.5]
+    assert len(count.take()) == 200 - saved < 200
+
+
+def test_after_a_crash_skipping_the_row_keeps_the_saved_work(source, count):
+    def crash(row):
+        if row["n"] == 199:
+            os._exit(3)
+        count(row["n"])
+        return {"m": row["n"]}
+
+    with pytest.raises(WorkerDiedError, match=r"(?s)row 199.*\d+ of 200 rows are saved"):
+        source.map(crash, num_proc=1, retries=0)
+    count.take()
+    with pytest.warns(UserWarning, match="Skipped 1 row"):
+        assert source.map(crash, num_proc=1, retries=0, on_error="skip")[:]["m"] == ALL[:-1]
+    assert 0 not in count.take()
+
+
+def test_a_function_with_state_starts_again_from_the_first_row(source, tmp_path):
+    broken = tmp_path / "broken"
+
+    def run():
+        seen = set()
+
+        def first_time(row):
+            if row["n"] == 199 and broken.exists():
+                raise OSError
+            return row["n"] % 3 not in seen and not seen.add(row["n"] % 3)
+
+        return source.filter(first_time)
+
+    broken.touch()
+    with pytest.raises(OSError, match=r"row 199\.$"):
+        run()
+    broken.unlink()
+    assert run()[:]["n"] == [0, 1, 2]
+
+
+def test_four_processes_compute_each_row_once(start, tmp_path, count):
+    (tmp_path / "pause").touch()
+    jobs = [start(2) for _ in range(4)]
+    wait_for(lambda: sum("Another process is computing this map (double)" in job.log() for job in jobs) == 3)
+    (tmp_path / "pause").unlink()
+    assert sorted("True cached" in finish(job) for job in jobs) == [False, True, True, True]
+    assert count.take() == ALL
+
+
+def test_a_waiting_process_takes_over_from_what_a_dead_one_committed(start, tmp_path, count):
+    (tmp_path / "pause").touch()
+    first = start(1)
+    wait_for((tmp_path / "paused").exists)
+    second = start(2)
+    wait_for(lambda: "Waiting" in second.log())
+    first.kill()
+    (tmp_path / "pause").unlink()
+    assert "resumed" in finish(second)
+    calls = collections.Counter(count.take())
+    assert sorted(calls) == ALL
+    assert all(calls[row] == 1 for row in range(100))
