@@ -41,7 +41,7 @@ def test_the_switch_silences_it(run_script):
 def test_a_notebook_gets_one_widget(tmp_path):
     from jupyter_client.manager import start_new_kernel
 
-    kernel, client = start_new_kernel(env=os.environ | BARS_ON, cwd=str(tmp_path), transport="ipc")
+    kernel, client = start_new_kernel(env=os.environ | BARS_ON, cwd=str(tmp_path))
     messages = []
     try:
         reply = client.execute_interactive(JOB.rpartition("assert")[0], output_hook=messages.append, timeout=120)
