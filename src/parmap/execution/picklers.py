@@ -3,9 +3,10 @@
 import functools
 import io
 import operator
+import os
 import pickle
 import sys
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,11 +19,13 @@ from parmap.execution import identity, replicas
 from parmap.introspect.definitions import is_single_dispatch
 from parmap.introspect.findings import Global
 from parmap.introspect.origins import find_by_name, is_importable, namespace_of
+from parmap.introspect.plain import CONTAINERS, is_plain
 from parmap.introspect.resources import describe, resource_kind, standard_stream
 
 SERIALIZERS = ("pickle", "cloudpickle", "dill")
 
-_CACHED_FUNCTION: type = type(functools.cache(len))
+CACHED_FUNCTION: type = type(functools.cache(len))
+_LARGE = 1_000
 _registry_lock = RLock()
 
 
@@ -87,7 +90,7 @@ class _Plain(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         reduced = _reduce_for_all(value, self.packing)
-        if reduced is not NotImplemented or not issubclass(type(value), (type, FunctionType, _CACHED_FUNCTION)):
+        if reduced is not NotImplemented or not issubclass(type(value), (type, FunctionType, CACHED_FUNCTION)):
             return reduced
         if value.__module__ == "__main__":
             if not self.packing.is_job and identity.shares_main(value):
@@ -111,7 +114,11 @@ def _pickler_class(serializer: str) -> Any:
             reduced = _reduce_code(value, self.packing, self.code_pickler, serializer)
         return reduced
 
-    return type("Pickler", (base,), {"reducer_override": reducer_override})
+    members: dict[str, object] = {"reducer_override": reducer_override}
+    if serializer == "dill":
+        # dill takes any dict with a "__name__" for a module's globals, and imports that name: maybe the user's script.
+        members["dispatch"] = ChainMap({dict: pickle._Pickler.save_dict}, base.dispatch)  # type: ignore[attr-defined]
+    return type("Pickler", (base,), members)
 
 
 def _reduce_for_all(value: Any, packing: Packing) -> Any:
@@ -131,7 +138,7 @@ def _reduce_for_all(value: Any, packing: Packing) -> Any:
         return identity.reduce_to_token(value)
     if kind is ModuleType and packing.by_value and value.__name__ in packing.by_value:
         return replicas.module, (value.__name__,)
-    if value is getattr(sys.modules["os"], "environ", None):
+    if value is os.environ:
         return _global, ("os", "environ")
     return NotImplemented
 
@@ -142,7 +149,7 @@ def _reduce_code(value: Any, packing: Packing, code_pickler: Any, serializer: st
     dill's own way loses enums and submodules, gives each function separate globals, and makes a new class each time.
     """
     kind = type(value)
-    if kind is _CACHED_FUNCTION and not _goes_by_name(value, packing):
+    if kind is CACHED_FUNCTION and not _goes_by_name(value, packing):
         if serializer != "dill":
             raise Refused("it is an lru_cache that a worker cannot import")
         return _cached, (value.__wrapped__, value.cache_parameters())
@@ -157,6 +164,8 @@ def _reduce_code(value: Any, packing: Packing, code_pickler: Any, serializer: st
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         return identity.reduce_with_token(value, reduced, packing.is_job)
+    if serializer == "dill" and kind in CONTAINERS and len(value) > _LARGE and is_plain(value):
+        return pickle.loads, (pickle.dumps(value, pickle.HIGHEST_PROTOCOL),)  # dill is pure Python.
     if serializer == "dill" and kind in (CellType, ModuleType, MappingProxyType):
         return code_pickler.dispatch_table[kind](value)
     return NotImplemented

@@ -9,15 +9,15 @@ from typing import Any
 
 from parmap.errors import SerializationError
 from parmap.introspect.findings import Global
-from parmap.introspect.origins import locate, namespace_of
+from parmap.introspect.origins import namespace_of
 from parmap.introspect.walker import digest_globals
 
 _COMPARED = ("global ", "function ", "class ", "captured value ")
 
 _displaced: dict[str, ModuleType | None] = {}
 """For each replica in `sys.modules`, what was there before."""
-_agreed: dict[str, str] = {}
-"""The parent's digests that this worker last matched. What its own calls have changed since is no disagreement."""
+_left_unset: set[str] = set()
+"""The globals that were None here and in the parent. A model that a warm worker has since put there may stay."""
 
 
 class ModulesDiffer(SerializationError):
@@ -33,31 +33,31 @@ class ModulesDiffer(SerializationError):
 class Expectation:
     """What the parent's modules hold."""
 
-    imported: tuple[str, ...]
-    """The modules that the worker imports."""
-    unimported: tuple[str, ...]
-    """The modules that the function will import, and that the parent has not."""
+    modules: tuple[str, ...]
     names: tuple[Global, ...]
     digests: Mapping[str, str]
+    unset: frozenset[str]
 
     @classmethod
     def of(cls, modules: Iterable[str], names: Iterable[Global]) -> "Expectation":
         names = tuple(names)
-        modules = list(dict.fromkeys([*modules, *(name.module for name in names)]))
-        parts = digest_globals(names)[0] if names else {}
+        parts, named = digest_globals(names)
         return cls(
-            imported=tuple(name for name in modules if name in sys.modules),
-            unimported=tuple(name for name in modules if name not in sys.modules),
+            modules=tuple(dict.fromkeys([*modules, *(name.module for name in names)])),
             names=names,
             digests={part: digest for part, digest in parts.items() if part.startswith(_COMPARED)},
+            unset=frozenset(
+                part for part, (module, name) in named.items() if namespace_of(sys.modules[module]).get(name, 0) is None
+            ),
         )
 
     def import_modules(self) -> None:
         """Import the modules in the worker, or say which cannot be."""
-        if self.imported or self.unimported:
+        absent = [name for name in self.modules if name not in sys.modules]
+        if absent:
             invalidate_caches()  # A warm worker may have listed a folder before the module was written.
-        causes = {name: "it is not on the worker's sys.path" for name in self.unimported if locate(name) is None}
-        for name in self.imported:
+        causes = {}
+        for name in absent:
             try:
                 import_module(name)
             except (Exception, SystemExit) as error:
@@ -68,19 +68,17 @@ class Expectation:
 
     def check(self) -> None:
         """Compare the worker's modules with the parent's, or say what differs."""
-        if all(_agreed.get(part) == digest for part, digest in self.digests.items()):
-            return
+        kept = self.unset & _left_unset
         parts, named = digest_globals(self.names)
-        differing = [
-            part for part, digest in self.digests.items() if digest not in (parts.get(part), _agreed.get(part))
-        ]
-        if differing:
+        if differing := [
+            part for part, digest in self.digests.items() if parts.get(part) != digest and part not in kept
+        ]:
             listed = ", ".join(differing[:3]) + (f" and {len(differing) - 3} more" if len(differing) > 3 else "")
             raise ModulesDiffer(
                 f"a worker's own import does not match this process in {listed}",
                 differing=[named[part] for part in differing if part in named],
             )
-        _agreed.update(self.digests)
+        _left_unset.update(self.unset)
 
 
 class Namespace:
@@ -115,7 +113,7 @@ def assign(values: Mapping[Global, object]) -> None:
     """Set globals to the parent's values."""
     for (module_name, name), value in values.items():
         namespace_of(sys.modules[module_name])[name] = value
-        _agreed.pop(f"global {module_name}.{name}", None)
+        _left_unset.discard(f"global {module_name}.{name}")
 
 
 def _namespace(name: str) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from typing import Any
 
 from parmap.errors import SerializationError
 from parmap.execution import identity, replicas
-from parmap.execution.picklers import SERIALIZERS, Packing, Refused, dump
+from parmap.execution.picklers import CACHED_FUNCTION, SERIALIZERS, Packing, Refused, dump
 from parmap.execution.replicas import Expectation, ModulesDiffer
 from parmap.introspect import Findings, walk
 from parmap.introspect.definitions import own_globals
@@ -27,6 +27,7 @@ from parmap.introspect.plain import ATOMS, CONTAINERS, is_plain
 from parmap.introspect.walker import reached
 
 _USE_SETUP = "Create it in setup=, which runs once in each worker; the dict that setup returns is passed as keywords."
+_DEFINITIONS = (type, FunctionType, CACHED_FUNCTION, ModuleType)
 _MODULE_FACTS = ("__package__", "__file__", "__path__")
 
 
@@ -36,7 +37,8 @@ def probe(
     """Choose a serializer for the roots, or raise `SerializationError` with the path to what cannot travel."""
     if requested != "auto" and requested not in SERIALIZERS:
         raise ValueError(f"Unknown serializer {requested!r}. Choose from: auto, {', '.join(SERIALIZERS)}.")
-    findings = walk(roots) if findings is None else findings
+    if findings is None or (findings.is_partial and not inherited):
+        findings = walk(roots, imports=not inherited)
     if findings.resources:
         raise SerializationError(f"{'; '.join(findings.resources[:5])}, which workers cannot share.\n{_USE_SETUP}")
     reasons = []
@@ -116,14 +118,10 @@ class Probe:
             listed = ", ".join(".".join(name) for name in new)
             reason = f"the value of {listed} travels with the function: a worker's own import has another"
             return replace(self, assigned=(*self.assigned, *new), reasons=[*self.reasons, reason])
-        findings = self.findings
-        if any(name not in sys.modules for name in error.missing):
-            findings = walk(self.roots, digest=True)  # This imports what the function imports in its body.
-        modules = [name for name in findings.modules if name in sys.modules and name not in self.by_value]
+        modules = [name for name in self.findings.modules if name not in self.by_value]
         if error.missing:
             tops = {name.partition(".")[0] for name in error.missing}
-            unseen = [name for name in modules if name not in self.findings.modules]
-            modules = [name for name in modules if name.partition(".")[0] in tops or name in unseen]
+            modules = [name for name in modules if name.partition(".")[0] in tops]
         candidates = tuple(name for name in self.candidates if name != "pickle")
         if not modules:
             raise SerializationError(f"{_sentence(error)}.\nInstall the same code where the workers run.") from error
@@ -134,7 +132,7 @@ class Probe:
         parents = [name.rsplit(".", depth)[0] for name in modules for depth in range(1, name.count(".") + 1)]
         by_value = tuple(name for name in dict.fromkeys([*self.by_value, *modules, *parents]) if name in sys.modules)
         reasons = [*self.reasons, f"the code of {', '.join(modules)} travels by value: {error}"]
-        return replace(self, findings=findings, candidates=candidates, by_value=by_value, reasons=reasons)
+        return replace(self, candidates=candidates, by_value=by_value, reasons=reasons)
 
     def _write(self, job: object, make_file: Any) -> Any:
         while True:
@@ -163,7 +161,7 @@ class Probe:
             value = namespace[name.name]
             if name.module in self.by_value or name in self.assigned:
                 values[name] = list(value) if name.name == "__path__" else value
-            elif type(value) not in ATOMS | CONTAINERS and not callable(value) and not isinstance(value, ModuleType):
+            elif type(value) not in ATOMS | CONTAINERS and not issubclass(type(value), _DEFINITIONS):
                 by_name[id(value)] = name  # A sentinel must stay the object that its module compares with.
         for value in values.values():
             by_name.pop(id(value), None)
@@ -178,7 +176,7 @@ class Probe:
         portable = {}
         for name in own_globals(namespace):
             value = namespace[name]
-            if issubclass(type(value), type | FunctionType | ModuleType) or is_plain(value):
+            if issubclass(type(value), _DEFINITIONS) or is_plain(value):
                 with contextlib.suppress(Exception):
                     dump(self.serializer, value, _Sink(), Packing(self.by_value, is_job=True))
                     portable[name] = value

@@ -122,7 +122,7 @@ def read_global(visit: Visit, namespace: dict[str, Any], name: str, chains: Iter
 
 def _function(visit: Visit, fn: FunctionType) -> Sequence[Edge]:
     uses = uses_of(fn.__code__)
-    visit.names |= uses.names
+    visit.findings.names |= uses.names
     visit.note(str(fn.__name__))
     code_rule(visit, fn.__code__)
     for name, chains in uses.globals.items():
@@ -173,7 +173,8 @@ def _follow(visit: Visit, template: str, key: str, module: Any, chains: Iterable
             continue
         if chain and chain[0] not in namespace and "__getattr__" in namespace:
             read_global(visit, namespace, "__getattr__", _WHOLE)
-            if visit.digest:
+            visit.findings.is_partial |= not visit.imports
+            if visit.imports:
                 # What a lazy module hands out is known only by asking it, as the function is about to.
                 with contextlib.suppress(Exception):
                     read_global(visit, {"__name__": key, chain[0]: getattr(module, chain[0])}, chain[0], [chain[1:]])
@@ -200,7 +201,7 @@ def _library_global(visit: Visit, namespace: dict[str, Any], name: str) -> None:
 
     def edges() -> Sequence[Edge]:
         visit.owned = False
-        if module != "sys":
+        if module != "sys" and is_importable(module):
             visit.findings.globals[Global(module, name)] = None
         return [(".{}", name, namespace[name])]
 
@@ -234,10 +235,10 @@ def _import(visit: Visit, statement: Import, package: str | None, chains: Chains
 
 
 def _load(visit: Visit, name: str) -> object:
-    """Return a module of the user's that a function imports. Only a digest is worth importing it for."""
+    """Return a module of the user's that a function imports."""
     if name not in sys.modules and locate(name) is not None:
-        if not visit.digest:
-            visit.findings.modules[name.partition(".")[0]] = None
+        if not visit.imports:
+            visit.findings.is_partial = True
             return None
         try:
             importlib.import_module(name)

@@ -34,10 +34,14 @@ class Findings:
     """The path to each open file, socket and connection."""
     packages: set[str] = field(default_factory=set)
     """The top-level names of the installed packages that were reached, apart from the standard library."""
+    names: set[str] = field(default_factory=set)
+    """Every global and attribute that the user's code names."""
     globals: dict[Global, None] = field(default_factory=dict)
     """The names reached in modules that a worker would import for itself, in the order of the walk."""
     modules: dict[str, None] = field(default_factory=dict)
-    """The user's modules that were reached, imported yet or not, apart from `__main__`."""
+    """The user's modules that were reached, apart from `__main__`."""
+    is_partial: bool = False
+    """Whether a function imports a module of the user's that was not imported yet, and so was not visited."""
     classes: list[type] = field(default_factory=list)
     """The user's classes that were reached."""
     open_namespaces: list[dict[str, Any]] = field(default_factory=list)

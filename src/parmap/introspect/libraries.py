@@ -30,6 +30,14 @@ def array_rule(visit: Visit, array: Any) -> Sequence[Edge]:
     return edges
 
 
+def scalar_rule(visit: Visit, scalar: Any) -> Sequence[Edge]:
+    if scalar.dtype.kind == "V":
+        return instance_rule(visit, scalar)
+    if visit.digest:
+        visit.note(scalar.dtype.str, scalar.tobytes())
+    return [("", None, type(scalar))]
+
+
 def tensor_rule(visit: Visit, tensor: Any) -> Sequence[Edge]:
     edges: list[Edge] = [("", None, type(tensor))]
     visit.owned = False
@@ -88,7 +96,7 @@ def tokenizer_rule(visit: Visit, tokenizer: Any) -> Sequence[Edge]:
 
 def _count_if_used_directly(visit: Visit, backend: Any, settings: str) -> None:
     def check() -> None:
-        if not visit.names.isdisjoint(("backend_tokenizer", "_tokenizer")):
+        if not visit.findings.names.isdisjoint(("backend_tokenizer", "_tokenizer")):
             edges = [("", None, settings), ("", None, backend.encode_special_tokens)]
             visit.refer(("settings", id(backend)), backend, "padding and truncation of a tokenizer", lambda: edges)
 

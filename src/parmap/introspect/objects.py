@@ -15,7 +15,7 @@ from typing import Any
 
 from parmap.introspect.definitions import by_name
 from parmap.introspect.findings import Edge, render, type_name
-from parmap.introspect.origins import Origin, find_by_name
+from parmap.introspect.origins import Origin, find_by_name, origin_of
 from parmap.introspect.plain import ATOMS, encode_in_slices, is_plain
 from parmap.introspect.resources import describe, is_closed, standard_stream
 from parmap.introspect.visit import Rule, Visit
@@ -89,6 +89,8 @@ def instance_rule(visit: Visit, instance: Any, *, ignored: Iterable[str] = ()) -
     is_users = visit.origin(kind.__module__) is Origin.USER
     if is_users or kind.__module__ not in _HOLDERS:
         visit.owned = is_users
+    if hasattr(kind, "__next__") or hasattr(kind, "typecode"):
+        visit.found_mutable(instance)
     if not visit.digest and _is_costly(visit, kind):
         return [("", None, kind)]
     try:
@@ -105,8 +107,6 @@ def instance_rule(visit: Visit, instance: Any, *, ignored: Iterable[str] = ()) -
             edges.append(("", "pairs", list(pairs)))
     except Exception as error:
         return _opaque(visit, instance, error)
-    if hasattr(kind, "__next__") or hasattr(kind, "typecode"):
-        visit.found_mutable(instance)
     return edges + _state(visit, instance, state, {*ignored, *(() if is_users else _lazy_attributes(kind))})
 
 
@@ -153,12 +153,17 @@ def _picklers(kind: type) -> list[tuple[type, bool]]:
 
 def _singleton(visit: Visit, instance: Any, name: str) -> Sequence[Edge]:
     """Pickle would send only the name. That is enough for a library's object, but says nothing of the user's."""
-    module = getattr(instance, "__module__", None) or type(instance).__module__
+    module = getattr(instance, "__module__", None)
+    if find_by_name(module, name) is not instance:
+        homes = (home for home in sorted(sys.modules) if find_by_name(home, name) is instance)
+        module = next((home for home in homes if origin_of(home) is not Origin.USER), module)
     visit.note("singleton", str(module), name)
-    if visit.origin(module) is not Origin.USER:
-        return [("", None, type(instance))]
-    by_name(visit, instance)
-    return [("", None, type(instance)), *_state(visit, instance, getattr(instance, "__dict__", None))]
+    if visit.origin(module) is Origin.USER and hasattr(instance, "__dict__"):
+        by_name(visit, instance)
+        return [("", None, type(instance)), *_state(visit, instance, vars(instance))]
+    if find_by_name(module, name) is not instance:
+        return _opaque(visit, instance, LookupError(f"no library holds it under the name {name!r}"))
+    return ()
 
 
 def _opaque(visit: Visit, instance: object, error: Exception) -> Sequence[Edge]:
@@ -188,10 +193,13 @@ def resource_rule(visit: Visit, resource: Any) -> Sequence[Edge]:
 def method_rule(visit: Visit, method: Any) -> Sequence[Edge]:
     """The rule for bound methods and compiled functions."""
     owner, name = method.__self__, str(getattr(method, "__name__", ""))
-    if owner is None or isinstance(owner, ModuleType):
-        module = getattr(method, "__module__", None) or getattr(owner, "__name__", None)
+    module = getattr(method, "__module__", None)
+    # pybind11 binds its functions to a record of its own.
+    is_free = owner is None or isinstance(owner, ModuleType) or type(owner).__name__.startswith(("PyCapsule", "pybind"))
+    if is_free and not hasattr(method, "__func__"):
+        module = module or getattr(owner, "__name__", None)
         visit.origin(module)
-        visit.note("compiled function", str(module), str(method.__qualname__))
+        visit.note("compiled function", str(module), name, str(method.__qualname__))
         return ()
     home = type(owner).__module__
     if visit.origin(home) is not Origin.USER and find_by_name(home, name) is method:
@@ -266,6 +274,11 @@ def attributes_rule(*names: str) -> Rule:
         return [("", None, type(value)), *(("", name, getattr(value, name)) for name in names), *own]
 
     return rule
+
+
+def ignoring_rule(*names: str) -> Rule:
+    """Make the rule for a library's class with attributes that fill as it is used."""
+    return functools.partial(instance_rule, ignored=names)
 
 
 def view_rule(convert: Any) -> Rule:

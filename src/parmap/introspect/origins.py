@@ -17,6 +17,8 @@ import xxhash
 import parmap
 
 _SITE_FOLDERS = ("site-packages", "dist-packages")
+# Modules without a file, in which compiled extensions keep the classes of their functions.
+_RUNTIMES = ("_cython_", "cython_runtime", "pybind11_builtins", "pyo3_runtime", "swig_runtime")
 _STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
 
 
@@ -46,7 +48,7 @@ def origin_of(module_name: object) -> Origin:
         return Origin.INSTALLED
     location = locate(module_name)
     if location is None:
-        is_standard = top in sys.stdlib_module_names or top in sys.builtin_module_names
+        is_standard = top in sys.stdlib_module_names or top in sys.builtin_module_names or top.startswith(_RUNTIMES)
         return Origin.STANDARD if is_standard else Origin.USER
     return _origin_at(top, location)
 
@@ -56,7 +58,7 @@ def locate(module_name: str) -> str | None:
     name = module_name
     while name:
         namespace = namespace_of(sys.modules.get(name))
-        if isinstance(file := namespace.get("__file__"), str):
+        if isinstance(file := namespace.get("__file__"), str) and os.path.isabs(file):
             return file
         for folder in namespace.get("__path__") or ():
             return str(folder)

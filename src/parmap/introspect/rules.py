@@ -62,6 +62,8 @@ _RULES: dict[str, Rule] = {
     "loguru._logger.Logger": objects.stateless_rule,
     "tqdm.std.tqdm": objects.stateless_rule,
     "numpy.ndarray": libraries.array_rule,
+    "numpy.generic": libraries.scalar_rule,
+    "numpy.vectorize": objects.ignoring_rule("_ufunc"),
     "torch.Tensor": libraries.tensor_rule,
     "tokenizers.Tokenizer": libraries.rust_tokenizer_rule,
     "transformers.tokenization_utils_base.PreTrainedTokenizerBase": libraries.tokenizer_rule,

@@ -29,8 +29,10 @@ class Part:
 class Visit:
     """One walk under way."""
 
-    def __init__(self, *, digest: bool, sample: int | None = None) -> None:
+    def __init__(self, *, digest: bool, imports: bool = False, sample: int | None = None) -> None:
         self.digest = digest
+        self.imports = imports or digest
+        """Whether to import a module of the user's that a function imports in its body."""
         self.sample = sample
         """If set, only so many items of a container are visited."""
         self.findings = Findings()
@@ -41,8 +43,6 @@ class Visit:
         """Whether the object in hand is the user's, and not the inner state of a library's object."""
         self.guessed = False
         """Whether the part in hand is reached only if `eval` or `globals()` happens to name it."""
-        self.names: set[str] = set()
-        """Every global and attribute that the user's code names."""
         self.pending: deque[Part] = deque()
         self.last: deque[Callable[[], None]] = deque()
         """What must wait until all that is certainly reached is known."""

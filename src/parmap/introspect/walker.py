@@ -26,12 +26,12 @@ _SORT_KEY_STEPS = 64
 _MAX_DEPTH = 1_000_000
 
 
-def walk(roots: Mapping[str, object], *, digest: bool = False) -> Findings:
+def walk(roots: Mapping[str, object], *, digest: bool = False, imports: bool = False) -> Findings:
     """Visit all that the roots depend on, without calling or changing any of it.
 
-    With `digest=True`, a module of the user's that a function imports in its body is imported.
+    With `digest` or `imports`, a module of the user's that a function imports in its body is imported.
     """
-    return Walker(digest=digest).run(roots)
+    return Walker(digest=digest, imports=imports).run(roots)
 
 
 def digest_globals(names: Iterable[Global]) -> tuple[dict[str, str], dict[str, Global]]:
@@ -53,8 +53,8 @@ def reached(roots: Mapping[str, object]) -> dict[int, tuple[object, Trail]]:
 class Walker(Visit):
     """The loops of a walk."""
 
-    def __init__(self, *, digest: bool, sample: int | None = None) -> None:
-        super().__init__(digest=digest, sample=sample)
+    def __init__(self, *, digest: bool, imports: bool = False, sample: int | None = None) -> None:
+        super().__init__(digest=digest, imports=imports, sample=sample)
         # Holding each object keeps a temporary's id from being given to another.
         self.seen: dict[int, tuple[object, Trail, str, int]] = {}
 
@@ -81,7 +81,11 @@ class Walker(Visit):
         self.hasher = hasher = xxhash.xxh3_128()
         self.trail, self.owned, self.guessed = part.trail, True, part.guessed
         digest, seen, count = self.digest, self.seen, 0
-        edges = part.edges()
+        try:
+            edges = part.edges()
+        except Exception as error:
+            self.cannot_hash(f"reading the {part.name} raised {type(error).__name__}: {error}")
+            edges = ()
         stack = [(iter(edges), part.trail, self.owned)]
         while stack:
             remaining, trail, owned = stack[-1]
