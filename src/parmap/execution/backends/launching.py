@@ -1,0 +1,90 @@
+"""Starting a `Process` of multiprocessing, multiprocess or loky without their side effects.
+
+`Process.start` refuses a daemonic parent, makes the interpreter wait for the child at exit, and lets any thread reap
+it. Spawn and forkserver also import `__main__` again, and fix the global start method. Avoiding all that leans on
+private names of these libraries, so every such use is in this module.
+"""
+
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import import_module
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+
+def start(process: Any, library: str, method: str) -> None:
+    """Start a process object. `library` is "multiprocessing" or its fork, "multiprocess"."""
+    # The user's function may start processes of its own.
+    process._config["daemon"] = False
+    popen = process._Popen if method == "loky" else _popen_class(library, method, os.getpid())
+    with _fork_warning_silenced():
+        process._popen = popen(process)
+    process._sentinel = process._popen.sentinel
+    del process._target, process._args, process._kwargs
+
+
+@contextmanager
+def _fork_warning_silenced() -> Iterator[None]:
+    """Python 3.12 warns of any fork beside threads. The guards know these threads, or have warned themselves.
+
+    `catch_warnings` would drop filters that another thread adds meanwhile, and repeat warnings already shown.
+    """
+    filters: Any = warnings.filters
+    entry = ("ignore", re.compile("This process .* is multi-threaded"), DeprecationWarning, None, 0)
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(entry)
+
+
+def prepare(library: str, method: str) -> None:
+    """Start the library's resource trackers now. Started later, they would unblock SIGINT for the new worker."""
+    if method != "fork":
+        import_module(f"{library}.resource_tracker").ensure_running()
+    if method == "loky":
+        import_module("loky.backend.resource_tracker").ensure_running()
+
+
+def release(process: Any) -> None:
+    """Close the descriptors of a process that has ended, without waiting for the garbage collector."""
+    if hasattr(process._popen, "close"):
+        process._popen.close()
+
+
+def run_exit_handlers(library: str) -> None:
+    """In a worker, end the daemonic processes and pools that the user's function started."""
+    for name in {library, "multiprocessing"}:
+        if (util := sys.modules.get(f"{name}.util")) is not None and (name == library or util._finalizer_registry):
+            util._exit_function()
+
+
+@cache
+def _popen_class(library: str, method: str, owner: int) -> Any:
+    """`owner` is part of the key because a forked child cannot use its parent's fork server."""
+    base = import_module(f"{library}.popen_{'spawn_posix' if method == 'spawn' else method}").Popen
+    if method == "fork":
+        return base
+    spawn, process = import_module(f"{library}.spawn"), import_module(f"{library}.process")
+
+    def preparation_data(name: str) -> dict[str, Any]:
+        path = [entry or process.ORIGINAL_DIR for entry in sys.path]
+        return {"name": name, "authkey": process.current_process().authkey, "sys_path": path, "sys_argv": sys.argv}
+
+    names = {"spawn": SimpleNamespace(**{**vars(spawn), "get_preparation_data": preparation_data})}
+    if method == "forkserver":
+        module = import_module(f"{library}.forkserver")
+        server = module.ForkServer()
+        server.set_forkserver_preload([])
+        names["forkserver"] = SimpleNamespace(
+            **{**vars(module), "connect_to_new_process": server.connect_to_new_process}
+        )
+    # The library's own code, run with other globals. Patching its modules would affect other threads.
+    launch = FunctionType(base._launch.__code__, {**base._launch.__globals__, **names})
+    return type("Popen", (base,), {"_launch": launch})

@@ -1,0 +1,68 @@
+"""No worker outlives its parent, and none keeps another alive.
+
+Each worker holds the read end of a pipe whose write end only the parent holds. On Linux the kernel sends SIGKILL
+when that end closes, which needs neither the GIL nor a handler.
+"""
+
+import os
+import signal
+import threading
+from functools import cache
+from typing import Protocol
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_private: set[_Closable] = set()
+_lock = threading.RLock()
+
+
+def launch_lock() -> threading.RLock:
+    """Hold it from making a worker's descriptors until they are private or closed, so that no fork copies them."""
+    return _lock
+
+
+def keep_private(*files: _Closable) -> None:
+    """Close these in every child that this process forks, whoever forks it."""
+    _watch_forks()
+    _private.update(files)
+
+
+def close_private(*files: _Closable) -> None:
+    for file in files:
+        file.close()
+        _private.discard(file)
+
+
+def die_with_parent(descriptor: int) -> None:
+    """In a worker, tie its life to the pipe."""
+    import fcntl
+
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+        try:
+            os.read(descriptor, 1)
+        except BlockingIOError:
+            return
+        os._exit(1)  # The parent died before the signal was set up.
+    threading.Thread(target=_exit_at_end, args=(descriptor,), name="parmap-lifeline", daemon=True).start()
+
+
+def _exit_at_end(descriptor: int) -> None:
+    os.read(descriptor, 1)
+    os._exit(1)
+
+
+@cache
+def _watch_forks() -> None:
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    close_private(*_private)

@@ -1,0 +1,8 @@
+"""multiprocess, the fork of the standard library's package that pickles with dill."""
+
+from parmap.execution.backends.multiprocessing import MultiprocessingExecutor
+
+
+class MultiprocessExecutor(MultiprocessingExecutor):
+    _library = "multiprocess"
+    _prefers_dill = True

@@ -1,0 +1,16 @@
+"""The standard library's processes. Its `Pool` is not used, since that hangs when a worker dies."""
+
+from importlib import import_module
+
+from parmap.execution.backends import launching
+from parmap.execution.backends.local import LocalExecutor, Passage, Slot, serve
+
+
+class MultiprocessingExecutor(LocalExecutor):
+    start_methods = ("fork", "forkserver", "spawn")
+
+    def _launch(self, slot: Slot, passage: Passage, method: str) -> None:
+        name = f"parmap-{passage.bootstrap.rank}"
+        process = import_module(self._library).Process(target=serve, args=(passage,), name=name)
+        launching.start(process, self._library, method)
+        slot.process = process

@@ -1,0 +1,58 @@
+"""How large the next task should be. Pure arithmetic on what earlier tasks cost."""
+
+_GROWTH = 8
+_FIRST_UNITS = 32
+# Below this a task's fixed cost starts to count, so the tail is cut no finer.
+_LEAST_SECONDS = 0.005
+_LEAST_BUDGET = 0.02
+_MOST_BYTES = 8 << 20
+
+
+class Pacer:
+    """Starts small, grows to tasks of `pace` seconds, and shrinks again as the work runs out."""
+
+    def __init__(self, *, pace: float, min_units: int, max_units: int, workers: int, eager: bool) -> None:
+        """`eager` is for a consumer that waits for the first result, which should then be one unit."""
+        self._pace = pace
+        self._min_units = min(min_units, max_units)
+        self._max_units = max_units
+        self._workers = workers
+        self._eager = eager
+        self._ceiling = 1
+        self._bytes_per_unit = 0.0
+        self.cost: float | None = None
+        """Seconds for one unit, in the latest task."""
+
+    def record(self, units: int, seconds: float, size: int) -> None:
+        """Learn from a task that did this many units, and moved this many bytes."""
+        self.cost = max(seconds, 1e-7) / units
+        self._bytes_per_unit = size / units
+        # A short remainder says nothing against large tasks; only slow units lower the ceiling.
+        self._ceiling = max(units * _GROWTH, min(self._ceiling, int(self._pace / self.cost) * _GROWTH))
+
+    def units(self, remaining: int | None) -> int:
+        """Return the size of the next task, given the units that no worker has yet."""
+        floor = self._min_units if remaining is None else min(self._min_units, -(-remaining // self._workers))
+        return max(floor, self._units_by_cost(remaining))
+
+    def _units_by_cost(self, remaining: int | None) -> int:
+        if self.cost is None:
+            if self._eager or remaining is None:
+                return 1
+            return max(1, min(remaining // (2 * self._workers), _FIRST_UNITS, self._max_units))
+        units = min(self._pace / self.cost, self._ceiling, self._max_units)
+        if self._bytes_per_unit:
+            units = min(units, _MOST_BYTES / self._bytes_per_unit)
+        if remaining is not None and self._workers > 1:
+            units = min(units, max(remaining / (2 * self._workers), _LEAST_SECONDS / self.cost))
+        return max(1, int(units))
+
+    def budget(self, units: int) -> float:
+        """Return the seconds after which a task should give the rest of its units back, as they proved slow."""
+        return min(max(2 * units * (self.cost or 0), _LEAST_BUDGET), 2 * self._pace)
+
+    def worth_queueing(self, remaining: int | None) -> bool:
+        """Tell whether a busy worker should get its next task now. Near the end, another may be free sooner."""
+        if self.cost is None:
+            return False
+        return remaining is None or self._workers == 1 or remaining > 2 * self._workers * self.units(remaining) - 1

@@ -1,0 +1,259 @@
+"""The workers of one run: starting them, getting the job into them, and ending them."""
+
+import contextlib
+import os
+import pickle
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from parmap.execution import serializers, worker
+from parmap.execution.backlog import Piece
+from parmap.execution.beacon import Beacon, Position
+from parmap.execution.executor import Executor
+from parmap.execution.guards import Repair, plan_repair
+from parmap.execution.job import Job
+from parmap.execution.options import RunOptions
+from parmap.execution.planning import Plan
+from parmap.execution.worker import Bootstrap, Surroundings
+
+T = TypeVar("T")
+
+# How long a warm worker gets to finish a task that is no longer wanted, before it is killed with all it has loaded.
+_DRAIN_SECONDS = 1.0
+_RELEASE_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Assignment:
+    serial: int
+    piece: Piece
+    size: int
+
+
+@dataclass(eq=False)
+class Hand:
+    """A worker, as the parent knows it."""
+
+    rank: int
+    slot: Any
+    beacon: Beacon | None
+    start_method: str | None
+    reused: bool = False
+    ready: bool = False
+    shares_disk: bool = True
+    attempt: int = 0
+    """Which serialization of the job it was sent."""
+    owed: int = 0
+    """Replies that it has yet to give; -1 once it is dead."""
+    assigned: deque[Assignment] = field(default_factory=deque)
+    reserved: Piece | None = None
+    """Its first task, kept in the parent until the worker is ready, so that a late worker holds nothing up."""
+    heard: float = 0.0
+    looked: float = 0.0
+    seen: tuple[Position | None, float] | None = None
+    """Its position at the last look, and since when it has been there."""
+
+    def look(self, executor: Executor, read: Callable[[Beacon], T]) -> T | None:
+        return None if self.beacon is None else executor.beside(self.slot, partial(read, self.beacon))
+
+    def dismiss(self, executor: Executor) -> None:
+        try:
+            executor.kill(self.slot)
+        finally:
+            if self.beacon is not None:
+                executor.beside(self.slot, self.beacon.remove)
+
+
+def probe_job(job: Job, options: RunOptions, plan: Plan) -> serializers.Probe:
+    return serializers.probe(
+        job.roots(),
+        requested=options.setting("serializer").value,
+        prefer_dill=plan.executor._prefers_dill,
+        inherited=plan.inherited,
+        findings=job.findings,
+    )
+
+
+class Crew:
+    """Workers in other processes."""
+
+    def __init__(self, job: Job, options: RunOptions, plan: Plan) -> None:
+        self.executor = plan.executor
+        self.hands: dict[Any, Hand] = {}
+        self._job = job
+        self._plan = plan
+        self._process = os.getpid()
+        self._attempt = 0
+        self._load = worker.LOAD
+        self._surroundings: Surroundings | None = None
+        self._probe: serializers.Probe | None = None
+        self._repair: Repair | None = None
+        if plan.workers:
+            self._probe = probe_job(job, options, plan)
+            self._repair = self._plan_repair()
+
+    @property
+    def serializer(self) -> str | None:
+        return None if self._probe is None else self._probe.serializer
+
+    @property
+    def reasons(self) -> list[str]:
+        return [] if self._probe is None or self._repair is None else [*self._repair.reasons, *self._probe.reasons]
+
+    def hire(self, rank: int, *, replacement: bool = False) -> Hand:
+        """Start a worker, or wake a warm one, and send it the job."""
+        plan = self._plan
+        if not plan.inherited and self._surroundings is None:
+            self._serialize()
+        if replacement:
+            # The parent may have imported torch, say, since the first workers started.
+            self._repair = self._plan_repair()
+        hand = self._warm_hand(rank) or self._new_hand(rank)
+        self.hands[hand.slot] = hand
+        self._send_job(hand)
+        return hand
+
+    def reload(self, hand: Hand, error: BaseException) -> None:
+        """Send the job in another form to a worker that could not load it."""
+        assert self._probe is not None
+        if hand.attempt == self._attempt:
+            self._probe = self._probe.fall_back(error)
+            self._attempt += 1
+            self._serialize()
+        self._send_job(hand)
+
+    def send(self, hand: Hand, kind: bytes, body: object) -> int:
+        """Send a message, and return its size."""
+        message = worker.encode(kind, body)
+        self._post(hand, message)
+        return len(message)
+
+    def news(self, timeout: float) -> Iterator[tuple[Hand, Any]]:
+        """Yield each worker with its reply, or with its exit code (an int or None)."""
+        for slot, news in self.executor.wait(list(self.hands), timeout):
+            if (hand := self.hands.get(slot)) is not None:
+                hand.owed = -1 if news is None or isinstance(news, int) else hand.owed - 1
+                hand.heard, hand.seen = time.monotonic(), None
+                yield hand, news
+
+    def open(self, reply: Any) -> tuple[bytes, Any, int]:
+        """Return the kind, body and size of a reply."""
+        return reply[:1], worker.decode(reply), len(reply)
+
+    def dismiss(self, hand: Hand) -> None:
+        del self.hands[hand.slot]
+        hand.dismiss(self.executor)
+
+    def close(self, *, at_once: bool) -> None:
+        """End the workers, or put them back if they are warm."""
+        if os.getpid() != self._process:
+            return
+        with contextlib.ExitStack() as finish:
+            if not self._plan.warm:
+                finish.callback(self.executor.close)
+            finish.callback(self._dismiss_all)
+            if self._plan.warm and not at_once:
+                self._keep_warm()
+            self._dismiss_all(lambda hand: at_once or hand.owed != 0)
+            self._release()
+            self.executor._retire(list(self.hands))
+
+    def _dismiss_all(self, which: Callable[[Hand], bool] = lambda hand: True) -> None:
+        with contextlib.ExitStack() as each:
+            for hand in filter(which, list(self.hands.values())):
+                each.callback(self.dismiss, hand)
+
+    def _keep_warm(self) -> None:
+        self._dismiss_all(lambda hand: hand.owed < 0 or (hand.owed > 0 and not (hand.ready and hand.shares_disk)))
+        self._drain(_DRAIN_SECONDS)
+        self._release()
+        while self.hands:
+            _, hand = self.hands.popitem()
+            self.executor._idle().append(Hand(hand.rank, hand.slot, hand.beacon, hand.start_method, reused=True))
+
+    def _release(self) -> None:
+        for hand in self.hands.values():
+            self._post(hand, worker.RELEASE)
+        self._drain(_RELEASE_SECONDS)
+
+    def _drain(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while any(hand.owed for hand in self.hands.values()) and (left := deadline - time.monotonic()) > 0:
+            for hand, _ in self.news(min(left, 0.25)):
+                if hand.owed < 0:
+                    self.dismiss(hand)
+        self._dismiss_all(lambda hand: hand.owed != 0)
+
+    def _plan_repair(self) -> Repair:
+        return plan_repair(self._plan.workers) if self.executor._is_local() else Repair({})
+
+    def _serialize(self) -> None:
+        assert self._probe is not None
+        job, findings = self._job, self._job.findings
+        self._surroundings = Surroundings.here(with_environment=self.executor._is_local())
+        if findings is not None:
+            job.findings = None
+        try:
+            data = self._probe.dumps(job)
+        finally:
+            if findings is not None:
+                job.findings = findings
+        self._load = worker.LOAD + pickle.dumps((self._surroundings, list(map(os.fspath, job.paths())), data))
+
+    def _send_job(self, hand: Hand) -> None:
+        hand.attempt = self._attempt
+        self._post(hand, self._load)
+
+    def _post(self, hand: Hand, message: Any) -> None:
+        if not hand.owed:
+            hand.heard, hand.seen = time.monotonic(), None
+        hand.owed += 1
+        self.executor.send(hand.slot, message)
+
+    def _warm_hand(self, rank: int) -> Hand | None:
+        idle = self.executor._idle()
+        for hand in list(idle):
+            if hand.rank == rank and hand.start_method == self._plan.start_method:
+                with contextlib.suppress(ValueError):  # Another thread took it.
+                    idle.remove(hand)
+                    found: Hand = hand
+                    return found
+        return None
+
+    def _new_hand(self, rank: int) -> Hand:
+        plan, beacon = self._plan, self.executor._new_beacon()
+        assert self._repair is not None
+        job = self._job if plan.inherited else None
+        bootstrap = Bootstrap(
+            rank, self._repair, beacon, plan.start_method == "fork", plan.warm, self._surroundings, job
+        )
+        try:
+            with self._repair.starting():
+                return Hand(rank, self.executor.start(bootstrap, plan.start_method), beacon, plan.start_method)
+        except BaseException:
+            beacon.remove()
+            raise
+
+
+class HomeCrew(Crew):
+    """The caller's own process as the one worker. Messages stay objects, and exceptions rise as they are."""
+
+    def hire(self, rank: int, *, replacement: bool = False) -> Hand:
+        bootstrap: Any = self._job, self._plan.warm
+        slot = self.executor.start(bootstrap, None)
+        hand = self.hands[slot] = Hand(rank, slot, None, None, ready=True)
+        return hand
+
+    def send(self, hand: Hand, kind: bytes, body: object) -> int:
+        self._post(hand, body)
+        return 0
+
+    def open(self, reply: Any) -> tuple[bytes, Any, int]:
+        return worker.DONE, reply, 0
+
+    def close(self, *, at_once: bool) -> None:
+        self._dismiss_all()

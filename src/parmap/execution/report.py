@@ -1,0 +1,33 @@
+"""What a run tells of itself."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class RowError:
+    """A row (or the first row of a batch) that `on_error="skip"` dropped, and why."""
+
+    index: int
+    message: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """How a map ran, or would run, and why."""
+
+    backend: str = "serial"
+    start_method: str | None = None
+    serializer: str | None = None
+    """None in the caller's own process. Forked workers inherit the function, and use it only for values."""
+    num_proc: int = 0
+    """The number of workers; 0 for the caller's own process."""
+    reasons: list[str] = field(default_factory=list)
+    cached: bool = False
+    retries: int = 0
+    """How often work was done again because its worker died."""
+    errors: list[RowError] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        names = ("backend", "start_method", "serializer", "num_proc", "cached", "retries")
+        head = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return "\n".join([f"{head}, errors={len(self.errors)}", *(f"- {reason}" for reason in self.reasons)])

@@ -1,0 +1,214 @@
+"""The worker's side: one reply to each message, whatever the backend.
+
+    parent                          worker
+    LOAD  the job                   READY  | UNLOADABLE (the serializer's fault) | FAILED (setup's fault)
+    TASK  a run of units            DONE   | FAILED
+    RELEASE                         READY  (it closes the job; a warm worker stays)
+
+A worker without the parent's disk may first reply QUESTION, any number of times, and gets an ANSWER to each.
+"""
+
+import contextlib
+import gc
+import os
+import pickle
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from parmap.errors import SerializationError
+from parmap.execution import serializers
+from parmap.execution.beacon import MARK, NO_TASK, TASK, Beacon
+from parmap.execution.failures import Failure
+from parmap.execution.guards import Repair
+from parmap.execution.job import NO_CALL, Job, Task, Worker, close_runner
+
+LOAD, RUN, ANSWER, RELEASE = b"L", b"T", b"A", b"X"
+READY, DONE, FAILED, UNLOADABLE, QUESTION = b"R", b"D", b"F", b"U", b"Q"
+
+
+def encode(kind: bytes, body: object = None) -> bytes:
+    return kind + serializers.dumps_value(body)
+
+
+def decode(message: bytes) -> Any:
+    return serializers.loads_value(message[1:])
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a forked worker would have inherited, for one that started afresh, elsewhere or long ago."""
+
+    path: list[str]
+    folder: str | None
+    environment: dict[str, str] | None
+
+    @classmethod
+    def here(cls, *, with_environment: bool) -> "Surroundings":
+        try:
+            folder = os.getcwd()
+        except FileNotFoundError:
+            folder = None
+        path = [entry or folder or "" for entry in map(str, sys.path)]
+        return cls(path, folder, dict(os.environ) if with_environment else None)
+
+    def enter(self, earlier: "Surroundings | None") -> None:
+        """Adopt them. Only variables that changed since `earlier` are set, so the worker's own changes stay."""
+        # On another machine the worker's own packages come first.
+        sys.path[:] = dict.fromkeys([*sys.path, *self.path] if self.environment is None else [*self.path, *sys.path])
+        if self.folder is not None:
+            with contextlib.suppress(OSError):
+                os.chdir(self.folder)
+        if self.environment is not None and earlier is not None and earlier.environment is not None:
+            old, new = earlier.environment, self.environment
+            for name in old.keys() - new.keys():
+                os.environ.pop(name, None)
+            os.environ.update(new.items() - old.items())
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    """All that a worker is started with. Calling it there returns the function that handles messages."""
+
+    rank: int
+    repair: Repair
+    beacon: Beacon
+    forked: bool
+    warm: bool
+    surroundings: Surroundings | None = None
+    job: Job | None = None
+    """The job itself, where it is inherited."""
+
+    def __call__(self) -> Callable[[bytes], bytes]:
+        return _Handler(self)
+
+
+class _Handler:
+    def __init__(self, bootstrap: Bootstrap) -> None:
+        self._bootstrap = bootstrap
+        self._surroundings = bootstrap.surroundings
+        self._cells: memoryview | None = None
+        self._remembered: dict[str, dict[str, Any]] | None = {} if bootstrap.warm else None
+        self._run: Callable[[Task], tuple[int, Any]] | None = None
+        self._dialogue: _Dialogue | None = None
+        self._in_dialogue = False
+
+    def __call__(self, message: bytes) -> bytes:
+        kind = message[:1]
+        if kind == RELEASE:
+            return (
+                self._dialogue.begin(self._release) if self._dialogue and self._in_dialogue else _guarded(self._release)
+            )
+        if kind == LOAD:
+            return _guarded(self._load, message)
+        if self._dialogue is None or not self._in_dialogue:
+            return _guarded(self._run_task, message)
+        if kind == ANSWER:
+            return self._dialogue.resume(message)
+        return self._dialogue.begin(self._run_task, message)
+
+    def _release(self) -> bytes:
+        run, self._run = self._run, None
+        close_runner(run)
+        return encode(READY)
+
+    def _prepare(self) -> memoryview:
+        bootstrap = self._bootstrap
+        bootstrap.repair.apply(bootstrap.forked)
+        return bootstrap.beacon.light()
+
+    def _load(self, message: bytes) -> bytes:
+        if self._cells is None:
+            self._cells = self._prepare()
+        job: Any = self._bootstrap.job
+        shares_disk = True
+        if job is None:
+            surroundings, paths, data = pickle.loads(memoryview(message)[1:])
+            surroundings.enter(self._surroundings)
+            self._surroundings = surroundings
+            shares_disk = all(map(os.path.exists, paths))
+            try:
+                job = serializers.loads(data)
+            except Exception as error:
+                return encode(UNLOADABLE, Failure.of(error))
+            self._bootstrap.repair.apply_after_load()
+        self._in_dialogue = not shares_disk
+        if shares_disk:
+            return self._open(job, None)
+        dialogue = self._dialogue = self._dialogue or _Dialogue()
+        return dialogue.begin(self._open, job, dialogue.ask)
+
+    def _open(self, job: Job, ask: Callable[[Any], Any] | None) -> bytes:
+        rank = self._bootstrap.rank
+        worker = Worker(rank, self._cells, shares_disk=ask is None, ask=ask, remembered=self._remembered)
+        self._run = job.open(worker)
+        self._bootstrap.repair.apply_after_load()
+        if not self._bootstrap.warm:
+            gc.freeze()  # What is loaded by now stays, so collections need not visit it.
+        return encode(READY, worker.shares_disk)
+
+    def _run_task(self, message: bytes) -> bytes:
+        cells, run = self._cells, self._run
+        assert cells is not None and run is not None
+        try:
+            serial, *fields = decode(message)
+        except Exception as error:
+            raise SerializationError(f"the input cannot be unpickled in a worker: {error!r}") from error
+        cells[TASK] = serial
+        began = time.perf_counter()
+        try:
+            reached, result = run(Task(*fields))
+        finally:
+            cells[MARK] = NO_CALL
+        try:
+            reply = encode(DONE, (reached, result, time.perf_counter() - began))
+        except Exception as error:
+            raise SerializationError(f"a result cannot be sent from the worker: {error!r}") from error
+        cells[TASK] = NO_TASK
+        return reply
+
+
+def _guarded(action: Callable[..., bytes], *args: Any) -> bytes:
+    """Return the action's reply, or its failure as a reply."""
+    process = os.getpid()
+    try:
+        return action(*args)
+    except BaseException as error:
+        return encode(FAILED, Failure.of(error))
+    finally:
+        # The worker may be killed at any time after its reply, and what the function printed must not be lost.
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        if os.getpid() != process:
+            # The function forked, and its child came back here. Two replies to one task would duplicate rows.
+            os._exit(0)
+
+
+class _Dialogue:
+    """Runs the job on a thread, so that it can wait for an answer while its question goes out as a reply."""
+
+    def __init__(self) -> None:
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="parmap-job", daemon=True).start()
+
+    def begin(self, *call: Any) -> bytes:
+        self._inbox.put(call)
+        return self._replies.get()
+
+    def resume(self, answer: bytes) -> bytes:
+        self._inbox.put(answer)
+        return self._replies.get()
+
+    def ask(self, question: Any) -> Any:
+        self._replies.put(encode(QUESTION, question))
+        return decode(self._inbox.get())
+
+    def _serve(self) -> None:
+        while True:
+            self._replies.put(_guarded(*self._inbox.get()))
