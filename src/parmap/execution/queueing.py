@@ -1,0 +1,106 @@
+"""A run whose caller hands in tasks one by one and asks for each result, as the steps of a stream do.
+
+The scheduler's handling of workers and faults stays as it is. Two things differ: a task may be tied to one worker,
+and a failure ends nothing, since it belongs to a result that may never be asked for.
+"""
+
+import heapq
+from collections import defaultdict
+from typing import Any
+
+from parmap.execution.backlog import Backlog, Cut, Piece
+from parmap.execution.faults import Faults
+from parmap.execution.job import Job, Task
+from parmap.execution.options import RunOptions
+from parmap.execution.scheduler import Run
+from parmap.execution.sources import ItemSource
+
+
+class _Tickets(Backlog):
+    """Each task is one unit, whose number is its ticket."""
+
+    def __init__(self) -> None:
+        super().__init__(ItemSource(()), ordered=False, window=0)
+        self.ranks: dict[int, int | None] = {}
+        """The tickets whose results are wanted and have not come, with the worker that each is tied to."""
+        self.results: dict[int, tuple[Any, BaseException | None]] = {}
+        self.waiting: defaultdict[int | None, list[tuple[int, Piece]]] = defaultdict(list)
+
+    @property
+    def finished(self) -> bool:
+        return not self.ranks
+
+    def give_back(self, piece: Piece) -> None:
+        if piece.start in self.ranks:
+            heapq.heappush(self.waiting[self.ranks[piece.start]], (piece.start, piece))
+
+    def take_for(self, rank: int) -> Piece | None:
+        while heaps := [heap for heap in (self.waiting[rank], self.waiting[None]) if heap]:
+            ticket, piece = heapq.heappop(min(heaps, key=lambda heap: heap[0][0]))
+            if ticket in self.ranks:
+                return piece
+        return None
+
+    def complete(self, piece: Piece, reached: int, result: Any, error: BaseException | None = None) -> None:
+        if piece.start in self.ranks:
+            del self.ranks[piece.start]
+            self.results[piece.start] = result, error
+
+
+class Queue(Run):
+    """Use it in a `with` block, with options that ask for one worker or more."""
+
+    def __init__(self, job: Job, options: RunOptions) -> None:
+        super().__init__(job, ItemSource(iter(())), options)
+        self._backlog = self._tickets = _Tickets()
+        self._faults = Faults(job, options, self._crew, self._tickets)
+        self._issued = 0
+
+    def submit(self, item: object, rank: int | None = None) -> int:
+        """Queue a task of one item, for any worker or for the one of this rank, and return its ticket."""
+        ticket, self._issued = self._issued, self._issued + 1
+        self._tickets.ranks[ticket] = rank
+        self._tickets.give_back(Piece(Cut(ticket, Task(ticket, ticket + 1, [item]), ticket), ticket, ticket + 1))
+        self._dispatch()
+        return ticket
+
+    def is_done(self, ticket: int) -> bool:
+        return ticket in self._tickets.results
+
+    def poll(self) -> None:
+        """Take in the results that have come and hand out more work, without waiting."""
+        # A step does not wait while the backlog shows something ready.
+        self._tickets.ready.append((Task(0, 0), None))
+        try:
+            self._step()
+        finally:
+            self._tickets.ready.clear()
+
+    def result(self, ticket: int) -> Any:
+        """Wait for a task, and return its result or raise its failure."""
+        while not self.is_done(ticket):
+            self._step()
+        self._dispatch()
+        result, error = self._tickets.results.pop(ticket)
+        if error is not None:
+            raise error
+        return result
+
+    def cancel(self, ticket: int) -> None:
+        self._tickets.ranks.pop(ticket, None)
+        self._tickets.results.pop(ticket, None)
+
+    def _dispatch(self) -> None:
+        tickets = self._tickets
+        for hands in self._hungry:
+            for hand in list(hands):
+                if piece := tickets.take_for(hand.rank):
+                    self._assign(hand, piece)
+        for rank in list(self._vacant):
+            if tickets.waiting[rank] or len(tickets.ranks) > len(self._crew.hands):
+                self._vacant.remove(rank)
+                self._crew.hire(rank, replacement=rank in self._hired)
+                self._hired.add(rank)
+
+    def _fail(self, piece: Piece, error: BaseException) -> None:
+        self._tickets.complete(piece, piece.stop, None, error)

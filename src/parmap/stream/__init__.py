@@ -1,0 +1,23 @@
+"""Rows in sequence.
+
+IterableDataset ─► plan.py ─► cursor.py ─► iteration.py ─► rows
+                   a tree of  each step's  │
+                   steps/ on  iterator,    ├─► stage.py, engine.py, job.py: functions, here or on workers
+                   sources/   and state    ├─► splitting.py, loaders.py: ranks and torch's loader
+                                           └─► state.py: state_dict
+"""
+
+from parmap.stream.combining import concatenate_streams, interleave_streams, split_stream_by_node
+from parmap.stream.iterable_dataset import IterableDataset, stream_from_files, stream_from_hf, stream_from_table
+from parmap.stream.iterable_dataset_dict import IterableDatasetDict
+
+__all__ = [
+    "IterableDataset",
+    "IterableDatasetDict",
+    "concatenate_streams",
+    "interleave_streams",
+    "split_stream_by_node",
+    "stream_from_files",
+    "stream_from_hf",
+    "stream_from_table",
+]

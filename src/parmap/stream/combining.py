@@ -1,0 +1,130 @@
+"""Several streams into one, and one among several ranks."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+from parmap.errors import SchemaError
+from parmap.hf.info import as_info, merge_infos
+from parmap.stream import splitting
+from parmap.stream.base import Recipe
+from parmap.stream.iterable_dataset import IterableDataset
+from parmap.stream.plan import Step
+from parmap.stream.randomness import Seed, choose_seed, whole_number
+from parmap.stream.stage import applied
+from parmap.stream.state import drawn_seeds
+from parmap.stream.steps.columns import FillColumns
+from parmap.stream.steps.concatenate import Concatenate, Zip
+from parmap.stream.steps.interleave import STRATEGIES, Interleave
+from parmap.table.features import Features, Value
+from parmap.table.formatting import Format
+
+_NULL = Value("null")
+
+
+def interleave_streams(
+    streams: Sequence[IterableDataset],
+    probabilities: Sequence[float] | None = None,
+    seed: int | None = None,
+    info: Any = None,
+    split: Any = None,
+    stopping_strategy: str = "first_exhausted",
+) -> IterableDataset:
+    if stopping_strategy not in STRATEGIES:
+        raise ValueError(f"stopping_strategy must be one of {list(STRATEGIES)}, not {stopping_strategy!r}.")
+    weights = None if probabilities is None else tuple(map(float, probabilities))
+    if weights is not None:
+        if len(weights) != len(streams):
+            raise ValueError(f"There are {len(streams)} streams, but {len(weights)} probabilities.")
+        if min(weights) < 0 or not math.isclose(sum(weights), 1, abs_tol=1e-6):
+            raise ValueError(f"probabilities must not be negative and must sum to 1, but are {list(weights)}.")
+    draws = Seed(0) if weights is None else choose_seed(seed)
+    plan = Interleave(_aligned(streams), weights, draws, stopping_strategy, _joint_features(streams))
+    return _combined(plan, streams, info, split)
+
+
+def concatenate_streams(
+    streams: Sequence[IterableDataset], info: Any = None, split: Any = None, axis: int = 0
+) -> IterableDataset:
+    if axis == 0:
+        return _combined(Concatenate(_aligned(streams), _joint_features(streams)), streams, info, split)
+    columns = tuple(tuple(stream._peek_columns()) for stream in streams)
+    names = list(chain.from_iterable(columns))
+    if twice := sorted({name for name in names if names.count(name) > 1}):
+        raise SchemaError(f"Streams that go side by side must have distinct columns, but several have {twice}.")
+    plan = Zip(tuple(stream._recipe.plan for stream in streams), columns, _joint_features(streams))
+    return _combined(plan, streams, info, split)
+
+
+def split_stream_by_node(
+    stream: IterableDataset, rank: int, world_size: int, strategy: str = "auto"
+) -> IterableDataset:
+    plan, count, rank = stream._recipe.plan, whole_number("world_size", world_size, least=1), whole_number("rank", rank)
+    if rank >= count:
+        raise ValueError(f"rank must be in [0, world_size-1], but is {rank} with world_size={count}.")
+    if strategy not in ("auto", "examples", "shards"):
+        raise ValueError(f'strategy must be "auto", "examples" or "shards", not {strategy!r}.')
+    if count > 1 and drawn_seeds(plan):
+        warnings.warn(
+            "This stream is shuffled or interleaved without a seed. Unless all ranks seeded NumPy alike before, each "
+            "deals out another order, and rows are lost and repeated. Pass seed=.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    if strategy != "shards":
+        return stream._derive(splitting.deal(plan, count, rank, to_nodes=True), is_one_rank=True)
+    if plan.num_blocks < count:
+        raise ValueError(f'strategy="shards" needs a shard for each of {count} ranks, but there are {plan.num_blocks}.')
+    return stream._derive(splitting.shard(plan, count, rank, contiguous=False), is_one_rank=True)
+
+
+def _aligned(streams: Sequence[IterableDataset]) -> tuple[Step, ...]:
+    """Return the plans, each with the columns of all. As in HF, a stream without features shows one row for that."""
+    columns = [stream._peek_columns() for stream in streams]
+    names = list(dict.fromkeys(chain.from_iterable(columns)))
+    return tuple(
+        stream._recipe.plan if own == names else applied(stream._recipe.plan, FillColumns(tuple(names)))
+        for stream, own in zip(streams, columns, strict=True)
+    )
+
+
+def _joint_features(streams: Sequence[IterableDataset]) -> Features | None:
+    """Return None if some are unknown, or were only guessed from a file's first rows and do not agree."""
+    joint, declared = Features(), Features()
+    is_known = True
+    for stream in streams:
+        is_known &= stream.features is not None
+        for name, feature in (stream.features or {}).items():
+            if feature == _NULL:
+                joint.setdefault(name, feature)
+                continue
+            if stream._recipe.plan.features(peek=False) is not None and declared.setdefault(name, feature) != feature:
+                raise SchemaError(
+                    f"The column {name!r} is {declared[name]} in one stream and {feature} in another. "
+                    "Give them one feature with cast_column."
+                )
+            is_known &= joint.get(name, _NULL) in (_NULL, feature)
+            joint[name] = feature
+    return joint if is_known else None
+
+
+def _combined(plan: Step, streams: Sequence[IterableDataset], info: Any, split: Any) -> IterableDataset:
+    recipes = [stream._recipe for stream in streams]
+    if len({recipe.is_one_rank for recipe in recipes}) > 1:
+        raise ValueError("Only some of these streams are split by node. Combine them first, and split the result.")
+    options = max((recipe.options for recipe in recipes), key=lambda options: options.workers())
+    timeouts = [recipe.options.timeout for recipe in recipes if recipe.options.timeout is not None]
+    is_alike = all(recipe.format == recipes[0].format for recipe in recipes)
+    return IterableDataset(
+        Recipe(
+            plan,
+            replace(options, timeout=max(timeouts, default=None)),
+            recipes[0].format if is_alike else Format(),
+            merge_infos([replace(recipe.info, features=None) for recipe in recipes]) if info is None else as_info(info),
+            split,
+            recipes[0].is_one_rank,
+        )
+    )

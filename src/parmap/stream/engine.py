@@ -1,0 +1,187 @@
+"""What one iteration owns: its workers or its kernels, and what it has to tell the user."""
+
+import warnings
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from itertools import count
+from time import perf_counter
+from typing import Any
+
+from parmap.execution import Report, RowError, RunOptions, Worker
+from parmap.execution.queueing import Queue
+from parmap.stream.cursor import MOST_ROWS
+from parmap.stream.job import Process, Processed, Read, StreamJob, Stretch
+from parmap.stream.operation import Kernel, Operation, Outcome, Terms, run_in_turn
+from parmap.stream.plan import Step, walk
+from parmap.stream.rows import Rows
+from parmap.stream.sources.source import Chunks, LocalChunks, Reader, Source
+from parmap.stream.stage import TASK_SECONDS, Apply
+from parmap.stream.steps.function import FunctionOperation
+
+_FIRST_READ = 16
+
+
+@dataclass
+class Account:
+    """The part of an iteration's report that outlives it."""
+
+    run: Report = field(default_factory=Report)
+    errors: list[RowError] = field(default_factory=list)
+
+
+class Engine:
+    """All stages share one set of workers, which starts at the first task."""
+
+    def __init__(self, plan: Step, options: RunOptions, epoch: int, account: Account) -> None:
+        self.num_workers = options.workers()
+        self._plan, self._options, self._epoch, self._account = plan, options, epoch, account
+        self._exits = ExitStack()
+        self._queue: Queue | None = None
+        self._numbers: dict[Operation | Reader, int] = {}
+        self._kernels: dict[Operation, Kernel] = {}
+        self._handles = count()
+        self._abandoned: list[list[int]] = [[] for _ in range(self.num_workers)]
+        self._warned: set[str] = set()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        if self._queue is not None:
+            self._account.run = self._queue.report()
+        self._exits.__exit__(*exception)
+
+    def kernel(self, operation: Operation) -> Kernel:
+        """Return an operation's kernel in this process."""
+        if operation not in self._kernels:
+            self._kernels[operation] = operation.bind(Worker(), self._epoch, None)
+            self._exits.callback(self._kernels[operation].close)
+        return self._kernels[operation]
+
+    def _workers(self) -> Queue:
+        if self._queue is None:
+            steps = list(walk(self._plan))
+            operations = list(dict.fromkeys(step.operation for step in steps if isinstance(step, Apply)))
+            every_reader = list(dict.fromkeys(step.reader for step in steps if isinstance(step, Source)))
+            # Counting the blocks finds them, which the workers then need not do.
+            readers = [reader for reader in every_reader if reader.runs_on_workers and reader.num_blocks]
+            self._numbers = {part: index for parts in (operations, readers) for index, part in enumerate(parts)}
+            paths = [path for reader in every_reader for path in reader.paths()]
+            skips = any(isinstance(operation, FunctionOperation) and operation.skips_errors for operation in operations)
+            options = replace(self._options, on_error="skip" if skips else "raise")
+            job = StreamJob(operations, readers, paths, self._epoch, options.timeout)
+            self._queue = self._exits.enter_context(Queue(job, options))
+            self._account.run = self._queue.report()
+        return self._queue
+
+    def submit(self, operations: Sequence[Operation], rows: Rows, positions: range) -> int:
+        workers = self._workers()
+        return workers.submit(Process(tuple(self._numbers[operation] for operation in operations), rows, positions))
+
+    def poll(self) -> None:
+        if self._queue is not None:
+            self._queue.poll()
+
+    def is_done(self, ticket: int | None) -> bool:
+        return ticket is not None and self._workers().is_done(ticket)
+
+    def cancel(self, ticket: int | None) -> None:
+        if ticket is not None:
+            self._workers().cancel(ticket)
+
+    def outcome(
+        self, operations: Sequence[Operation], rows: Rows, positions: range, ticket: int | None
+    ) -> tuple[Outcome, float]:
+        """Wait for a task, or without a ticket do the work here. Also return the seconds that it took."""
+        if ticket is None:
+            kernels, began = [self.kernel(operation) for operation in operations], perf_counter()
+            outcome = run_in_turn(operations, kernels, rows, positions, Terms(deadline=began + TASK_SECONDS))
+            seconds = perf_counter() - began
+        else:
+            processed: Processed = self._workers().result(ticket)
+            outcome, seconds = processed.outcome, processed.seconds
+            outcome.error = processed.failure and processed.failure.rebuild()
+            if processed.changed and self.num_workers > 1:
+                self._warn(
+                    "state",
+                    f"The function changes {processed.changed}. Each of the {self.num_workers} workers has a copy of "
+                    "its own, so the rows may differ from those without workers.",
+                )
+        for index, message in outcome.skipped:
+            self._account.errors.append(RowError(index, message))
+            self._warn(
+                "skipped",
+                f'on_error="skip" dropped what failed at row {index:,} ({message}). '
+                "The stream's report.errors lists this and any later failures.",
+            )
+        return outcome, seconds
+
+    def counts_may_differ(self, operation: Operation) -> None:
+        if isinstance(operation, FunctionOperation) and not operation.drops_rows:
+            self._warn("nodes", unequal_ranks(operation))
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def open_block(self, reader: Reader, block: int, start: int, epoch: int) -> Chunks:
+        if not (self.num_workers and reader.runs_on_workers):
+            return LocalChunks(reader, block, start, epoch)
+        workers, handle = self._workers(), next(self._handles)
+        request = Read(handle, self._numbers[reader], block, start, epoch, _FIRST_READ, reader.needs_disk(block), ())
+        rank = handle % self.num_workers
+        return _RemoteChunks(workers, rank, self._abandoned[rank], reader, request)
+
+
+def unequal_ranks(operation: Operation) -> str:
+    return (
+        f"{operation.describe()} comes after split_dataset_by_node and changes the number of rows. Ranks may get "
+        "unequal numbers, and the others then wait for ever for the first that ends. Split after this step."
+    )
+
+
+class _RemoteChunks(Chunks):
+    """A block that is open in one worker, which reads one stretch ahead."""
+
+    def __init__(self, workers: Queue, rank: int, abandoned: list[int], reader: Reader, request: Read) -> None:
+        self._workers, self._rank, self._abandoned = workers, rank, abandoned
+        self._reader, self._request = reader, request
+        self._chunks: deque[Any] = deque()
+        self._local: LocalChunks | None = None
+        self._error: BaseException | None = None
+        self._ticket: int | None = self._ask()
+
+    def _ask(self) -> int:
+        abandoned = tuple(self._abandoned)
+        self._abandoned.clear()
+        return self._workers.submit(self._request._replace(abandoned=abandoned), self._rank)
+
+    def next(self, want: int) -> Any:
+        while not self._chunks and self._ticket is not None:
+            ticket, self._ticket, request = self._ticket, None, self._request
+            stretch: Stretch | None = self._workers.result(ticket)
+            if stretch is None:
+                self._local = LocalChunks(self._reader, request.block, request.start, request.epoch)
+                break
+            self._chunks.extend(stretch.chunks)
+            self._error = stretch.failure and stretch.failure.rebuild()
+            if not stretch.is_last:
+                start = request.start + sum(map(len, stretch.chunks))
+                self._request = request._replace(start=start, want=min(2 * request.want, MOST_ROWS))
+                self._ticket = self._ask()
+        if self._chunks:
+            return self._chunks.popleft()
+        if self._error is not None:
+            raise self._error
+        return self._local and self._local.next(want)
+
+    def close(self) -> None:
+        if self._ticket is not None:
+            self._workers.cancel(self._ticket)
+            self._abandoned.append(self._request.handle)
+            self._ticket = None
+        if self._local is not None:
+            self._local.close()

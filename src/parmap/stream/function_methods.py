@@ -1,0 +1,167 @@
+"""`IterableDataset.map`, `filter` and `with_workers`."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from parmap.execution import Executor, RunOptions
+from parmap.stream.base import StreamBase
+from parmap.stream.engine import unequal_ranks
+from parmap.stream.plan import Step, rewrite
+from parmap.stream.signature import sign
+from parmap.stream.stage import Apply, applied
+from parmap.stream.steps.cast import Cast
+from parmap.stream.steps.deal import is_among_nodes
+from parmap.stream.steps.filter import Filter
+from parmap.stream.steps.function import FunctionOperation
+from parmap.stream.steps.map import Map
+from parmap.table.features import as_features
+from parmap.transform.spec import Spec, as_names
+
+NumProc = int | Literal["auto"] | None
+
+
+def unchanged(*_: Any, **__: Any) -> None:
+    return None
+
+
+def keep_all(*_: Any, **__: Any) -> bool:
+    return True
+
+
+class FunctionMethods(StreamBase):
+    def map(
+        self,
+        function: Callable[..., Any] | None = None,
+        with_indices: bool = False,
+        input_columns: str | Sequence[str] | None = None,
+        batched: bool = False,
+        batch_size: int | None = 1000,
+        drop_last_batch: bool = False,
+        remove_columns: str | Sequence[str] | None = None,
+        features: Mapping[str, Any] | None = None,
+        fn_kwargs: Mapping[str, Any] | None = None,
+        *,
+        num_proc: NumProc = None,
+        backend: str | Executor | None = None,
+        start_method: str | None = None,
+        serializer: str | None = None,
+        setup: Callable[[], Any] | None = None,
+        retries: int | None = None,
+        timeout: float | None = None,
+        on_error: str | None = None,
+        seed: int | None = None,
+    ) -> Self:
+        """Lay what `function` returns over each row, or with `batched=True` over each batch, during iteration.
+
+        Values pass through as they are, unless `features` are given. `setup`, `seed` and `on_error` are as in
+        `Dataset.map`, and concern this function only. The other keywords after `fn_kwargs` are short for
+        `with_workers`, and concern the whole stream.
+
+        >>> stream = stream.map(lambda row: {"text": row["text"].lower()}, num_proc=4)
+        """
+        spec = Spec(
+            unchanged if function is None else function,
+            with_indices=with_indices,
+            input_columns=as_names(input_columns),
+            batched=batched,
+            batch_size=batch_size,
+            drop_last_batch=drop_last_batch,
+            remove_columns=as_names(remove_columns) or (),
+            fn_kwargs=fn_kwargs or {},
+            setup=setup,
+            seed=seed,
+        )
+        plan = self._with_function(Map, spec, on_error)
+        if features is not None:
+            plan = applied(plan, Cast(as_features(features).copy(), is_whole=True))
+        return self._derive(plan, options=self._options(num_proc, backend, start_method, serializer, retries, timeout))
+
+    def filter(
+        self,
+        function: Callable[..., Any] | None = None,
+        with_indices: bool = False,
+        input_columns: str | Sequence[str] | None = None,
+        batched: bool = False,
+        batch_size: int | None = 1000,
+        fn_kwargs: Mapping[str, Any] | None = None,
+        *,
+        num_proc: NumProc = None,
+        backend: str | Executor | None = None,
+        start_method: str | None = None,
+        serializer: str | None = None,
+        setup: Callable[[], Any] | None = None,
+        retries: int | None = None,
+        timeout: float | None = None,
+        on_error: str | None = None,
+        seed: int | None = None,
+    ) -> Self:
+        """Keep the rows for which `function` is true. The keywords are those of `map`.
+
+        >>> stream = stream.filter(lambda row: len(row["text"]) > 200)
+        """
+        spec = Spec(
+            keep_all if function is None else function,
+            is_filter=True,
+            with_indices=with_indices,
+            input_columns=as_names(input_columns),
+            batched=batched and function is not None,
+            batch_size=batch_size,
+            fn_kwargs=fn_kwargs or {},
+            setup=setup,
+            seed=seed,
+        )
+        plan = self._with_function(Filter, spec, on_error)
+        return self._derive(plan, options=self._options(num_proc, backend, start_method, serializer, retries, timeout))
+
+    def with_workers(
+        self,
+        num_proc: NumProc = "auto",
+        backend: str | Executor | None = None,
+        *,
+        start_method: str | None = None,
+        serializer: str | None = None,
+        retries: int | None = None,
+        timeout: float | None = None,
+        on_error: str | None = None,
+    ) -> Self:
+        """Read, decode, map and filter on `num_proc` workers. The rows and their order stay the same.
+
+        It holds for the whole stream, steps that are added later included. The keywords are those of `Dataset.map`;
+        one that is left out keeps its value. Workers run a little ahead, and end when the loop is left.
+
+        >>> for row in stream.map(tokenize).shuffle(seed=0).with_workers(8):
+        ...     train(row)
+        """
+        options = self._options(num_proc or 0, backend, start_method, serializer, retries, timeout)
+        if on_error is None:
+            return self._derive(options=options)
+        options = replace(options, on_error=on_error)
+
+        def with_policy(step: Step) -> Step:
+            if isinstance(step, Apply) and isinstance(step.operation, FunctionOperation):
+                return _checked(applied(step.inputs[0], replace(step.operation, skips_errors=on_error == "skip")))
+            return step
+
+        return self._derive(rewrite(self._recipe.plan, with_policy), options=options)
+
+    def _options(self, *values: Any) -> RunOptions:
+        names = ("num_proc", "backend", "start_method", "serializer", "retries", "timeout")
+        given = {name: value for name, value in zip(names, values, strict=True) if value is not None}
+        return replace(self._recipe.options, **given)
+
+    def _with_function(self, kind: type[Map | Filter], spec: Spec, on_error: str | None) -> Step:
+        recipe = self._recipe
+        skips = RunOptions(on_error=recipe.options.on_error if on_error is None else on_error).on_error == "skip"
+        features = None if recipe.format.is_plain else recipe.plan.features(peek=False)
+        signature = sign(spec.function, spec.fn_kwargs)
+        return _checked(
+            applied(recipe.plan, kind(spec, signature, skips, recipe.format, features, recipe.plan.has_media))
+        )
+
+
+def _checked(step: Apply) -> Step:
+    if step.drops_rows and is_among_nodes(step):
+        warnings.warn(unequal_ranks(step.operation), RuntimeWarning, stacklevel=4)
+    return step

@@ -1,0 +1,90 @@
+"""The two forms of a run of rows. Rows stay in Arrow form until something needs their values."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from parmap.stream.media import Encoded
+from parmap.table.arrays import numpy_to_arrow
+from parmap.table.decode import to_python
+from parmap.table.features import Features
+from parmap.table.mapped import read_ipc, write_ipc
+from parmap.table.media import has_media
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Rows as an Arrow table of storage types. It has a column at least."""
+
+    table: Any
+    features: Features
+
+    def __len__(self) -> int:
+        return int(self.table.num_rows)
+
+    def __getitem__(self, part: slice) -> "Stored":
+        start, stop, step = part.indices(len(self))
+        if step == 1:
+            return Stored(self.table.slice(start, max(0, stop - start)), self.features)
+        return Stored(self.table.take(numpy_to_arrow(np.arange(start, stop, step))), self.features)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled slice would carry the whole buffer that it was cut from.
+        return _load_stored, (write_ipc(self.table), self.features)
+
+
+def _load_stored(data: Any, features: Features) -> Stored:
+    return Stored(read_ipc(data), features)
+
+
+Rows = list[Row] | Stored
+"""Whoever is handed a list owns its dicts, and may change them."""
+
+
+def as_columns(rows: Rows) -> dict[str, list[Any]]:
+    """Return a batch. A column that only some rows have is None in the others."""
+    if not isinstance(rows, Stored):
+        return {name: [row.get(name) for row in rows] for name in dict.fromkeys(chain.from_iterable(rows))}
+    columns = {}
+    for name, feature in rows.features.items():
+        values = to_python(rows.table.column(name), feature)
+        columns[name] = [Encoded(value, feature) for value in values] if has_media(feature) else values
+    return columns
+
+
+def as_dicts(rows: Rows) -> list[Row]:
+    return from_columns(as_columns(rows)) if isinstance(rows, Stored) else rows
+
+
+def from_columns(columns: Mapping[str, Iterable[Any]]) -> list[Row]:
+    """Turn columns of equal length into rows."""
+    return _row_maker(len(columns))(*columns, *columns.values()) if columns else []
+
+
+@lru_cache(maxsize=64)
+def _row_maker(width: int) -> Callable[..., list[Row]]:
+    # A dict display builds a row three times as fast as dict(zip(...)). Only numbers go into this source.
+    keys, columns, values = (", ".join(f"{letter}{i}" for i in range(width)) for letter in "kcv")
+    items = ", ".join(f"k{i}: v{i}" for i in range(width))
+    maker: Callable[..., list[Row]] = eval(f"lambda {keys}, {columns}: [{{{items}}} for {values}, in zip({columns})]")
+    return maker
+
+
+def joined(parts: Sequence[Rows]) -> Rows:
+    if len(parts) == 1:
+        return parts[0]
+    stored = [part for part in parts if isinstance(part, Stored)]
+    if stored and len(stored) == len(parts) and all(_is_alike(part, stored[0]) for part in stored):
+        return Stored(pa.concat_tables([part.table for part in stored]), stored[0].features)
+    return list(chain.from_iterable(map(as_dicts, parts)))
+
+
+def _is_alike(one: Stored, other: Stored) -> bool:
+    return one.table.schema.equals(other.table.schema) and one.features == other.features

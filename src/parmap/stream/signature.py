@@ -1,0 +1,54 @@
+"""What a state remembers of a function.
+
+It is far less than the cache's key. A function that counts its calls, logs to a new folder or runs on a newer NumPy
+is the same step of the same plan, and a training run must not lose its position over it.
+"""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from types import CodeType
+from typing import Any
+
+import xxhash
+
+PYTHON = sys.implementation.cache_tag
+"""Digests of code can be compared only under the same kind of bytecode."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    code: str
+    numbers: str
+    """A digest of the numbers among its keywords, defaults and closure."""
+
+
+def sign(function: Any, keywords: Mapping[str, Any]) -> Signature:
+    values = [value for _, value in sorted(keywords.items())]
+    while isinstance(function, partial):
+        values += [*function.args, *(value for _, value in sorted(function.keywords.items()))]
+        function = function.func
+    name = getattr(function, "__name__", None) or type(function).__name__
+    code = getattr(function, "__code__", None)
+    values += getattr(function, "__defaults__", None) or ()
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):
+            values.append(cell.cell_contents)
+    numbers = [value for value in values if type(value) in (bool, int, float)]
+    return Signature(str(name), digest(list(_parts(code)) if isinstance(code, CodeType) else None), digest(numbers))
+
+
+def _parts(code: CodeType) -> Iterator[object]:
+    yield code.co_code, code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _parts(constant)
+        else:
+            yield sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
+
+
+def digest(plain: object) -> str:
+    return xxhash.xxh3_64_hexdigest(ascii(plain).encode())[:10]

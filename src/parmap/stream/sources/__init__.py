@@ -1,0 +1,1 @@
+"""Where rows come from: ordered lists of blocks that open on their own."""

@@ -1,0 +1,146 @@
+"""Rows from data files.
+
+Where the files declare no types, the first chunk of the first block gives the columns and their features, and each
+later chunk takes them where its values fit. A state carries them, so that a resume need not read that chunk.
+"""
+
+import json
+import posixpath
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from parmap.files import DataFile
+from parmap.formats import Block, Format
+from parmap.stream.cursor import shorter_than_before
+from parmap.stream.rows import Rows, Stored
+from parmap.stream.signature import digest
+from parmap.stream.sources.source import Reader, Typing
+from parmap.table.arrays import nulls
+from parmap.table.features import Features, arrow_type
+from parmap.table.join import Kind, Piece, conform, resolve
+from parmap.table.mapped import read_ipc, write_ipc
+
+_MOST_NAMES = 16
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """Columns whose features are not chosen yet."""
+
+    table: Any
+    kinds: Mapping[str, Kind]
+
+    def __len__(self) -> int:
+        return int(self.table.num_rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_chunk, (write_ipc(self.table), self.kinds)
+
+
+def _load_chunk(data: Any, kinds: Mapping[str, Kind]) -> _Chunk:
+    return _Chunk(read_ipc(data), kinds)
+
+
+class FileReader(Reader):
+    def __init__(self, format: Format, files: Sequence[DataFile]) -> None:
+        self._format, self._files = format, list(files)
+        self._first_features: Features | None = None
+
+    @cached_property
+    def _blocks(self) -> Sequence[Block]:
+        return self._format.blocks(self._files)
+
+    @cached_property
+    def _declared(self) -> Features | None:
+        return self._format.stored_features(self._files)
+
+    @property
+    def num_blocks(self) -> int:
+        return len(self._blocks)
+
+    def describe(self) -> str:
+        return f"files({type(self._format).__name__.removesuffix('Format').lower()})"
+
+    def identity(self) -> dict[str, str]:
+        names = [posixpath.basename(file.name) for file in self._files]
+        versions = [(file.size, file.version) for file in self._files]
+        identity = {"the reader's keywords": self._format.fingerprint[:10], "the list of files": digest(names)}
+        size = max(1, -(-len(names) // _MOST_NAMES))
+        for start in range(0, len(names), size):
+            group = names[start : start + size]
+            label = f"the file {group[0]}" if len(group) == 1 else f"one of the files from {group[0]} to {group[-1]}"
+            identity[label] = digest([identity.get(label), versions[start : start + size]])
+        return identity
+
+    def features(self, peek: bool) -> Features | None:
+        return self._declared or (self.first_features() if peek else None) or None
+
+    def needs_disk(self, block: int) -> bool:
+        return self._blocks[block].file.is_local
+
+    def paths(self) -> list[str]:
+        local = [file.url for file in self._files if file.is_local]
+        return local[:: len(local) // _MOST_NAMES + 1]
+
+    def read(self, block: int, start: int, epoch: int, want: Callable[[], int]) -> Generator[Any, None, None]:
+        part = self._blocks[block]
+        if start and start == part.num_rows:
+            return
+        with closing(self._format.read(part)) as chunks:
+            for pieces in chunks:
+                table = pa.Table.from_arrays([piece.array for piece in pieces.values()], list(pieces))
+                if start < table.num_rows:
+                    yield _Chunk(table.slice(start), {name: piece.kind for name, piece in pieces.items()})
+                start = max(0, start - table.num_rows)
+        if start:
+            raise shorter_than_before(part.file.name)
+
+    def first_features(self, first: _Chunk | None = None) -> Features:
+        if self._first_features is None:
+            for block in range(self.num_blocks):
+                if first is not None:
+                    break
+                with closing(self.read(block, 0, 0, lambda: 1)) as chunks:
+                    first = next(chunks, None)
+            self._first_features = Features() if first is None else self.typed(first, Features()).features
+        return self._first_features
+
+    def typed(self, chunk: _Chunk, usual: Features) -> Stored:
+        features, columns = Features(usual), {}
+        for name, kind in chunk.kinds.items():
+            features[name] = resolve(
+                kind,
+                column=name,
+                previous=usual.get(name),
+                on_mixed_types=self._format.on_mixed_types,
+                token_widths=False,
+            )
+            columns[name] = conform(Piece(chunk.table.column(name), kind), features[name])
+        arrays = [columns[n] if n in columns else nulls(len(chunk), arrow_type(f)) for n, f in features.items()]
+        return Stored(pa.Table.from_arrays(arrays, list(features)), features)
+
+    def typing(self, saved: Any) -> Typing:
+        return _FileTyping(self, saved)
+
+
+class _FileTyping(Typing):
+    def __init__(self, reader: FileReader, saved: Any) -> None:
+        self._reader, self._saved = reader, saved
+        # Saved as text, because the order of the columns must survive a JSON writer that sorts keys.
+        self._usual = None if saved is None else Features.from_dict(json.loads(saved))
+
+    def rows(self, chunk: _Chunk, is_first: bool) -> Rows:
+        if self._usual is None:
+            self._usual = self._reader.features(False)
+            if self._usual is None:
+                self._usual = self._reader.first_features(chunk if is_first else None)
+                self._saved = json.dumps(self._usual.to_dict(), separators=(",", ":"))
+        return self._reader.typed(chunk, self._usual)
+
+    def saved(self) -> Any:
+        return self._saved

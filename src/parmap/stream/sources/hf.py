@@ -1,0 +1,51 @@
+"""Rows from one of HF's streams."""
+
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from parmap.stream.sources.generator import in_chunks
+from parmap.stream.sources.source import Reader
+from parmap.table.features import Features, as_features
+from parmap.table.media import has_media
+
+# With anything else on top of these, HF's shards put together may not be the stream's rows.
+_PLAIN_SOURCES = ("ExamplesIterable", "ArrowExamplesIterable")
+
+
+class HfReader(Reader):
+    """It gives media as they are stored, for a cast to mark as encoded."""
+
+    def __init__(self, stream: Any) -> None:
+        self._features = None if stream.features is None else as_features(stream.features)
+        self.media = Features({name: kind for name, kind in (self._features or {}).items() if has_media(kind)})
+        self._stream = stream.with_format(None).decode(False) if self.media else stream.with_format(None)
+        self._epoch: int = stream.epoch
+        is_plain = type(stream._ex_iterable).__name__ in _PLAIN_SOURCES and not stream._distributed
+        self._num_shards: int | None = stream.num_shards if is_plain and not self._epoch else None
+
+    @property
+    def num_blocks(self) -> int:
+        return self._num_shards or 1
+
+    def describe(self) -> str:
+        return f"hf_stream({self.num_blocks} shards)"
+
+    def features(self, peek: bool) -> Features | None:
+        return self._features
+
+    def roots(self) -> dict[str, object]:
+        return {"stream": self._stream}
+
+    def read(self, block: int, start: int, epoch: int, want: Callable[[], int]) -> Generator[Any, None, None]:
+        if self._num_shards:
+            stream = self._stream.shard(self._num_shards, block)
+        else:
+            stream = self._stream.with_format(None)
+            stream.set_epoch(epoch or self._epoch)
+        yield from in_chunks(_all_rows(stream), start, want, f"shard {block} of the Hugging Face stream")
+
+
+def _all_rows(stream: Any) -> Iterator[Any]:
+    # In a torch loader's worker, iter(stream) would take that worker's share of a share.
+    for _, row in stream._prepare_ex_iterable_for_iteration():
+        yield row

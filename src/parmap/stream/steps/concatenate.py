@@ -1,0 +1,91 @@
+"""`concatenate_datasets`: streams one after the other, or side by side."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from parmap.stream.cursor import Cursor, Span, State
+from parmap.stream.lanes import LaneCursor
+from parmap.stream.plan import Context, Step
+from parmap.stream.randomness import permutation
+from parmap.stream.rows import Row, as_dicts
+from parmap.table.features import Features
+
+
+@dataclass(frozen=True, eq=False)
+class Concatenate(Step):
+    joint_features: Features | None
+
+    def describe(self) -> str:
+        return f"concatenate({len(self.inputs)} streams)"
+
+    def features(self, peek: bool) -> Features | None:
+        return self.joint_features
+
+    @property
+    def is_separable(self) -> bool:
+        return True
+
+    def open(self, context: Context, state: State) -> Cursor:
+        def open_input(index: int, state: State) -> Cursor:
+            return self.inputs[index].open(context.branch(index), state)
+
+        if (order := context.block_order) is None:
+            return LaneCursor(range(len(self.inputs)), open_input, state)
+        # Before a shuffle the streams are mixed, each with a share of every window that follows its number of blocks.
+        sizes = [step.num_blocks for step in self.inputs]
+        lanes = min(order.lanes, len(sizes))
+        turns = [max(1, order.window * size * len(sizes) // max(1, sum(sizes) * lanes)) for size in sizes]
+        parts = permutation(len(sizes), order.seed, order.key)
+        return LaneCursor(parts, open_input, state, lanes=lanes, turn=turns.__getitem__)
+
+
+@dataclass(frozen=True, eq=False)
+class Zip(Step):
+    """Goes on to the end of the longest stream, with None in the columns of the others."""
+
+    columns: tuple[tuple[str, ...], ...]
+    joint_features: Features | None
+
+    def describe(self) -> str:
+        return f"concatenate({len(self.inputs)} streams, axis=1)"
+
+    def features(self, peek: bool) -> Features | None:
+        return self.joint_features
+
+    @property
+    def num_blocks(self) -> int:
+        return 1
+
+    def open(self, context: Context, state: State) -> Cursor:
+        return _ZipCursor(self, context, state)
+
+
+class _ZipCursor(Cursor):
+    def __init__(self, step: Zip, context: Context, state: State) -> None:
+        super().__init__(state)
+        self._columns = step.columns
+        pairs = zip(step.inputs, state or [None] * len(step.inputs), strict=True)
+        self._inputs = [source.open(context.in_file_order(), start) for source, start in pairs]
+
+    def _produce(self, want: int) -> Span | None:
+        parts: list[list[Row]] = []
+        afters: list[Callable[[int], State]] = []
+        size = 0
+        for source in self._inputs:
+            span = source.pull(size, unit=size) if size else source.pull(want)
+            parts.append(as_dicts(span.rows) if span else [])
+            afters.append(_capped(span.after if span else None, len(parts[-1]), source.bookmark))
+            size = size or len(parts[-1])
+        rows: list[Row] = [{} for _ in range(size)]
+        for part, names in zip(parts, self._columns, strict=True):
+            for row, cells in zip(rows, part + [dict.fromkeys(names)] * (size - len(part)), strict=True):
+                row.update(cells)
+        return Span(rows, lambda count: [after(count) for after in afters]) if rows else None
+
+    def close(self) -> None:
+        for source in self._inputs:
+            source.close()
+
+
+def _capped(after: Callable[[int], State] | None, size: int, end: Callable[[], State]) -> Callable[[int], State]:
+    return lambda count: after(count) if after and count < size else end()

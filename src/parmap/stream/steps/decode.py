@@ -1,0 +1,52 @@
+"""The last operation of a plan with media: fetches and decodes what no function has looked at."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import ClassVar
+
+from parmap.stream.media import decode_cells, decoded_row
+from parmap.stream.operation import Attempt, Outcome, RowOperation
+from parmap.stream.rows import Row, Rows, as_dicts
+
+_ROWS_AT_ONCE = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Decode(RowOperation):
+    is_costly: ClassVar[bool] = True
+    is_saved: ClassVar[bool] = False
+
+    def describe(self) -> str:
+        return ""
+
+    def has_media(self, before: bool) -> bool:
+        return False
+
+    def on_row(self, row: Row, position: int) -> Row:
+        try:
+            return decoded_row(row)
+        except Exception as error:
+            error.add_note(f"Decoding the media of row {position:,} failed.")
+            raise
+
+    def run(self, rows: Rows, attempt: Attempt) -> Outcome:
+        done: list[Row] = []
+        try:
+            done.extend(self.each(_fetched_together(as_dicts(rows), attempt.terms.deadline), attempt.positions))
+        except Exception as error:
+            return Outcome(done, len(done), error=error)
+        return Outcome(done, len(done))
+
+
+def _fetched_together(rows: Iterable[Row], deadline: float) -> Iterator[Row]:
+    rows = iter(rows)
+    while group := list(islice(rows, _ROWS_AT_ONCE)):
+        # A failure comes up again at its own row, after the rows before it.
+        with suppress(Exception):
+            decode_cells(chain.from_iterable(row.values() for row in group))
+        yield from group
+        if time.perf_counter() > deadline:
+            return

@@ -1,0 +1,259 @@
+"""What `map` and `filter` share: showing a row or batch to the user's function, and gathering what comes of it."""
+
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, ClassVar, NamedTuple
+
+from parmap.execution import Worker
+from parmap.execution.calls import Caller, is_async
+from parmap.stream.media import LazyBatch, LazyRow, decoded_column, decoded_row
+from parmap.stream.operation import EVERYTHING, Attempt, Kernel, Operation, Outcome
+from parmap.stream.rows import Row, Rows, Stored, as_columns, as_dicts, joined
+from parmap.stream.signature import Signature
+from parmap.table.features import Features
+from parmap.table.formatting import Format
+from parmap.transform.spec import Spec
+
+Call = Callable[[Any, int], Any]
+"""Takes a row and gives a row or None, or takes a batch and gives its rows. The number is the position."""
+
+
+class Shown(NamedTuple):
+    """One call's input."""
+
+    source: Any
+    """The row, or the batch's rows."""
+    cells: dict[str, Any]
+    """The same as a dict that the function has not seen, with media still encoded."""
+    arguments: tuple[Any, ...]
+    position: int
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionOperation(Operation):
+    is_costly: ClassVar[bool] = True
+
+    spec: Spec
+    signature: Signature
+    skips_errors: bool
+    format: Format
+    input_features: Features | None
+    sees_media: bool
+
+    @abstractmethod
+    def finish(self, shown: Shown, output: Any) -> Any:
+        """Return what becomes of a row or batch, given what the function returned for it."""
+
+    def plain_call(self, function: Callable[..., Any]) -> Call | None:
+        """Return a faster `Call` for a function that takes just a row of Python values."""
+        return None
+
+    def bind(self, worker: Worker, epoch: int, timeout: float | None) -> Kernel:
+        return _FunctionKernel(self, worker, epoch, timeout)
+
+    def roots(self) -> dict[str, object]:
+        spec = self.spec
+        roots = {
+            "function": spec.function,
+            "fn_kwargs": spec.fn_kwargs or None,
+            "setup": spec.setup,
+            "transform": self.format.transform,
+        }
+        return {name: root for name, root in roots.items() if root is not None}
+
+    def describe(self) -> str:
+        spec = self.spec
+        keywords = {
+            "with_indices": spec.with_indices or None,
+            "input_columns": None if spec.input_columns is None else list(spec.input_columns),
+            "batch_size": ("all" if self.unit == EVERYTHING else self.unit) if spec.batched else None,
+            "drop_last_batch": (spec.batched and spec.drop_last_batch) or None,
+            "remove_columns": sorted(spec.remove_columns) or None,
+            "seed": spec.seed,
+            "on_error": "skip" if self.skips_errors else None,
+        }
+        given = "".join(f", {name}={value}" for name, value in keywords.items() if value is not None)
+        return f"{spec.operation}({self.signature.name}{given})"
+
+    @property
+    def unit(self) -> int:
+        size = self.spec.batch_size
+        return 1 if not self.spec.batched else int(size) if size and size > 0 else EVERYTHING
+
+    @property
+    def is_one_to_one(self) -> bool:
+        return not (self.spec.batched or self.drops_rows)
+
+    @property
+    def uses_position(self) -> bool:
+        return self.spec.batched or self.spec.with_indices or self.spec.seed is not None
+
+    @property
+    def allows_block_order(self) -> bool:
+        return not self.spec.with_indices
+
+    @property
+    def drops_rows(self) -> bool:
+        return self.spec.is_filter or self.skips_errors
+
+    @property
+    def works_ahead(self) -> bool:
+        return is_async(self.spec.function)
+
+    def locate(self, position: int, count: int = 1) -> str:
+        if not self.spec.batched:
+            return f"row {position:,}"
+        return f"the batch of rows {position:,} to {position + count - 1:,}"
+
+    def where(self, shown: Shown) -> str:
+        return self.locate(shown.position, len(shown.source))
+
+    def show(self, source: Any, position: int) -> Shown:
+        spec = self.spec
+        if spec.batched and isinstance(source, Stored) and self.format.is_table:
+            cells, view = {}, self.format.batch(source.table, source.features)
+        else:
+            cells = as_columns(source) if spec.batched else source
+            view = self._view(cells)
+        arguments = (view,) if spec.input_columns is None else self._picked(view, spec.input_columns)
+        if spec.with_indices:
+            arguments += (list(range(position, position + len(source))) if spec.batched else position,)
+        return Shown(source, cells, arguments, position)
+
+    def _view(self, cells: dict[str, Any]) -> Any:
+        batched = self.spec.batched
+        if self.format.is_plain:
+            return (dict if not self.sees_media else LazyBatch if batched else LazyRow)(cells)
+        if batched:
+            return self.format.values({name: decoded_column(cells[name]) for name in cells}, self.input_features)
+        return self.format.row_values(decoded_row(cells), self.input_features)
+
+    def _picked(self, view: Any, names: Iterable[str]) -> tuple[Any, ...]:
+        present = getattr(view, "column_names", view)
+        if missing := [name for name in names if name not in present]:
+            raise ValueError(f"input_columns names {missing}, but the stream's columns are {list(present)}.")
+        return tuple(view[name] for name in names)
+
+
+class _Raised(NamedTuple):
+    error: Exception
+
+
+class _FunctionKernel(Kernel):
+    def __init__(self, operation: FunctionOperation, worker: Worker, epoch: int, timeout: float | None) -> None:
+        spec, self._operation = operation.spec, operation
+        self._results: list[Any] = []
+        self._call: Call | None = None
+        self._caller = Caller(
+            spec.function,
+            worker,
+            keywords=spec.fn_kwargs,
+            setup=spec.setup,
+            seed=spec.seed,
+            epoch=epoch,
+            on_error="skip" if operation.skips_errors else "raise",
+            timeout=timeout,
+            adapt=self._adapt_async if operation.works_ahead else self._adapt,
+        )
+
+    def _adapt(self, function: Callable[..., Any]) -> Call:
+        operation, results, spec = self._operation, self._results, self._operation.spec
+        show, finish = operation.show, operation.finish
+
+        def general(source: Any, position: int) -> Any:
+            shown = show(source, position)
+            return finish(shown, function(*shown.arguments))
+
+        is_plain = operation.format.is_plain and not (operation.sees_media or spec.batched or spec.with_indices)
+        call = self._call = (is_plain and spec.input_columns is None and operation.plain_call(function)) or general
+
+        def recorded(source: Any, position: int) -> Any:
+            # The rows before an exception are still handed out, so they must outlive the caller's loop.
+            results.append(result := call(source, position))
+            return result
+
+        return recorded
+
+    def _adapt_async(self, function: Callable[..., Awaitable[Any]]) -> Call:
+        operation = self._operation
+
+        async def call(source: Any, position: int) -> Any:
+            try:
+                shown = operation.show(source, position)
+                return operation.finish(shown, await function(*shown.arguments))
+            except Exception as error:
+                if operation.skips_errors:
+                    raise
+                error.add_note(f"The function failed at {operation.locate(position, len(source))}.")
+                return _Raised(error)
+
+        return call
+
+    def each(self, rows: Iterable[Row], positions: range) -> Iterator[Row]:
+        if self._call is None or self._operation.spec.seed is not None:
+            return super().each(rows, positions)
+        return self._each(self._call, rows, positions)
+
+    def _each(self, call: Call, rows: Iterable[Row], positions: range) -> Iterator[Row]:
+        for row, position in zip(rows, positions, strict=True):
+            try:
+                result = call(row, position)
+            except Exception as error:
+                error.add_note(f"The function failed at {self._operation.locate(position)}.")
+                raise
+            yield result
+
+    def run(self, rows: Rows, attempt: Attempt) -> Outcome:
+        operation, size = self._operation, len(rows)
+        unit = min(operation.unit, size)
+        if not operation.spec.batched:
+            sources: list[Any] = as_dicts(rows)
+        elif operation.spec.drop_last_batch and size < operation.unit != EVERYTHING:
+            return Outcome([], size, [])
+        else:
+            sources = [rows[start : start + unit] for start in range(0, size, unit)]
+        marks, positions = attempt.marks[::unit], attempt.positions[::unit]
+
+        def describe(mark: int) -> str:
+            return operation.locate(positions[marks.index(mark)], len(sources[marks.index(mark)]))
+
+        results, failures, error = self._make_calls(marks, [sources, positions], describe, attempt)
+        skipped = [(positions[index], why) for index, why in sorted(failures.items())]
+        outcome = Outcome(results, min(len(results) * unit, size), skipped=skipped, error=error)
+        if operation.spec.batched:
+            fruitful = [index for index, result in enumerate(results) if result]
+            outcome.rows = joined([results[index] for index in fruitful])
+            outcome.ends = [min((index + 1) * unit, size) for index in fruitful]
+            outcome.totals = list(accumulate(len(results[index]) for index in fruitful))
+        elif operation.drops_rows:
+            outcome.rows = [result for result in results if result is not None]
+            outcome.ends = [end for end, result in enumerate(results, 1) if result is not None]
+        return outcome
+
+    def _make_calls(
+        self, marks: range, arguments: list[Any], describe: Callable[[int], str], attempt: Attempt
+    ) -> tuple[list[Any], Mapping[int, str], BaseException | None]:
+        try:
+            calls = self._caller.run(
+                marks,
+                arguments,
+                describe=describe,
+                skip=attempt.terms.failed_before if self._operation.skips_errors else None,
+                deadline=attempt.terms.deadline,
+                positions=arguments[1],
+                alone=attempt.terms.alone,
+            )
+        except (Exception, SystemExit) as error:
+            return self._results.copy(), {}, error
+        finally:
+            self._results.clear()
+        if self._caller.is_async:
+            for index, output in enumerate(calls.outputs):
+                if isinstance(output, _Raised):
+                    return calls.outputs[:index], {}, output.error
+        return calls.outputs, calls.failures, None
+
+    def close(self) -> None:
+        self._caller.close()

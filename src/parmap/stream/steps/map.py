@@ -1,0 +1,85 @@
+"""`map`: what the function returns is laid over its input, less `remove_columns`, as in HF's streams."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from parmap.errors import SchemaError
+from parmap.stream.media import LazyRow
+from parmap.stream.rows import Row, Rows, Stored, as_columns, as_dicts, from_columns
+from parmap.stream.steps.function import Call, FunctionOperation, Shown
+from parmap.table.features import Features
+from parmap.table.table import Table
+from parmap.transform.returned import as_table, column_length, common_length, not_a_row
+
+
+@dataclass(frozen=True, eq=False)
+class Map(FunctionOperation):
+    def features(self, before: Features | None) -> Features | None:
+        return None
+
+    def plain_call(self, function: Callable[..., Any]) -> Call:
+        removed, finish = self.spec.remove_columns, self.finish
+
+        def call(row: Row, position: int) -> Any:
+            output = function(given := row.copy())
+            if type(output) is not dict or output is given:
+                return finish(Shown(row, row, (given,), position), output)
+            for name in removed:
+                row.pop(name, None)
+            row.update(output)
+            return row
+
+        return call
+
+    def finish(self, shown: Shown, output: Any) -> Any:
+        removed = self.spec.remove_columns
+        if output is None:
+            output = {}
+        elif not isinstance(output, Mapping):
+            return self._from_table(shown, output)
+        elif any(output is argument for argument in shown.arguments):
+            output = _without(output, removed)
+        elif isinstance(output, LazyRow):
+            output = output.undecoded()
+        cells = _without(shown.cells or (as_columns(shown.source) if self.spec.batched else {}), removed)
+        if not self.spec.batched:
+            cells.update(output)
+            return cells
+        where = self.where(shown)
+        lengths = {name: column_length(name, values, where) for name, values in output.items()}
+        common_length(lengths, [name for name in cells if name not in output], len(shown.source), where)
+        for name, values in output.items():
+            cells[name] = values.to_pylist() if isinstance(values, pa.Array | pa.ChunkedArray) else values
+        return from_columns(cells)
+
+    def _from_table(self, shown: Shown, output: Any) -> Row | Rows:
+        if (arrow := as_table(output)) is None:
+            raise not_a_row(output, self.where(shown))
+        if not self.format.is_table:
+            table = Table.from_arrow(arrow)
+            columns = as_columns(Stored(table.to_arrow(), table.features))
+            if self.spec.batched:
+                return self.finish(shown, columns)  # type: ignore[no-any-return]
+            return self.finish(shown, self._only_row(from_columns(columns), shown))  # type: ignore[no-any-return]
+        # Under a table format the function is given all columns, and returns all that it wants to keep.
+        table = Table.from_arrow(arrow.drop_columns([n for n in self.spec.remove_columns if n in arrow.column_names]))
+        rows = Stored(table.to_arrow(), table.features) if table.column_names else []
+        return rows if self.spec.batched else self._only_row(as_dicts(rows), shown)
+
+    def _only_row(self, rows: list[Row], shown: Shown) -> Row:
+        if len(rows) != 1:
+            raise SchemaError(
+                f"The function returned a table of {len(rows):,} rows at {self.where(shown)}. "
+                "To change the number of rows, pass batched=True."
+            )
+        return rows[0]
+
+
+def _without(cells: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    kept = cells.undecoded() if isinstance(cells, LazyRow) else dict(cells)
+    for name in names:
+        kept.pop(name, None)
+    return kept

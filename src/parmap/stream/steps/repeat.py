@@ -1,0 +1,54 @@
+"""`repeat`: the same sequence several times, or without end."""
+
+from dataclasses import dataclass
+
+from parmap.stream.cursor import Cursor, Span, State
+from parmap.stream.plan import Context, Step
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat(Step):
+    times: int | None
+
+    def describe(self) -> str:
+        return f"repeat({self.times})"
+
+    @property
+    def is_separable(self) -> bool:
+        # Without an end, the rows of a small part would come round more often than those of a large one.
+        return self.times is not None
+
+    @property
+    def shards_by_block(self) -> bool:
+        return True
+
+    def open(self, context: Context, state: State) -> Cursor:
+        return _RepeatCursor(self, context, state)
+
+
+class _RepeatCursor(Cursor):
+    def __init__(self, step: Repeat, context: Context, state: State) -> None:
+        super().__init__(state)
+        self._step, self._context = step, context
+        self._round: int = state["round"] if state else 0
+        self._input = step.inputs[0].open(context, state and state["input"])
+        self._has_rows = state is not None
+
+    def _produce(self, want: int) -> Span | None:
+        while self._round != self._step.times:
+            if span := self._input.pull(want):
+                self._has_rows = True
+                return self._labelled(span)
+            self._round += 1
+            if not self._has_rows or self._round == self._step.times:
+                break
+            self._input.close()
+            self._input, self._has_rows = self._step.inputs[0].open(self._context, None), False
+        return None
+
+    def _labelled(self, span: Span) -> Span:
+        number, after = self._round, span.after
+        return Span(span.rows, lambda count: {"round": number, "input": after(count)})
+
+    def close(self) -> None:
+        self._input.close()

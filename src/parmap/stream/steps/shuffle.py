@@ -1,0 +1,63 @@
+"""`shuffle`: the sources permute their blocks and read several at once, and this step permutes each window of rows.
+
+Windows do not overlap, unlike HF's rolling buffer. That is what lets a state be the start of one window and an offset.
+"""
+
+from dataclasses import dataclass, replace
+
+from parmap.stream.cursor import Cursor, Span, State, shorter_than_before
+from parmap.stream.plan import BlockOrder, Context, Step
+from parmap.stream.randomness import Seed, permutation
+from parmap.stream.rows import as_dicts
+
+_BLOCKS, _WINDOWS = 0, 1
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffle(Step):
+    seed: Seed
+    window: int
+    lanes: int
+
+    def describe(self) -> str:
+        return f"shuffle(seed={self.seed}, buffer_size={self.window}, max_buffer_input_shards={self.lanes})"
+
+    @property
+    def is_separable(self) -> bool:
+        return True
+
+    def open(self, context: Context, state: State) -> Cursor:
+        if context.is_peek:
+            return self.inputs[0].open(context, None)
+        order = BlockOrder(self.seed.value, (context.epoch, _BLOCKS), self.lanes, self.window)
+        source = self.inputs[0].open(replace(context, block_order=order), state and state["input"])
+        return _ShuffleCursor(self, source, context.epoch, state)
+
+
+class _ShuffleCursor(Cursor):
+    def __init__(self, step: Shuffle, source: Cursor, epoch: int, state: State) -> None:
+        super().__init__(state)
+        self._step, self._input, self._epoch = step, source, epoch
+        self._number: int = state["window"] if state else 0
+        self._offset: int = state["offset"] if state else 0
+
+    def _produce(self, want: int) -> Span | None:
+        number, offset, start = self._number, self._offset, self._input.bookmark
+        if not (span := self._input.pull(self._step.window, unit=self._step.window)):
+            return None
+        rows, end = as_dicts(span.rows), self._input.bookmark
+        size = len(rows)
+        if size <= offset:
+            raise shorter_than_before("a shuffle's window")
+        order = permutation(size, self._step.seed.value, (self._epoch, _WINDOWS, number))
+        self._number, self._offset = number + 1, 0
+
+        def after(count: int) -> State:
+            if offset + count == size:
+                return {"window": number + 1, "offset": 0, "input": end()}
+            return {"window": number, "offset": offset + count, "input": start()}
+
+        return Span([rows[index] for index in order[offset:]], after)
+
+    def close(self) -> None:
+        self._input.close()

@@ -1,0 +1,37 @@
+"""`skip`: all but the first rows. Its state is its input's, since any state but the start lies past them."""
+
+from dataclasses import dataclass
+
+from parmap.stream.cursor import Cursor, Span, State
+from parmap.stream.plan import Context, Step
+
+
+@dataclass(frozen=True, eq=False)
+class Skip(Step):
+    count: int
+
+    def describe(self) -> str:
+        return f"skip({self.count})"
+
+    def open(self, context: Context, state: State) -> Cursor:
+        unwanted = self.count if state is None and not context.is_peek else 0
+        return _SkipCursor(self.inputs[0].open(context.pinned(), state), unwanted, state)
+
+
+class _SkipCursor(Cursor):
+    def __init__(self, source: Cursor, unwanted: int, state: State) -> None:
+        super().__init__(state)
+        self._input = source
+        self._unwanted = unwanted
+
+    def expect_at_most(self, count: int) -> None:
+        self._input.expect_at_most(self._unwanted + count)
+
+    def _produce(self, want: int) -> Span | None:
+        if self._unwanted:
+            self._input.discard(self._unwanted)
+            self._unwanted = 0
+        return self._input.pull(want)
+
+    def close(self) -> None:
+        self._input.close()

@@ -1,0 +1,37 @@
+"""`take`: the first rows."""
+
+from dataclasses import dataclass
+
+from parmap.stream.cursor import Cursor, Span, State
+from parmap.stream.plan import Context, Step
+
+
+@dataclass(frozen=True, eq=False)
+class Take(Step):
+    count: int
+
+    def describe(self) -> str:
+        return f"take({self.count})"
+
+    def open(self, context: Context, state: State) -> Cursor:
+        return _TakeCursor(self, context, state)
+
+
+class _TakeCursor(Cursor):
+    def __init__(self, step: Take, context: Context, state: State) -> None:
+        super().__init__(state)
+        self._count = step.count
+        self._taken: int = state["taken"] if state else 0
+        self._input = step.inputs[0].open(context.pinned(), state and state["input"])
+        self._input.expect_at_most(self._count - self._taken)
+
+    def _produce(self, want: int) -> Span | None:
+        taken = self._taken
+        if taken >= self._count or not (span := self._input.pull(min(want, self._count - taken))):
+            return None
+        self._taken += len(span.rows)
+        after = span.after
+        return Span(span.rows, lambda count: {"taken": taken + count, "input": after(count)})
+
+    def close(self) -> None:
+        self._input.close()
