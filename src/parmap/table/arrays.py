@@ -5,6 +5,7 @@ than many whole jobs. Nothing here does.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -109,11 +110,15 @@ def lengths_of(values: Sequence[Any]) -> Offsets:
 
 def text_array(values: Sequence[str], valid: Mask = None) -> pa.Array:
     """Build strings from the values that are present. Raises TypeError at one that is no `str`."""
-    # Short ASCII strings are cheapest joined first. For others the join would be one more copy, at a wider width.
-    if values and str.isascii(values[0]) and len(values[0]) < 200:
-        joined = "".join(values)
-        if joined.isascii():
-            return _varying(joined.encode(), lengths_of(values), valid, text=True)
+    # Many short strings are cheapest encoded as one, with NULs to show where each ends, unless they hold NULs too.
+    if len(values) > 100 and sum(map(len, values[:: len(values) // 4][:4])) < 200:
+        with suppress(UnicodeEncodeError):  # raised again below, for the one string
+            data = "\0".join(values).encode()
+            ends = np.flatnonzero(np.frombuffer(data, np.uint8) == 0)
+            if len(ends) == len(values) - 1:
+                lengths = np.append(ends, len(data))
+                lengths[1:] -= ends + 1
+                return _varying(data.translate(None, b"\0"), lengths, valid, text=True)
     encoded = list(map(str.encode, values))
     return _varying(b"".join(encoded), lengths_of(encoded), valid, text=True)
 
@@ -125,10 +130,10 @@ def binary_array(values: Sequence[bytes], valid: Mask = None) -> pa.Array:
 
 def split_nulls(values: Sequence[Any]) -> tuple[Sequence[Any], Mask]:
     """Return the values that are not None, and where they were."""
-    flags = [value is not None for value in values]
-    if all(flags):
+    dense = [value for value in values if value is not None]
+    if len(dense) == len(values):
         return values, None
-    return [value for value in values if value is not None], np.frombuffer(bytes(flags), np.bool_)
+    return dense, np.frombuffer(bytearray([value is not None for value in values]), np.bool_)
 
 
 def list_array(offsets: Offsets, items: pa.Array, valid: Mask = None, *, large: bool = False) -> pa.Array:
@@ -169,8 +174,9 @@ def list_parts(array: pa.Array) -> tuple[Offsets, pa.Array]:
     else:
         width = np.dtype(np.int64 if pa.types.is_large_list(type_) else np.int32)
         offsets = np.frombuffer(array.buffers()[1], width, len(array) + 1, array.offset * width.itemsize)
-        if valid is None:
-            return np.subtract(offsets, offsets[0], dtype=np.int64), array.flatten()
+        if valid is None or not np.diff(offsets)[~valid].any():
+            first, last = int(offsets[0]), int(offsets[-1])
+            return np.subtract(offsets, first, dtype=np.int64), array.values.slice(first, last - first)
         lengths = np.diff(offsets).astype(np.int64)
     return offsets_of(lengths if valid is None else lengths * valid), array.flatten()
 

@@ -111,19 +111,14 @@ class AudioDecoder:
     def __reduce__(self) -> tuple[Any, ...]:
         return AudioDecoder, (self._stored, self._data, self._feature)
 
-    def _parmap_snapshot_(self) -> int:
-        # Nothing in it can be changed in place, so only its replacement by another is a change.
-        return id(self)
-
     def _encode_for(self, feature: Audio) -> dict[str, Any]:
-        """Return the file that reads, as `feature`, like this sound."""
-        own, file = self._feature, self.metadata
-        if (own.sampling_rate or file.sample_rate, own.num_channels or file.num_channels) == (
-            feature.sampling_rate or file.sample_rate,
-            feature.num_channels or file.num_channels,
-        ) or (own.sampling_rate in (None, file.sample_rate) and own.num_channels in (None, file.num_channels)):
+        """Return the original file where it will do for this sound in a column of `feature`, else a new one."""
+        if self._shape_as(self._feature) in (self._shape_as(feature), self._shape_as(Audio())):
             return self._stored
         return {"bytes": to_wav(self._decoded(), self["sampling_rate"]), "path": None}
+
+    def _shape_as(self, feature: Audio) -> tuple[int, int]:
+        return feature.sampling_rate or self.metadata.sample_rate, feature.num_channels or self.metadata.num_channels
 
     def _open(self) -> Any:
         soundfile = import_extra("soundfile", "audio")

@@ -12,6 +12,7 @@ import pyarrow as pa
 import xxhash
 
 from parmap.table.arrays import list_parts, numpy_dtype, raw_values, struct_parts, unwrap, validity
+from parmap.table.audio import AudioDecoder
 from parmap.table.features import ClassLabel, Feature, Json, LargeList, List, Value, contains
 from parmap.table.jsontext import parse_texts
 from parmap.table.plain import is_instance
@@ -60,12 +61,13 @@ def snapshot(values: list[Any]) -> object:
 
 
 class _SnapshotPickler(pickle.Pickler):
-    def persistent_id(self, value: Any) -> Any:
+    def reducer_override(self, value: Any) -> Any:
         if is_instance(value, "PIL.Image", "Image"):
             pixels = xxhash.xxh3_128_digest(value.tobytes())
-            return repr((value.mode, value.size, pixels, value.getpalette(), value.info.get("transparency")))
-        state = getattr(type(value), "_parmap_snapshot_", None)
-        return None if state is None else state(value)
+            return list, ((value.mode, value.size, pixels, value.getpalette(), value.info.get("transparency")),)
+        if isinstance(value, AudioDecoder):
+            return list, ((value._stored, xxhash.xxh3_128_digest(value._data), repr(value._feature)),)
+        return NotImplemented
 
 
 def _needs_care(feature: Feature) -> bool:

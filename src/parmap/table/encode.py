@@ -8,9 +8,20 @@ import numpy as np
 import pyarrow as pa
 
 from parmap.errors import SchemaError
+from parmap.table import arrays
 from parmap.table.arrays import chunks_of
 from parmap.table.casting import Caster, cast_array
-from parmap.table.features import Feature, arrow_type, as_feature, contains, feature_from_arrow, is_file, storage_key
+from parmap.table.decode import to_python
+from parmap.table.features import (
+    Feature,
+    Json,
+    arrow_type,
+    as_feature,
+    contains,
+    feature_from_arrow,
+    is_file,
+    storage_key,
+)
 from parmap.table.join import Kind, Piece, conform, resolve
 from parmap.table.kinds import EMPTY, join_nodes
 from parmap.table.place import Place
@@ -40,12 +51,13 @@ def infer(
     values = _as_column(values, column)
     if isinstance(values, pa.Array | pa.ChunkedArray):
         feature = _feature_of(values, column)
-        # Arrow's type alone does not show media, or Json in its storage form.
-        if previous is not None and arrow_type(previous) == arrow_type(feature) and contains(previous, is_file):
+        if previous is not None and arrow_type(previous) == arrow_type(feature) and _is_storage_of(values, previous):
             feature = previous
         return stored(values, feature, column=column, row_of=row_of)
     place = Place(column, row_of)
     node, array, form = _SCANNER.scan(values, place, previous)
+    if array.get_total_buffer_size() > arrays.MAX_OFFSET:  # Json has no large form, so it needs more chunks
+        array = _EXACT.cast_column(array, form, form, place)
     likely = token_feature(column, node) if previous is None and token_widths else previous
     # An int stored as a float could not become an int again, if another chunk rules the likely feature out.
     if likely is not None and storage_key(likely) != storage_key(form) and fits(node, likely, ints_as_floats=False):
@@ -96,6 +108,17 @@ def encode_column(
         feature = as_feature(feature)
         array = encode(values, feature, column=column)
     return pa.chunked_array(chunks_of(array), arrow_type(feature)), feature
+
+
+def _is_storage_of(array: pa.Array | pa.ChunkedArray, feature: Feature) -> bool:
+    """Tell whether an array holds media or Json in its storage form, which Arrow's type alone does not show."""
+    if not contains(feature, lambda inner: isinstance(inner, Json)):
+        return contains(feature, is_file)
+    try:
+        to_python(array, feature)
+    except SchemaError:
+        return False
+    return True
 
 
 def _feature_of(array: pa.Array | pa.ChunkedArray, column: str) -> Feature:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from parmap.errors import SchemaError
@@ -13,7 +14,9 @@ from parmap.table.plain import plain_value
 
 
 def _simpler(value: Any) -> Any:
-    simpler = value.tolist() if hasattr(value, "tolist") else plain_value(value)
+    simpler = plain_value(value)
+    if isinstance(simpler, np.ndarray | np.generic) and simpler.dtype.kind in "biuf":
+        return simpler.tolist()
     if simpler is value:
         raise TypeError(f"Json cannot hold a value of type {type(value).__name__}")
     return simpler

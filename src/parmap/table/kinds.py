@@ -63,6 +63,11 @@ def leaf(sort: str, facts: Facts) -> Node:
     return Node({sort: facts}, opaque=None if sort in JSON_SORTS else (facts.row, sort))
 
 
+def media_name(feature: Feature) -> str:
+    """Spell a media feature for `Facts.types`."""
+    return json.dumps(feature_to_dict(feature), sort_keys=True)
+
+
 def list_node(facts: Facts, item: Node) -> Node:
     """Return the node for lists."""
     return Node({"list": facts}, item=item, opaque=item.opaque)
@@ -121,7 +126,7 @@ class Kind:
         return tuple(map(storage_key, self.forms))
 
     def to_json(self) -> dict[str, Any]:
-        """Return a form that `json.dumps` takes."""
+        """Return a form that `json.dumps` takes. The order of its keys is that of struct fields, so keep it."""
         return {
             "node": _node_to_json(self.node),
             "forms": list(map(feature_to_dict, self.forms)),
@@ -172,7 +177,7 @@ def by_first_row(node: Node) -> Iterator[tuple[str, int]]:
 
 
 def _node_to_json(node: Node) -> dict[str, Any]:
-    # Bounds are text, since many JSON readers round large integers. Fields are pairs, so that sorting keys is harmless.
+    # Bounds are text, since many JSON readers round large integers.
     sorts = {
         sort: [int(facts.row), hex(facts.low), hex(facts.high), facts.precision, sorted(facts.types)]
         for sort, facts in sorted(node.sorts.items())

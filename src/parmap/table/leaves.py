@@ -51,6 +51,8 @@ def unmarshal(values: Sequence[Any]) -> NDArray[Any] | None:
     stride then each record has that type and size, so one pass in C has both checked and converted the values.
     """
     count, first = len(values), type(values[0])
+    if first is int and values[0].bit_length() > 31:
+        return None
     try:
         data = marshal.dumps(values, 2)
     except ValueError:
@@ -119,13 +121,13 @@ def from_bools(values: Sequence[Any], valid: Mask, place: Place) -> Scanned:
 
 
 def from_floats(values: Sequence[Any], valid: Mask, place: Place) -> Scanned:
-    types = dtypes_of(values)
+    types = dtypes_of(set(map(type, values)))
     return from_numbers(np.array(values, max(types)), valid, place, types)
 
 
-def dtypes_of(values: Sequence[Any]) -> frozenset[str]:
-    """Return the dtypes of Python or NumPy numbers."""
-    return frozenset(np.dtype(type_).name for type_ in set(map(type, values)))
+def dtypes_of(classes: set[type]) -> frozenset[str]:
+    """Return the dtypes of Python's or NumPy's classes of numbers."""
+    return frozenset(np.dtype(cls).name for cls in classes)
 
 
 def from_text(values: Sequence[str], valid: Mask, place: Place) -> Scanned:

@@ -1,15 +1,15 @@
 """Fetching and decoding the images and sounds among some values, and embedding them for saving."""
 
 import os
-import posixpath
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-from urllib.parse import urlsplit
 
 import pyarrow as pa
 
 from parmap.errors import DataFileError
+from parmap.files.datafile import is_url
+from parmap.files.fetch import fetch_many
 from parmap.table import arrays
 from parmap.table.audio import AudioDecoder
 from parmap.table.casting import Caster
@@ -61,7 +61,7 @@ def decode_media(values: list[Any], feature: Feature) -> list[Any]:
 
 
 def embed_media(array: pa.Array | pa.ChunkedArray, feature: Feature) -> pa.Array | pa.ChunkedArray:
-    """Put the bytes of each file into a column, and keep only its name as the path, as HF does when it saves."""
+    """Put the bytes of each local file into a column and keep only its name, as HF does when it saves. URLs stay."""
     if not contains(feature, is_file):
         return array
     parts = []
@@ -113,11 +113,7 @@ def _contents(files: list[dict[str, Any]]) -> list[bytes]:
     paths = list(dict.fromkeys(file["path"] for file in files if file["bytes"] is None))
     if None in paths:
         raise DataFileError("An image or a sound has neither bytes nor a path. A missing one should be None.")
-    fetched = {}
-    if paths:
-        from parmap.files.fetch import fetch_many
-
-        fetched = dict(zip(paths, fetch_many(paths), strict=True))
+    fetched = dict(zip(paths, fetch_many(paths), strict=True))
     return [fetched[file["path"]] if file["bytes"] is None else file["bytes"] for file in files]
 
 
@@ -139,10 +135,7 @@ def _embed(array: pa.Array, feature: Feature) -> tuple[pa.Array, Feature]:
         struct = arrays.struct_array({name: part for name, (part, _) in fields.items()}, len(array), valid)
         return struct, {name: form for name, (_, form) in fields.items()}
     files = array.to_pylist()
-    present = [file for file in files if file is not None and (file["bytes"], file["path"]) != (None, None)]
-    for file, data in zip(present, _contents(present), strict=True):
-        path = file["path"]
-        if path is not None:
-            file["path"] = posixpath.basename(urlsplit(path).path if path.startswith(("http://", "https://")) else path)
-        file["bytes"] = data
+    local = [file for file in files if file and file["bytes"] is None and file["path"] and not is_url(file["path"])]
+    for file, data in zip(local, _contents(local), strict=True):
+        file.update(bytes=data, path=os.path.basename(file["path"]))
     return file_array(files)

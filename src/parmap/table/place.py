@@ -10,9 +10,6 @@ import numpy as np
 from parmap.errors import SchemaError
 from parmap.table.arrays import Mask, Offsets
 
-MAX_DEPTH = 60
-"""Arrow's readers refuse types that nest deeper than 64."""
-
 
 @dataclass(slots=True)
 class Place:
@@ -44,8 +41,6 @@ class Place:
         return SchemaError(f"{name_place(self.column, self.path)}, row {self.row_of(index):,}: {reason.rstrip('.')}.")
 
     def _inside(self, row_of: Callable[[int], int], step: str) -> Place:
-        if self.depth >= MAX_DEPTH:
-            raise Place(self.column, row_of).error(0, f"the value is nested over {MAX_DEPTH} deep, or contains itself")
         return Place(self.column, row_of, self.path + step, self.depth + 1)
 
 

@@ -21,7 +21,7 @@ from parmap.table.features import (
     is_file,
     layout,
 )
-from parmap.table.kinds import EMPTY, MAX_FIELDS, Facts, Node, by_first_row
+from parmap.table.kinds import EMPTY, MAX_FIELDS, Facts, Node, by_first_row, media_name
 from parmap.table.place import name_place
 from parmap.table.survey import sort_of_value
 
@@ -46,9 +46,9 @@ def fits(node: Node, feature: Feature, *, ints_as_floats: bool = True) -> bool:
     if len(sorts) > 1:
         return False
     if isinstance(feature, ClassLabel):
-        return "int" in sorts and sorts["int"].low >= -1 and sorts["int"].high < len(feature.names)
+        return _fits_value(node, Value("int64"), False) and sorts["int"].high < len(feature.names)
     if is_file(feature) and not isinstance(feature, dict):
-        return feature._type in sorts
+        return feature._type in sorts and sorts[feature._type].types == {media_name(feature)}
     if not _has_shape(node, array_shape(feature) or ()):
         return False
     plain = layout(feature)
@@ -208,13 +208,23 @@ class Chooser:
             type_ = leaves.moment_type(facts.types)
             type_ = type_ if _in_range(facts, type_) else None
         else:
-            return feature_from_dict(json.loads(min(facts.types)) if len(facts.types) == 1 else {"_type": sort})
+            return self._media(facts, path)
         if type_ is None:
             raise SchemaError(
                 f"{name_place(self.column, path)}: no one type has both the range and the precision of its "
                 f"{sort} values, which start in row {facts.row:,}. Round them, or store them as text."
             )
         return Value(dtype_name(type_))
+
+    def _media(self, facts: Facts, path: str) -> Feature:
+        # A stored file may rely on a setting to be read as it was, so the feature with the most settings wins.
+        feature = feature_from_dict(json.loads(max(sorted(facts.types), key=len)))
+        if len(facts.types) > 1:
+            self.warnings.append(
+                f"{name_place(self.column, path)} is read as {feature!r}, which converts some of its values. "
+                "Pass features= to choose other settings."
+            )
+        return feature
 
     def _json(self, node: Node, path: str, problem: str | None) -> Json:
         if node.opaque:

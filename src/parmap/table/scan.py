@@ -25,14 +25,17 @@ from numpy.typing import NDArray
 from parmap.table import arrays, leaves
 from parmap.table.arrays import Mask
 from parmap.table.decode import MIXED_NUMBERS
-from parmap.table.features import Feature, Json, LargeList, List, feature_to_dict, is_file, layout
+from parmap.table.features import Feature, Json, LargeList, List, is_file, layout
 from parmap.table.jsontext import json_array
-from parmap.table.kinds import EMPTY, MAX_FIELDS, Facts, Node, dict_node, join_nodes, leaf, list_node
+from parmap.table.kinds import EMPTY, MAX_FIELDS, Facts, Node, dict_node, join_nodes, leaf, list_node, media_name
 from parmap.table.leaves import Scanned, value_of
 from parmap.table.media_encoding import MediaFile, as_media_file, file_array, is_media_type
 from parmap.table.place import Place
 from parmap.table.plain import plain_value
 from parmap.table.rules import joins_as_float, no_common_type
+
+MAX_DEPTH = 60
+"""Arrow's readers refuse types that nest deeper than 64."""
 
 _NONE = type(None)
 _JSON = Json()
@@ -59,6 +62,8 @@ class Scanner:
         """Scan a list, tuple or NumPy array. `guide` says where media and Json are expected."""
         if not len(values):
             return _null(0)
+        if place.depth > 3:
+            _check_depth(values, place)
         if guide is not None:
             if is_file(guide):
                 values = self._adopt(values, place, guide)
@@ -84,6 +89,8 @@ class Scanner:
 
     def _any(self, values: Sequence[Any], place: Place, guide: Feature | None) -> Scanned:
         types = set(map(type, values))
+        if types == {np.ndarray} and values[0].ndim and _alike(values):
+            return self._lists(values, None, place, guide, True)
         sorts = set(map(_sort_of_type, types - {_NONE}))
         if None in sorts:  # the type alone does not tell
             values = list(map(plain_value, values))
@@ -102,7 +109,7 @@ class Scanner:
         if sort == "dict":
             return self._dicts(values, dense, valid, place, guide)
         if sort == "int":
-            return self._ints(values, dense, valid, place)
+            return self._ints(values, dense, valid, place, types - {_NONE})
         if sort == "str":
             try:
                 return leaves.from_text(dense, valid, inner)
@@ -112,7 +119,7 @@ class Scanner:
         if sort in _BUILDERS:
             return _BUILDERS[sort](dense, valid, inner)
         features = {id(file.feature): file.feature for file in dense}.values()
-        facts = Facts(inner.row_of(0), types=frozenset(json.dumps(feature_to_dict(feature)) for feature in features))
+        facts = Facts(inner.row_of(0), types=frozenset(map(media_name, features)))
         return Scanned(leaf(sort, facts), *file_array([value and value.stored for value in values]))
 
     def _adopt(self, values: Any, place: Place, guide: Feature | None) -> list[Any]:
@@ -129,8 +136,10 @@ class Scanner:
             return _null(len(values))._replace(node=node)
         return Scanned(node, json_array(values, place, texts_pass=texts_pass), _JSON)
 
-    def _ints(self, values: Sequence[Any], dense: Sequence[Any], valid: Mask, place: Place) -> Scanned:
-        inner, types = place.present(valid), leaves.dtypes_of(dense)
+    def _ints(
+        self, values: Sequence[Any], dense: Sequence[Any], valid: Mask, place: Place, classes: set[type]
+    ) -> Scanned:
+        inner, types = place.present(valid), leaves.dtypes_of(classes)
         data: NDArray[Any]
         try:
             data = np.frombuffer(struct.pack(f"{len(dense)}q", *dense), np.int64)
@@ -331,3 +340,20 @@ def _check_keys(names: dict[Any, Any], values: Sequence[Any], place: Place) -> N
         else:
             continue
         raise place.error(next(index for index, value in enumerate(values) if value and name in value), problem)
+
+
+def _check_depth(values: Sequence[Any], place: Place) -> None:
+    # A value that contains itself twice doubles at each level, and would fill the memory long before the limit.
+    if place.depth > MAX_DEPTH or len(values) > 1_000_000:
+        index = next((index for index, value in enumerate(values) if value is not None), None)
+        if index is not None and (place.depth > MAX_DEPTH or _contains_itself(values[index])):
+            whole = Place(place.column, place.row_of)
+            raise whole.error(index, f"the value is nested over {MAX_DEPTH} deep, or contains itself")
+
+
+def _contains_itself(value: Any) -> bool:
+    try:
+        json.dumps(value, default=lambda _: None, skipkeys=True)
+    except (ValueError, RecursionError):
+        return True
+    return False

@@ -1,13 +1,11 @@
 """The facts about values that are in Arrow already: the same that a scan of them as Python values would find."""
 
-import json
-
 import numpy as np
 import pyarrow as pa
 
 from parmap.table import arrays, leaves
-from parmap.table.features import Feature, Json, LargeList, List, Value, feature_to_dict, is_file, layout
-from parmap.table.kinds import EMPTY, Facts, Node, dict_node, leaf, list_node
+from parmap.table.features import Feature, Json, LargeList, List, Value, is_file, layout
+from parmap.table.kinds import EMPTY, Facts, Node, dict_node, leaf, list_node, media_name
 from parmap.table.place import Place
 
 
@@ -18,7 +16,7 @@ def survey(array: pa.Array, feature: Feature, place: Place) -> Node:
     valid = arrays.validity(array)
     row = place.row_of(0 if valid is None else int(valid.argmax()))
     if is_file(feature) and not isinstance(feature, dict):
-        return leaf(feature._type, Facts(row, types=frozenset([json.dumps(feature_to_dict(feature))])))
+        return leaf(feature._type, Facts(row, types=frozenset([media_name(feature)])))
     if isinstance(feature, Json) and feature.decode:
         return leaf("Json", Facts(row))
     plain = layout(feature)
@@ -42,7 +40,9 @@ def _flat(array: pa.Array, feature: Value, row: int) -> Node:
             return leaf(sort, Facts(row, type_.byte_width, type_.byte_width))
         return leaf(sort, Facts(row, 0, arrays.MAX_OFFSET))
     if sort == "Decimal":
-        return leaf(sort, Facts(row, 0, type_.precision - type_.scale, max(type_.scale, 0)))
+        import pyarrow.compute as pc
+
+        return leaf(sort, leaves.decimal_facts(list(pc.min_max(array).as_py().values()), Place("", lambda _: row)))
     if sort in ("bool", "str", "date"):
         return leaf(sort, Facts(row))
     return leaf(sort, leaves.moment_facts(arrays.present_values(array), type_, row, frozenset([feature.dtype])))

@@ -1,0 +1,74 @@
+import sys
+from datetime import date
+
+import numpy as np
+import PIL.Image
+import pyarrow as pa
+import pytest
+
+from parmap import Audio, ClassLabel, Json, List, SchemaError, Value
+from parmap.table.decode import is_mutable, snapshot, to_python
+from parmap.table.features import feature_from_arrow
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        pa.array(range(40), pa.uint8()),
+        pa.array([None, *range(40)]),
+        pa.array([list(range(row, 60)) for row in range(40)], pa.list_(pa.float32())),
+        pa.array([[None, *range(30)]] * 40),
+        pa.array([None, list(range(40))] * 20, pa.large_list(pa.int64())),
+        pa.array([list(range(row, row + 20)) for row in range(40)], pa.list_(pa.int8(), 20)),
+        pa.array([[[1] * 20] * 20] * 40),
+        pa.array([{"at": [10**9, None]}, None] * 20, pa.struct({"at": pa.list_(pa.timestamp("ms", "+05:30"))})),
+    ],
+    ids=lambda array: str(array.type),
+)
+def test_every_fast_path_gives_what_arrow_gives(array):
+    feature = feature_from_arrow(array.type)
+    for part in (array, array[7:], array[:0], pa.chunked_array([array[:20], array[20:]])):
+        assert to_python(part, feature) == part.to_pylist()
+
+
+def test_json_is_parsed_at_any_depth_unless_decode_is_off():
+    array = pa.array([{"a": ["1", None, '"x"']}, None, {"a": None}])
+    assert to_python(array, {"a": List(Json())}) == [{"a": [1, None, "x"]}, None, {"a": None}]
+    assert to_python(array, {"a": List(Json(decode=False))}) == array.to_pylist()
+
+
+@pytest.mark.parametrize("text", ["{oops", "1,2", ""])
+def test_text_that_is_not_json_is_not_misread(text):
+    with pytest.raises(SchemaError, match="not JSON"):
+        to_python(pa.array([text]), Json())
+
+
+def test_only_containers_and_media_are_mutable():
+    assert all(map(is_mutable, [List(Value("int8")), {"a": Value("int8")}, Json(), Audio(decode=False)]))
+    assert not any(map(is_mutable, [Value("string"), ClassLabel(2), Json(decode=False)]))
+
+
+@pytest.mark.parametrize("beside", [None, date(2020, 1, 1)])
+@pytest.mark.parametrize("new", [1.0, True, 2, "1", None, [1], np.int64(1), lambda: 1], ids=type)
+def test_a_snapshot_notices_a_change_at_any_depth(beside, new):
+    values = [{"a": [[0, 1]], "b": beside}]
+    before = snapshot(values)
+    values[0]["a"][0][1] = new
+    assert snapshot(values) != before
+
+
+@pytest.mark.parametrize("beside", [None, date(2020, 1, 1)])
+def test_a_snapshot_ignores_mere_use(beside):
+    values = [["".join(["wo", "rd"]), float("nan"), [1000]], beside]
+    before = snapshot(values)
+    held = [sys.intern(values[0][0]), *values[0]]
+    assert snapshot(values) == before
+    assert held[0] == "word"
+
+
+def test_a_snapshot_notices_a_pixel():
+    values = [{"image": PIL.Image.new("L", (2, 2))}]
+    before = snapshot(values)
+    assert snapshot(values) == before
+    values[0]["image"].putpixel((1, 1), 9)
+    assert snapshot(values) != before
