@@ -263,6 +263,8 @@ def test_an_empty_numpy_array_gives_its_dtype_only_where_no_value_does():
         (Value("date32"), [datetime(2020, 1, 1, 12)], Value("timestamp[us]")),
         (Value("decimal128(4, 2)"), [Decimal("1.5"), Decimal("10")], Value("decimal128(4, 2)")),
         (Value("decimal128(4, 2)"), [Decimal("1.5"), Decimal("100")], Value("decimal128(4, 1)")),
+        (Value("decimal128(4, 2)"), [Decimal("1.2500"), Decimal("0.000")], Value("decimal128(4, 2)")),
+        (Value("decimal128(4, 2)"), [Decimal("1.2500"), Decimal("0.001")], Value("decimal128(5, 4)")),
         (Value("fixed_size_binary[2]"), [b"ab", None], Value("fixed_size_binary[2]")),
         (Value("fixed_size_binary[2]"), [b"ab", b"c"], Value("binary")),
         (Audio(), [1.5, 2.5], FLOAT),
@@ -314,6 +316,18 @@ def test_mixed_kinds_warn_once_with_the_field_and_a_row_of_each(cuts):
     assert len(caught) == 1
     with pytest.raises(SchemaError, match=r"mixes int \(row 2\) and str \(row 3\).*use_json"):
         finish(pieces_of(values, cuts), on_mixed_types=None)
+
+
+@pytest.mark.parametrize("previous", [None, {"a": Value("int8"), "b": INT}])
+@pytest.mark.parametrize("cuts", [[], [2], [1, 2]])
+def test_the_order_of_keys_does_not_depend_on_chunks(cuts, previous):
+    def keys(values):
+        read = finish(pieces_of(values, cuts, previous=previous), previous=previous)[1]
+        assert read == values
+        return ["".join(value) for value in read]
+
+    assert keys([{"a": 1, "b": 2}, {"b": 3, "a": 4}, {"c": 5}]) == ["ab", "ba", "c"]
+    assert keys([{"a": 1, "b": 2}, {"b": 3, "a": 4}, {"b": 5, "a": 6}]) == ["ab"] * 3
 
 
 def test_differing_keys_give_no_warning():

@@ -26,7 +26,7 @@ from parmap.table.join import Kind, Piece, conform, resolve
 from parmap.table.kinds import EMPTY, join_nodes
 from parmap.table.place import Place
 from parmap.table.plain import is_instance, plain_value
-from parmap.table.rules import fits, token_feature
+from parmap.table.rules import can_undo, fits, token_feature
 from parmap.table.scan import Scanner
 from parmap.table.survey import survey
 
@@ -59,8 +59,13 @@ def infer(
     if array.get_total_buffer_size() > arrays.MAX_OFFSET:  # Json has no large form, so it needs more chunks
         array = _EXACT.cast_column(array, form, form, place)
     likely = token_feature(column, node) if previous is None and token_widths else previous
-    # An int stored as a float could not become an int again, if another chunk rules the likely feature out.
-    if likely is not None and storage_key(likely) != storage_key(form) and fits(node, likely, ints_as_floats=False):
+    # Another chunk may yet rule the likely feature out, and an int stored as a float could not become an int again.
+    if (
+        likely is not None
+        and storage_key(likely) != storage_key(form)
+        and can_undo(form, likely)
+        and fits(node, likely)
+    ):
         array, form = _EXACT.cast_column(array, form, likely, place), likely
     return Piece(array, Kind(node, (form,), inferred=True))
 

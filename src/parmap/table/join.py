@@ -12,7 +12,7 @@ from parmap.table.kinds import NULL_KIND, Kind, join
 from parmap.table.place import Place
 from parmap.table.rules import Chooser, fits, token_feature
 
-__all__ = ["NULL_KIND", "Kind", "Piece", "conform", "conforms", "join", "resolve"]
+__all__ = ["NULL_KIND", "Kind", "Piece", "conform", "conforms", "join", "keeps_feature", "resolve"]
 
 
 class Piece(NamedTuple):
@@ -42,8 +42,7 @@ def resolve(
     # Rows that kept their value count as the Python values that they would have been in a chunk with changed rows.
     declared = [feature for feature in kind.declared if feature != previous]
     if previous is not None:
-        retyped = any(arrow_type(feature) not in (arrow_type(previous), pa.null()) for feature in declared)
-        if not retyped and fits(kind.node, previous):
+        if keeps_feature(kind, previous):
             return copy.deepcopy(previous)
     elif token_widths and not declared and (narrow := token_feature(column, kind.node)) is not None:
         return narrow
@@ -52,6 +51,13 @@ def resolve(
     for message in chooser.warnings:
         warnings.warn(message, stacklevel=2)
     return copy.deepcopy(feature)
+
+
+def keeps_feature(kind: Kind, previous: Feature) -> bool:
+    """Tell whether an overwritten column keeps its feature, whatever the rows that were left alone hold."""
+    # Rows that come as Arrow bring a type of their own, which is the function's choice.
+    types = (arrow_type(previous), pa.null())
+    return all(arrow_type(feature) in types for feature in kind.declared) and fits(kind.node, previous)
 
 
 def conforms(kind: Kind, feature: Feature) -> bool:

@@ -29,8 +29,10 @@ class Facts(NamedTuple):
     | str                         |                     | 1: lone surrogates |                      |
     | bytes, list                 | the range of length |                    |                      |
     | datetime, time, timedelta   | range, in seconds   | decimals needed    | dtypes               |
-    | Decimal                     | high: whole digits  | decimals needed    |                      |
+    | Decimal                     | see below           | decimals written   |                      |
     | Audio, Image, Video, ...    |                     |                    | features, as JSON    |
+
+    For decimals `high` is the digits before the point, and `-low` those after it, less the zeros at the end.
     """
 
     row: int

@@ -44,7 +44,7 @@ def value_of(type_: pa.DataType) -> Value:
     return Value(dtype_name(type_))
 
 
-def unmarshal(values: Sequence[Any]) -> NDArray[Any] | None:
+def unmarshal(values: list[Any] | tuple[Any, ...]) -> NDArray[Any] | None:
     """Convert values that are all exactly bool, all exactly float, or all exactly int within 32 bits; else None.
 
     marshal writes a list as a 5-byte header and a tagged record for each value. If the right tag stands at every
@@ -241,13 +241,15 @@ def from_decimals(values: Sequence[Decimal], valid: Mask, place: Place) -> Scann
 
 def decimal_facts(values: Sequence[Decimal], place: Place) -> Facts:
     """Count the digits that decimals need before and after the point."""
-    whole = scale = 0
+    whole = scale = needed = 0
     for index, value in enumerate(values):
         _, digits, exponent = value.as_tuple()
         if not isinstance(exponent, int):
             raise place.error(index, f"no feature holds {value!r}; a float can be NaN or infinite")
         whole, scale = max(whole, len(digits) + exponent), max(scale, -exponent)
-    return Facts(place.row_of(0), 0, whole, scale)
+        if -exponent > needed and value:
+            needed = max(needed, -exponent - len(digits) + len(bytes(digits).rstrip(b"\0")))
+    return Facts(place.row_of(0), -needed, whole, scale)
 
 
 def decimal_type(facts: Facts) -> pa.DataType | None:

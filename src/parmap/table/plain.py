@@ -42,7 +42,7 @@ def plain_value(value: Any) -> Any:
     # The base class's own method, since an enum overrides __str__ and may override the others.
     for base, convert in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
         if isinstance(value, base):
-            return convert(value)  # type: ignore[arg-type, operator]
+            return convert(value)  # type: ignore[arg-type]
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if isinstance(value, Mapping):
@@ -63,8 +63,8 @@ def plain_value(value: Any) -> Any:
 
 
 def _plain_array(array: Any) -> Any:
-    if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):  # type: ignore[no-untyped-call]
-        return array.tolist()  # type: ignore[no-untyped-call]
+    if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
+        return array.tolist()
     array = np.asarray(array)
     if array.dtype.names:
         names = array.dtype.names

@@ -9,18 +9,8 @@ import pyarrow as pa
 from parmap.errors import SchemaError
 from parmap.table import leaves
 from parmap.table.dtypes import dtype_name
-from parmap.table.features import (
-    ClassLabel,
-    Feature,
-    Json,
-    LargeList,
-    List,
-    Value,
-    array_shape,
-    feature_from_dict,
-    is_file,
-    layout,
-)
+from parmap.table.feature_types import ClassLabel, Feature, Json, LargeList, List, Value
+from parmap.table.features import array_shape, feature_from_dict, is_file, layout
 from parmap.table.kinds import EMPTY, MAX_FIELDS, Facts, Node, by_first_row, media_name
 from parmap.table.place import name_place
 from parmap.table.survey import sort_of_value
@@ -34,19 +24,19 @@ _TOKEN_WIDTHS = {
 }
 
 
-def fits(node: Node, feature: Feature, *, ints_as_floats: bool = True) -> bool:
+def fits(node: Node, feature: Feature) -> bool:
     """Tell whether a feature holds all the values exactly."""
     sorts = node.sorts
     if not sorts:
         return True
     if isinstance(feature, Value):
-        return _fits_value(node, feature, ints_as_floats)
+        return _fits_value(node, feature)
     if isinstance(feature, Json):
         return feature.decode and node.opaque is None
     if len(sorts) > 1:
         return False
     if isinstance(feature, ClassLabel):
-        return _fits_value(node, Value("int64"), False) and sorts["int"].high < len(feature.names)
+        return _fits_value(node, Value("int64")) and sorts["int"].high < len(feature.names)
     if is_file(feature) and not isinstance(feature, dict):
         return feature._type in sorts and sorts[feature._type].types == {media_name(feature)}
     if not _has_shape(node, array_shape(feature) or ()):
@@ -55,12 +45,24 @@ def fits(node: Node, feature: Feature, *, ints_as_floats: bool = True) -> bool:
     if isinstance(plain, dict):
         if node.fields is None or node.ragged or node.fields.keys() != plain.keys():
             return False
-        return all(fits(inner, plain[name], ints_as_floats=ints_as_floats) for name, inner in node.fields.items())
+        return all(fits(inner, plain[name]) for name, inner in node.fields.items())
     if node.item is None or isinstance(plain, Value):
         return False
     if isinstance(plain, List) and plain.length >= 0 and not _has_shape(node, (plain.length,)):
         return False
-    return fits(node.item, plain.feature, ints_as_floats=ints_as_floats)
+    return fits(node.item, plain.feature)
+
+
+def can_undo(form: Feature, feature: Feature) -> bool:
+    """Tell whether values stored as `form` would be the same, types and key order too, once stored as `feature`."""
+    if isinstance(form, Json) or isinstance(feature, Json):
+        return isinstance(feature, Json)
+    have, want = layout(form), layout(feature)
+    if isinstance(have, Value):
+        return have.dtype == "null" or (isinstance(want, Value) and sort_of_value(have) == sort_of_value(want))
+    if isinstance(have, dict):
+        return isinstance(want, dict) and list(have) == list(want) and all(map(can_undo, have.values(), want.values()))
+    return isinstance(want, List | LargeList) and can_undo(have.feature, want.feature)
 
 
 def _has_shape(node: Node, shape: Sequence[int | None]) -> bool:
@@ -72,13 +74,13 @@ def _has_shape(node: Node, shape: Sequence[int | None]) -> bool:
     return True
 
 
-def _fits_value(node: Node, feature: Value, ints_as_floats: bool) -> bool:
+def _fits_value(node: Node, feature: Value) -> bool:
     sort, type_ = sort_of_value(feature), feature.pa_type
     if sort == "float":
         ints, floats = node.sorts.get("int"), node.sorts.get("float")
         if not node.sorts.keys() <= {"int", "float"} or (floats and floats.precision > type_.bit_width):
             return False
-        return ints is None or (ints_as_floats and max(-ints.low, ints.high) <= _EXACT_INTS[type_.bit_width])
+        return ints is None or max(-ints.low, ints.high) <= _EXACT_INTS[type_.bit_width]
     facts = node.sorts.get(sort)
     if facts is None or len(node.sorts) > 1:
         return False
@@ -87,7 +89,7 @@ def _fits_value(node: Node, feature: Value, ints_as_floats: bool) -> bool:
     if sort == "bytes":
         return not pa.types.is_fixed_size_binary(type_) or facts.low == facts.high == type_.byte_width
     if sort == "Decimal":
-        return bool(facts.precision <= type_.scale and facts.high <= type_.precision - type_.scale)
+        return bool(-facts.low <= type_.scale and facts.high <= type_.precision - type_.scale)
     if sort in ("bool", "str", "date"):
         return not facts.precision
     if sort == "datetime with a time zone" and leaves.moment_type(facts.types).tz != type_.tz:
@@ -102,7 +104,7 @@ def _in_range(facts: Facts, type_: pa.DataType) -> bool:
 
 def joins_as_float(node: Node) -> bool:
     """Tell whether the values are ints beside floats, and a float holds each of the ints exactly."""
-    return node.sorts.keys() == {"int", "float"} and _fits_value(node, Value("float64"), True)
+    return node.sorts.keys() == {"int", "float"} and _fits_value(node, Value("float64"))
 
 
 def token_feature(column: str, node: Node) -> Feature | None:

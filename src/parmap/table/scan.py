@@ -195,8 +195,11 @@ class Scanner:
             _check_keys(columns, values, place)
             fields = self._fields(columns, place, guides)
             node = dict_node(row, {name: field.node for name, field in fields.items()})
-            # Parquet and HF cannot hold a struct without fields.
-            return _as_structs(node, fields, len(values), valid) if fields else self._json(node, values, place)
+            # Parquet and HF cannot hold a struct without fields. Nor does a struct keep each dict's own order of
+            # keys, which would show if another chunk made the column Json.
+            if not fields or not (self.declared or node.opaque or _in_one_order(dense)):
+                return self._json(node, values, place)
+            return _as_structs(node, fields, len(values), valid)
         node = self._ragged(values, row, place, guides)
         if not node.opaque:
             return self._json(node, values, place)
@@ -329,6 +332,10 @@ def _columns(values: Sequence[Any], dense: Sequence[Any], valid: Mask) -> dict[s
         return {name: list(map(itemgetter(name), values)) for name in names}
     except KeyError:
         return None
+
+
+def _in_one_order(dicts: Sequence[Any]) -> bool:
+    return len(dicts[0]) == 1 or list(chain.from_iterable(dicts)) == list(dicts[0]) * len(dicts)
 
 
 def _check_keys(names: dict[Any, Any], values: Sequence[Any], place: Place) -> None:

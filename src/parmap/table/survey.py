@@ -42,7 +42,8 @@ def _flat(array: pa.Array, feature: Value, row: int) -> Node:
     if sort == "Decimal":
         import pyarrow.compute as pc
 
-        return leaf(sort, leaves.decimal_facts(list(pc.min_max(array).as_py().values()), Place("", lambda _: row)))
+        extremes = leaves.decimal_facts(list(pc.min_max(array).as_py().values()), Place("", lambda _: row))
+        return leaf(sort, extremes._replace(low=-type_.scale))
     if sort in ("bool", "str", "date"):
         return leaf(sort, Facts(row))
     return leaf(sort, leaves.moment_facts(arrays.present_values(array), type_, row, frozenset([feature.dtype])))
