@@ -72,7 +72,10 @@ class StreamBase(Disguised):
         recipe = replace(self._recipe, plan=plan or self._recipe.plan, **changes)
         # Where the features are known, this finds a wrong column name now and not at the first row.
         recipe.plan.features(peek=False)
-        return type(self)(recipe, self.epoch)
+        derived = type(self)(recipe, self.epoch)
+        if plan is None:
+            derived._loaded = self._start()
+        return derived
 
     @property
     def features(self) -> Features | None:

@@ -19,6 +19,7 @@ from parmap.stream.rows import Rows
 from parmap.stream.sources.source import Chunks, LocalChunks, Reader, Source
 from parmap.stream.stage import TASK_SECONDS, Apply
 from parmap.stream.steps.function import FunctionOperation
+from parmap.stream.steps.map import Map
 
 _FIRST_READ = 16
 
@@ -119,7 +120,7 @@ class Engine:
         return outcome, seconds
 
     def counts_may_differ(self, operation: Operation) -> None:
-        if isinstance(operation, FunctionOperation) and not operation.drops_rows:
+        if isinstance(operation, Map) and not operation.drops_rows:
             self._warn("nodes", unequal_ranks(operation))
 
     def _warn(self, topic: str, message: str) -> None:

@@ -1,0 +1,1 @@
+"""Classes for other libraries. Each module imports its library, and nothing imports the modules."""

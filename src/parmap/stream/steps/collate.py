@@ -1,0 +1,56 @@
+"""A trainer's collator as the last step, so that it runs on the stream's workers and is seeded by position."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from parmap.stream.media import decode_cells, decoded_row
+from parmap.stream.plan import Step
+from parmap.stream.rows import as_dicts
+from parmap.stream.signature import Signature
+from parmap.stream.stage import applied
+from parmap.stream.steps.function import FunctionOperation, Shown
+from parmap.table.features import Features
+from parmap.table.formatting import Format
+from parmap.transform.spec import Spec
+
+COLUMN = "batch"
+
+
+@dataclass(frozen=True, eq=False)
+class Collate(FunctionOperation):
+    """Each batch becomes one row, so all states lie between batches and hold for any collator and batch size."""
+
+    def describe(self) -> str:
+        return "collate"
+
+    def features(self, before: Features | None) -> Features | None:
+        return None
+
+    def has_media(self, before: bool) -> bool:
+        return False
+
+    @property
+    def holds_state(self) -> bool:
+        return False
+
+    def show(self, source: Any, position: int) -> Shown:
+        rows = as_dicts(source)
+        if self.sees_media:
+            decode_cells(chain.from_iterable(row.values() for row in rows))
+            rows = list(map(decoded_row, rows))
+        if not self.format.is_plain:
+            rows = [self.format.row_values(row, self.input_features) for row in rows]
+        return Shown(source, {}, (rows,), position)
+
+    def finish(self, shown: Shown, output: Any) -> Any:
+        return [{COLUMN: output}]
+
+
+def collated(
+    plan: Step, format: Format, collator: Callable[[list[Any]], Any], size: int, drops_last: bool, seed: int
+) -> Step:
+    spec = Spec(collator, batched=True, batch_size=size, drop_last_batch=drops_last, seed=seed)
+    features = plan.features(peek=False)
+    return applied(plan, Collate(spec, Signature("collate", "", ""), False, format, features, plan.has_media))
