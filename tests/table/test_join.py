@@ -313,7 +313,7 @@ def test_mixed_kinds_warn_once_with_the_field_and_a_row_of_each(cuts):
     values = [None, {"a": []}, {"a": [1, 2]}, {"a": [None, "x"]}]
     with pytest.warns(UserWarning, match=r"x\['a'\]\[\*\] mixes int \(row 2\) and str \(row 3\)") as caught:
         finish(pieces_of(values, cuts))
-    assert len(caught) == 1
+    assert [warning.filename for warning in caught] == [__file__]
     with pytest.raises(SchemaError, match=r"mixes int \(row 2\) and str \(row 3\).*use_json"):
         finish(pieces_of(values, cuts), on_mixed_types=None)
 

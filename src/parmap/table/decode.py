@@ -6,7 +6,6 @@ import pickle
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from itertools import chain, pairwise, repeat
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 import xxhash
@@ -124,6 +123,8 @@ def _careful(array: pa.Array, feature: Feature) -> list[Any]:
 
 def _zone(name: str) -> tzinfo:
     if name[0] not in "+-":
+        from zoneinfo import ZoneInfo
+
         return ZoneInfo(name)
     digits = name[1:].replace(":", "")
     offset = timedelta(hours=int(digits[:2]), minutes=int(digits[2:] or 0))

@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pyarrow as pa
 
 from parmap.errors import DataFileError
 from parmap.files.datafile import is_url
-from parmap.files.fetch import fetch_many
+from parmap.files.fetch import concurrently, fetch_many
 from parmap.table import arrays
 from parmap.table.audio import AudioDecoder
 from parmap.table.casting import Caster
@@ -28,7 +27,6 @@ from parmap.table.media_encoding import file_array
 from parmap.table.place import Place
 
 _EMBED_ROWS = 64
-_MAX_THREADS = 8
 _WORTH_THREADS = 200_000  # bytes of images
 
 
@@ -50,13 +48,9 @@ def decode_media(values: list[Any], feature: Feature) -> list[Any]:
     _replace_files(values, feature, collect)
     contents = _contents([stored for stored, _ in wanted])
     jobs = [(stored, data, media) for (stored, media), data in zip(wanted, contents, strict=True)]
-    # Pillow decodes without the GIL. The pool is gone when this returns, so a later fork meets no thread.
-    threads = min(len(jobs), _MAX_THREADS, _usable_cpus())
-    if threads > 1 and sum(len(data) for _, data, media in jobs if isinstance(media, Image)) > _WORTH_THREADS:
-        with ThreadPoolExecutor(threads) as pool:
-            decoded = iter(list(pool.map(_decode, jobs)))
-    else:
-        decoded = map(_decode, jobs)
+    # Pillow decodes without the GIL.
+    heavy = sum(len(data) for _, data, media in jobs if isinstance(media, Image)) > _WORTH_THREADS
+    decoded = iter(concurrently(_decode, jobs, when=heavy))
     return _replace_files(values, feature, lambda *_: next(decoded))
 
 
@@ -74,10 +68,6 @@ def embed_media(array: pa.Array | pa.ChunkedArray, feature: Feature) -> pa.Array
 
 def _is_decoded(feature: Feature) -> bool:
     return is_file(feature) and getattr(feature, "decode", True)
-
-
-def _usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _replace_files(values: list[Any], feature: Feature, replace: Callable[[dict[str, Any], Any], Any]) -> list[Any]:
