@@ -6,6 +6,7 @@ from typing import Any, Self
 from parmap.dataset.reading import Reader, Rows, TableReader
 from parmap.hf.disguise import Disguised
 from parmap.hf.info import DatasetInfo, as_info
+from parmap.table.decode import to_python
 from parmap.table.features import Features
 from parmap.table.formatting import Format
 from parmap.table.table import Table
@@ -37,7 +38,7 @@ class DatasetBase(Disguised):
     def _derive(self, table: Table) -> Self:
         """Return a dataset of other rows or columns, with this one's info, split and format."""
         dataset = self._from_table(table, self._info, self._split)
-        dataset._format = self._format.carried(self._table.column_names, table.column_names)
+        dataset._format = self._format.carried(self._names(), table.column_names)
         return dataset
 
     def _copy(self) -> Self:
@@ -70,6 +71,12 @@ class DatasetBase(Disguised):
 
     def __len__(self) -> int:
         return self._table.num_rows
+
+    def _head(self, count: int) -> list[dict[str, Any]]:
+        """Return the first rows as they are stored."""
+        rows = range(min(count, len(self)))
+        columns = {name: to_python(self._table.read(name, rows), feature) for name, feature in self._features().items()}
+        return [{name: values[row] for name, values in columns.items()} for row in rows]
 
     def _new_reader(self, format: Format) -> Reader:
         return TableReader(self._table, format)

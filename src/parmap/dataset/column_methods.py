@@ -6,7 +6,7 @@ from typing import Any, Self
 from parmap.dataset.base import DatasetBase
 from parmap.dataset.casting import cast_table, class_encoded
 from parmap.dataset.columns import check_distinct, check_renaming, existing, flattened, unique_values
-from parmap.dataset.construction import table_from_columns
+from parmap.dataset.construction import table_of_column
 from parmap.dataset.rewriting import Storing
 from parmap.dataset.row_methods import only_none
 from parmap.errors import SchemaError
@@ -21,8 +21,7 @@ class ColumnMethods(DatasetBase):
         """
         only_none("add_column", new_fingerprint=new_fingerprint)
         check_distinct([*self._names(), name])
-        features = None if feature is None else as_features({name: feature}).copy()
-        added = table_from_columns({name: column}, features, on_mixed_types=None)
+        added = table_of_column(name, column, feature)
         if self._names() and len(added) != len(self):
             raise SchemaError(f"Column {name!r} has {len(added):,} values, but the dataset has {len(self):,} rows.")
         return self._derive(self._table.with_columns(added))

@@ -9,8 +9,9 @@ import pyarrow as pa
 from parmap.dataset.column import Column
 from parmap.errors import SchemaError
 from parmap.table.casting import cast_array
-from parmap.table.encode import encode_column
+from parmap.table.encode import encode_column, infer
 from parmap.table.features import Features, LargeList, List, Value, as_features
+from parmap.table.join import conform, resolve
 from parmap.table.table import Table
 
 
@@ -40,6 +41,16 @@ def table_from_columns(mapping: Mapping[str, Any], features: Features | None, on
         feature = None if features is None else features[name]
         arrays[name], found[name] = encode_column(values, column=name, feature=feature, on_mixed_types=on_mixed_types)
     return Table.from_arrow(pa.table(arrays), found)
+
+
+def table_of_column(name: str, values: Any, feature: Any) -> Table:
+    """Encode one column for `add_column`, which in HF gives a tokenizer's columns no narrower types."""
+    values = _as_values(name, values)
+    if feature is None:
+        piece = infer(values, column=name, token_widths=False)
+        feature = resolve(piece.kind, column=name, on_mixed_types=None, token_widths=False)
+        return Table.from_arrow(pa.table({name: conform(piece, feature)}), Features({name: feature}))
+    return table_from_columns({name: values}, as_features({name: feature}).copy(), on_mixed_types=None)
 
 
 def columns_of_rows(rows: Iterable[Any], first: int = 0) -> dict[str, list[Any]]:

@@ -124,7 +124,8 @@ class Dataset(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, MapMeth
         """Write the rows that a generator function yields to disk, in bounded memory.
 
         Lists in `gen_kwargs` are shards: the function is called with one item of each, on `num_proc` workers.
-        The result is cached only under a `fingerprint`, which you change when the generator's input changes.
+        The result is cached by the function, what it captures, `gen_kwargs` and the files that they name. If it reads
+        anything else that can change, pass a `fingerprint` that changes with it.
 
         >>> Dataset.from_generator(read_articles, gen_kwargs={"paths": paths}, num_proc=4)
         """

@@ -19,7 +19,6 @@ from parmap.dataset.base import DatasetBase
 from parmap.dataset.casting import cast_table
 from parmap.dataset.dataset import Dataset
 from parmap.dataset.dataset_dict import DatasetDict
-from parmap.dataset.embedding import with_local_files
 from parmap.dataset.ordering import shard_rows
 from parmap.dataset.replacing import replacing
 from parmap.dataset.rewriting import Storing
@@ -27,8 +26,10 @@ from parmap.errors import DataFileError
 from parmap.files.scratch import Scratch
 from parmap.hf.info import info_from_json, info_to_json
 from parmap.progress import Progress
+from parmap.table.features import contains, is_file
 from parmap.table.formatting import Format, with_hf_schema
 from parmap.table.mapped import file_identity
+from parmap.table.media import embed_media
 from parmap.table.table import Table
 
 FORMAT_VERSION = 1
@@ -41,6 +42,8 @@ _STATE, _INFO, _SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
 _VERSION_KEY = "_parmap_format_version"
 _SHARD_BYTES = 500 * 10**6
 _SAMPLE_ROWS = 256
+# A row's size does not show before its files are read, so few are read at a time.
+_MEDIA_ROWS = 32
 _ATTEMPTS = 5
 
 
@@ -133,12 +136,19 @@ def _write_dataset(
             shard = table.select(shard_rows(len(table), count, index, contiguous=True))
             with pa.OSFile(str(folder / name), "wb") as file:
                 with pa.ipc.new_stream(file, table.features.arrow_schema) as writer:
-                    for batch in with_local_files(shard):
+                    for batch in _with_local_files(shard):
                         writer.write_table(with_hf_schema(batch, table.features))
                         progress.update(batch.num_rows)
                 os.fsync(file.fileno())
     _write_json(folder / _INFO, info_to_json(replace(dataset._info, features=table.features)))
     _write_json(folder / _STATE, {"_data_files": [{"filename": name} for name in names], **state})
+
+
+def _with_local_files(table: Table) -> Iterator[pa.Table]:
+    """Yield the rows with the bytes of each local image or sound, so that the save does not depend on those files."""
+    media = any(contains(feature, is_file) for feature in table.features.values())
+    for batch in table.batches(_MEDIA_ROWS if media else None):
+        yield pa.table({name: embed_media(batch[name], feature) for name, feature in table.features.items()})
 
 
 def _state(dataset: DatasetBase) -> dict[str, Any]:
@@ -171,7 +181,7 @@ def _shard_count(table: Table, max_shard_size: int | str | None, num_shards: int
         return num_shards
     limit = _SHARD_BYTES if max_shard_size is None else _byte_count(max_shard_size)
     sample = table.select(range(0, len(table), max(1, len(table) // _SAMPLE_ROWS)))
-    size = sum(batch.nbytes for batch in with_local_files(sample)) * len(table) // max(len(sample), 1)
+    size = sum(batch.nbytes for batch in _with_local_files(sample)) * len(table) // max(len(sample), 1)
     return max(1, min(len(table), int(size // limit) + 1))
 
 
@@ -287,6 +297,7 @@ def _read_json(path: Path, *required: str) -> dict[str, Any]:
         raise DataFileError(f"{path} was not written by save_to_disk().")
     if content.get(_VERSION_KEY, FORMAT_VERSION) != FORMAT_VERSION:
         raise DataFileError(
-            f"{path} has format version {content[_VERSION_KEY]}, and this parmap reads {FORMAT_VERSION}. Upgrade parmap."
+            f"{path} has format version {content[_VERSION_KEY]}, and this parmap reads {FORMAT_VERSION}. "
+            "Upgrade parmap."
         )
     return content

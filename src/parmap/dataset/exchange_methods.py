@@ -124,7 +124,7 @@ class ExchangeMethods(DatasetBase):
 
         if not 1 <= num_shards <= max(len(self), 1):
             raise ValueError(f"Unable to shard a dataset of size {len(self)} into {num_shards} shards.")
-        return stream_from_table(self._table, num_shards, self._format)
+        return stream_from_table(self._table, num_shards, self._format, info=self._info, split=self._split)
 
     def to_hf(self) -> Any:
         """Return a `datasets.Dataset` over the same memory and files, with this one's features, order and format.

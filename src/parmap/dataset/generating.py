@@ -1,6 +1,8 @@
 """`Dataset.from_generator`: rows from a user's generator, written out as they come."""
 
 import json
+import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +19,7 @@ from parmap.execution import RunOptions
 from parmap.introspect import walk
 from parmap.table.encode import Piece, encode, infer
 from parmap.table.features import Features
+from parmap.table.mapped import file_identity
 from parmap.table.output import declared_piece
 from parmap.table.stores import digest_of
 from parmap.table.table import Table
@@ -61,11 +64,33 @@ def generate_table(
 
 
 def _key(generator: object, keywords: object, features: Features | None, fingerprint: str | None) -> str | None:
-    # A generator reads files and databases that we cannot see, so only the user can say that they are unchanged.
-    if fingerprint is None or not config.is_caching_enabled():
+    if not config.is_caching_enabled():
         return None
-    code = walk({"generator": generator, "gen_kwargs": keywords}, digest=True).digest
-    return digest_of(["from_generator", fingerprint, code, features and json.dumps(features.to_dict())])
+    findings = walk({"generator": generator, "gen_kwargs": keywords}, digest=True)
+    if findings.digest is None and fingerprint is None:
+        warnings.warn(
+            f"This dataset is not cached, because its generator depends on something that cannot be hashed: "
+            f"{', '.join(findings.unhashable[:1])}. Pass fingerprint= to name this version of its rows yourself.",
+            stacklevel=4,
+        )
+        return None
+    described = features and json.dumps(features.to_dict())
+    return digest_of(["from_generator", fingerprint, findings.digest, described, *_file_identities(keywords)])
+
+
+def _file_identities(value: object) -> Iterator[object]:
+    """Yield the identity of each local file that the keywords name, so that an edited file is read again."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _file_identities(item)
+    elif isinstance(value, str | os.PathLike):
+        if os.path.isfile(value):
+            yield file_identity(value)
+        # "." and "/" are more often a separator than a folder of data, and far too large to list.
+        elif os.path.isdir(value) and os.fspath(value).strip("./"):
+            for folder, _, names in sorted(os.walk(value)):
+                paths = [os.path.join(folder, name) for name in sorted(names)]
+                yield [(path, file_identity(path)) for path in paths if os.path.isfile(path)]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import reprlib
 from collections.abc import Mapping
 from html import escape
-from typing import Any
 
 from parmap.dataset.base import DatasetBase
 
@@ -16,13 +15,12 @@ def dataset_html(dataset: DatasetBase, title: str = "Dataset") -> str:
     names = dataset._names()
     features = dataset._features()
     shown = names[:_COLUMNS]
-    head: Any = dataset._pick(range(min(_ROWS, len(dataset))))._project(shown)
     header = "".join(
         f"<th>{escape(name)}<br><small>{_cell(repr(features.get(name, '')))}</small></th>" for name in shown
     )
     rows = "".join(
-        f"<tr><th>{index}</th>{''.join(f'<td>{_cell(row[name])}</td>' for name in shown)}</tr>"
-        for index, row in enumerate(head.to_list())
+        f"<tr><th>{index}</th>{''.join(f'<td>{_cell(row.get(name))}</td>' for name in shown)}</tr>"
+        for index, row in enumerate(dataset._head(_ROWS))
     )
     return (
         f"<div><p><b>{escape(title)}</b>: {len(dataset):,} rows × {len(names):,} columns</p>"

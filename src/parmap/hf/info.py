@@ -13,7 +13,7 @@ _TEXTS = ("description", "citation", "homepage", "license")
 
 @dataclass(repr=False)
 class DatasetInfo:
-    """A dataset's description and origin. But for `features`, the fields are plain JSON values that parmap only keeps."""
+    """A dataset's description and origin. But for `features`, the fields are JSON values that parmap only keeps."""
 
     description: str = ""
     citation: str = ""

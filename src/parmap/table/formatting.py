@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from parmap.table.decode import to_python
 from parmap.table.encode import encode_column
-from parmap.table.features import Feature, Features
+from parmap.table.features import Feature, Features, contains
 from parmap.table.media import decode_media, has_media
 from parmap.table.tensors import NumpyConverter, TorchConverter, holds_json
 
@@ -215,6 +215,9 @@ def to_frame(table: pa.Table, features: Features, *, media: bool = False, **opti
         if holds_json(feature) or (media and has_media(feature)):
             values = (python_values if media else to_python)(table.column(name), feature)
             frame[name] = pandas.Series(values, dtype=object)
+        elif contains(feature, lambda part: isinstance(part, dict)):
+            # One missing dict would otherwise turn the integers in all the others into floats.
+            frame[name] = table.column(name).to_pandas(integer_object_nulls=True)
     return frame
 
 
@@ -226,7 +229,7 @@ def _with_others(formatted: Any, others: dict[str, Any]) -> Any:
     if others:
         if not isinstance(formatted, MutableMapping):
             raise TypeError(
-                f"output_all_columns=True needs a format or transform that gives a dict, not {type(formatted).__name__}."
+                f"output_all_columns=True needs a format that gives a dict, not {type(formatted).__name__}."
             )
         formatted.update(others)
     return formatted

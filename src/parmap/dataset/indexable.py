@@ -1,0 +1,229 @@
+"""`Dataset.from_indexable`: a dataset that is only positions in a user's object until its values are needed.
+
+A map or filter runs on a table of those positions, with a function that first reads the items. So it gets every
+promise of the engine, and the object is read in the workers. What needs whole columns stores the rows first, once.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from parmap.dataset.construction import columns_of_rows
+from parmap.dataset.dataset import Dataset, digest_or_unique
+from parmap.dataset.mapping import Caching
+from parmap.dataset.reading import Reader, Rows
+from parmap.errors import SchemaError
+from parmap.execution import RunOptions
+from parmap.execution.calls import is_async
+from parmap.table.arrays import arrow_to_numpy, numpy_to_arrow
+from parmap.table.encode import encode_column
+from parmap.table.features import Feature, Features, Json
+from parmap.table.formatting import Format
+from parmap.table.stores import RowOrder, as_positions, digest_of
+from parmap.table.table import Table
+from parmap.transform.spec import Spec
+
+_POSITION = "parmap:position"
+
+
+@dataclass(frozen=True)
+class _Items:
+    """Reads an object's items as rows. `keys` has the item's key for each column, once some are dropped or renamed."""
+
+    obj: Any
+    keys: Mapping[str, str] | None = None
+
+    def row(self, position: int) -> dict[str, Any]:
+        item = self.obj[position]
+        if isinstance(item, Mapping):
+            row = dict(item)
+        elif isinstance(item, tuple):
+            row = dict(zip(getattr(item, "_fields", map(str, range(len(item)))), item, strict=True))
+        else:
+            row = {"item": item}
+        return row if self.keys is None else {name: row.get(key) for name, key in self.keys.items()}
+
+    def batch(self, positions: Sequence[int]) -> dict[str, list[Any]]:
+        return columns_of_rows(map(self.row, positions))
+
+
+class IndexedDataset(Dataset):
+    def __init__(self, obj: Any) -> None:
+        if not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")) or isinstance(obj, str | bytes):
+            raise TypeError(
+                f"from_indexable() needs an object with __len__ and __getitem__, not {type(obj).__name__}. "
+                "For rows that come in sequence, use from_generator()."
+            )
+        self._items = _Items(obj)
+        self._order = RowOrder(range(len(obj)))
+        self._describe(None, None)
+
+    @classmethod
+    def _from_table(cls, table: Table, info: Any = None, split: Any = None) -> Any:
+        return Dataset._from_table(table, info, split)
+
+    @cached_property
+    def _table(self) -> Table:  # type: ignore[override]
+        return self.with_format(None).map(desc="Reading the object")._table
+
+    @cached_property
+    def _first_row(self) -> dict[str, Any]:
+        return self._items.row(int(self._order.rows[0])) if len(self) else {}
+
+    @property
+    def cache_files(self) -> list[dict[str, str]]:
+        return []
+
+    def cleanup_cache_files(self) -> int:
+        return 0
+
+    def __len__(self) -> int:
+        return len(self._order.rows)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_table", "_first_row")}
+
+    def _names(self) -> list[str]:
+        return list(self._first_row if self._items.keys is None else self._items.keys)
+
+    def _features(self) -> Features:
+        if "_table" in vars(self):
+            return self._table.features
+        return Features({name: _likely_feature(name, self._first_row.get(name)) for name in self._names()})
+
+    def _changed(self, items: _Items, order: RowOrder, format: Format) -> Self:
+        dataset = type(self).__new__(type(self))
+        dataset._describe(self._info, self._split)
+        dataset._items, dataset._order, dataset._format = items, order, format
+        return dataset
+
+    def _pick(self, rows: Rows) -> Self:
+        return self._changed(self._items, RowOrder(self._order.pick(rows)), self._format)
+
+    def _project(self, names: Sequence[str]) -> Self:
+        items = self._items_named({name: name for name in names})
+        return self._changed(items, self._order, self._format.carried(self._names(), names))
+
+    def _rename(self, mapping: Mapping[str, str]) -> Self:
+        items = self._items_named({mapping.get(name, name): name for name in self._names()})
+        return self._changed(items, self._order, self._format.renamed(mapping))
+
+    def _items_named(self, names: Mapping[str, str]) -> _Items:
+        keys = self._items.keys or {}
+        return _Items(self._items.obj, {new: keys.get(old, old) for new, old in names.items()})
+
+    def _columns(self, names: Sequence[str]) -> Table:
+        return self._table if "_table" in vars(self) else self._project(names)._table
+
+    def _new_reader(self, format: Format) -> Reader:
+        return _ItemReader(self._items, self._order, format)
+
+    def _head(self, count: int) -> list[dict[str, Any]]:
+        return list(self.with_format(None).take(count))
+
+    def _parmap_fingerprint_(self) -> str:
+        return digest_of([digest_or_unique(self._items), self._order.token, self._format_digest()])
+
+    def _transform(self, spec: Spec, options: RunOptions, caching: Caching, desc: str) -> Any:
+        if spec.input_columns or spec.remove_columns:
+            spec.check_columns(self._names())
+        kind = _ReadAndAwait if is_async(spec.function) else _ReadAndCall
+        call = kind(
+            self._items,
+            self._format,
+            spec.function,
+            spec.batched,
+            spec.is_filter,
+            spec.input_columns,
+            spec.remove_columns,
+        )
+        positions = Dataset(pa.table({_POSITION: numpy_to_arrow(as_positions(self._order.rows))}))
+        spec = replace(
+            spec, function=call, input_columns=(_POSITION,), remove_columns=() if spec.is_filter else (_POSITION,)
+        )
+        done = positions._transform(spec, options, caching, desc)
+        result: Dataset
+        if spec.is_filter:
+            result = self._changed(self._items, RowOrder(arrow_to_numpy(done._table.read(_POSITION))), self._format)
+        else:
+            result = Dataset._from_table(done._table, self._info, self._split)
+            result._exports = done._exports
+            if self._format.columns is None:
+                result._format = self._format
+            else:
+                result._format = self._format.carried(self._names(), done.column_names)
+        result._report = done._report
+        return result
+
+
+def _likely_feature(name: str, value: object) -> Feature:
+    try:
+        return encode_column([value], column=name)[1]
+    except SchemaError:
+        # Rows are handed over as they are, so they may hold objects that no feature describes.
+        return Json()
+
+
+@dataclass
+class _ItemReader:
+    items: _Items
+    order: RowOrder
+    format: Format
+
+    def row(self, row: int) -> Any:
+        return self.format.row_values(self.items.row(int(self.order.rows[row])), None)
+
+    def batch(self, rows: Rows) -> Any:
+        return self.format.values(self.items.batch(np.asarray(self.order.pick(rows)).tolist()), None)
+
+    def rows(self) -> Iterator[Any]:
+        return map(self.row, range(len(self.order.rows)))
+
+    def cells(self, name: str) -> Iterator[Any]:
+        return (row.get(name) for row in self.rows())
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A user's function, as a function of a position or a batch of them."""
+
+    items: _Items
+    format: Format
+    function: Callable[..., Any]
+    batched: bool
+    is_filter: bool
+    input_columns: tuple[str, ...] | None
+    remove_columns: tuple[str, ...]
+
+    def _read(self, position: Any) -> tuple[dict[str, Any], list[Any]]:
+        """Return the row or batch, and the arguments that the function gets for it."""
+        stored = self.items.batch(position) if self.batched else self.items.row(position)
+        shown: Any = stored
+        if self.format.type is not None or (self.format.columns is not None and self.input_columns is None):
+            shown = (self.format.values if self.batched else self.format.row_values)(stored, None)
+        return stored, [shown] if self.input_columns is None else [shown[name] for name in self.input_columns]
+
+    def _result(self, stored: dict[str, Any], arguments: list[Any], output: Any) -> Any:
+        if self.is_filter or not (output is None or isinstance(output, Mapping)):
+            return output
+        for name in self.remove_columns:
+            stored.pop(name, None)
+            if output is arguments[0] and isinstance(output, MutableMapping):
+                output.pop(name, None)
+        return {**stored, **(output or {})}
+
+
+class _ReadAndCall(_Call):
+    def __call__(self, position: Any, /, *more: Any, **keywords: Any) -> Any:
+        stored, arguments = self._read(position)
+        return self._result(stored, arguments, self.function(*arguments, *more, **keywords))
+
+
+class _ReadAndAwait(_Call):
+    async def __call__(self, position: Any, /, *more: Any, **keywords: Any) -> Any:
+        stored, arguments = self._read(position)
+        return self._result(stored, arguments, await self.function(*arguments, *more, **keywords))
