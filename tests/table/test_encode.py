@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from parmap import ClassLabel, Json, LargeList, List, SchemaError, Value
+from parmap import ClassLabel, Image, Json, LargeList, List, SchemaError, Value
 from parmap.table import arrays
 from parmap.table.decode import to_python
 from parmap.table.encode import cast_piece, encode, encode_column, infer
@@ -168,8 +168,10 @@ def test_an_arrow_array_over_a_column_keeps_the_feature_only_if_it_keeps_the_typ
 
     assert over(ClassLabel(2), pa.array([1])) == (ClassLabel(2), [1])
     assert over(INT, pa.array([1], pa.int8())) == (Value("int8"), [1])
-    assert over(Json(), pa.array(["[1]"])) == (Json(), [[1]])
-    assert over(Json(), pa.array(["plain"])) == (Json(), ["plain"])
+    assert over(Json(), pa.array(["[1]"], pa.json_())) == (Json(), [[1]])
+    assert over(Json(), pa.array(["[1]"])) == (Json(), ["[1]"])
+    file = {"bytes": b"", "path": "a.png"}
+    assert over(Image(), pa.array([file])) == (Image(), [file])
 
 
 def looped(times):

@@ -79,6 +79,15 @@ def test_features_that_only_hf_has_survive_a_round_trip():
     assert Features.from_arrow_schema(theirs.arrow_schema.remove_metadata())["grid"] == theirs["grid"]
 
 
+def test_columns_that_only_hf_has_survive_a_map_and_a_save(tmp_path):
+    features = datasets.Features({name: ONLY_HF[name] for name in ("grid", "grids", "pair")})
+    row = {"grid": [[1, 2]], "grids": [[[[0.5]]]], "pair": {"en": "cat", "fr": "chat"}}
+    ours = parmap.Dataset.from_hf(datasets.Dataset.from_list([row], features)).map(lambda _: {"grid": [[3, 4]] * 2})
+    ours.save_to_disk(tmp_path / "saved")
+    for theirs in (ours.to_hf(), datasets.load_from_disk(tmp_path / "saved")):
+        assert (theirs.features, theirs[0]) == (features, {**row, "grid": [[3, 4]] * 2})
+
+
 def test_an_array_feature_holds_only_its_shape():
     grid = ONLY_HF["grid"]
     assert encode_column([[[1, 2]], []], column="x", feature=grid)[0].to_pylist() == [[[1, 2]], []]

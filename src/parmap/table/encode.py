@@ -11,10 +11,8 @@ from parmap.errors import SchemaError
 from parmap.table import arrays
 from parmap.table.arrays import chunks_of
 from parmap.table.casting import Caster, cast_array
-from parmap.table.decode import to_python
 from parmap.table.features import (
     Feature,
-    Json,
     arrow_type,
     as_feature,
     contains,
@@ -51,7 +49,8 @@ def infer(
     values = _as_column(values, column)
     if isinstance(values, pa.Array | pa.ChunkedArray):
         feature = _feature_of(values, column)
-        if previous is not None and arrow_type(previous) == arrow_type(feature) and _is_storage_of(values, previous):
+        # Arrow's type alone does not show that a struct is an image or a sound.
+        if previous is not None and contains(previous, is_file) and storage_key(previous) == storage_key(feature):
             feature = previous
         return stored(values, feature, column=column, row_of=row_of)
     place = Place(column, row_of)
@@ -113,17 +112,6 @@ def encode_column(
         feature = as_feature(feature)
         array = encode(values, feature, column=column)
     return pa.chunked_array(chunks_of(array), arrow_type(feature)), feature
-
-
-def _is_storage_of(array: pa.Array | pa.ChunkedArray, feature: Feature) -> bool:
-    """Tell whether an array holds media or Json in its storage form, which Arrow's type alone does not show."""
-    if not contains(feature, lambda inner: isinstance(inner, Json)):
-        return contains(feature, is_file)
-    try:
-        to_python(array, feature)
-    except SchemaError:
-        return False
-    return True
 
 
 def _feature_of(array: pa.Array | pa.ChunkedArray, column: str) -> Feature:

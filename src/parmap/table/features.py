@@ -96,7 +96,11 @@ class Features(dict[str, Any]):
     @property
     def arrow_schema(self) -> pa.Schema:
         """The Arrow schema, with the metadata that restores these features: `features.arrow_schema.names`."""
-        return pa.schema(list(self.type), {"huggingface": json.dumps({"info": {"features": self.to_dict()}})})
+        schema = pa.schema(list(self.type), {"huggingface": json.dumps({"info": {"features": self.to_dict()}})})
+        if any(contains(feature, lambda inner: array_shape(inner) is not None) for feature in self.values()):
+            # Reading turns the names of HF's array types into the types themselves, where HF has registered them.
+            return pa.ipc.read_schema(schema.serialize())
+        return schema
 
     @classmethod
     def from_arrow_schema(cls, pa_schema: pa.Schema) -> Features:
