@@ -14,7 +14,7 @@ from parmap.cache.segments import Segment
 from parmap.errors import SchemaError
 from parmap.table.encode import stored
 from parmap.table.features import Feature, Features, storage_key
-from parmap.table.join import NULL_KIND, Piece, conform, conforms, join, resolve
+from parmap.table.join import NULL_KIND, Piece, conform, conforms, join, keeps_feature, resolve
 from parmap.table.stores import as_positions
 from parmap.table.table import Table
 
@@ -62,7 +62,7 @@ class Settler:
         kept = [span for span in spans if span.count and name not in span.kinds and keeps(span, name, self.base)]
         kind = reduce(join, (span.kinds[name] for span in written), NULL_KIND)
         previous = self.typing.previous.get(name)
-        if kept and (previous is None or not conforms(kind, previous)):
+        if kept and (previous is None or not keeps_feature(kind, previous)):
             kind = reduce(join, (piece.kind for span in kept for piece in self._kept(name, span)), kind)
         feature = resolve(
             kind,

@@ -28,8 +28,7 @@ class MapWork(Work):
         self.table, self.plan, self.watches_state = table, plan, watches_state
         self.name, self.operation = function_name(plan.spec.function), plan.spec.operation
         self.max_units = max(1, _MAX_ROWS // plan.batches.size)
-        self.overlaps = is_async(plan.spec.function) and plan.spec.seed is None
-        if self.overlaps:
+        if is_async(plan.spec.function) and plan.spec.seed is None:
             self.min_units = min(MAX_CONCURRENT_CALLS, self.max_units)
 
     def roots(self) -> Mapping[str, object]:

@@ -89,11 +89,10 @@ class Caller:
         skip: Mapping[int, str] | None = None,
         deadline: float = math.inf,
         positions: Sequence[int] | None = None,
-        alone: bool = False,
     ) -> Calls:
         """Make one call for each mark, with one positional argument from each sequence of `arguments`.
 
-        `describe(mark)` names a call's row, and `skip` and `alone` are the task's. `deadline` is on the clock of
+        `describe(mark)` names a call's row, and `skip` is the task's. `deadline` is on the clock of
         `time.perf_counter`; at least one call is made. `positions` feed the seeds, and default to the marks.
         """
         function, columns, seeder = self._function, list(arguments), self._seeder
@@ -105,7 +104,7 @@ class Caller:
         try:
             with preserved_generators() if self._guards_generators else nullcontext():
                 if self.is_async:
-                    self._run_async(function, marks, columns, calls, fail, describe, alone)
+                    self._run_async(function, marks, columns, calls, fail, describe)
                 else:
                     self._run_sync(function, marks, columns, calls, fail, deadline)
         finally:
@@ -165,14 +164,13 @@ class Caller:
         calls: Calls,
         fail: Callable[[int, BaseException], bool],
         describe: Callable[[int], str],
-        alone: bool,
     ) -> None:
         from parmap.execution.async_calls import AsyncRun, EventLoop
 
         self._loop = self._loop or EventLoop()
         run = AsyncRun(function, marks, columns, self._mark, fail, describe, self._timeout, self._copy_dicts)
         # Seeds are global, so seeded calls must not interleave.
-        calls.outputs = self._loop.run(run.gather(one_at_a_time=alone or self._seeder is not None))
+        calls.outputs = self._loop.run(run.gather(one_at_a_time=self._seeder is not None))
 
 
 class _KnownFailureError(Exception):

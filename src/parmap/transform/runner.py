@@ -112,7 +112,7 @@ class Runner:
         inputs += [indices] if self._spec.with_indices else []
         inputs += [[self._rank] * len(marks)] if self._spec.with_rank else []
         describe = self._plan.batches.describe
-        calls = self._caller.run(marks, inputs, describe=describe, skip=task.skip, deadline=deadline, alone=task.alone)
+        calls = self._caller.run(marks, inputs, describe=describe, skip=task.skip, deadline=deadline)
         self._failures += [(marks[offset], message) for offset, message in calls.failures.items()]
         return calls
 
