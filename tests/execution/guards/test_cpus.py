@@ -1,0 +1,161 @@
+import glob
+import json
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from parmap.execution.guards import cpus, libraries, plan_repair, usable_cpus
+
+STARTS = {
+    "fork": {"start_method": "fork"},
+    "forkserver": {"start_method": "forkserver"},
+    "spawn": {"start_method": "spawn"},
+    "loky": {"backend": "loky"},
+}
+
+
+@pytest.fixture
+def llvm_openmp():
+    found = glob.glob("/usr/lib/llvm-16/lib/libomp.so.5")
+    assert found, "these tests need LLVM OpenMP 16: apt-get install libomp5-16"
+    return found[0]
+
+
+@pytest.fixture
+def gnu_openmp():
+    """The runtime that torch loads, which pins in the same way without torch's seconds of import."""
+    return str(next(Path(find_spec("torch").origin).parent.parent.glob("torch*/**/libgomp*.so*")))
+
+
+def test_llvm_openmp_pins_a_bare_fork_of_torch_but_no_worker(observe, all_cpus, llvm_openmp):
+    seen = observe(
+        """
+        import torch
+        from forking import bare_fork, mapped
+
+        def mask():
+            torch.ones(200_000).sum()
+            return sorted(os.sched_getaffinity(0))
+
+        mask()
+        seen.update(bare=bare_fork(mask), fork=mapped(mask, start_method="fork"), parent=mask())
+        pids = mapped(os.getpid, start_method="fork")
+        seen["litter"] = [name for name in os.listdir("/dev/shm") for pid in pids if f"_LIB_{pid}_" in name]
+        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}")
+        """,
+        env={"LD_PRELOAD": llvm_openmp},
+    )
+    assert seen == {"bare": all_cpus[:1], "fork": [all_cpus] * 2, "parent": all_cpus, "litter": []}
+
+
+def test_omp_proc_bind_pins_a_bare_fork_of_torch_but_no_worker(observe, all_cpus):
+    seen = observe(
+        """
+        import torch
+        from forking import bare_fork, mapped, plan
+
+        def mask():
+            import torch
+            torch.ones(200_000).sum()
+            return sorted(os.sched_getaffinity(0))
+
+        seen.update(bare=bare_fork(lambda: sorted(os.sched_getaffinity(0))), fork=mapped(mask))
+        seen.update(spawn=mapped(mask, 1, start_method="spawn"), parent=mask(), variable=os.environ["OMP_PROC_BIND"])
+        seen["reasons"] = " ".join(plan().reasons)
+        """,
+        env={"OMP_PROC_BIND": "true"},
+    )
+    assert "OMP_PROC_BIND" in seen.pop("reasons")
+    first = all_cpus[:1]
+    assert seen == {"bare": first, "fork": [all_cpus] * 2, "spawn": [all_cpus], "parent": first, "variable": "true"}
+
+
+PINNED_PARENT = """
+    import ctypes
+    library, starts, user_mask = sys.argv[1], json.loads(sys.argv[2]), json.loads(sys.argv[3])
+    os.sched_setaffinity(0, user_mask)
+    from forking import mapped
+    from parmap.execution.guards import usable_cpus
+
+    def mask():
+        ctypes.CDLL(library).omp_get_num_procs()
+        return sorted({cpu for thread in os.listdir("/proc/self/task") for cpu in os.sched_getaffinity(int(thread))})
+
+    ctypes.CDLL(library).omp_get_num_procs()
+    seen["before"] = sorted(os.sched_getaffinity(0))
+    seen["workers"] = {name: mapped(mask, 1, **keywords)[0] for name, keywords in starts.items()}
+    seen.update(usable=usable_cpus(), after=sorted(os.sched_getaffinity(0)))
+"""
+
+
+@pytest.mark.parametrize("runtime", ["gnu_openmp", "llvm_openmp"])
+def test_pinning_is_cured_under_every_start_method(observe, all_cpus, runtime, request):
+    library = request.getfixturevalue(runtime)
+    seen = observe(PINNED_PARENT, library, json.dumps(STARTS), all_cpus, env={"OMP_PROC_BIND": "true"})
+    assert seen["before"] == seen["after"] != all_cpus
+    assert seen["workers"] == dict.fromkeys(STARTS, all_cpus)
+    assert seen["usable"] == usable_cpus()
+
+
+@pytest.mark.parametrize("variable", ["OMP_PLACES", "GOMP_CPU_AFFINITY"])
+def test_the_other_pinning_variables_are_cured_too(observe, all_cpus, gnu_openmp, variable):
+    value = "threads" if variable == "OMP_PLACES" else " ".join(map(str, all_cpus))
+    seen = observe(PINNED_PARENT, gnu_openmp, '{"auto": {}}', all_cpus, env={variable: value})
+    assert seen["before"] == all_cpus[:1]
+    assert seen["workers"] == {"auto": all_cpus}
+
+
+@pytest.mark.parametrize("variable", [None, "OMP_PROC_BIND", "GOMP_CPU_AFFINITY"])
+def test_a_mask_that_the_user_set_is_kept(observe, all_cpus, gnu_openmp, variable):
+    values = {"OMP_PROC_BIND": "true", "GOMP_CPU_AFFINITY": " ".join(map(str, reversed(all_cpus)))}
+    env = {variable: values[variable]} if variable else {}
+    starts = '{"fork": {}, "spawn": {"start_method": "spawn"}}'
+    seen = observe(PINNED_PARENT, gnu_openmp, starts, all_cpus[-1:], env=env)
+    assert seen["workers"] == {"fork": all_cpus[-1:], "spawn": all_cpus[-1:]}
+    assert seen["usable"] == 1
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quota"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("0::/", {"cpu.max": "150000 100000"}, 1.5),
+        ("0::/job/step", {"job/cpu.max": "200000 100000", "job/step/cpu.max": "400000 100000"}, 2),
+        ("0::/the/host's/path", {"cpu.max": "50000 100000"}, 0.5),
+        ("3:cpu,cpuacct:/job", {"cpu/job/cpu.cfs_quota_us": "300000", "cpu/job/cpu.cfs_period_us": "100000"}, 3),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+        ("3:cpuset:/", {"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, None),
+        ("", {}, None),
+    ],
+)
+def test_the_tightest_quota_above_the_process_counts(tmp_path, membership, files, quota):
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text and text + "\n")
+    assert cpus.cgroup_quota(str(tmp_path / "membership"), str(tmp_path)) == quota
+
+
+@pytest.mark.parametrize(("quota", "count"), [(None, 8), (0.2, 1), (2.5, 3), (64, 8)])
+def test_a_quota_caps_the_usable_cpus(monkeypatch, quota, count):
+    monkeypatch.setattr(cpus, "cgroup_quota", lambda: quota)
+    assert cpus.count_cpus(frozenset(range(8))) == count
+
+
+def test_without_masks_and_proc_the_guards_count_all_cpus(monkeypatch):
+    def missing(*args, **kwargs):
+        raise FileNotFoundError
+
+    with monkeypatch.context() as patch:
+        patch.delattr(os, "sched_getaffinity")
+        patch.delattr(os, "sched_setaffinity")
+        patch.setattr(os, "open", missing)
+        patch.setattr(os, "listdir", missing)
+        patch.setattr(libraries, "open", missing, raising=False)
+        patch.setattr(os, "cpu_count", lambda: 12)
+        repair = plan_repair(3)
+        with repair.starting():
+            cpus.restore_mask(frozenset({0}), ())
+        found = (usable_cpus(), repair.mask, repair.share, libraries.loaded_libraries(), cpus.thread_ids())
+    assert found == (12, None, 4, (), [])
