@@ -20,7 +20,7 @@ class View(MutableMapping[str, Any]):
     _own: dict[str, Any] | None
 
     def __init__(self, strip: Strip, index: int) -> None:
-        self._strip, self._index, self._own = strip, index, None  # type: ignore[misc]
+        self._strip, self._index, self._own = strip, index, None
 
     def __getitem__(self, key: str) -> Any:
         if self._own is None or (value := self._own[key]) is UNREAD:
@@ -32,7 +32,7 @@ class View(MutableMapping[str, Any]):
 
     def _editable(self) -> dict[str, Any]:
         if self._own is None:
-            self._own = dict.fromkeys(self._strip.layout.names, UNREAD)  # type: ignore[misc]
+            self._own = dict.fromkeys(self._strip.layout.names, UNREAD)
             self._strip.edited = True
         return self._own
 
@@ -62,7 +62,7 @@ class View(MutableMapping[str, Any]):
 
     def copy(self) -> Self:
         twin = type(self)(self._strip, self._index)
-        twin._own = None if self._own is None else self._own.copy()  # type: ignore[misc]
+        twin._own = None if self._own is None else self._own.copy()
         return twin
 
     __copy__ = copy
@@ -84,7 +84,7 @@ class View(MutableMapping[str, Any]):
         if not isinstance(other, dict):
             return NotImplemented
         twin = self.copy()
-        twin._own = {**other, **twin._editable()}  # type: ignore[misc]
+        twin._own = {**other, **twin._editable()}
         return twin
 
     def __ior__(self, other: Mapping[str, Any]) -> Self:

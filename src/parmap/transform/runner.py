@@ -44,7 +44,7 @@ class Plan:
     def roots(self) -> dict[str, object]:
         """The user's own objects."""
         spec, format = self.spec, self.format
-        roots = {"function": spec.function, "fn_kwargs": spec.fn_kwargs or None, "setup": spec.setup}
+        roots: dict[str, object] = {"function": spec.function, "fn_kwargs": spec.fn_kwargs or None, "setup": spec.setup}
         roots |= {"transform": format.transform, "format_kwargs": format.kwargs or None}
         return {name: root for name, root in roots.items() if root is not None}
 
