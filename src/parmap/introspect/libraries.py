@@ -67,6 +67,17 @@ def tensor_rule(visit: Visit, tensor: Any) -> Sequence[Edge]:
     return edges
 
 
+def torch_module_rule(visit: Visit, module: Any) -> Sequence[Edge]:
+    """transformers adds hooks to a model at the first call that asks for hidden states, and they change no result."""
+    state = vars(module)
+    ignored = {name for name, value in state.items() if "_hooks" in name and name[0] == "_" and not value}
+    edges = [*instance_rule(visit, module, ignored={*ignored, "_forward_hooks", "_output_capturing_hooks_installed"})]
+    for hook in state.get("_forward_hooks", {}).values():
+        if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
+            edges.append(("a forward hook", None, hook))
+    return edges
+
+
 def rust_tokenizer_rule(visit: Visit, tokenizer: Any) -> Sequence[Edge]:
     """A `tokenizers.Tokenizer` used directly keeps the padding and truncation that the user gave it."""
     if visit.digest:

@@ -22,6 +22,7 @@ from parmap.introspect.visit import Rule, Visit
 
 # Below this length, checking a container in bulk costs more than visiting its items.
 _BULK = 12
+_MANY = 200
 # Library classes that only hold what the user put in them.
 _HOLDERS = frozenset({"builtins", "collections", "types", "argparse", "functools", "itertools", "array"})
 # Their `__reduce__` copies or converts data, and the result holds no resource and none of the user's code.
@@ -45,12 +46,41 @@ def _contents(visit: Visit, container: Any) -> Sequence[Edge]:
             for data in encode_in_slices(container):
                 visit.note_bytes(data)
         return ()
+    if visit.sample is None and not is_set and len(container) >= _MANY and (records := _as_records(container)):
+        return records
     if isinstance(container, dict):
         return _items(list(islice(container.items(), visit.sample)))
     if is_set:
         members = sorted(container, key=visit.sort_key) if visit.digest else islice(container, visit.sample)
         return [("a member", None, member) for member in members]
     return [("[{}]", index, item) for index, item in enumerate(islice(container, visit.sample))]
+
+
+def _as_records(container: Any) -> list[Edge] | None:
+    """Turn many instances of one simple class, such as a dataclass, into plain data without a Python loop."""
+    values = container.values() if isinstance(container, dict) else container
+    kind, *others = set(map(type, values))
+    if others or any("_parmap_fingerprint_" in vars(base) for base in type.mro(kind)):
+        return None
+    if _picklers(kind) or kind in copyreg.dispatch_table:
+        return None
+    if issubclass(kind, tuple) and not kind.__dictoffset__ and kind.__iter__ is tuple.__iter__:
+        states: list[Any] = list(map(tuple, values))
+    elif _is_bare(kind):
+        states = list(map(object.__getstate__, values))
+    else:
+        return None
+    keys = list(container) if isinstance(container, dict) else None
+    if not (is_plain(states) and is_plain(keys)):
+        return None
+    return [("", "records", kind), ("", None, keys), ("", None, states)]
+
+
+def _is_bare(kind: type) -> bool:
+    """Tell whether a class keeps all its state in attributes: each of its bases is the user's and is Python code."""
+    bases = type.mro(kind)[:-1]
+    is_python = all("__dict__" in vars(base) or "__slots__" in vars(base) or base.__base__ in bases for base in bases)
+    return is_python and all(origin_of(base.__module__) is Origin.USER for base in bases)
 
 
 def _items(items: Iterable[tuple[Any, Any]]) -> list[Edge]:
@@ -158,12 +188,10 @@ def _singleton(visit: Visit, instance: Any, name: str) -> Sequence[Edge]:
         homes = (home for home in sorted(sys.modules) if find_by_name(home, name) is instance)
         module = next((home for home in homes if origin_of(home) is not Origin.USER), module)
     visit.note("singleton", str(module), name)
-    if visit.origin(module) is Origin.USER and hasattr(instance, "__dict__"):
-        by_name(visit, instance)
-        return [("", None, type(instance)), *_state(visit, instance, vars(instance))]
-    if find_by_name(module, name) is not instance:
-        return _opaque(visit, instance, LookupError(f"no library holds it under the name {name!r}"))
-    return ()
+    is_found = find_by_name(module, name) is instance
+    if visit.origin(module if is_found else type(instance).__module__) is Origin.USER:
+        return [("", None, type(instance)), *_state(visit, instance, object.__getstate__(instance))]
+    return () if is_found else _opaque(visit, instance, LookupError(f"no library holds it under the name {name!r}"))
 
 
 def _opaque(visit: Visit, instance: object, error: Exception) -> Sequence[Edge]:

@@ -65,6 +65,10 @@ _RULES: dict[str, Rule] = {
     "numpy.generic": libraries.scalar_rule,
     "numpy.vectorize": objects.ignoring_rule("_ufunc"),
     "torch.Tensor": libraries.tensor_rule,
+    "torch.nn.modules.module.Module": libraries.torch_module_rule,
+    "_regex.Pattern": objects.view_rule(lambda pattern: (pattern.pattern, pattern.flags, pattern.named_lists)),
+    "pydantic._internal._decorators.Decorator": objects.ignoring_rule("cls_ref"),
+    "transformers.generation.configuration_utils.GenerationConfig": objects.ignoring_rule("_original_object_hash"),
     "tokenizers.Tokenizer": libraries.rust_tokenizer_rule,
     "transformers.tokenization_utils_base.PreTrainedTokenizerBase": libraries.tokenizer_rule,
 }

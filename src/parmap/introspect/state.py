@@ -33,13 +33,16 @@ class StateWatch:
         finder.run(roots)
         self._containers: list[tuple[object, int, list[Any], Trail]] = []
         budget = _ITEMS_IN_ALL
+        names = finder.findings.names
         for container, trail in finder.containers:
+            if not _is_named(trail, names):
+                continue
             limit = max(min(_ITEMS_COMPARED, budget), 4)
             with contextlib.suppress(Exception):
                 before = _snapshot(container, limit)
                 budget -= len(before)
                 self._containers.append((container, limit, before, trail))
-        self._variables = finder.variables
+        self._variables = [variable for variable in finder.variables if _is_named(variable[3], names)]
 
     def changed(self) -> str | None:
         """Return the path to something that has changed since the watch was made, or None."""
@@ -68,6 +71,13 @@ class _Finder(Walker):
         # A flag, or a variable that starts as None, usually guards work that each worker does once.
         if type(value) in (int, float) and not self.guessed and len(self.variables) < _MAX_WATCHED:
             self.variables.append((holder, name, value, (self.trail, template, name)))
+
+
+def _is_named(trail: Trail, names: set[str]) -> bool:
+    """Rule out an attribute that the user's code never names: it belongs to a base class from a library."""
+    while trail is not None and trail[1] in ("", "[{}]", "[{!r}]"):
+        trail = trail[0]
+    return trail is None or trail[1] != ".{}" or trail[2] in names or trail[2] == "__self__"
 
 
 def _read(holder: Any, name: str) -> object:
