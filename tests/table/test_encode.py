@@ -143,6 +143,11 @@ def test_pandas_values_are_stored_with_their_missing_ones():
     [
         (pa.array([1, None], pa.int8()), Value("int8"), [1, None]),
         (pa.array(["a", None, "a"]).dictionary_encode(), TEXT, ["a", None, "a"]),
+        (
+            pa.DictionaryArray.from_arrays(pa.array([1, None], pa.uint32()), pa.array(["a", "b"], pa.string_view())),
+            Value("string_view"),
+            ["b", None],
+        ),
         (pa.array(["[1]", None], pa.json_()), Json(), [[1], None]),
         (pa.array([[1], None, [2, 3]], pa.list_view(pa.int64())), List(INT), [[1], None, [2, 3]]),
         (pa.array([[1], None, [2]], pa.list_(pa.int64(), 1))[1:], List(INT, 1), [None, [2]]),
@@ -219,6 +224,7 @@ DECLARED = [
     (ClassLabel(names=["no", "yes"]), ["yes", 0, None, -1], [1, 0, None, -1]),
     (List(ClassLabel(names=["no", "yes"])), [["yes"], [], None], [[1], [], None]),
     (List(INT, 2), [None, [1, 2]], [None, [1, 2]]),
+    (List({"a": List(Value("string_view"))}, 1), [None, [{"a": [1, "b"]}]], [None, [{"a": ["1", "b"]}]]),
     ({"a": INT, "b": TEXT}, [{"a": 1}, {"b": "x"}, None], [{"a": 1, "b": None}, {"a": None, "b": "x"}, None]),
     (Json(), ['{"a": 1}', "plain", [1], None], [{"a": 1}, "plain", [1], None]),
     (Json(decode=False), [{"a": 1}, "[1]"], ['{"a":1}', "[1]"]),

@@ -149,7 +149,7 @@ def fixed_list_array(size: int, count: int, items: pa.Array, valid: Mask = None)
     """Build `count` lists of one size from the items of those that are present."""
     if valid is not None:
         present = np.repeat(valid, size)
-        items = items.take(numpy_to_arrow(scatter(np.arange(len(items)), present), present))
+        items = pick(items, numpy_to_arrow(scatter(np.arange(len(items)), present), present))
     return pa.Array.from_buffers(pa.list_(items.type, size), count, [_bitmap(valid)], children=[items])
 
 
@@ -192,13 +192,29 @@ def unwrap(array: pa.Array) -> pa.Array:
         if isinstance(array, pa.ExtensionArray):
             array = array.storage
         elif isinstance(array, pa.DictionaryArray):
-            array = array.dictionary_decode()
+            array = pick(array.dictionary, array.indices)
         elif isinstance(array, pa.RunEndEncodedArray):
             import pyarrow.compute as pc
 
             array = pc.run_end_decode(array)
         else:
             return array
+
+
+def pick(array: pa.Array, indices: pa.Array) -> pa.Array:
+    """Like `Array.take`, which has no kernel for string and binary views."""
+    try:
+        return array.take(indices)
+    except pa.ArrowNotImplementedError:
+        return array.cast(_without_views(array.type)).take(indices).cast(array.type)
+
+
+def _without_views(type_: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(type_):
+        return pa.struct([field.with_type(_without_views(field.type)) for field in type_])
+    if isinstance(type_, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        return pa.large_list(_without_views(type_.value_type))
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(type_, type_)
 
 
 def chunks_of(array: pa.Array | pa.ChunkedArray) -> list[pa.Array]:

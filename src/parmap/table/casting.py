@@ -193,7 +193,7 @@ class Caster:
             parts.append(self._cast(array, form, target, inner))
         order = np.full(len(values), -1)
         order[np.concatenate(list(groups.values()))] = np.arange(sum(map(len, parts)))
-        return pa.concat_arrays(parts).take(arrays.numpy_to_arrow(order, order >= 0))
+        return arrays.pick(pa.concat_arrays(parts), arrays.numpy_to_arrow(order, order >= 0))
 
 
 def _lists(offsets: arrays.Offsets, items: pa.Array, valid: arrays.Mask, target: Feature, place: Place) -> pa.Array:
