@@ -52,7 +52,10 @@ class Pacer:
         return min(max(2 * units * (self.cost or 0), _LEAST_BUDGET), 2 * self._pace)
 
     def worth_queueing(self, remaining: int | None) -> bool:
-        """Tell whether a busy worker should get its next task now. Near the end, another may be free sooner."""
-        if self.cost is None:
+        """Tell whether a busy worker should get its next task now. Near the end, another may be free sooner.
+
+        Behind a slow unit the task might wait long, to save a round trip that is nothing beside it.
+        """
+        if self.cost is None or self.cost > 2 * self._pace:
             return False
-        return remaining is None or self._workers == 1 or remaining > 2 * self._workers * self.units(remaining) - 1
+        return remaining is None or self._workers == 1 or remaining >= 2 * self._workers * self.units(remaining)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -152,6 +153,7 @@ class Crew:
         """End the workers, or put them back if they are warm."""
         if os.getpid() != self._process:
             return
+        at_once = at_once or sys.is_finalizing()
         with contextlib.ExitStack() as finish:
             if not self._plan.warm:
                 finish.callback(self.executor.close)
@@ -228,9 +230,9 @@ class Crew:
         plan, beacon = self._plan, self.executor._new_beacon()
         assert self._repair is not None
         job = self._job if plan.inherited else None
-        bootstrap = Bootstrap(
-            rank, self._repair, beacon, plan.start_method == "fork", plan.warm, self._surroundings, job
-        )
+        parent = self._process if self.executor._is_local() and not self.executor._ends_orphans else None
+        forked = plan.start_method == "fork"
+        bootstrap = Bootstrap(rank, self._repair, beacon, forked, plan.warm, self._surroundings, job, parent)
         try:
             with self._repair.starting():
                 return Hand(rank, self.executor.start(bootstrap, plan.start_method), beacon, plan.start_method)

@@ -41,6 +41,7 @@ class Executor(ABC):
 
     _in_process: ClassVar[bool] = False
     _prefers_dill: ClassVar[bool] = False
+    _ends_orphans: ClassVar[bool] = False
 
     @abstractmethod
     def start(self, bootstrap: Callable[[], Callable[[bytes], bytes]], start_method: str | None) -> Any:

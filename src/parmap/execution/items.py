@@ -2,16 +2,16 @@
 
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Self
 
 from parmap.errors import SerializationError
 from parmap.execution import serializers
-from parmap.execution.calls import Caller, is_async
+from parmap.execution.calls import Caller, Calls, is_async
 from parmap.execution.crew import Crew
 from parmap.execution.executor import Executor
-from parmap.execution.job import Job, Task, Worker
+from parmap.execution.job import Job, Stopped, Task, Worker
 from parmap.execution.options import RunOptions
 from parmap.execution.planning import make_plan
 from parmap.execution.report import Report, RowError
@@ -64,24 +64,41 @@ def _describe(index: int) -> str:
     return f"item {index:,}"
 
 
+class _Caller(Caller):
+    """Keeps the calls before one that raises, since a plain loop would have yielded their results."""
+
+    before_failure = Calls()
+
+    def _fail(
+        self, calls: Calls, marks: Sequence[int], describe: Callable[[int], str], offset: int, error: BaseException
+    ) -> bool:
+        self.before_failure = calls
+        return super()._fail(calls, marks, describe, offset, error)
+
+
 class _ItemRunner:
     def __init__(self, job: _ItemJob, worker: Worker) -> None:
         self._job = job
         self._sends = worker.rank is not None
-        self._caller = Caller(
+        self._caller = _Caller(
             job.function, worker, setup=job.setup, seed=job.seed, on_error=job.on_error, timeout=job.timeout
         )
         self._watch = StateWatch({"function": job.function}) if job.watches_state else None
 
-    def __call__(self, task: Task) -> tuple[int, _Chunk]:
+    def __call__(self, task: Task) -> tuple[int, _Chunk | Stopped]:
         assert task.items is not None
-        calls = self._caller.run(
-            range(task.start, task.stop),
-            [task.items],
-            describe=_describe,
-            skip=task.skip,
-            deadline=time.perf_counter() + task.budget,
-        )
+        marks, deadline = range(task.start, task.stop), time.perf_counter() + task.budget
+        self._caller.before_failure = Calls()
+        try:
+            calls = self._caller.run(marks, [task.items], describe=_describe, skip=task.skip, deadline=deadline)
+        except Exception as error:
+            calls = self._caller.before_failure
+            if not calls.outputs:
+                raise
+            return task.start + len(calls.outputs), Stopped(self._pack(task, calls), error)
+        return task.start + len(calls.outputs), self._pack(task, calls)
+
+    def _pack(self, task: Task, calls: Calls) -> _Chunk:
         outputs: Any = _without(calls.outputs, calls.failures)
         if self._sends:
             try:
@@ -90,7 +107,7 @@ class _ItemRunner:
                 self._drop_unsendable(task.start, calls.outputs, calls.failures)
                 outputs = serializers.dumps_value(_without(calls.outputs, calls.failures))
         errors = [RowError(task.start + offset, message) for offset, message in sorted(calls.failures.items())]
-        return task.start + len(calls.outputs), _Chunk(outputs, errors, self._watch and self._watch.changed())
+        return _Chunk(outputs, errors, None if self._watch is None else self._watch.changed())
 
     def close(self) -> None:
         self._caller.close()

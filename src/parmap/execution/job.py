@@ -27,6 +27,14 @@ class Task:
     """Make one call at a time, so that a crash or a timeout falls on the right one."""
 
 
+@dataclass(frozen=True)
+class Stopped:
+    """In place of a result: the units before `reached` gave `result`, and the next one raised `error`."""
+
+    result: Any
+    error: Any
+
+
 class Worker:
     """What a job sees of the process that runs it."""
 

@@ -21,8 +21,9 @@ from parmap.execution import worker
 from parmap.execution.backlog import Backlog, Piece
 from parmap.execution.chunking import Pacer
 from parmap.execution.crew import Assignment, Crew, Hand, HomeCrew
+from parmap.execution.failures import Failure
 from parmap.execution.faults import Faults
-from parmap.execution.job import Job, Task
+from parmap.execution.job import Job, Stopped, Task
 from parmap.execution.options import RunOptions
 from parmap.execution.planning import make_plan
 from parmap.execution.report import Report
@@ -34,6 +35,8 @@ _TICK_SECONDS = 0.25
 _LATE_SECONDS = 2.0
 # In order, an error waits this long for the results before it. The consumer may stop before it needs the failed one.
 _ERROR_SECONDS = 1.0
+# No task is handed out while the consumer runs, so a slow one leaves each worker with a second task.
+_SLOW_CONSUMER_SECONDS = 0.02
 
 
 class Run:
@@ -44,7 +47,7 @@ class Run:
         self._plan = plan = make_plan(options, source.remaining)
         self._crew = (Crew if plan.workers else HomeCrew)(job, options, plan)
         workers = max(plan.workers, 1)
-        self._ordered = ordered
+        self._consumer_is_slow = False
         self._backlog = Backlog(source, ordered=ordered, window=_TASKS_AHEAD * workers)
         self._pacer = Pacer(
             pace=job.pace, min_units=job.min_units, max_units=job.max_units, workers=workers, eager=ordered
@@ -80,7 +83,9 @@ class Run:
                 if not (in_process and backlog.ready):
                     self._step()
                 if backlog.ready:
+                    left = time.monotonic()
                     yield backlog.ready.popleft()
+                    self._consumer_is_slow = time.monotonic() - left > _SLOW_CONSUMER_SECONDS
                 elif self._failure and (
                     backlog.is_next(self._failure[0]) or self._waited_since_failure > _ERROR_SECONDS
                 ):
@@ -130,7 +135,9 @@ class Run:
     def _dispatch(self) -> None:
         self._fill_vacancies()
         backlog, pacer, (idle, busy) = self._backlog, self._pacer, self._hungry
-        while idle or (busy and (self._ordered or pacer.worth_queueing(backlog.remaining))):
+        while idle or (
+            busy and ((self._consumer_is_slow and backlog.ready) or pacer.worth_queueing(backlog.remaining))
+        ):
             if (piece := backlog.take(pacer.units(backlog.remaining))) is None:
                 break
             self._assign(next(iter(idle or busy)), piece)
@@ -199,14 +206,7 @@ class Run:
             self._file(hand)
             return
         if kind == worker.DONE:
-            reached, result, seconds = body
-            assignment = hand.assigned.popleft()
-            self._backlog.complete(assignment.piece, reached, result)
-            units = reached - assignment.piece.start
-            self._pacer.record(units, seconds, size + assignment.size * units // assignment.piece.units)
-            self._usual = seconds / units if self._usual is None else 0.9 * self._usual + 0.1 * seconds / units
-            self._faults.started(hand)
-            self._file(hand)
+            self._done(hand, size, *body)
         elif kind == worker.READY:
             self._welcome(hand, shares_disk=body)
         elif kind == worker.QUESTION:
@@ -218,6 +218,19 @@ class Run:
             self._file(hand)
         else:
             raise body.rebuild()
+
+    def _done(self, hand: Hand, size: int, reached: int, result: Any, seconds: float) -> None:
+        assignment = hand.assigned.popleft()
+        piece = assignment.piece
+        if isinstance(result, Stopped):
+            error, result = result.error, result.result
+            self._fail(replace(piece, start=reached), error.rebuild() if isinstance(error, Failure) else error)
+        self._backlog.complete(piece, reached, result)
+        units = reached - piece.start
+        self._pacer.record(units, seconds, size + assignment.size * units // piece.units)
+        self._usual = seconds / units if self._usual is None else 0.9 * self._usual + 0.1 * seconds / units
+        self._faults.started(hand)
+        self._file(hand)
 
     def _welcome(self, hand: Hand, *, shares_disk: bool) -> None:
         hand.ready, hand.shares_disk = True, shares_disk

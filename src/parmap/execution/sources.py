@@ -1,5 +1,6 @@
 """What tasks are cut from."""
 
+import contextlib
 import time
 from collections import deque
 from collections.abc import Iterable, Sized
@@ -41,7 +42,9 @@ class ItemSource:
     """Items that travel with their tasks, drawn from an iterable only as they are needed."""
 
     def __init__(self, iterable: Iterable[Any]) -> None:
-        self.remaining = len(iterable) if isinstance(iterable, Sized) else None
+        self.remaining: int | None = None
+        with contextlib.suppress(TypeError, OverflowError):  # A torch loader has __len__ even where it has no length.
+            self.remaining = len(iterable) if isinstance(iterable, Sized) else None
         self._iterator = iter(iterable)
         self._position = 0
         self._error: Exception | None = None

@@ -22,10 +22,11 @@ from typing import Any
 
 from parmap.errors import SerializationError
 from parmap.execution import serializers
+from parmap.execution.backends import lifeline
 from parmap.execution.beacon import MARK, NO_TASK, TASK, Beacon
 from parmap.execution.failures import Failure
 from parmap.execution.guards import Repair
-from parmap.execution.job import NO_CALL, Job, Task, Worker, close_runner
+from parmap.execution.job import NO_CALL, Job, Stopped, Task, Worker, close_runner
 
 LOAD, RUN, ANSWER, RELEASE = b"L", b"T", b"A", b"X"
 READY, DONE, FAILED, UNLOADABLE, QUESTION = b"R", b"D", b"F", b"U", b"Q"
@@ -82,6 +83,8 @@ class Bootstrap:
     surroundings: Surroundings | None = None
     job: Job | None = None
     """The job itself, where it is inherited."""
+    parent: int | None = None
+    """The process to die with, where the backend does not see to that."""
 
     def __call__(self) -> Callable[[bytes], bytes]:
         return _Handler(self)
@@ -119,6 +122,8 @@ class _Handler:
     def _prepare(self) -> memoryview:
         bootstrap = self._bootstrap
         bootstrap.repair.apply(bootstrap.forked)
+        if bootstrap.parent is not None:
+            lifeline.follow(bootstrap.parent)
         return bootstrap.beacon.light()
 
     def _load(self, message: bytes) -> bytes:
@@ -164,6 +169,8 @@ class _Handler:
             reached, result = run(Task(*fields))
         finally:
             cells[MARK] = NO_CALL
+        if isinstance(result, Stopped):
+            result = Stopped(result.result, Failure.of(result.error))
         try:
             reply = encode(DONE, (reached, result, time.perf_counter() - began))
         except Exception as error:

@@ -4,9 +4,11 @@ Each worker holds the read end of a pipe whose write end only the parent holds. 
 when that end closes, which needs neither the GIL nor a handler.
 """
 
+import contextlib
 import os
 import signal
 import threading
+import time
 from functools import cache
 from typing import Protocol
 
@@ -50,6 +52,20 @@ def die_with_parent(descriptor: int) -> None:
             return
         os._exit(1)  # The parent died before the signal was set up.
     threading.Thread(target=_exit_at_end, args=(descriptor,), name="parmap-lifeline", daemon=True).start()
+
+
+def follow(pid: int) -> None:
+    """Exit soon after another process does. It is the weaker way, as C code can keep the GIL from its thread."""
+    import psutil
+
+    def watch(parent: psutil.Process) -> None:
+        with contextlib.suppress(psutil.Error):
+            while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
+        os._exit(1)
+
+    with contextlib.suppress(psutil.Error):
+        threading.Thread(target=watch, args=(psutil.Process(pid),), name="parmap-lifeline", daemon=True).start()
 
 
 def _exit_at_end(descriptor: int) -> None:

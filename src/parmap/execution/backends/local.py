@@ -84,6 +84,7 @@ def serve(passage: Passage) -> None:
 
 class LocalExecutor(Executor):
     _library: ClassVar[str] = "multiprocessing"
+    _ends_orphans = True
 
     @abstractmethod
     def _launch(self, slot: Slot, passage: Passage, method: str) -> None:

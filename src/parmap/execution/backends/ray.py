@@ -59,6 +59,7 @@ def _remote(target: Any) -> Any:
 
 @dataclass(eq=False)
 class _Slot:
+    session: ray_session.Session
     actor: Any
     node: Any
     """A reference to the id of its node, or None once there is no more to ask there."""
@@ -70,6 +71,8 @@ class RayExecutor(Executor):
 
     `wait_for_nodes=True` waits for an autoscaler where no node can hold a worker yet.
     """
+
+    _ends_orphans = True
 
     def __init__(self, *, wait_for_nodes: bool = False, **options: Any) -> None:
         require("ray")
@@ -103,11 +106,13 @@ class RayExecutor(Executor):
             )
         options = {"scheduling_strategy": "SPREAD", **self._actor_options()}
         actor = _remote(ParmapWorker).options(**options).remote(bootstrap, session.worker_variables)
-        slot = _Slot(actor, actor.node.remote())
+        slot = _Slot(session, actor, actor.node.remote())
         self._slots.add(slot)
         return slot
 
     def send(self, slot: _Slot, message: bytes) -> None:
+        if not slot.session.is_open():
+            return
         import ray
 
         argument: Any = message
@@ -120,6 +125,8 @@ class RayExecutor(Executor):
         slot.replies.append(slot.actor.handle.remote(argument))
 
     def wait(self, slots: Sequence[_Slot], timeout: float) -> Iterable[tuple[_Slot, bytes | int | None]]:
+        if gone := [(slot, None) for slot in slots if not slot.session.is_open()]:
+            return gone
         import ray
 
         heads = {slot.replies[0]: slot for slot in slots if slot.replies}
@@ -138,12 +145,14 @@ class RayExecutor(Executor):
         return news
 
     def beside(self, slot: _Slot, function: Callable[[], T]) -> T | None:
+        if slot.session.embedded:
+            return function()
+        if slot.node is None or not slot.session.is_open():
+            return None
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        if self._is_local():
-            return function()
-        if slot.node is None or not ray.is_initialized() or not ray.wait([slot.node], timeout=0)[0]:
+        if not ray.wait([slot.node], timeout=0)[0]:
             return None
         try:
             there = NodeAffinitySchedulingStrategy(ray.get(slot.node), soft=False)
@@ -157,12 +166,11 @@ class RayExecutor(Executor):
         return result
 
     def kill(self, slot: _Slot) -> None:
-        import ray
-
         self._slots.discard(slot)
         slot.replies.clear()
-        # Any call would start a new Ray, with its default settings, if the user has shut theirs down.
-        if ray.is_initialized():
+        if slot.session.is_open():
+            import ray
+
             with contextlib.suppress(ray.exceptions.RayError, ValueError):
                 ray.kill(slot.actor)
 
@@ -182,7 +190,7 @@ class RayExecutor(Executor):
             self.close()
 
     def _retire(self, slots: Sequence[_Slot]) -> None:
-        if not slots or self._session is None or not self._session.is_open():
+        if not (slots := [slot for slot in slots if slot.session.is_open()]):
             return
         import ray
 
@@ -193,7 +201,7 @@ class RayExecutor(Executor):
     def _connect(self) -> ray_session.Session:
         with self._lock:
             if self._session is None or not self._session.is_open():
-                self._session = ray_session.join()
+                self._session, self._job = ray_session.join(), None
             return self._session
 
     def _is_local(self) -> bool:

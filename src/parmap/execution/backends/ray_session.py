@@ -36,10 +36,13 @@ class Session:
     users: int = 0
     process: int = field(default_factory=os.getpid)
     undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    driver: tuple[str, str] = field(default_factory=lambda: _driver())
+    """Another value means that the user has shut Ray down and started it again."""
     worker_variables: dict[str, str | None] = field(default_factory=dict)
 
     def is_open(self) -> bool:
-        return self is _current and self.process == os.getpid() and _ray_is_running()
+        """Check this before any call of Ray's, which would otherwise start a new Ray with its default settings."""
+        return self is _current and self.process == os.getpid() and _ray_is_running() and self.driver == _driver()
 
 
 _current: Session | None = None
@@ -83,6 +86,11 @@ def _ray_is_running() -> bool:
     return is_initialized is not None and bool(is_initialized())
 
 
+def _driver() -> tuple[str, str]:
+    context = sys.modules["ray"].get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
 def _end(session: Session) -> None:
     global _current
     if session is _current:
@@ -91,23 +99,28 @@ def _end(session: Session) -> None:
         session.undo.close()
 
 
+def _disconnect(driver: tuple[str, str]) -> None:
+    if _ray_is_running() and _driver() == driver:
+        sys.modules["ray"].shutdown()
+
+
 def _open() -> Session:
     if _ray_is_running():
         return Session()
     embedded = would_embed() or os.environ["RAY_ADDRESS"] == "local"
     with contextlib.ExitStack() as undo:
-        keeper = undo.enter_context(_keeper()) if embedded else None
+        variables = dict(os.environ)
         with _process_state_kept():
             import ray
 
-            if keeper is None:
+            if not embedded:
                 ray.init(logging_level=logging.WARNING)
             else:
+                address = _address(undo.enter_context(_keeper({**_token_variables(), **variables})))
                 undo.enter_context(_driver_on_loopback())
-                address = _address(keeper)
                 set_variables(LOOPBACK_ONLY)
                 ray.init(address, configure_logging=False, logging_level=logging.ERROR)
-        undo.callback(ray.shutdown)
+        undo.callback(_disconnect, _driver())
         session = Session(embedded, undo=undo.pop_all())
     if embedded:
         session.worker_variables = {"HOME": os.environ.get("HOME")}
@@ -117,10 +130,10 @@ def _open() -> Session:
 
 
 @contextlib.contextmanager
-def _keeper() -> Iterator["subprocess.Popen[str]"]:
+def _keeper(variables: dict[str, str]) -> Iterator["subprocess.Popen[str]"]:
     """Run the process that starts Ray, and that ends it once its standard input closes, however this one dies."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("ray_keeper.py")), str(usable_cpus())]
-    environment = {**_LIKE_OTHER_BACKENDS, **os.environ, **LOOPBACK_ONLY}
+    environment = {**_LIKE_OTHER_BACKENDS, **variables, **LOOPBACK_ONLY}
     # Ray's workers must find parmap and its dependencies wherever this process found them.
     environment["PYTHONPATH"] = os.pathsep.join(
         filter(None, [environment.get("PYTHONPATH"), *_unlisted_home(), *_user_site()])
@@ -136,6 +149,18 @@ def _keeper() -> Iterator["subprocess.Popen[str]"]:
     finally:
         lifeline.close_private(keeper.stdin, keeper.stdout)
         keeper.wait()
+
+
+def _token_variables() -> dict[str, str]:
+    """Show Ray's processes, whose HOME is another, the token that shuts other users of this machine out.
+
+    As in a plain `ray.init()`, the token is made in ~/.ray if there is none.
+    """
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+
+    ensure_token_if_auth_enabled(create_token_if_missing=True)
+    path = Path.home() / ".ray" / "auth_token"
+    return {"RAY_AUTH_TOKEN_PATH": str(path)} if path.exists() else {}
 
 
 def _unlisted_home() -> list[str]:
