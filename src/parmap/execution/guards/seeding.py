@@ -1,6 +1,5 @@
 """The global generators of `random`, NumPy and torch: seeded by position, put back, or made to differ."""
 
-import hashlib
 import importlib.util
 import operator
 import os
@@ -21,6 +20,8 @@ class Seeder:
     """Seeds the three global generators from a seed, an epoch and a position."""
 
     def __init__(self, seed: int, epoch: int = 0) -> None:
+        import hashlib
+
         try:
             text = f"{operator.index(seed)} {operator.index(epoch)}"
         except TypeError:
@@ -113,14 +114,22 @@ _late_torch = _SeedTorchAtImport()
 def reseed_from_entropy() -> None:
     """Give each generator that exists a state that no other process has."""
     _late_torch.disarm()
-    python_seed, numpy_seed, torch_seed = (os.urandom(16) for _ in range(3))
-    random.seed(int.from_bytes(python_seed))
-    if hasattr(numpy_random := sys.modules.get("numpy.random"), "seed"):
-        numpy_random.seed(struct.unpack("4I", numpy_seed))  # type: ignore[union-attr]
+    random.seed(int.from_bytes(os.urandom(16)))
+    numpy_random: Any = sys.modules.get("numpy.random")
+    if hasattr(numpy_random, "seed"):
+        _reseed_numpy(numpy_random)
     if (torch := _torch()) is not None:
-        torch.default_generator.manual_seed(int.from_bytes(torch_seed[:8]))
+        torch.default_generator.manual_seed(int.from_bytes(os.urandom(8)))
         if _uses_cuda() and not torch.cuda._is_in_bad_fork():
             torch.cuda.seed_all()
+
+
+def _reseed_numpy(numpy_random: Any) -> None:
+    # seed() with more than 32 bits runs through so much of NumPy that a fresh fork pays a millisecond in page faults.
+    try:
+        numpy_random.set_state(("MT19937", memoryview(os.urandom(624 * 4)).cast("I"), 624))
+    except ValueError:  # The user has installed another bit generator.
+        numpy_random.seed()
 
 
 @contextmanager
