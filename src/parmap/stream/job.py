@@ -70,7 +70,6 @@ class StreamJob(Job):
         timeout: float | None,
     ) -> None:
         self.operations, self.readers, self.epoch, self.timeout = operations, readers, epoch, timeout
-        self.overlaps = any(operation.works_ahead for operation in operations)
         self._paths = paths
 
     def roots(self) -> Mapping[str, object]:
@@ -136,7 +135,7 @@ class _Runner:
         operations = [job.operations[index] for index in request.operations]
         kernels = [self._kernels[index] for index in request.operations]
         began = perf_counter()
-        terms = Terms(task.skip, began + 4 * TASK_SECONDS, task.alone)
+        terms = Terms(task.skip, began + 4 * TASK_SECONDS)
         outcome = run_in_turn(operations, kernels, request.rows, request.positions, terms)
         seconds, error, outcome.error = perf_counter() - began, outcome.error, None
         changes = (self._watches[index].changed() for index in request.operations if index in self._watches)

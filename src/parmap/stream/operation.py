@@ -19,8 +19,6 @@ class Terms(NamedTuple):
     failed_before: Mapping[int, str] = {}
     """The marks of calls that crashed or timed out, with the cause."""
     deadline: float = math.inf
-    alone: bool = False
-    """Async calls must not overlap."""
 
 
 class Attempt(NamedTuple):

@@ -243,7 +243,6 @@ class _FunctionKernel(Kernel):
                 skip=attempt.terms.failed_before if self._operation.skips_errors else None,
                 deadline=attempt.terms.deadline,
                 positions=arguments[1],
-                alone=attempt.terms.alone,
             )
         except (Exception, SystemExit) as error:
             return self._results.copy(), {}, error
