@@ -78,6 +78,17 @@ def test_iteration_gives_each_row_once_across_runs_and_shards(tmp_path):
     assert type(next(iter(ds))) is dict
 
 
+def test_rows_read_one_by_one_are_the_same_however_their_columns_are_stored(tmp_path):
+    Dataset.from_dict({"n": range(300), "l": [[n] for n in range(300)]}).save_to_disk(tmp_path, num_shards=7)
+    ds = parmap.load_from_disk(tmp_path)
+    mapped = ds.shuffle(seed=0).map(lambda row: {"m": row["n"]})
+    joined = parmap.concatenate_datasets([mapped, ds.skip(100), ds.shard(3, 1, contiguous=False)])
+    for case in (ds, ds.skip(7), mapped, joined, joined.shuffle(seed=1).add_column("k", range(600))):
+        rows = case.to_list()
+        assert [case[index] for index in range(len(case))] == rows
+        assert case.__getitems__([5, 250, 5]) == [rows[5], rows[250], rows[5]]
+
+
 @pytest.mark.parametrize("drop_last_batch", [False, True])
 def test_iter_gives_hf_s_batches(drop_last_batch):
     ours, theirs = both()

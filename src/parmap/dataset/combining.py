@@ -134,7 +134,9 @@ def _side_by_side(tables: list[Table]) -> Table:
 
 
 def _stacked(tables: list[Table]) -> Table:
-    features = Features(reduce(_merged_fields, (table.features for table in tables), {}))
+    features = tables[0].features
+    for table in tables[1:]:
+        features = Features(_merged_fields(features, table.features))
     return concat_tables([_widened(table, features) for table in tables])
 
 

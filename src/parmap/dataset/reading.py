@@ -1,7 +1,7 @@
 """Reading rows: one, a batch, or all of them in turn."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, repeat
 from typing import Any, Protocol, TypeAlias
 
@@ -9,17 +9,20 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from parmap.dataset.cells import CellReader
 from parmap.table.decode import to_python
-from parmap.table.features import ClassLabel, Feature, Value
-from parmap.table.formatting import Format, python_values
+from parmap.table.features import Feature
+from parmap.table.formatting import Format
 from parmap.table.media import decode_media, has_media
 from parmap.table.table import Table
 
 Rows: TypeAlias = range | NDArray[np.int64]
 
 _FIRST_RUN = 16
-_LONGEST_RUN = 1024
-_RUN_BYTES = 1 << 20
+_LONGEST_RUN = 8192
+_RUN_BYTES = 1 << 23
+_DECODED_ROWS = 256
+_FEW_SCATTERED = 128
 
 
 def position(key: int, size: int) -> int:
@@ -98,18 +101,25 @@ class TableReader:
         self.format = format
         self._features = table.features
         self._names = format.visible(table.column_names)
-        self._cells = [(name, _cell_reader(self._features[name])) for name in self._names]
+        self._cells = CellReader(table, self._names)
+        self._media = {name: self._features[name] for name in self._names if has_media(self._features[name])}
 
     def row(self, row: int) -> Any:
         """Return one row."""
         if self.format.type is not None:
             return self.format.row(self._arrow(range(row, row + 1)), self._features)
-        locate = self.table.locate
-        return {name: read(*locate(name, row)) for name, read in self._cells}
+        values = self._cells.row(row)
+        return _with_media(values, self._media) if self._media else values
 
     def batch(self, rows: Rows) -> Any:
         """Return some rows as a dict of columns, or as the format's table."""
-        return self.format.batch(self._arrow(rows), self._features)
+        if isinstance(rows, range) or len(rows) > _FEW_SCATTERED or self.format.type not in (None, "custom"):
+            return self.format.batch(self._arrow(rows), self._features)
+        # A data loader's batch has a row or two in each chunk, and gathering those costs more than reading them.
+        found = list(map(self._cells.row, rows.tolist()))
+        batch = {name: [values[name] for values in found] for name in self._names}
+        batch.update({name: decode_media(batch[name], feature) for name, feature in self._media.items()})
+        return self.format.values(batch, self._features)
 
     def rows(self) -> Iterator[Any]:
         """Yield each row. Arrow is read a run at a time, but no media or transform is ahead of the row asked for."""
@@ -120,8 +130,7 @@ class TableReader:
                 for index in range(count)
             )
         rows = chain.from_iterable(self._plain_rows(count, run) for count, run in self._runs())
-        media = {name: self._features[name] for name in self._names if has_media(self._features[name])}
-        return (_with_media(row, media) for row in rows) if media else rows
+        return (_with_media(row, self._media) for row in rows) if self._media else rows
 
     def cells(self, name: str) -> Iterator[Any]:
         """Yield the values of the only column that this reader shows."""
@@ -141,20 +150,14 @@ class TableReader:
         while start < self.table.num_rows:
             count = min(count, self.table.num_rows - start)
             run = self._arrow(range(start, start + count))
-            yield count, run
+            # Rows are gathered in long runs but decoded in short ones, which stay in the processor's cache.
+            for first in range(0, count, _DECODED_ROWS):
+                yield min(_DECODED_ROWS, count - first), run.slice(first, _DECODED_ROWS)
             start += count
             count = max(1, min(count * 4, _LONGEST_RUN, count * _RUN_BYTES // max(run.nbytes, 1)))
 
     def _arrow(self, rows: Rows) -> pa.Table:
         return self.table.to_arrow(rows, self._names)
-
-
-def _cell_reader(feature: Feature) -> Callable[[pa.Array, int], Any]:
-    if isinstance(feature, Value | ClassLabel):
-        return lambda array, index: array[index].as_py()
-    if has_media(feature):
-        return lambda array, index: python_values(array.slice(index, 1), feature)[0]
-    return lambda array, index: to_python(array.slice(index, 1), feature)[0]
 
 
 def _with_media(row: dict[str, Any], media: dict[str, Feature]) -> dict[str, Any]:

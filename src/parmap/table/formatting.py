@@ -160,7 +160,8 @@ class Format:
             return batch if self.is_table else first_row(batch)
         chosen, others = self._partition(row)
         converter = _CONVERTERS[self.type](self.kwargs)
-        result = {name: converter.value(row[name], (features or {}).get(name)) for name in chosen}
+        known: Mapping[str, Feature] = features or {}
+        result = {name: converter.value(row[name], known.get(name)) for name in chosen}
         return _with_others(result, {name: row[name] for name in others})
 
     def _partition(self, names: Iterable[str]) -> tuple[list[str], list[str]]:

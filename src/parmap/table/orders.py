@@ -11,7 +11,7 @@ def without_order(table: Table) -> tuple[Table, Positions | None] | None:
 
     Returns None if the columns differ in their order, as after a shuffle and then a map.
     """
-    parts = {name: _take_apart(store) for name, store in table.stores.items()}
+    parts = {name: take_apart(store) for name, store in table.stores.items()}
     if all(rows is None for _, rows in parts.values()):
         return table, None
     first, order = next(iter(parts.values()))
@@ -23,15 +23,16 @@ def without_order(table: Table) -> tuple[Table, Positions | None] | None:
     return Table({name: store for name, (store, _) in parts.items()}, table.features, table.lineage), order
 
 
-def _take_apart(store: Store) -> tuple[Store, Positions | None]:
+def take_apart(store: Store) -> tuple[Store, Positions | None]:
+    """Return a store that is read without a copy, and the rows of it that `store` shows (None: all, in order)."""
     if isinstance(store, Picked):
-        inner, order = _take_apart(store.store)
+        inner, order = take_apart(store.store)
         rows = store.order.rows
         if not store.length or (order is None and isinstance(rows, range) and rows.step == 1):
             return store, None
         return inner, as_positions(rows if order is None else RowOrder(order).pick(rows))
     if isinstance(store, Chain):
-        parts = [_take_apart(part) for part in store.stores]
+        parts = [take_apart(part) for part in store.stores]
         if any(order is not None for _, order in parts):
             orders, start = [], 0
             for inner, order in parts:
