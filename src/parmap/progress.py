@@ -2,6 +2,8 @@
 
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from time import monotonic
 from typing import Any, Self
@@ -11,6 +13,7 @@ from parmap import config
 # A job that ends sooner shows nothing, and does not pay for importing tqdm.
 _QUIET_SECONDS = 0.25
 _LOG_SECONDS = 10.0
+_CLOCK_SECONDS = 1.0
 
 
 @cache
@@ -45,6 +48,7 @@ class Progress:
         self._enabled = not config.are_progress_bars_disabled() and sys.stderr is not None
         self._bar: Any = None
         self._logged: int | None = None
+        self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         if self._enabled and self._initial:
@@ -58,11 +62,32 @@ class Progress:
             self._log()
 
     def update(self, count: int) -> None:
-        self._done += count
-        if self._bar is not None:
-            self._bar.update(count)
-        elif self._enabled and monotonic() >= self._next:
-            self._show()
+        """Count more work. With a count of 0 the bar opens, or its clock moves on, if that is due."""
+        with self._lock:
+            self._done += count
+            if self._bar is None:
+                if self._enabled and monotonic() >= self._next:
+                    self._show()
+            elif count:
+                self._bar.update(count)
+            elif monotonic() >= self._next:
+                self._bar.refresh()
+                self._next = monotonic() + _CLOCK_SECONDS
+
+    @contextmanager
+    def alarm(self) -> Iterator[None]:
+        """Open the bar from a thread when the quiet period ends, for a caller that may be busy for longer."""
+        if not self._enabled:
+            yield
+            return
+        timer = threading.Timer(_QUIET_SECONDS, self.update, [0])
+        timer.name, timer.daemon = "parmap-progress", True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
 
     def _show(self) -> None:
         notebook = _in_notebook()

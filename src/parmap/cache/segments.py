@@ -74,6 +74,10 @@ class _Sink:
             self.file.write(data)
 
 
+def _copied(column: Any) -> Any:
+    return pa.concat_arrays(column.chunks) if column.num_chunks else column
+
+
 class Segment:
     """Writes one blob at a time: `write` any number of tables of one schema, then `finish`."""
 
@@ -90,6 +94,9 @@ class Segment:
         size = int(table.nbytes)
         if size >= _BATCH_BYTES:
             self._drain()
+        else:
+            # Arrow shares the memory of NumPy arrays and tensors, which the function may fill again meanwhile.
+            table = pa.Table.from_arrays([_copied(column) for column in table.columns], schema=table.schema)
         self._waiting.append(table)
         self._waiting_bytes += size
         if self._waiting_bytes >= _BATCH_BYTES or len(self._waiting) >= _BATCH_TABLES:

@@ -2,11 +2,11 @@
 
 import contextlib
 import logging
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from parmap.alerts import warn
 from parmap.cache.entry import About, DamagedEntryError, Entry, NewerFormatError
 from parmap.cache.records import Commit, Conditions, Result
 from parmap.files.scratch import Lease, leased_entries
@@ -115,7 +115,7 @@ class Slot:
                 self.folder.rmdir()
 
     def _discard(self, entry: Entry, error: DamagedEntryError) -> None:
-        warnings.warn(f"The cache entry {entry.path} is damaged ({error}), so it is computed again.", stacklevel=2)
+        warn(f"The cache entry {entry.path} is damaged ({error}), so it is computed again.")
         self.drop(entry)
 
 

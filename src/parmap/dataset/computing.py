@@ -2,11 +2,11 @@
 
 import contextlib
 import errno
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from parmap.alerts import warn
 from parmap.cache.assembly import Shelf, assemble
 from parmap.cache.entry import About, Entry
 from parmap.cache.keys import Key
@@ -45,6 +45,19 @@ class Computed:
     entry: Path | None = None
 
 
+class _ShownRun(Run):
+    """Keeps a bar's clock going while no result comes."""
+
+    def __init__(self, work: Work, source: RangeSource, options: RunOptions, bar: Progress) -> None:
+        super().__init__(work, source, options)
+        self._bar = bar
+
+    def _step(self, *, block: bool = True) -> None:
+        super()._step(block=block)
+        if not self._backlog.ready:
+            self._bar.update(0)
+
+
 @dataclass
 class Computation:
     work: Work
@@ -71,7 +84,7 @@ class Computation:
             except OSError as error:
                 if error.errno not in _NOT_WRITABLE:
                     raise
-                warnings.warn(f"The cache {slot.cache} is not writable, so this result is not cached.", stacklevel=2)
+                warn(f"The cache {slot.cache} is not writable, so this result is not cached.")
             else:
                 why = key.changes(slot.cache) if self.keeping.reuse else "load_from_cache_file=False"
                 return self._into_entry(slot, claim, commits, f"computed: {why}")
@@ -161,7 +174,9 @@ class Computation:
         with contextlib.closing(adopted), contextlib.closing(settled):
             report = Report(reasons=["there was nothing to compute"])
             if gaps := list(_gaps(commits, work.units())):
-                with bar, Run(work, RangeSource(gaps), self.options) as run:
+                # A thread must not run beside a fork, and in this process nothing else can look at the clock.
+                alarm = contextlib.nullcontext() if self.options.workers() else bar.alarm()
+                with bar, alarm, _ShownRun(work, RangeSource(gaps), self.options, bar) as run:
                     for _, commit in run:
                         self._keep(commit, entry, adopted)
                         commits.append(commit)
@@ -178,7 +193,7 @@ class Computation:
 
     def _keep(self, commit: Commit, entry: Entry | None, segment: Segment) -> None:
         for category, message in commit.warnings:
-            warnings.warn(message, category, stacklevel=2)
+            warn(message, category)
         if commit.from_afar and self.work.destination.folder is not None:
             for blob in (blob for span in commit.spans for blob in span.all_blobs()):
                 segment.adopt(blob)

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -12,7 +13,9 @@ from parmap.cache.settling import Typing
 from parmap.dataset.work import Producer, Work
 from parmap.execution import Task, Worker
 from parmap.execution.calls import MAX_CONCURRENT_CALLS, is_async
-from parmap.introspect import StateWatch, function_name
+from parmap.execution.job import Stopped
+from parmap.files.scratch import Scratch
+from parmap.introspect import function_name
 from parmap.table.features import Features
 from parmap.table.mapped import pickling_for_workers, read_ipc, write_ipc
 from parmap.table.output import Output
@@ -24,8 +27,8 @@ _MAX_ROWS = 1 << 20
 
 
 class MapWork(Work):
-    def __init__(self, table: Table, plan: Plan, *, watches_state: bool) -> None:
-        self.table, self.plan, self.watches_state = table, plan, watches_state
+    def __init__(self, table: Table, plan: Plan) -> None:
+        self.table, self.plan = table, plan
         self.name, self.operation = function_name(plan.spec.function), plan.spec.operation
         self.max_units = max(1, _MAX_ROWS // plan.batches.size)
         if is_async(plan.spec.function) and plan.spec.seed is None:
@@ -57,7 +60,12 @@ class MapWork(Work):
 
     def paths(self) -> list[str]:
         files = [file.path for file in self.table.mapped_files if file.is_current()]
-        return [*super().paths(), *files]
+        return [*(super().paths() or [str(self._scratch.path)]), *files]
+
+    @cached_property
+    def _scratch(self) -> Scratch:
+        """Stands for the temporary files in which large columns leave memory, where the result has no folder."""
+        return Scratch()
 
     def answer(self, question: tuple[str, range]) -> bytes:
         name, rows = question
@@ -65,10 +73,7 @@ class MapWork(Work):
 
     def producer(self, worker: Worker) -> Producer:
         source: Source = self.table if worker.shares_disk else _Afar(self.table.features, worker)
-        runner = Runner(self.plan, source, worker)
-        # After setup, which may fill a captured container once and for all.
-        calls = {name: root for name, root in self.roots().items() if name != "setup"}
-        return _Mapper(runner, StateWatch(calls) if self.watches_state else None)
+        return _Mapper(Runner(self.plan, source, worker))
 
     def __getstate__(self) -> dict[str, Any]:
         with pickling_for_workers():
@@ -92,14 +97,14 @@ class _Afar:
 @dataclass
 class _Mapper:
     runner: Runner
-    watch: StateWatch | None
-    state: str | None = None
 
-    def run(self, task: Task, emit: Callable[[Output], bool]) -> Commit:
-        reached, failures = self.runner.run(task, emit)
-        if self.state is None and self.watch is not None:
-            self.state = self.watch.changed()
-        return Commit(task.start, reached, [], failures, self.state)
+    def run(self, task: Task, emit: Callable[[Output], bool]) -> Commit | Stopped:
+        outcome = self.runner.run(task, emit)
+        if outcome.error is not None and outcome.reached == task.start:
+            raise outcome.error
+        commit = Commit(task.start, outcome.reached, [], outcome.failures, outcome.state)
+        commit.warnings = [(UserWarning, message) for message in outcome.warnings]
+        return commit if outcome.error is None else Stopped(commit, outcome.error)
 
     def close(self) -> None:
         self.runner.close()

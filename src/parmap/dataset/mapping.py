@@ -1,10 +1,10 @@
 """`map` and `filter` on a table: whether to cache, under which key, and what to tell the user afterwards."""
 
 import json
-import warnings
 from dataclasses import dataclass, replace
 
 from parmap import config
+from parmap.alerts import warn
 from parmap.cache.exports import Export
 from parmap.cache.keys import Key
 from parmap.dataset.computing import Computation, Computed, Keeping
@@ -18,8 +18,6 @@ from parmap.transform.access import row_access
 from parmap.transform.runner import Plan
 from parmap.transform.spec import Batches, Spec
 
-# From a warning to the line that called `map`.
-_STACK_LEVEL = 5
 # Packages whose C code asks a dict subclass for its items like any other code.
 _RESPECT_DICT_SUBCLASSES = frozenset({"numpy", "parmap", "regex"})
 # Names through which Python code can tell a dict subclass from a dict, or go around its methods.
@@ -78,7 +76,7 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
         findings = findings or walk(plan.roots())
         could_tell = findings.packages - _RESPECT_DICT_SUBCLASSES or findings.names & _TELL_DICT_SUBCLASSES
         plan = replace(plan, needs_exact_dicts=bool(could_tell))
-    work = MapWork(table, plan, watches_state=workers > 0 or key is not None)
+    work = MapWork(table, plan)
     work.findings = findings
     reuse = caching.load_from_cache_file is not False
     keeping = Keeping(config.cache_dir(), key, reuse, caching.keep_in_memory, stands_for_memory=not table.files)
@@ -114,26 +112,22 @@ def _key(table: Table, plan: Plan, findings: Findings | None, caching: Caching, 
 
 def _warn_unhashable(spec: Spec, findings: Findings | None) -> str:
     culprit = findings.unhashable[0] if findings and findings.unhashable else function_name(spec.function)
-    warnings.warn(
+    warn(
         f"This {spec.operation} is not cached, because it depends on something that cannot be hashed: {culprit}. "
-        "Create that object in setup=, or pass new_fingerprint= to name this version of the function yourself.",
-        stacklevel=_STACK_LEVEL,
+        "Create that object in setup=, or pass new_fingerprint= to name this version of the function yourself."
     )
     return f"{culprit} cannot be hashed"
 
 
 def _warn_of_result(spec: Spec, computed: Computed) -> None:
     result = computed.result
-    if result.state is not None and result.conditions.state_is_split:
-        warnings.warn(
+    # Whoever asks for a setup in each worker knows that each has its own.
+    if result.state is not None and result.conditions.state_is_split and not result.state.startswith("setup"):
+        warn(
             f"The function changes {result.state}, but each worker has its own copy of it. If the result depends on "
-            "it (a set of rows already seen, a counter), the result is wrong: run with num_proc=None.",
-            stacklevel=_STACK_LEVEL,
+            "it (a set of rows already seen, a counter), the result is wrong: run with num_proc=None."
         )
     if result.errors:
         (index, message), count = result.errors[0], len(result.errors)
         unit = ("batch" if count == 1 else "batches") if spec.batched else "row" if count == 1 else "rows"
-        warnings.warn(
-            f"Skipped {count:,} {unit}; report.errors lists each. The first is at row {index:,}: {message}",
-            stacklevel=_STACK_LEVEL,
-        )
+        warn(f"Skipped {count:,} {unit}; report.errors lists each. The first is at row {index:,}: {message}")

@@ -9,6 +9,7 @@ from parmap.cache.records import Commit
 from parmap.cache.segments import Destination, SpanWriter
 from parmap.cache.settling import Typing
 from parmap.execution import Job, Task, Worker
+from parmap.execution.job import Stopped
 from parmap.table.output import Output
 from parmap.table.table import Table
 
@@ -16,8 +17,8 @@ from parmap.table.table import Table
 class Producer(Protocol):
     """Does the tasks of one worker."""
 
-    def run(self, task: Task, emit: Callable[[Output], bool]) -> Commit:
-        """Emit the task's outputs, and return its commit without the spans."""
+    def run(self, task: Task, emit: Callable[[Output], bool]) -> Commit | Stopped:
+        """Emit the task's outputs, and return its commit without the spans, or one for the units before an error."""
 
     def close(self) -> None: ...
 
@@ -67,15 +68,16 @@ class _Station:
     writer: SpanWriter
     is_afar: bool
 
-    def __call__(self, task: Task) -> tuple[int, Commit]:
+    def __call__(self, task: Task) -> tuple[int, Commit | Stopped]:
         try:
-            commit = self.producer.run(task, self.writer.add)
+            result = self.producer.run(task, self.writer.add)
+            commit = result.result if isinstance(result, Stopped) else result
             commit.spans, commit.from_afar = self.writer.commit(), self.is_afar
         except BaseException:
             # A task that was already queued may still run here, and must not adopt this one's half-written output.
             self.writer = self.writer.restarted()
             raise
-        return commit.stop, commit
+        return commit.stop, result
 
     def close(self) -> None:
         self.producer.close()

@@ -5,12 +5,14 @@ import traceback
 from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from parmap.errors import TaskTimeoutError
 from parmap.execution.calls import MAX_CONCURRENT_CALLS, detached
 
 T = TypeVar("T")
+_UNFINISHED: Any = object()
 
 
 class EventLoop:
@@ -90,23 +92,29 @@ class AsyncRun:
     _running: dict[int, None] = field(default_factory=dict)
     _error: BaseException | None = None
 
-    async def gather(self, *, one_at_a_time: bool) -> list[Any]:
-        outputs: list[Any] = [None] * len(self.marks)
+    async def gather(self, finished: list[Any], *, one_at_a_time: bool) -> None:
+        """Add the outputs to `finished`; after an error, those before the first call that did not end."""
+        outputs: list[Any] = [_UNFINISHED] * len(self.marks)
         offsets = iter(range(len(outputs)))
         width = 1 if one_at_a_time else min(MAX_CONCURRENT_CALLS, len(outputs))
         lanes: list[asyncio.Task[None]] = []
         lanes += [asyncio.create_task(self._lane(offsets, outputs, lanes)) for _ in range(width)]
         ends = await asyncio.gather(*lanes, return_exceptions=True)
-        if error := self._error or next((end for end in ends if end is not None), None):
+        finished += takewhile(lambda output: output is not _UNFINISHED, outputs)
+        error = self._error if self._error is not None else next((end for end in ends if end is not None), None)
+        if error is not None:
             raise error
-        return outputs
 
     async def _lane(self, offsets: Iterator[int], outputs: list[Any], lanes: "list[asyncio.Task[None]]") -> None:
         for offset in offsets:
             try:
                 outputs[offset] = await self._call(offset)
             except (Exception, SystemExit) as error:
-                if self._error is None and not self.fail(offset, error):
+                if self._error is not None:
+                    return
+                if self.fail(offset, error):
+                    outputs[offset] = None
+                else:
                     self._error = error
                     for lane in lanes:
                         lane.cancel()

@@ -35,6 +35,8 @@ class Calls:
     """One for each call that was reached before the deadline; None where it failed."""
     failures: dict[int, str] = field(default_factory=dict)
     """With `on_error="skip"`: the offset in `outputs` of each failed call, and why it failed."""
+    error: BaseException | None = None
+    """With `holds_error`: the exception that ended the run. `outputs` are those of the calls before it."""
 
 
 def is_async(function: object) -> bool:
@@ -67,6 +69,8 @@ class Caller:
     ) -> None:
         self.is_async = is_async(function)
         keywords, prepared = keywords or {}, worker.setup(setup)
+        self.prepared = prepared
+        """The keywords that `setup` made."""
         if twice := sorted(keywords.keys() & prepared.keys()):
             raise TypeError(f"Both fn_kwargs and setup give the keyword {twice[0]!r}. Keep it in one of them.")
         if keywords or prepared:
@@ -89,13 +93,18 @@ class Caller:
         skip: Mapping[int, str] | None = None,
         deadline: float = math.inf,
         positions: Sequence[int] | None = None,
+        then: Callable[[Any], Any] | None = None,
+        holds_error: bool = False,
     ) -> Calls:
         """Make one call for each mark, with one positional argument from each sequence of `arguments`.
 
         `describe(mark)` names a call's row, and `skip` is the task's. `deadline` is on the clock of
         `time.perf_counter`; at least one call is made. `positions` feed the seeds, and default to the marks.
+        `then` is applied to each output before the next call.
         """
         function, columns, seeder = self._function, list(arguments), self._seeder
+        if then is not None:
+            function = partial(_await_then if self.is_async else _call_then, function, then)
         if seeder or skip:
             function = partial(_checked_call, function, seeder, skip or {})
             columns = [marks, marks if positions is None else positions, *columns]
@@ -107,6 +116,10 @@ class Caller:
                     self._run_async(function, marks, columns, calls, fail, describe)
                 else:
                     self._run_sync(function, marks, columns, calls, fail, deadline)
+        except (Exception, SystemExit) as error:
+            if not holds_error:
+                raise
+            calls.error = error
         finally:
             self._mark[0] = -1
         return calls
@@ -170,7 +183,7 @@ class Caller:
         self._loop = self._loop or EventLoop()
         run = AsyncRun(function, marks, columns, self._mark, fail, describe, self._timeout, self._copy_dicts)
         # Seeds are global, so seeded calls must not interleave.
-        calls.outputs = self._loop.run(run.gather(one_at_a_time=self._seeder is not None))
+        self._loop.run(run.gather(calls.outputs, one_at_a_time=self._seeder is not None))
 
 
 class _KnownFailureError(Exception):
@@ -190,6 +203,14 @@ def _checked_call(
     if seeder:
         seeder(position)
     return function(*arguments)
+
+
+def _call_then(function: Callable[..., Any], then: Callable[[Any], Any], *arguments: Any) -> Any:
+    return then(function(*arguments))
+
+
+async def _await_then(function: Callable[..., Any], then: Callable[[Any], Any], *arguments: Any) -> Any:
+    return then(await function(*arguments))
 
 
 def _call_with_one(

@@ -34,6 +34,18 @@ class _FeatureType:
 
     __hash__ = None  # type: ignore[assignment]
 
+    def encode_example(self, value: Any) -> Any:
+        """Return a value as it is stored: `ClassLabel(names=["neg", "pos"]).encode_example("pos") == 1`."""
+        from parmap.table.coding import encode_values
+
+        return encode_values([value], as_feature(self), self._type)[0]
+
+    def decode_example(self, value: Any) -> Any:
+        """Return a stored value as it is read: `Image().decode_example({"path": "cat.png", "bytes": None}).size`."""
+        from parmap.table.coding import decode_values
+
+        return decode_values([value], as_feature(self))[0]
+
 
 @dataclass(eq=False, repr=False)
 class Value(_FeatureType):

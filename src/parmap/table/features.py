@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -141,6 +141,45 @@ class Features(dict[str, Any]):
         {'n': {'dtype': 'int8', '_type': 'Value'}}
         """
         return {name: feature_to_dict(feature) for name, feature in self.items()}
+
+    def encode_example(self, example: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a row as it is stored: labels as numbers, `Json` as text, media as `{"bytes", "path"}`.
+
+        >>> Features(label=ClassLabel(names=["neg", "pos"])).encode_example({"label": "pos"})
+        {'label': 1}
+        """
+        batch = self.encode_batch({name: [value] for name, value in example.items()})
+        return {name: batch[name][0] for name in self}
+
+    def encode_batch(self, batch: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:
+        """Do `encode_example` for a list of values in each column: `features.encode_batch({"label": ["pos"]})`."""
+        if set(batch) != set(self):
+            raise SchemaError(f"The features name the columns {list(self)}, but the data has {list(batch)}.")
+        return {name: self.encode_column(values, name) for name, values in batch.items()}
+
+    def encode_column(self, column: Iterable[Any], column_name: str) -> list[Any]:
+        """Do `encode_example` for one column: `features.encode_column(["pos", "neg"], "label")`."""
+        from parmap.table.coding import encode_values
+
+        return encode_values(column, self[column_name], column_name)
+
+    def decode_example(self, example: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a stored row as it is read, with `Json` parsed and media decoded.
+
+        >>> Features(meta=Json()).decode_example({"meta": '{"a": 1}'})
+        {'meta': {'a': 1}}
+        """
+        return {name: self.decode_column([example[name]], name)[0] for name in self if name in example}
+
+    def decode_batch(self, batch: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:
+        """Do `decode_example` for a list of values in each column: `features.decode_batch({"meta": ["1"]})`."""
+        return {name: self.decode_column(values, name) for name, values in batch.items()}
+
+    def decode_column(self, column: Iterable[Any], column_name: str) -> list[Any]:
+        """Do `decode_example` for one column: `features.decode_column(["1", "[2]"], "meta")`."""
+        from parmap.table.coding import decode_values
+
+        return decode_values(column, self[column_name])
 
     def copy(self) -> Features:
         """Return a deep copy, which is safe to change: `wider = ds.features.copy(); wider["n"] = Value("int64")`."""

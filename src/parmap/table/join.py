@@ -1,12 +1,11 @@
 """From the kinds of a column's chunks to its feature, and from each chunk to that feature's storage."""
 
 import copy
-import inspect
-import warnings
 from typing import NamedTuple
 
 import pyarrow as pa
 
+from parmap.alerts import warn
 from parmap.table.casting import Caster
 from parmap.table.features import Feature, arrow_type, storage_key
 from parmap.table.kinds import NULL_KIND, Kind, join
@@ -50,7 +49,7 @@ def resolve(
     chooser = Chooser(column, use_json=on_mixed_types is not None)
     feature = chooser.choose(kind.node, declared)
     for message in chooser.warnings:
-        warnings.warn(message, stacklevel=_level_of_caller())
+        warn(message)
     return copy.deepcopy(feature)
 
 
@@ -74,11 +73,3 @@ def conform(piece: Piece, feature: Feature) -> pa.Array | pa.ChunkedArray:
         raise ValueError("conform needs the piece's own kind, not a join of kinds that are stored differently")
     form = piece.kind.forms[0] if piece.kind.forms else feature
     return Caster(exact=True).cast_column(piece.array, form, feature, Place("", int))
-
-
-def _level_of_caller() -> int:
-    """Count the frames up to the user's own, so that a warning shows their line and each line gets its warning."""
-    level, frame = 0, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("parmap."):
-        level, frame = level + 1, frame.f_back
-    return level

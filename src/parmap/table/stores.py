@@ -26,6 +26,8 @@ Rows: TypeAlias = range | Positions
 _FEW_ROWS = 4
 # A larger column in memory reaches workers that do not fork as a temporary file, which they share.
 _SPILL_BYTES = 1 << 18
+# Selecting and joining in turn would nest without end, and reading and pickling recurse.
+_DEEPEST = 6
 
 
 def digest_of(parts: Iterable[object]) -> str:
@@ -40,6 +42,8 @@ class Store(ABC):
     """The values of one column. Reads give lists of Arrow arrays; positions are always valid."""
 
     length: int
+    depth = 0
+    """How many stores lie between this one and the values."""
 
     @abstractmethod
     def take(self, positions: Positions) -> list[Any]: ...
@@ -115,6 +119,7 @@ class Chain(Store):
             self.stores += store.stores if type(store) is Chain else [store] if store.length else []
         self._starts = [0, *accumulate(store.length for store in self.stores)]
         self.length = self._starts[-1]
+        self.depth = 1 + max((store.depth for store in self.stores), default=0)
 
     def slice(self, start: int, stop: int) -> list[Any]:
         arrays, index = [], bisect_right(self._starts, start) - 1
@@ -161,8 +166,12 @@ class Chain(Store):
         return digest_of(store.token for store in self.stores)
 
     def files(self) -> Iterator[MappedFile]:
-        for store in self.stores:
-            yield from store.files()
+        return iter(self._files)
+
+    @cached_property
+    def _files(self) -> list[MappedFile]:
+        # Many parts may show rows of one store, and so on at each level.
+        return list(dict.fromkeys(file for store in self.stores for file in store.files()))
 
 
 def _as_type(array: Any, storage: Any) -> Any:
@@ -287,6 +296,7 @@ class Picked(Store):
 
     def __init__(self, store: Store, order: RowOrder) -> None:
         self.store, self.order, self.length = store, order, len(order.rows)
+        self.depth = store.depth + 1
 
     def slice(self, start: int, stop: int) -> list[Any]:
         return self.store.read(self.order.rows[start:stop])
@@ -305,17 +315,46 @@ class Picked(Store):
         return self.store.files()
 
 
+class _Leaves:
+    """The stores that hold values themselves, as far as some rows need them, laid end to end."""
+
+    def __init__(self) -> None:
+        self.starts: dict[Store, int] = {}
+        self._length = 0
+
+    def trace(self, store: Store, positions: Positions) -> Positions:
+        """Translate positions in a store to positions in its leaves."""
+        if isinstance(store, Picked):
+            return self.trace(store.store, as_positions(store.order.pick(positions)))
+        if isinstance(store, Chain):
+            owners = store._start_array.searchsorted(positions, side="right") - 1
+            order, traced = owners.argsort(kind="stable"), np.empty_like(positions)
+            for group in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
+                owner = owners[group[0]]
+                traced[group] = self.trace(store.stores[owner], positions[group] - store._starts[owner])
+            return traced
+        if store not in self.starts:
+            self.starts[store] = self._length
+            self._length += store.length
+        return positions + self.starts[store]
+
+
 class Picker:
     """Picks the same rows from several stores, working out each combined order once."""
 
     def __init__(self, rows: Rows) -> None:
         self._order = RowOrder(rows)
         self._combined: dict[RowOrder, RowOrder] = {}
+        self._flat: dict[str, RowOrder] = {}
 
     def __call__(self, store: Store) -> Store:
         rows = self._order.rows
         if isinstance(rows, range) and rows == range(store.length):
             return store
+        if store.depth >= _DEEPEST and len(rows):
+            leaves = _Leaves()
+            order = RowOrder(leaves.trace(store, as_positions(rows)))
+            return Picked(Chain(leaves.starts), self._flat.setdefault(order.token, order))
         if not isinstance(store, Picked):
             return Picked(store, self._order)
         if store.order not in self._combined:

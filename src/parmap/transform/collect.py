@@ -189,9 +189,6 @@ class Collector:
 
     def _piece(self, name: str, values: Any, row_of: Callable[[int], int], where: str) -> Piece:
         check_name(name, where)
-        if isinstance(values, np.ndarray) or hasattr(values, "data_ptr"):
-            # Arrow would share the memory, which the function may fill again at its next call.
-            values = values.copy() if isinstance(values, np.ndarray) else values.clone()
         if self._declared is None:
             return infer(values, column=name, row_of=row_of, previous=self._previous.get(name))
         feature = self._declared_feature(name, where)

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from parmap.errors import SchemaError
 
+_AWAITABLE_HINT = " Pass the async function itself, not a lambda that calls it."
+
 
 def as_table(output: object) -> Any:
     """Return an Arrow table for a table of Arrow, pandas or polars, and None for anything else."""
@@ -28,7 +30,7 @@ def as_table(output: object) -> Any:
 def not_a_row(output: object, where: str) -> SchemaError:
     hint = ' To store it, wrap it: {"name": value}.'
     if hasattr(output, "__await__"):
-        hint = " Pass the async function itself, not a lambda that calls it."
+        hint = _AWAITABLE_HINT
     return SchemaError(
         f"The function returned {type(output).__name__} at {where}. It must return a dict, a table or None.{hint}"
     )
@@ -66,6 +68,8 @@ def common_length(lengths: Mapping[str, int], kept: Sequence[str], given: int, w
 
 def truths(answers: Sequence[Any], where: Callable[[int], str]) -> NDArray[np.bool_]:
     """Return the truth of each of a filter's answers."""
+    if len(answers) and hasattr(answers[0], "__await__"):
+        raise SchemaError(f"The filter returned {type(answers[0]).__name__} at {where(0)}.{_AWAITABLE_HINT}")
     try:
         return np.frombuffer(bytes(map(truth, answers)), dtype=np.bool_)
     except Exception:

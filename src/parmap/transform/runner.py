@@ -1,7 +1,7 @@
 """Runs a map or a filter over a range of a table, a small strip at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -11,11 +11,13 @@ import pyarrow as pa
 
 from parmap.execution import Task, Worker
 from parmap.execution.calls import Caller, Calls
+from parmap.introspect import StateWatch
 from parmap.table.formatting import Format
 from parmap.table.output import Output
 from parmap.transform.access import row_access
 from parmap.transform.collect import Collector
 from parmap.transform.returned import batch_mask, truths
+from parmap.transform.reuse import ReuseGuard
 from parmap.transform.rows import DictRow, LazyRow, dicts, views
 from parmap.transform.spec import Batches, Spec
 from parmap.transform.strip import Layout, Source, Strip
@@ -49,6 +51,20 @@ class Plan:
         return {name: root for name, root in roots.items() if root is not None}
 
 
+@dataclass
+class Outcome:
+    """How a task went."""
+
+    reached: int
+    failures: list[tuple[int, str]] = field(default_factory=list)
+    """The row and cause of each skipped call."""
+    error: BaseException | None = None
+    """What the call at `reached` raised."""
+    state: str | None = None
+    """The path of a container that the function has changed."""
+    warnings: list[str] = field(default_factory=list)
+
+
 class Runner:
     """One worker's part in a map or filter. A mark is the first row of a call."""
 
@@ -75,11 +91,17 @@ class Runner:
             adapt=None if self._whole_rows or self._direct else lambda function: partial(self._call, function),
         )
         self._strip_rows = _STRIP_ROWS if self._caller.is_async and not layout.media else _FIRST_STRIP_ROWS
-        self._failures: list[tuple[int, str]] = []
+        self._outcome = Outcome(0)
+        # After setup, which may fill a captured container once and for all.
+        self._watch = StateWatch(plan.roots() | {"setup": self._caller.prepared})
+        self._state: str | None = None
+        # Beside a coroutine or a call that needs a setup, a copy costs nothing.
+        always = self._caller.is_async or bool(self._caller.prepared)
+        self._guard = ReuseGuard(worker.mark, self._changed, always=always)
 
-    def run(self, task: Task, emit: Callable[[Output], bool]) -> tuple[int, list[tuple[int, str]]]:
-        """Return the unit reached, and the row and cause of each skipped call. `emit` tells if it has room left."""
-        self._failures = []
+    def run(self, task: Task, emit: Callable[[Output], bool]) -> Outcome:
+        """Run as much of a task as its budget allows. `emit` tells if it has room left."""
+        outcome = self._outcome = Outcome(task.start)
         deadline = perf_counter() + task.budget
         step = self._run_batches if self._spec.batched else self._run_rows
         reached, room = task.start, True
@@ -88,7 +110,16 @@ class Runner:
             for output in outputs:
                 room = emit(output)
             reached += done
-        return reached, sorted(self._failures)
+            if outcome.error is not None:
+                break
+        outcome.reached, outcome.state = reached, self._changed()
+        outcome.failures.sort()
+        outcome.warnings, self._guard.warnings = self._guard.warnings, []
+        return outcome
+
+    def _changed(self) -> str | None:
+        self._state = self._state or self._watch.changed()
+        return self._state
 
     def close(self) -> None:
         self._caller.close()
@@ -107,13 +138,23 @@ class Runner:
         return function(*([given] if columns is None else [given[name] for name in columns]), *others)
 
     def _calls(
-        self, marks: Sequence[int], inputs: list[Any], indices: Sequence[Any], task: Task, deadline: float
+        self,
+        marks: Sequence[int],
+        inputs: list[Any],
+        indices: Sequence[Any],
+        task: Task,
+        deadline: float,
+        copier: Callable[[Any], Any] | None,
     ) -> Calls:
         inputs += [indices] if self._spec.with_indices else []
         inputs += [[self._rank] * len(marks)] if self._spec.with_rank else []
         describe = self._plan.batches.describe
-        calls = self._caller.run(marks, inputs, describe=describe, skip=task.skip, deadline=deadline)
-        self._failures += [(marks[offset], message) for offset, message in calls.failures.items()]
+        calls = self._caller.run(
+            marks, inputs, describe=describe, skip=task.skip, deadline=deadline, then=copier, holds_error=True
+        )
+        calls.failures = {offset: text for offset, text in calls.failures.items() if offset < len(calls.outputs)}
+        self._outcome.failures += [(marks[offset], message) for offset, message in calls.failures.items()]
+        self._outcome.error = calls.error
         return calls
 
     def _rows(self, strip: Strip) -> list[Any]:
@@ -131,8 +172,12 @@ class Runner:
         columns = self._spec.input_columns
         rows = None if columns is not None and self._direct else self._rows(strip)
         inputs = [strip[name] for name in columns or ()] if rows is None else [rows]
-        calls = self._calls(strip.rows, inputs, strip.rows, task, deadline)
+        editable = rows if self._whole_rows and not self._spec.is_filter else None
+        calls = self._calls(strip.rows, inputs, strip.rows, task, deadline, self._guard.copier([strip], editable))
         done, answers = len(calls.outputs), calls.outputs
+        if not done:
+            return 0, []
+        self._guard.review(strip, editable, answers)
         if self._spec.is_filter:
             outputs = [_kept(start, truths(answers, lambda offset: f"row {start + offset:,}"))]
         else:
@@ -164,11 +209,13 @@ class Runner:
         strips = [Strip(self._layout, batches.rows_of(unit, unit + 1), as_batch=True) for unit in units]
         given = [LazyRow(strip, 0) for strip in strips]
         indices = [list(strip.rows) for strip in strips] if self._spec.with_indices else []
-        calls = self._calls([strip.rows.start for strip in strips], [given], indices, task, deadline)
+        # A batch that runs alone is stored before the next call.
+        copier = self._guard.copier(strips, given) if len(strips) > 1 else None
+        calls = self._calls([strip.rows.start for strip in strips], [given], indices, task, deadline, copier)
         answered = (
-            pair for index, pair in enumerate(zip(given, calls.outputs, strict=True)) if index not in calls.failures
+            pair for index, pair in enumerate(zip(given, calls.outputs, strict=False)) if index not in calls.failures
         )
-        return len(strips), (self._batch_output(batch, answer) for batch, answer in answered)
+        return len(calls.outputs), (self._batch_output(batch, answer) for batch, answer in answered)
 
     def _batch_output(self, batch: LazyRow, answer: Any) -> Output:
         strip = batch._strip

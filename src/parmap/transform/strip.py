@@ -54,6 +54,9 @@ class _Media:
         decoded, before = self._decoded.get(index, (self, None))
         return self._stored[index] if value is decoded and snapshot([value]) == before else value
 
+    def gave(self, index: int, value: Any) -> bool:
+        return index in self._decoded and self._decoded[index][0] is value
+
     def current(self) -> list[Any]:
         cells = self._decoded
         return [self.settle(i, cells[i][0]) if i in cells else value for i, value in enumerate(self._stored)]
@@ -108,6 +111,11 @@ class Strip(dict[str, Any]):
         """Put the stored form in the place of decoded media that came back untouched."""
         media = self._values.get(name)
         return list(map(media.settle, offsets, values)) if isinstance(media, _Media) else values
+
+    def gave(self, name: str, index: int, value: Any) -> bool:
+        """Tell whether this very object is what the input gave for a cell, or for a column of a batch."""
+        given = self.get(name)
+        return given.gave(index, value) if isinstance(given, _Media) else given is not None and given[index] is value
 
     def is_input(self, name: str, values: Sequence[Any], offsets: Sequence[int]) -> bool:
         """Tell whether these are the very objects that the input gave at these offsets, unchanged at any depth."""
