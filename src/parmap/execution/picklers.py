@@ -6,12 +6,12 @@ import operator
 import os
 import pickle
 import sys
+import threading
 from collections import ChainMap, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
-from threading import RLock
 from types import CellType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
@@ -26,7 +26,8 @@ SERIALIZERS = ("pickle", "cloudpickle", "dill")
 
 CACHED_FUNCTION: type = type(functools.cache(len))
 _LARGE = 1_000
-_registry_lock = RLock()
+_LOCKS: dict[type, str] = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
+_registry_lock = threading.RLock()
 
 
 class Refused(pickle.PicklingError):
@@ -164,6 +165,9 @@ def _reduce_code(value: Any, packing: Packing, code_pickler: Any, serializer: st
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         return identity.reduce_with_token(value, reduced, packing.is_job)
+    if serializer == "dill" and kind in _LOCKS:
+        # dill's copy of a held lock stays held for ever, and even its copy of a free RLock cannot be acquired.
+        return _lock, (_LOCKS[kind],)
     if serializer == "dill" and kind in CONTAINERS and len(value) > _LARGE and is_plain(value):
         return pickle.loads, (pickle.dumps(value, pickle.HIGHEST_PROTOCOL),)  # dill is pure Python.
     if serializer == "dill" and kind in (CellType, ModuleType, MappingProxyType):
@@ -201,6 +205,10 @@ def _exception(kind: type[BaseException], arguments: tuple[object, ...]) -> Base
 
 def _global(module: str, name: str) -> object:
     return operator.attrgetter(name)(import_module(module))
+
+
+def _lock(name: str) -> object:
+    return getattr(threading, name)()
 
 
 def _cached(fn: Callable[..., object], parameters: dict[str, Any]) -> object:

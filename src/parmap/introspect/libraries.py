@@ -21,7 +21,7 @@ def array_rule(visit: Visit, array: Any) -> Sequence[Edge]:
     data = numpy.ndarray.view(array, numpy.ndarray)
     visit.note(repr(data.dtype), data.dtype.str, data.shape)
     if data.dtype.hasobject:
-        return [*edges, ("", "items", data.flat[: visit.sample].tolist())]
+        return [*edges, ("", "items", data.reshape(-1)[: visit.sample].tolist())]
     if visit.digest and data.nbytes:
         flat = data.reshape(-1) if data.flags.c_contiguous else data.flat
         step = max(1, _BLOCK_BYTES // data.itemsize)
