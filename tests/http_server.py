@@ -35,6 +35,7 @@ class Server:
         """Change how the server answers.
 
         ignore_range: always send the whole file. etag, length: False leaves that header out.
+        false_range: send the whole file, but say that it is the range.
         longest_range: send at most so many bytes of a range. authorization: demand this header.
         drop_always: break every answer after so many bytes. together: hold requests until so many have come.
         """
@@ -94,6 +95,7 @@ def serve(folder, **settings):
 _state = {
     "log": [],
     "ignore_range": False,
+    "false_range": False,
     "etag": True,
     "length": True,
     "longest_range": None,
@@ -172,6 +174,8 @@ class _Handler(BaseHTTPRequestHandler):
                 stop = min(int(match[2]) + 1, stop) if match[1] and match[2] else stop
                 stop = min(stop, start + (_state["longest_range"] or stop))
                 status, headers["Content-Range"] = 206, f"bytes {start}-{stop - 1}/{facts.st_size}"
+                if _state["false_range"]:
+                    start, stop = 0, facts.st_size
             headers.update({"Content-Length": stop - start} if _state["length"] else {"Connection": "close"})
             self._start(entry, status, headers)
             if self.command == "GET":

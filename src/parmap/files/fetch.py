@@ -54,7 +54,7 @@ def concurrently(function: Callable[[T], R], items: Sequence[T], *, when: bool =
                 failures[index] = error
 
     # Daemons, so that Ctrl-C need not wait for a server.
-    threads = [threading.Thread(target=work, daemon=True) for _ in items[:THREADS]]
+    threads = [threading.Thread(target=work, name="parmap-fetch", daemon=True) for _ in items[:THREADS]]
     try:
         for thread in threads:
             thread.start()

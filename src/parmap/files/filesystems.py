@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from typing import Any
 
 from fsspec.core import url_to_fs
@@ -84,7 +85,12 @@ def _filesystem(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]
 
 
 def _version(info: Mapping[str, Any]) -> str:
-    return next((f"{key} {info[key]}" for key in (*_VERSION_KEYS, "created") if info.get(key)), "")
+    key = next((key for key in (*_VERSION_KEYS, "created") if info.get(key)), None)
+    if key is None:
+        return ""
+    # A listing and a look at one file may spell the same time differently.
+    value = info[key].timestamp() if isinstance(info[key], datetime) else info[key]
+    return f"{key} {value:.6f}" if isinstance(value, float) else f"{key} {value}"
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def describe(url: str, storage_options: Mapping[str, Any]) -> DataFile:
         if stop == 1:
             response.drain_conn()
         _close(response)
-        seekable = response.status != 200 and size is not None
+        seekable = size is not None and stop is not None and stop <= 1
         return DataFile(url, size, _version(response), seekable=seekable, storage_options=storage_options)
 
     return with_retries(attempt, public_name(url))
@@ -144,15 +144,17 @@ def _transient(url: str) -> Iterator[None]:
 
 def _extent(response: urllib3.BaseHTTPResponse) -> tuple[int, int | None, int | None]:
     """Return where the body starts and stops in the file, and the file's size."""
-    if response.status == 200:
-        length = response.headers.get("Content-Length", "")
-        size = int(length) if length.isdigit() else None
-        return 0, size, size
+    stated = response.headers.get("Content-Length", "")
+    length = int(stated) if stated.isdigit() else None
     match = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "").strip())
+    if response.status == 200 and match is None:
+        return 0, length, length
     size = int(match[3]) if match and match[3] != "*" else None
     if response.status == 416:
         return 0, 0, size or 0
-    if match is None or match[1] is None:
+    if length is not None and length == size:
+        return 0, size, size
+    if match is None or match[1] is None or length not in (None, int(match[2]) + 1 - int(match[1])):
         _close(response)
         raise TransientError("the server sent a part of the file and did not say which", tries=2)
     return int(match[1]), int(match[2]) + 1, size

@@ -15,6 +15,13 @@ def describe(path: str) -> DataFile:
     return DataFile(path, status.st_size, _version(status), status.st_ino)
 
 
+def check_unchanged(file: DataFile, status: os.stat_result) -> None:
+    if status.st_size != file.size:
+        raise file.changed(f"it had {file.size:,} bytes and now has {status.st_size:,}")
+    if _version(status) != file.version:
+        raise file.changed("it was written to, replaced, or given other attributes")
+
+
 def _version(status: os.stat_result) -> str:
     # A program can set the time of the last write back, but not that of the last change.
     return f"mtime {status.st_mtime_ns} ctime {status.st_ctime_ns}"
@@ -30,8 +37,5 @@ class LocalReader(PositionedReader):
             status = os.fstat(descriptor)
         finally:
             os.close(descriptor)
-        if status.st_size != self.file.size:
-            raise self.file.changed(f"it had {self.file.size:,} bytes and now has {status.st_size:,}")
-        if _version(status) != self.file.version:
-            raise self.file.changed("it was written to, replaced, or given other attributes")
+        check_unchanged(self.file, status)
         return data

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -117,7 +116,8 @@ def open_zip(file: DataFile) -> Iterator[Any]:
 def spooled(stream: Readable) -> Iterator[PositionedReader]:
     """Copy a stream to a file without a name, for a format that must be read from its end."""
     with tempfile.TemporaryFile() as copy:
-        shutil.copyfileobj(stream, copy, 1 << 20)
+        while data := stream.read(1 << 20):
+            copy.write(data)
         copy.flush()
         yield _Copy(copy.fileno(), copy.tell())
 

@@ -84,7 +84,7 @@ def _is_wanted(path: str, pattern: str) -> bool:
 
 
 def _members(file: DataFile) -> list[DataFile]:
-    if not file.name.lower().endswith(".zip"):
+    if not file.name.lower().endswith(".zip") or file.url.startswith("zip://"):
         return [file]
     with open_zip(file) as archive:
         names = sorted(name for name in archive.namelist() if not name.endswith("/") and _is_wanted(name, ""))

@@ -135,5 +135,6 @@ class RemoteReader(PositionedReader):
         needed = self._position + size
         ahead = self._position + min(4 * self._run, _LONGEST_REQUEST)
         if self._until is not None:
-            ahead = min(ahead, self._until)
+            # Only a read from the first byte may be a glance.
+            ahead = min(self._position + _LONGEST_REQUEST if self._position else 0, self._until)
         return min(max(needed, ahead), self.file.size)

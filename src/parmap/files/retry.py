@@ -2,8 +2,8 @@
 
 import logging
 import random
-import time
 from collections.abc import Callable
+from time import sleep
 from typing import TypeVar
 
 from parmap.errors import DataFileError
@@ -45,4 +45,4 @@ def with_retries(attempt: Callable[[], T], name: str) -> T:
             wait = max(WAITS[failures - 1] * _jitter.uniform(0.75, 1.25), min(error.retry_after, LONGEST_RETRY_AFTER))
             level = logging.WARNING if wait > 1.5 else logging.INFO
             _logger.log(level, "Reading %s failed (%s). Trying again in %.1f s.", name, error, wait)
-            time.sleep(wait)
+            sleep(wait)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple, overload
 
+import pyarrow as pa
 import xxhash
 
 from parmap.errors import DataFileError
@@ -59,6 +60,10 @@ class Format(ABC):
 
         The pieces' kinds, which keep an example of each sort of value, number the rows from `first_row`.
         """
+
+    def read_tables(self, block: Block) -> Generator[Columns | pa.Table, None, None]:
+        """Like `read`, but a chunk whose Arrow types say all about it may come as a table, which is cheaper."""
+        return self.read(block)
 
     def locate(self, block: Block, row: int) -> str:
         """Say for a message where a block's row is."""

@@ -9,23 +9,30 @@ import warnings
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
 
 from parmap.errors import DataFileError
 from parmap.files import DataFile
-from parmap.files.opening import FIRST_READ, Readable, open_content, open_stored
+from parmap.files.opening import FIRST_READ, Content, Readable, open_content, open_stored
 from parmap.formats.base import BLOCK_BYTES, Block
 from parmap.formats.encodings import Decoding, as_windows_1252, is_utf8, keeps_ascii
 from parmap.formats.signatures import refuse_other_formats
 
 LONGEST_RECORD = 256 << 20
-_OVERHANG = 8 << 10
+OVERHANG = 8 << 10
 _LINE_END = re.compile(rb"\r\n?|\n")
 _COUNT_REMOTE_LINES_UP_TO = 256 << 20
 
 
 def count_lines(data: bytes) -> int:
-    count = data.count(b"\n")
-    return count + data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else count
+    array = np.frombuffer(data, np.uint8)
+    count = int(np.count_nonzero(array == 10))
+    if b"\r" in data:
+        returns = np.flatnonzero(array == 13)
+        count += int(np.count_nonzero(array.take(returns + 1, mode="clip") != 10))
+    return count
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,8 @@ class Lines:
     """Where records end. Here a record is a line."""
 
     too_long = "Check that the file has line breaks."
+    chunk_bytes = 0
+    """How much to read at once, if more than usual."""
 
     def last_end(self, data: bytes) -> int:
         """Return the offset after the last whole record, or 0. A final CR may yet be followed by LF."""
@@ -89,41 +98,65 @@ class Anywhere(Lines):
 
 def cut(stream: Readable, records: Lines, place: Place, owned: int | None = None) -> Iterator[Chunk]:
     """Yield the records that start in the next `owned` bytes. Reads double while a record lasts, to stay linear."""
-    size = max(owned or 0, BLOCK_BYTES) if place.start else FIRST_READ
-    rest = b""
-    while owned is None or owned > 0 or rest:
-        beyond = owned is not None and owned <= 0
-        wanted = max(_OVERHANG if beyond else size, min(len(rest), LONGEST_RECORD + 2 - len(rest)))
-        more = stream.read(wanted if owned is None or beyond else min(wanted, owned))
+    _keep_freed_memory()
+    usual = records.chunk_bytes or BLOCK_BYTES
+    size, rest = usual if place.start else FIRST_READ, b""
+    while owned is None or owned > 0:
+        wanted = _next_read(size, rest)
+        more = stream.read(wanted if owned is None else min(wanted, owned))
         data = rest + more
-        end = len(data) if not more else records.first_end(data) if beyond else records.last_end(data)
+        end = records.last_end(data) if more else len(data)
         if (end or len(data)) > LONGEST_RECORD and not 0 < records.first_end(data) <= LONGEST_RECORD:
-            raise place.error(f"a record is longer than the limit of {LONGEST_RECORD >> 20} MiB. {records.too_long}")
+            raise _too_long(place, records)
+        owned = None if owned is None else owned - len(more)
+        if owned == 0 and end < len(data):
+            yield Chunk(data + _overhang(stream, records, Chunk(data, place), end), place)
+            return
         if end:
             chunk = Chunk(data[:end], place)
             yield chunk
-            if beyond:
-                return
-            place = place.after(count_lines(chunk.data))
+            place = place.after(count_lines(chunk.data) if owned != 0 else 0)
         if not more:
             return
-        rest = data[end:]
-        owned = None if owned is None else owned - len(more)
-        size = max(owned or 0, BLOCK_BYTES)
+        size, rest = usual, data[end:]
 
 
-def next_line_start(file: DataFile, offset: int, limit: int) -> int:
-    """Return where the first line at or after `offset` starts, or `limit` if none starts before that."""
-    size = _OVERHANG
-    while offset < limit:
-        with open_stored(file, offset - 1) as stored:
-            data = stored.read(size + 1)
-        if end := Lines().first_end(data):
-            return min(offset - 1 + end, limit)
-        if len(data) <= size:
-            break
-        offset, size = offset + size, min(4 * size, BLOCK_BYTES)
-    return limit
+def _overhang(stream: Readable, records: Lines, chunk: Chunk, start: int) -> bytes:
+    """Read the rest of the record that starts in the chunk at `start`."""
+    record = chunk.data[start:]
+    while len(record) <= LONGEST_RECORD:
+        more = stream.read(_next_read(OVERHANG, record))
+        record += more
+        if (end := records.first_end(record)) or not more:
+            return record[len(chunk.data) - start : end or len(record)]
+    raise _too_long(chunk.at(start), records)
+
+
+def _next_read(usual: int, begun: bytes) -> int:
+    return max(usual, min(len(begun), LONGEST_RECORD + 2 - len(begun)))
+
+
+def _too_long(place: Place, records: Lines) -> DataFileError:
+    return place.error(f"a record is longer than the limit of {LONGEST_RECORD >> 20} MiB. {records.too_long}")
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """glibc hands each freed buffer back to the kernel, and faults it in again, until it has seen a larger one go."""
+    np.empty(16 * BLOCK_BYTES, np.uint8)
+
+
+def _pass_line(content: Content, most: int) -> int:
+    """Read up to the start of the next line, or `most` bytes, and return their number."""
+    passed, size = 0, OVERHANG
+    while passed < most:
+        ahead = content.peek(size + 1)
+        end = Lines().first_end(ahead)
+        passed += len(content.read(end or size))
+        if end or len(ahead) <= size:
+            return min(passed, most) if end else most
+        size = min(4 * size, BLOCK_BYTES)
+    return most
 
 
 class Text:
@@ -165,9 +198,11 @@ def open_text(block: Block, decoding: Decoding, start: int | None = None, *, web
     """Open a block at its first record, which begins at `start`, or else with the first line."""
     file = block.file
     if block.start and block.stop is not None:
-        start = next_line_start(file, block.start, block.stop) if start is None else start
-        with open_stored(file, start, block.stop) as stored:
-            yield Text(stored, Place(file, start), block.stop - start, decoding.encoding or "utf-8", decoding)
+        with open_stored(file, block.start - 1 if start is None else start, block.stop + OVERHANG) as stored:
+            content = Content(stored, is_plain=True)
+            if start is None:
+                start = block.start - 1 + _pass_line(content, block.stop - block.start + 1)
+            yield Text(content, Place(file, start), block.stop - start, decoding.encoding or "utf-8", decoding)
         return
     with open_content(file, block.stop) as content:
         head = content.peek(FIRST_READ)

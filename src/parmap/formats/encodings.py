@@ -21,7 +21,8 @@ _ONE_BYTE = re.compile(r"ascii|iso8859-\d+|cp125\d|cp437|cp85\d|cp866|koi8-\w|ma
 _LETTER = "A-Za-zÀ-ÖØ-öø-ÿ"
 _NOT_WESTERN = re.compile(
     rf"""[À-ÖØ-öø-ÿ]{{3}} | [^\x00-\x7f]{{5}} | [ÐðÞþÝýÿ¤¦¨¬¯¸ƒˆ˜\0] | [ÂÃ](?![A-Za-z])
-    | [{_LETTER}][¡-³µ-¿×÷†‡‰][a-z] | [a-z][À-ÖØ-Ý] | (?<![{_LETTER}])[ìòù][a-z]""",
+    | (?<![{_LETTER}])[À-ÖØ-öø-ÿŒŠŽœšž]{{2}}(?![A-Za-z]) | [a-z][¡£¥±¶¼¾¿] | [a-ln-z][³¹]
+    | [{_LETTER}][¡-¬®-³µ¶¸-¿×÷†‡‰][a-zà-ÿ] | [a-z][À-ÖØ-Ý] | (?<![{_LETTER}])[ìòù][a-z]""",
     re.VERBOSE,
 )
 _UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")

@@ -1,5 +1,6 @@
 """Parquet. A block is a row group."""
 
+import os
 import warnings
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ import pyarrow.parquet as pq
 from parmap.errors import DataFileError
 from parmap.files import DataFile
 from parmap.files.fetch import concurrently
+from parmap.files.local import check_unchanged
 from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, Columns, Format, check_choice
 from parmap.formats.typed import (
     BadFileError,
@@ -25,6 +27,9 @@ from parmap.formats.typed import (
 )
 from parmap.keywords import accept_defaults
 from parmap.table.features import Features
+
+_FIRST_BATCH = 64
+_LARGEST_BATCH = 1 << 17
 
 
 class ParquetFormat(Format):
@@ -106,16 +111,14 @@ class ParquetFormat(Format):
                 yield batch_pieces(no_rows(parquet.schema_arrow), own, self.features, file, 0, first_row)
 
     def _batches(self, parquet: pq.ParquetFile, groups: range, threads: bool) -> Iterator[pa.RecordBatch]:
-        described = [parquet.metadata.row_group(index) for index in groups]
-        rows = sum(group.num_rows for group in described)
-        if not rows:
-            return
-        row_bytes = sum(group.total_byte_size for group in described) // rows + 1
-        # Repeated values take no room in the file, so the stored size can understate a batch by any factor.
-        size = min(4 * PART_BYTES // row_bytes, 16_384) if threads else min(BLOCK_BYTES // row_bytes, 4096)
-        yield from parquet.iter_batches(
-            self._batch_size or max(size, 1), groups, self._columns_to_read(parquet.schema_arrow), use_threads=threads
-        )
+        """Size each batch by the last. Repeated values take no room in the file, so its sizes say little."""
+        size, goal = self._batch_size or _FIRST_BATCH, PART_BYTES if threads else BLOCK_BYTES
+        columns = self._columns_to_read(parquet.schema_arrow)
+        for batch in parquet.iter_batches(size, groups, columns, use_threads=threads) if groups else ():
+            if self._batch_size is None:
+                size = min(goal * batch.num_rows // (batch.nbytes + 1) + 1, 16 * size, _LARGEST_BATCH)
+                parquet.reader.set_batch_size(size)
+            yield batch
 
     def _columns_to_read(self, schema: pa.Schema) -> list[str] | None:
         if self._columns is None or self._filter is None:
@@ -138,16 +141,26 @@ class ParquetFormat(Format):
 
     @contextmanager
     def _open(self, block: Block) -> Iterator[pq.ParquetFile]:
-        direct = block.stop is not None or is_direct(block.file)
-        with open_seekable(block.file, direct) as source:
-            # Without pre_buffer no thread of Arrow's is left reading when the caller stops early.
-            yield pq.ParquetFile(
-                source,
-                metadata=_footer(block.file) if direct else None,
-                buffer_size=BLOCK_BYTES,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
+        file = block.file
+        direct = block.stop is not None or is_direct(file)
+        metadata = _footer(file) if direct else None
+        # Arrow's own file spares a load's threads the GIL. A stream must notice a change before it yields a row.
+        native = direct and file.is_local and block.context
+        groups = range(metadata.num_row_groups)[block.start : block.stop] if native and metadata else ()
+        small = native and all(_footer(file).row_group(index).total_byte_size < 16 * PART_BYTES for index in groups)
+        with pa.OSFile(file.url) if native else open_seekable(file, direct) as source:
+            try:
+                # Without pre_buffer no thread of Arrow's is left reading when the caller stops early.
+                yield pq.ParquetFile(
+                    source,
+                    metadata=metadata,
+                    buffer_size=0 if small else BLOCK_BYTES,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                )
+            finally:
+                if native:
+                    check_unchanged(file, os.fstat(source.fileno()))
 
     @contextmanager
     def _minding_bad_files(self, file: DataFile) -> Iterator[None]:

@@ -72,12 +72,12 @@ def load_dataset(
     def files_of(split_name: str) -> list[DataFile]:
         return find_files(patterns[split_name], base, storage_options or {}, token)
 
+    info = DatasetInfo(builder_name=path, dataset_name=path, config_name=name or "default")
     if streaming:
-        return _streams(format, files_of, list(patterns), split, num_proc)
+        return _streams(format, files_of, list(patterns), split, num_proc, info)
     files = {split_name: files_of(split_name) for split_name in patterns}
     tables = load_tables(format, files, num_proc=num_proc, cache_dir=cache_dir, reuse=mode == _REUSE)
-    sizes = {key: {"name": key, "num_examples": len(table)} for key, table in tables.items()}
-    info = DatasetInfo(builder_name=path, dataset_name=path, config_name=name or "default", splits=sizes)
+    info.splits = {key: {"name": key, "num_examples": len(table)} for key, table in tables.items()}
 
     def dataset(spec: object) -> Dataset:
         table = select_split(str(spec), tables)
@@ -100,7 +100,9 @@ def _shaped(split: Any, names: Sequence[str], load: Any, dict_class: Any) -> Any
     return load(split)
 
 
-def _streams(format: Format, files_of: Any, names: Sequence[str], split: Any, num_proc: int | None) -> Any:
+def _streams(
+    format: Format, files_of: Any, names: Sequence[str], split: Any, num_proc: int | None, info: DatasetInfo
+) -> Any:
     from parmap.stream import IterableDatasetDict, stream_from_files
 
     def stream(spec: object) -> Any:
@@ -110,7 +112,7 @@ def _streams(format: Format, files_of: Any, names: Sequence[str], split: Any, nu
                 f"A stream has no length, so it cannot be sliced as {str(spec)!r}. Use .take() and .skip()."
             )
         files = [file for part in slices for file in files_of(part.name)]
-        rows = stream_from_files(format, files, features=format.features, split=str(spec))
+        rows = stream_from_files(format, files, features=format.features, split=str(spec), info=info)
         return rows.with_workers(num_proc) if num_proc else rows
 
     return _shaped(split, names, stream, IterableDatasetDict)

@@ -8,9 +8,8 @@ import os
 import re
 import warnings
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
@@ -24,13 +23,15 @@ from parmap.execution.guards import usable_cpus
 from parmap.files import DataFile
 from parmap.formats import Block, Format
 from parmap.formats.base import Columns, NeedsSurveyError
+from parmap.loading.ahead import ReadAhead
 from parmap.table.arrays import numpy_to_arrow
 from parmap.table.encode import stored
 from parmap.table.features import Features, Value
 from parmap.table.table import Table
 
 _SPLIT_COLUMN = "__parmap_split__"
-_BYTES_FOR_A_WORKER = 16 << 20
+_BYTES_FOR_A_WORKER = 128 << 20
+_MOST_THREADS = 4
 _MOST_WORKERS = 16
 # A row's place in the table is not known while it is read, so it is numbered by its part and its place in that.
 _ROWS_FOR_A_PART = 1 << 40
@@ -46,17 +47,17 @@ def load_tables(
 ) -> dict[str, Table]:
     """Return the table of each split."""
     every = [file for split in files.values() for file in split]
-    options = _run_options(every, num_proc)
+    options, threads = _share_out(every, num_proc)
     features = format.features
     if features is not None and len(files) > 1:
         features = Features({**features, _SPLIT_COLUMN: Value("int32")})
 
     def build(cut: Callable[[Sequence[DataFile]], Sequence[Block]]) -> Table:
         parts = _Parts(format, [len(split) for split in files.values()], lambda: cut(every))
-        with _naming_places(parts):
+        with _naming_places(parts), ReadAhead(parts.read, parts.__len__, threads) as ahead:
             return build_table(
                 parts,  # type: ignore[arg-type]
-                _Reader(format, len(files) > 1),
+                ahead if threads else parts.read,
                 key=_key(format, files),
                 name="Loading",
                 features=features,
@@ -81,18 +82,20 @@ def load_tables(
     return _by_split(table, list(files))
 
 
-def _run_options(files: Sequence[DataFile], num_proc: int | None) -> RunOptions:
-    if any("memory://" in file.url for file in files):
-        return RunOptions()
+def _share_out(files: Sequence[DataFile], num_proc: int | None) -> tuple[RunOptions, int]:
+    """Return the workers that read, or else the number of threads."""
+    threads = 0
     if num_proc is None:
-        size = sum(file.size or 0 for file in files)
-        # A remote file keeps a worker waiting, not busy.
-        remote = sum(not file.is_local for file in files) // 8
-        num_proc = min(max(min(size // _BYTES_FOR_A_WORKER, usable_cpus()), remote), _MOST_WORKERS)
+        num_proc = min(sum(file.size or 0 for file in files) // _BYTES_FOR_A_WORKER, usable_cpus(), _MOST_WORKERS)
+        # A remote file keeps a thread waiting, not busy.
+        threads = min(usable_cpus(), _MOST_THREADS) if all(file.is_local for file in files) else _MOST_THREADS
         num_proc *= num_proc > 1
+    if any("memory://" in file.url for file in files):
+        num_proc = 0
     # A cluster that the environment names for maps may not see these files.
     elsewhere = RunOptions().setting("backend").value == "ray"
-    return RunOptions(num_proc, "auto" if elsewhere and num_proc else None)
+    options = RunOptions(num_proc, "auto" if elsewhere and num_proc else None)
+    return options, 0 if options.workers() or threads < 2 else threads
 
 
 def _key(format: Format, files: Mapping[str, Sequence[DataFile]]) -> str | None:
@@ -104,7 +107,7 @@ def _key(format: Format, files: Mapping[str, Sequence[DataFile]]) -> str | None:
 
 
 class _Parts:
-    """The blocks of all files, each with its number and its split's. A hit in the cache never cuts them."""
+    """The blocks of all files, read by number. A hit in the cache never cuts them."""
 
     def __init__(self, format: Format, file_counts: list[int], cut: Callable[[], Sequence[Block]]) -> None:
         self.format, self._file_counts, self._cut = format, file_counts, cut
@@ -113,31 +116,24 @@ class _Parts:
     def blocks(self) -> Sequence[Block]:
         return self._cut()
 
-    def __len__(self) -> int:
-        return len(self.blocks)
-
     @cached_property
     def _split_ends(self) -> list[int]:
         firsts = [number for number, block in enumerate(self.blocks) if not block.start] + [len(self)]
         return [firsts[count] for count in accumulate(self._file_counts)]
 
-    def __getitem__(self, number: int) -> tuple[Block, int, int]:
-        return self.blocks[number], number, bisect_right(self._split_ends, number)
+    def __len__(self) -> int:
+        return len(self.blocks)
+
+    def __getitem__(self, number: int) -> int:
+        return range(len(self))[number]
 
     def __getstate__(self) -> dict[str, object]:
-        return {"blocks": self.blocks, "_split_ends": self._split_ends}
+        return {"format": self.format, "blocks": self.blocks, "_file_counts": self._file_counts}
 
-
-@dataclass(frozen=True)
-class _Reader:
-    format: Format
-    marks_splits: bool
-
-    def __call__(self, part: tuple[Block, int, int]) -> Iterator[Columns]:
-        block, number, split = part
-        for columns in self.format.read(block, number * _ROWS_FOR_A_PART):
-            if self.marks_splits:
-                count = len(next(iter(columns.values())).array)
+    def read(self, number: int) -> Generator[Columns, None, None]:
+        for columns in self.format.read(self.blocks[number], number * _ROWS_FOR_A_PART):
+            if len(self._file_counts) > 1:
+                count, split = len(next(iter(columns.values())).array), bisect_right(self._split_ends, number)
                 marks = stored(numpy_to_arrow(np.full(count, split, np.int32)), Value("int32"))
                 columns = {**columns, _SPLIT_COLUMN: marks}
             yield columns

@@ -15,8 +15,8 @@ import pyarrow.csv as arrow_csv
 from parmap.files import DataFile
 from parmap.files.opening import open_stored
 from parmap.formats.base import Block
-from parmap.formats.chunks import Chunk, Place, cut, open_text
-from parmap.formats.csv.dialect import Dialect, Record
+from parmap.formats.chunks import OVERHANG, Chunk, Place, cut, open_text
+from parmap.formats.csv.dialect import Dialect, Record, Records
 from parmap.formats.csv.layout import Layout, quoting_error
 from parmap.formats.csv.options import CsvOptions
 from parmap.formats.csv.values import lengths
@@ -29,10 +29,10 @@ _ONLY_SPACES = re.compile(rb"[\r\n][ \t]+(?:[\r\n]|\Z)")
 class Cells:
     """The rows of one chunk."""
 
-    def __init__(self, chunk: Chunk, layout: Layout, options: CsvOptions) -> None:
+    def __init__(self, chunk: Chunk, layout: Layout, options: CsvOptions, paired: bool = False) -> None:
         self._chunk, self._layout, self._options = chunk, layout, options
         self.size = len(chunk.data)
-        columns = self._by_arrow()
+        columns = self._by_arrow() if paired or layout.dialect.suits_arrow(chunk.data) else None
         if columns is None:
             rows = [record.fields for record in self._rows(warn=options.on_bad_lines == "warn")]
             columns = [strings([row[index] for row in rows]) for index in range(len(layout.names))]
@@ -43,7 +43,7 @@ class Cells:
 
     def _by_arrow(self) -> list[pa.Array] | None:
         data, layout, dialect = self._chunk.data, self._layout, self._layout.dialect
-        if data.startswith(codecs.BOM_UTF8) or data.endswith(b"\x1a") or not dialect.suits_arrow(data):
+        if data.startswith(codecs.BOM_UTF8) or data.endswith(b"\x1a"):
             return None
         if layout.width == 1 and _ONLY_SPACES.search(b"\n" + data):
             return None
@@ -102,7 +102,7 @@ class Cells:
                 continue
             short = len(fields) < count
             if short or any(field.strip() for field in fields[count:]):
-                cause = f"this row has {len(fields)} field{'s' * (len(fields) > 1)}, but there are {count} columns"
+                cause = f"this row has {len(fields)} field{'s' * (len(fields) > 1)}, and not {count}"
             elif len(header) > 1 and [fields[0].removeprefix(codecs.BOM_UTF8), *fields[1:count]] == header:
                 cause = "this row repeats the names of the columns"
             else:
@@ -132,14 +132,21 @@ def _advice(fields: list[bytes], layout: Layout) -> str:
     )
 
 
-def read_cells(block: Block, layout: Layout, options: CsvOptions, warns: bool = True) -> Iterator[Cells]:
+def read_cells(block: Block, layout: Layout, options: CsvOptions, chunk_bytes: int, warns: bool) -> Iterator[Cells]:
     starts = _known_starts(block.file, layout.dialect)
     start = _record_start(block, layout.dialect) if block.start else 0
     with open_text(block, options.decoding, start) as text:
         text.warns = warns
-        chunks = _below_header(text.chunks(layout.dialect), layout.dialect, 0 if block.start else layout.above)
-        for chunk in _counted(chunks, layout, options) if options.counts_rows else chunks:
-            yield Cells(chunk, layout, options)
+        records = Records(layout.dialect)
+        records.chunk_bytes = chunk_bytes
+        chunks = _below_header(text.chunks(records), layout.dialect, 0 if block.start else layout.above)
+        if options.counts_rows:
+            yield from (Cells(chunk, layout, options) for chunk in _counted(chunks, layout, options))
+        else:
+            for chunk in chunks:
+                paired = records.were_paired()
+                if chunk.data:
+                    yield Cells(chunk, layout, options, paired)
         if block.stop is not None:
             starts[block.stop] = start + text.bytes_used
 
@@ -155,13 +162,13 @@ def _record_start(block: Block, dialect: Dialect) -> int:
     starts, size = _known_starts(block.file, dialect), (block.stop or 0) - block.start
     offset = next((offset for offset in range(block.start, 0, -size) if offset in starts), 0)
     position = starts.get(offset, 0)
-    with open_stored(block.file, until=block.start) as stored:
-        if not offset and stored.read(3) == codecs.BOM_UTF8:
-            position = 3
-        while offset < block.start:
-            offset += size
-            stored.seek(position)
-            chunks = cut(stored, dialect, Place(block.file, position), offset - position)
+    if not offset:
+        with open_stored(block.file) as stored:
+            position = 3 * (stored.read(3) == codecs.BOM_UTF8)
+    while offset < block.start:
+        offset += size
+        with open_stored(block.file, position, offset + OVERHANG) as stored:
+            chunks = cut(stored, Records(dialect), Place(block.file, position), offset - position)
             starts[offset] = position = position + sum(len(chunk.data) for chunk in chunks)
     return position
 
@@ -171,8 +178,7 @@ def _below_header(chunks: Iterator[Chunk], dialect: Dialect, above: int) -> Iter
         end = 0
         for record in islice(dialect.records(chunk.data), above):
             end, above = record.end, above - 1
-        if end < len(chunk.data):
-            yield Chunk(chunk.data[end:], chunk.at(end)) if end else chunk
+        yield Chunk(chunk.data[end:], chunk.at(end)) if end else chunk
 
 
 def _counted(chunks: Iterator[Chunk], layout: Layout, options: CsvOptions) -> Iterator[Chunk]:

@@ -1,6 +1,7 @@
 """From the forms that a table's columns show to their types. All here is a function of those facts alone."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from parmap.formats.csv.values import Form, Type
@@ -33,6 +34,7 @@ class Decision(NamedTuple):
     message: str = ""
 
 
+@lru_cache(maxsize=1024)
 def decide(forms: Form, setting: Setting) -> Decision:
     numeric = forms & (Form.INT | _FRACTIONS | Form.GROUPED)
     if Form.TEXT in forms or (Form.BOOL in forms and numeric):

@@ -28,7 +28,7 @@ class _Patterns(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dialect(Lines):
+class Dialect:
     """A quote opens a field only at its start. Anywhere else it is text, as in `5" disk`."""
 
     sep: bytes
@@ -40,41 +40,23 @@ class Dialect(Lines):
     terminator: bytes = b""
     skips_spaces: bool = False
 
-    too_long = "A quote that is never closed is the usual cause. If quotes are plain text here, pass quoting=3."
-
-    def last_end(self, data: bytes) -> int:
-        quotes = self._paired_quotes(data)
-        if quotes is None:
-            end, limit = 0, len(data) - data.endswith(b"\r")
-            while match := self._patterns.record.match(data, end, limit):
-                end = match.end()
-            return end
-        end = super().last_end(data)
-        while (before := int(np.searchsorted(quotes, end))) % 2:
-            end = super().last_end(data[: quotes[before - 1] + 1])
-        return end
-
-    def first_end(self, data: bytes) -> int:
-        match = self._patterns.record.match(data, 0, len(data) - data.endswith(b"\r"))
-        return match.end() if match else 0
-
     def suits_arrow(self, data: bytes) -> bool:
         """Tell whether Arrow's parser, which forgives any quote, splits these whole records as `records` does."""
         if not self._is_plain(data):
             return False
-        quotes = self._paired_quotes(data)
+        quotes = self.paired_quotes(data)
         if quotes is not None:
             return len(quotes) % 2 == 0
         end, data = 0, data + b"\n"
-        while match := self._patterns.sound_record.match(data, end):
+        while match := self.patterns.sound_record.match(data, end):
             end = match.end()
         return end == len(data)
 
     def records(self, data: bytes, position: int = 0) -> Iterator[Record]:
         """Split whole records into fields. After a quote that is never closed, no record follows."""
-        patterns = self._patterns
+        patterns = self.patterns
         while position < len(data):
-            start, fields, fault = position, [], None
+            start, fields, fault = position, list[bytes](), None
             if blank := patterns.blank.match(data, position):
                 position = blank.end()
                 yield Record(start, position, [])
@@ -96,7 +78,7 @@ class Dialect(Lines):
     def _unescaped(self, text: bytes, quoted: bool) -> bytes:
         if self.escape and self.escape in text:
             doubled = self.quote * 2
-            return self._patterns.escape.sub(lambda m: m[1] or (self.quote if quoted else doubled), text)
+            return self.patterns.escape.sub(lambda m: m[1] or (self.quote if quoted else doubled), text)
         return text.replace(self.quote * 2, self.quote) if quoted else text
 
     def _is_plain(self, data: bytes) -> bool:
@@ -107,20 +89,22 @@ class Dialect(Lines):
             return False
         return not any(mark and mark in data for mark in (self.escape, self.comment))
 
-    def _paired_quotes(self, data: bytes) -> Any:
+    def paired_quotes(self, data: bytes) -> Any:
         """Return the quotes' offsets, if they open and close fields by turns. Counting them then finds records."""
         if not self._is_plain(data):
             return None
         if not self.quote or self.quote not in data:
             return np.empty(0, np.int64)
-        array = np.frombuffer(data + b"\n", np.uint8)
+        array = np.frombuffer(data, np.uint8)
         quotes = np.flatnonzero(array == self.quote[0])
         borders = np.zeros(256, np.bool_)
         borders[list(self.sep + self.quote + b"\r\n")] = True
-        return quotes if borders[array[quotes[::2] - 1]].all() and borders[array[quotes[1::2] + 1]].all() else None
+        # At either end of the data, clipping makes a quote its own neighbour.
+        before, after = array.take(quotes[::2] - 1, mode="clip"), array.take(quotes[1::2] + 1, mode="clip")
+        return quotes if borders[before].all() and borders[after].all() else None
 
     @cached_property
-    def _patterns(self) -> _Patterns:
+    def patterns(self) -> _Patterns:
         quote, escape, comment = map(re.escape, (self.quote, self.escape, self.comment))
         enders = re.escape(self.terminator) or rb"\r\n"
         end = rb"(?:%s)" % (re.escape(self.terminator) or rb"\r\n|\n|\r")
@@ -155,3 +139,36 @@ class Dialect(Lines):
             rb"%s(.)|%s" % (escape, quote * 2),
         )
         return _Patterns(*(re.compile(source, re.DOTALL) for source in sources))
+
+
+class Records(Lines):
+    """Where the records of one block end."""
+
+    too_long = "A quote that is never closed is the usual cause. If quotes are plain text here, pass quoting=3."
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._paired = False
+
+    def last_end(self, data: bytes) -> int:
+        quotes = self._dialect.paired_quotes(data)
+        if quotes is None:
+            end, limit = 0, len(data) - data.endswith(b"\r")
+            while match := self._dialect.patterns.record.match(data, end, limit):
+                end = match.end()
+        else:
+            end = super().last_end(data)
+            while (before := int(np.searchsorted(quotes, end))) % 2:
+                end = super().last_end(data[: quotes[before - 1] + 1])
+        self._paired = quotes is not None and end > 0
+        return end
+
+    def first_end(self, data: bytes) -> int:
+        match = self._dialect.patterns.record.match(data, 0, len(data) - data.endswith(b"\r"))
+        self._paired = self._paired and match is not None and self._dialect.suits_arrow(match[0])
+        return match.end() if match else 0
+
+    def were_paired(self) -> bool:
+        """Tell, once, whether finding the end of the latest chunk showed that it suits Arrow."""
+        paired, self._paired = self._paired, False
+        return paired

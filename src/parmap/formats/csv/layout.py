@@ -5,6 +5,7 @@ Each guess needs evidence. Without it the file is refused, with the keyword that
 
 import logging
 import re
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -69,7 +70,11 @@ class _Reading:
         filled = [pair for pair in kept if any(field.strip() for field in pair[1].fields) or pair[1].fault]
         self.numbers = [number for number, _ in filled]
         self.rows = [record for _, record in filled]
-        self.start = min(options.header, len(self.rows)) if isinstance(options.header, int) else 0
+        # pandas counts a row of bare separators, but no blank line.
+        counted = [number for number, record in kept if record.fields]
+        above = counted[: options.header] if isinstance(options.header, int) else []
+        self.start = len(set(above).intersection(self.numbers))
+        self.is_doubtful = False
         widths = Counter(len(row.fields) for row in self.rows[self.start :])
         self.width = max(widths, key=lambda width: (widths[width], width), default=0)
         self.titled = options.header == "infer" and options.names is None and self._pass_title()
@@ -96,13 +101,18 @@ class _Reading:
             return False
         if not all(header[1:]) or _NUMBER.fullmatch(header[0]):
             return False
-        apart = self.numbers[start] > self.numbers[start - 1] + 1
+        before, this, after = self.numbers[start - 1 : start + 2]
+        worded = not any(map(_NUMBER.fullmatch, header))
+        apart = worded and this - before > after - this
         over_numbers = any(not _NUMBER.fullmatch(header[i]) for i in _numeric_columns(body, len(header)))
         labels = not any(name.startswith(b" ") or name.endswith((b".", b"!", b"?")) for name in header)
         alone = all(_used(row.fields) == 1 or row.fields[0].endswith(b":") for row in above)
         prose = all(b" " in row.fields[0].strip() or row.fields[0].endswith(b":") for row in above)
         remarks = all(row.fields[0].startswith((b"#", b"//")) for row in above)
-        return remarks or (labels and (over_numbers or apart or (alone and prose and len(body) > 1)))
+        if remarks or (labels and (over_numbers or apart)):
+            return True
+        self.is_doubtful = labels and worded and alone and prose and len(body) > 1
+        return self.is_doubtful
 
     @property
     def header(self) -> list[bytes]:
@@ -152,7 +162,13 @@ class _Head:
             return Layout(reading.dialect, names, len(names), tuple(map(str.encode, options.names or ())), number)
         if options.header == "infer":
             self._check_header(reading)
-        if reading.titled:
+        if reading.is_doubtful:
+            warnings.warn(
+                f"{self.chunk.at(record.start)} was read as the header, and what is above it as a title. "
+                f"Pass skiprows={number} to confirm that, or header=0 if the first line is the header.",
+                stacklevel=1,
+            )
+        elif reading.titled:
             _logger.info("%s: what is above this line was taken for a title.", self.chunk.at(record.start))
         used = max(_used(row.fields) for row in reading.rows[reading.start :])
         header = record.fields[: max(used, 1)]
@@ -196,19 +212,25 @@ class _Head:
         header, *body = (row.fields for row in reading.rows[reading.start :])
         numeric = _numeric_columns(body, len(header))
         cells = [header[index].strip() for index in numeric if header[index]]
-        if cells and all(map(_NUMBER.fullmatch, cells)) and not _are_labels(cells, len(cells) == len(header)):
+        if (
+            cells
+            and all(map(_NUMBER.fullmatch, cells))
+            and not _are_labels(cells, len(cells) == sum(map(bool, header)))
+        ):
             raise self._at(reading).error(
                 f"this looks like a row and not a header, because {cells[0].decode()!r} stands above a column of "
                 "numbers. If the file has no header, pass header=None or column_names=[...]. If it has, pass header=0."
             )
-        numbers = reading.numbers[reading.start : reading.start + 2]
-        if len(body) > 2 and numbers[1] > numbers[0] + 1 and not numeric:
-            below = _numeric_columns(body[1:], len(header))
-            if below and all(body[0][index : index + 1] != [b""] for index in below):
-                raise self._at(reading).error(
-                    f"this may be a title, since a blank line and a row of names follow it. "
-                    f"Pass skiprows={numbers[1]} if so, and header=0 if not."
-                )
+        if len(body) < 2 or not all(body[0][1 : _used(body[0])]) or any(map(_NUMBER.fullmatch, body[0])):
+            return
+        this, following = reading.numbers[reading.start : reading.start + 2]
+        gaps = not all(header[1 : _used(body[0])])
+        over_numbers = any(index < _used(body[0]) for index in _numeric_columns(body[1:], len(header)))
+        if (over_numbers and (gaps or following > this + 1)) or (gaps and _used(header) == 1 and header[0]):
+            raise self._at(reading).error(
+                "this may be a title or a row of group names, since the next row looks like the header. "
+                f"If so, pass skiprows={following}. If this line is the header, pass header=0."
+            )
 
     def _at(self, reading: _Reading) -> Place:
         return self.chunk.at(reading.rows[reading.start].start)
@@ -240,8 +262,9 @@ def _dialect(sep: bytes, options: CsvOptions) -> Dialect:
 
 def _is_spaced(reading: _Reading) -> bool:
     """Tell whether a space follows each separator, as people type it."""
-    rows = [row.fields[1:] for row in reading.rows[reading.start :]]
-    return bool(rows and any(rows[0])) and all(field[:1] in (b" ", b"") for fields in rows for field in fields)
+    first = [field.startswith(b" ") for field in reading.header[1:] if field]
+    every = [field.startswith(b" ") for row in reading.rows[reading.start :] for field in row.fields[1:] if field]
+    return bool(first) and all(first) and 2 * sum(every) > len(every)
 
 
 def _used(fields: Sequence[bytes]) -> int:
@@ -250,7 +273,7 @@ def _used(fields: Sequence[bytes]) -> int:
 
 
 def _numeric_columns(rows: Sequence[Sequence[bytes]], width: int) -> list[int]:
-    columns = ([fields[index] for fields in rows[:20] if fields[index : index + 1] > [b""]] for index in range(width))
+    columns = ([fields[index] for fields in rows[:20] if any(fields[index : index + 1])] for index in range(width))
     return [index for index, cells in enumerate(columns) if cells and all(map(_NUMBER.fullmatch, cells))]
 
 

@@ -27,6 +27,7 @@ from parmap.formats.pieces import strings, to_pieces
 from parmap.table.features import Features
 
 _SAMPLE_FILES = 16
+_BYTES_FOR_A_COLUMN = 128 << 10
 _NAMES = {Type.BOOL: "booleans", Type.TEXT: "text", Type.INT: "integers", Type.LARGE_INT: "integers"}
 _LOSSLESS_IN_STREAMS = {(Type.INT, Type.LARGE_INT), (Type.INT, Type.COMMA_FLOAT), (Type.FLOAT, Type.COMMA_FLOAT)}
 
@@ -38,6 +39,7 @@ class _Plan:
     setting: Setting = Setting(b",", False)  # noqa: RUF009
     forms: dict[str, Form] = field(default_factory=dict)
     streaming: bool = False
+    chunk_bytes: int = 0
 
 
 class CsvFormat(Format):
@@ -83,11 +85,15 @@ class CsvFormat(Format):
         options = self._options
         if quiet and options.on_bad_lines == "warn":
             options = replace(options, on_bad_lines="skip")
-        return read_cells(block, layout, options, warns=not quiet)
+        chunk_bytes = block.context.chunk_bytes if block.context else 0
+        return read_cells(block, layout, options, chunk_bytes, warns=not quiet)
 
     def _parts(self, files: Sequence[DataFile], plan: _Plan) -> Sequence[Block]:
+        # A chunk has a cost for each column, so a wide table needs large chunks.
+        chunk_bytes = min(max(len(plan.names) * _BYTES_FOR_A_COLUMN, BLOCK_BYTES), 4 * PART_BYTES)
+        plan = replace(plan, chunk_bytes=chunk_bytes)
         # Each worker scans the bytes before its part, which would multiply a download.
-        return ByteRanges(files, PART_BYTES, lambda file: file.is_local and self._can_cut(file), plan)
+        return ByteRanges(files, max(PART_BYTES, chunk_bytes), lambda file: file.is_local and self._can_cut(file), plan)
 
     def _can_cut(self, file: DataFile) -> bool:
         if self._options.counts_rows or plain_head(file, self._options.decoding) is None:
@@ -184,8 +190,9 @@ class CsvFormat(Format):
             example = _example(column, name, now.doubt or _novelty(forms, known), cells)
             if now.type is None:
                 raise NeedsSurveyError(f"{example} {now.message}")
+            kind = _NAMES.get(before.type or Type.TEXT, "numbers")
             raise NeedsSurveyError(
-                f"{example} does not fit the first rows, which were read as {_NAMES.get(before.type, 'numbers')}. "
+                f"{example} does not fit the first rows, which were read as {kind}. "
                 f'A stream cannot go back, so declare the columns with features=, this one as Value("string").'
             )
         return column.convert(now.type or Type.TEXT)

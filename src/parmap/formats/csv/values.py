@@ -19,6 +19,7 @@ from parmap.table.arrays import arrow_to_numpy, nulls, numpy_to_arrow, present_v
 _NA_WORDS = "#N/A|#N/A N/A|#NA|-1.#IND|-1.#QNAN|-NaN|-nan|1.#IND|1.#QNAN|<NA>|N/A|NA|NULL|NaN|None|n/a|nan|null"
 _WHOLE = r"(?:0|[1-9]\d*)"
 _EXPONENT = r"(?:[eE][+-]?\d+)"
+_SPACES = r" \x{a0}\x{202f}"
 _LEADING_GROUP = r"[+-]?[1-9]\d{0,2}"
 
 
@@ -100,8 +101,8 @@ def _patterns(decimal: str | None, thousands: str | None) -> dict[Form, str]:
         Form.POINT: fraction,
         Form.FLOAT: unmarked,
         Form.COMMA_OR_GROUP: rf"{_LEADING_GROUP},\d{{3}}",
-        Form.COMMA: rf"(?:[+-]?{_WHOLE}|{_LEADING_GROUP}(?:\.\d{{3}})+),\d+{_EXPONENT}?",
-        Form.GROUPED: rf"{_LEADING_GROUP}(?:[,.' \x{{a0}}\x{{202f}}]\d{{3}})+(?:[.,]\d+)?",
+        Form.COMMA: rf"(?:[+-]?{_WHOLE}|{_LEADING_GROUP}(?:[.{_SPACES}]\d{{3}})+),\d+{_EXPONENT}?",
+        Form.GROUPED: rf"{_LEADING_GROUP}(?:[,.'{_SPACES}]\d{{3}})+(?:[.,]\d+)?",
     }
 
 
@@ -171,8 +172,10 @@ class Column:
         return _without(cells, missing if valid is None else missing | ~valid)
 
     def _respell(self, cells: pa.Array, comma: bool) -> pa.Array:
-        thousands, decimal = (".", ",") if comma else (self._options.thousands, self._options.decimal)
-        if thousands:
+        thousands, decimal = self._options.thousands, "," if comma else self._options.decimal
+        if comma:
+            cells = pc.replace_substring_regex(cells, f"[.{_SPACES}]", "")
+        elif thousands:
             cells = pc.replace_substring(cells, thousands, "")
         if decimal and decimal != ".":
             cells = pc.replace_substring(cells, decimal, ".")

@@ -116,7 +116,8 @@ class Scanner:
                 return
             self.peek()
 
-    def keys(self) -> Iterator[str]:
+    def members(self) -> Iterator[str]:
+        """Enter an object, and stop with the key at each value, which the caller must consume."""
         for _ in self.items("{}"):
             if self.peek() != '"':
                 self.take('"')

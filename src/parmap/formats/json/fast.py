@@ -29,10 +29,10 @@ class FastReader:
             return None
         try:
             table = _parse(data, self._dates)
-            as_text = pa.schema([field.with_type(_without_dates(field.type)) for field in table.schema])
-            if as_text != table.schema:
-                table = _parse(data, as_text)
-                self._dates = as_text
+            if any("timestamp" in str(type) for type in table.schema.types):
+                as_text = pa.schema([field.with_type(_without_dates(field.type)) for field in table.schema])
+                if as_text != table.schema:
+                    table, self._dates = _parse(data, as_text), as_text
             table.validate()
         except (pa.ArrowException, UnicodeDecodeError):
             self._dates = None
@@ -43,18 +43,18 @@ class FastReader:
 def _count_objects(data: bytes) -> int:
     """Count the lines that are not blank. Return 0 unless each is one object, nested within the limit."""
     array = np.frombuffer(data, np.uint8)
-    feeds = np.flatnonzero(array == 10)
+    marks = array == 10
+    feeds = np.flatnonzero(marks)
     starts, ends = np.append(0, feeds + 1), np.append(feeds, len(data))
     ends -= array[ends - 1] == 13
     starts, ends = starts[ends > starts], ends[ends > starts]
     if (array[starts] != ord("{")).any() or (array[ends - 1] != ord("}")).any():
         return 0
     # No value can go on past "}", a line end and "{", so a line is no deeper than its count of opening brackets.
-    if (ends - starts).max(initial=0) > DEEPEST:
-        openings = np.flatnonzero(array | 0x20 == ord("{"))
-        per_line = np.diff(np.searchsorted(openings, ends), prepend=0)
-        if per_line.max() > DEEPEST and depth(data) > DEEPEST:
-            return 0
+    np.equal(np.bitwise_or(array, 0x20, out=marks.view(np.uint8)), ord("{"), out=marks)
+    per_line = np.diff(np.searchsorted(np.flatnonzero(marks), ends), prepend=0)
+    if per_line.max(initial=0) > DEEPEST and depth(data) > DEEPEST:
+        return 0
     return len(starts)
 
 

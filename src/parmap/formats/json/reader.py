@@ -96,9 +96,32 @@ class JsonFormat(Format):
             return False
 
     def read(self, block: Block, first_row: int = 0) -> Generator[Columns, None, None]:
+        return self._read(block, first_row, as_tables=False)
+
+    def read_tables(self, block: Block) -> Generator[Columns | pa.Table, None, None]:
+        return self._read(block, 0, as_tables=self.features is None)
+
+    def _read(self, block: Block, first_row: int, as_tables: bool) -> Generator[Any, None, None]:
+        # A chunk's length is that of its columns, so objects without keys borrow a column from a neighbour.
+        name, keyless = next(iter(self.features or ()), None), Rows()
         for rows in self._rows(block):
-            yield self._from_values(rows, first_row) if isinstance(rows, list) else self._from_table(rows, first_row)
-            first_row += len(rows)
+            if isinstance(rows, list) and all(value == {} for value, _ in rows):
+                keyless += rows
+                continue
+            start = first_row + len(keyless)
+            if isinstance(rows, list):
+                columns = self._from_values(rows, start)
+            else:
+                columns = rows.table if as_tables else self._from_table(rows, start)
+            name = columns.column_names[0] if isinstance(columns, pa.Table) else next(iter(columns))
+            if keyless:
+                yield self._from_values([({name: None}, mark) for _, mark in keyless], first_row)
+            yield columns
+            first_row, keyless = start + len(rows), []
+        if keyless and name is None:
+            raise keyless[0][1].place().error("the objects have no keys. Name the columns with features=.")
+        if keyless:
+            yield self._from_values([({name: None}, mark) for _, mark in keyless], first_row)
 
     def locate(self, block: Block, row: int) -> str:
         for rows in self._rows(block):
@@ -111,7 +134,7 @@ class JsonFormat(Format):
         records = _JsonRecords(False if self._field is not None else True if block.stop else None)
         with open_text(block, self._decoding) as text:
             chunks = text.chunks(records)
-            first = next((chunk for chunk in chunks if chunk.data.strip(_SPACE)), None)
+            first = next((chunk for chunk in chunks if not chunk.data.isspace()), None)
             if first is None:
                 return
             chunks = chain([first], chunks)
@@ -154,11 +177,6 @@ class JsonFormat(Format):
         values = [value for value, _ in rows]
         if type(values[0]) is dict:
             names = list(dict.fromkeys(chain.from_iterable(values)))
-            if not names:
-                # A chunk's length is that of its columns.
-                if self.features is None:
-                    raise rows[0][1].place().error("the objects have no keys. Name the columns with features=.")
-                names = list(self.features)
             refuse_undeclared(names, self.features, lambda name: next(at for row, at in rows if name in row).place())
             columns = {name: [row.get(name) for row in values] for name in names}
         else:
@@ -188,10 +206,10 @@ def _array(scanner: Scanner) -> Iterator[Rows]:
 
 
 def _under_field(scanner: Scanner, field: str) -> Iterator[Rows]:
-    if scanner.peek() != "{":
-        raise scanner.error(f"the file is not an object, so it has no field {field!r}. Leave out field=.")
+    if scanner.peek() == "[":
+        raise scanner.error(f"the file is an array, so it has no field {field!r}. Leave out field=.")
     start, keys = scanner.mark().place(), []
-    for key in scanner.keys():
+    for key in scanner.members():
         if key == field and key in keys:
             raise scanner.error(f"the key {field!r} comes twice, so it is not clear which field= means.")
         keys.append(key)
