@@ -4,6 +4,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
+
 from bench.settings import Settings, Trial
 from bench.suites.peers import inputs, measure_workload, services
 from bench.trial import Bench
@@ -21,10 +23,10 @@ def run(bench: Bench, data: list[dict[str, Any]]) -> None:
     import ray
     from ray.cluster_utils import Cluster
 
-    import parmap
+    from parmap.execution import get_executor
 
     began = time.perf_counter()
-    node = {"object_store_memory": 2 * 10**9, "node_ip_address": "127.0.0.1"}
+    node = {"object_store_memory": psutil.virtual_memory().total // 8, "node_ip_address": "127.0.0.1"}
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False, **node})
     try:
         for cpus in (bench.workers - bench.workers // 2, bench.workers // 2):
@@ -38,7 +40,7 @@ def run(bench: Bench, data: list[dict[str, Any]]) -> None:
             measure_workload(bench, library, options=options, case=arguments["name"], system=system, **arguments)
 
         # Ray Data's tasks reuse Ray's idle workers, so warm actors are their like.
-        with parmap.get_executor("ray") as executor:
+        with get_executor("ray") as executor:
             for arguments in data:
                 measure("parmap, warm actors", "parmap", arguments, backend=executor)
         for arguments in data:

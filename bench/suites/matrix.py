@@ -1,6 +1,7 @@
 """`lower` on each backend, start method and serializer, with cold and warm workers"""
 
 from collections.abc import Iterator
+from typing import Any
 
 from bench.settings import Settings, Trial
 from bench.suites.peers import inputs, measure_workload, services
@@ -21,8 +22,8 @@ def trials(settings: Settings) -> Iterator[Trial]:
                 yield Trial(name, ", ".join(filter(None, [backend, method])), run, arguments, services(name))
 
 
-def run(bench: Bench, data: dict[str, str], backend: str, method: str | None) -> None:
-    import parmap
+def run(bench: Bench, data: dict[str, Any], backend: str, method: str | None) -> None:
+    from parmap.execution import get_executor
 
     def measure(label: str, *, first: bool, **options: object) -> None:
         arguments = {**data, "sample": data["sample"] if first else None, "system": f"{bench.system}, {label}"}
@@ -32,6 +33,6 @@ def run(bench: Bench, data: dict[str, str], backend: str, method: str | None) ->
     bench.budget /= 3
     measure("cold", first=backend != "ray", backend=backend)
     if backend != "serial":
-        with parmap.get_executor(backend) as executor:
+        with get_executor(backend) as executor:
             for serializer in _SERIALIZERS:
                 measure(f"warm, {serializer}", first=True, backend=executor, serializer=serializer)

@@ -1,8 +1,8 @@
 """Each system, set up to run a workload on a table that is ready in its own form, into a finished table.
 
 All get the same number of workers, whose start is timed, and keep the rows in order. The function of a row gets the
-whole row, except where a system's interface is columns (Daft, Ray Data's batches). Each is timed in every mode that
-its documentation offers for the job, and its best is reported. A system's module has `prepare(name, workload, path,
+whole row, except where a system's interface is columns (Daft, Ray Data's batches). Each is timed in the modes that
+its documentation advises for the job, and its best is reported. A system's module has `prepare(name, workload, path,
 bench)`, which returns a `Prepared`.
 """
 

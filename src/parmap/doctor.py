@@ -131,7 +131,7 @@ def _try(backend: str) -> dict[str, Any]:
         if isinstance(error, ModuleNotFoundError) and error.name == backend:
             return {"name": backend, "status": "not installed", "detail": str(error).rpartition("Run: ")[2]}
         return {"name": backend, "status": "failed", "detail": f"{type(error).__name__}: {error}"}
-    details = [f"{time.perf_counter() - began:.2f} s", out.report and out.report.start_method]
+    details = [f"{time.perf_counter() - began:.2f} s", out.report.start_method if out.report else None]
     details += [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
     return {"name": backend, "status": "ok", "detail": ", ".join(filter(None, details))}
 
