@@ -36,6 +36,8 @@ def assert_same(ours, theirs):
         ("csv", "name,2019,2020\nx,1,2\n", {}),
         ("csv", ",0\n0,5\n1,6\n", {}),
         ("csv", "junk,\n,\na,b\n1,2\n", {"header": 2}),
+        ("csv", "a,b\n1.5,x\n-9.0,y\n-9,z\n", {"na_values": [-9]}),
+        ("json", '{"m": {"a": 1}}\n{"m": null}\n', {"features": datasets.Features(m=datasets.Value("string"))}),
         ("csv", "0,1\n5,6\n", {}),
         ("csv", 'a\nx\n""\n\ny\n', {}),
         ("csv", "a,b\n1,x\n\n,\n2,y\n", {"skip_blank_lines": False}),

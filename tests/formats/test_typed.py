@@ -36,6 +36,7 @@ WRITERS = [
 ]
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("format", "written"), WRITERS)
 def test_the_features_in_a_file_are_kept(load, format, written):
     features = Features({"label": ClassLabel(names=["a", "b"]), "input_ids": Value("int64"), "extra": Json()})
@@ -62,6 +63,13 @@ def test_a_file_that_is_damaged_or_of_another_format_is_named(load, format, writ
         load(format, "")
     with pytest.raises(DataFileError, match=f'Call load_dataset."{format}"'):
         load("csv", written(TABLE))
+
+
+def test_an_arrow_stream_loses_no_rows_in_silence_at_its_end(load):
+    with pytest.warns(UserWarning, match="no end mark"):
+        assert len(load("arrow", arrow(TABLE)[:-8])) == 10
+    with pytest.raises(DataFileError, match="goes on after the end"):
+        load("arrow", arrow(TABLE) * 2)
 
 
 def test_a_value_that_does_not_fit_the_features_is_named_by_its_row(load):

@@ -61,6 +61,8 @@ class Content:
         self._ahead = b""
         self.is_plain = is_plain
         self.closed = False
+        self.ran_out = False
+        """Whether a read has asked for more than was left."""
 
     def peek(self, size: int) -> bytes:
         """Return the next `size` bytes, or all that are left, and leave them to be read."""
@@ -71,6 +73,7 @@ class Content:
     def read(self, size: int) -> bytes:
         data = self.peek(size)
         self._ahead = self._ahead[size:]
+        self.ran_out |= len(data) < size
         return data
 
     def close(self) -> None:

@@ -1,12 +1,14 @@
 """Arrow's IPC stream and file formats, of which Feather is one. A block is a whole file."""
 
+import warnings
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 
 import pyarrow as pa
 
+from parmap.errors import DataFileError
 from parmap.files import DataFile
-from parmap.files.opening import open_content
+from parmap.files.opening import Content, open_content
 from parmap.formats.base import Block, Columns, Format
 from parmap.formats.typed import batch_pieces, declared_features, is_direct, naming_damage, no_rows, open_seekable
 from parmap.keywords import accept_defaults
@@ -51,8 +53,17 @@ def _open(file: DataFile) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]
             mark = content.peek(len(_FILE_MARK))
             if mark.startswith(_STREAM_MARK):
                 stream = pa.ipc.open_stream(pa.PythonFile(content, mode="r"), options=one_thread)
-                yield stream.schema, iter(stream)
+                yield stream.schema, _to_the_end(stream, content, file)
                 return
         with open_seekable(file, is_direct(file)) as source:
             reader = pa.ipc.open_file(source, options=one_thread)
             yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _to_the_end(stream: pa.RecordBatchReader, content: Content, file: DataFile) -> Iterator[pa.RecordBatch]:
+    """Arrow stops without a word at the first end mark, and between two batches where there is none."""
+    yield from stream
+    if content.ran_out:
+        warnings.warn(f"{file.name} has no end mark. If its writer was stopped, rows are missing.", stacklevel=1)
+    elif content.peek(64).strip(b"\0"):
+        raise DataFileError(f"{file.name} goes on after the end of its Arrow stream. Keep each stream in its own file.")

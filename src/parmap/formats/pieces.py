@@ -17,7 +17,12 @@ Where = Callable[[int], object]
 
 
 def to_pieces(
-    columns: Mapping[str, Any], features: Features | None, first_row: int, where: Where, own: Features | None = None
+    columns: Mapping[str, Any],
+    features: Features | None,
+    first_row: int,
+    where: Where,
+    own: Features | None = None,
+    advice: str = "",
 ) -> dict[str, Piece]:
     """Infer the columns' types, or cast them to `features`, from their `own` if they have some."""
     count = len(next(iter(columns.values()), ()))
@@ -41,7 +46,7 @@ def to_pieces(
         match = re.search(r", row ([\d,]+)(?=:)", str(error))
         row = int(match[1].replace(",", "")) - first_row if match else 0
         cause = str(error).replace(match[0], "", 1) if match else str(error)
-        advice = "" if features is None or features is own else " Give the column another type in features=."
+        advice = "" if features is None or features is own else f" Give the column another type in features={advice}."
         raise DataFileError(f"{where(row)}: {cause[0].lower()}{cause[1:]}{advice}") from None
 
 

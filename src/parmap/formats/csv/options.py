@@ -1,6 +1,7 @@
 """`load_dataset`'s keywords for CSV, which are those of `pandas.read_csv`."""
 
 import csv
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -78,7 +79,7 @@ def parse_options(keywords: Mapping[str, Any]) -> CsvOptions:
         given["skiprows"] = tuple(sorted(given["skiprows"]))
     missing = given.get("na_values")
     by_column = missing.items() if isinstance(missing, Mapping) else [(None, missing)]
-    given["na_values"] = tuple((name, tuple(sorted(_words(words)))) for name, words in by_column)
+    given["na_values"] = tuple((name, _spellings(_words(words))) for name, words in by_column)
     if given.get("thousands") == "." and given.get("decimal") is None:
         given["decimal"] = ","
     return _checked(CsvOptions(decoding, **given))
@@ -88,6 +89,12 @@ def _words(values: Any) -> tuple[str, ...]:
     if values is None:
         return ()
     return tuple(map(str, values if isinstance(values, Iterable) and not isinstance(values, str) else [values]))
+
+
+def _spellings(words: tuple[str, ...]) -> tuple[str, ...]:
+    """A whole number stands for a missing value with or without ".0"."""
+    whole = [word.removesuffix(".0") for word in words if re.fullmatch(r"-?\d+(\.0)?", word)]
+    return tuple(sorted({*words, *whole, *(f"{word}.0" for word in whole)}))
 
 
 def _checked(options: CsvOptions) -> CsvOptions:

@@ -26,6 +26,7 @@ from parmap.formats.csv.values import NO_FORM, Column, Form, Type
 from parmap.formats.pieces import strings, to_pieces
 from parmap.table.features import Features
 
+_SPELLING = ", or say how its cells are spelled with decimal=, thousands=, na_values= or true_values="
 _SAMPLE_FILES = 16
 _BYTES_FOR_A_COLUMN = 128 << 10
 _NAMES = {Type.BOOL: "booleans", Type.TEXT: "text", Type.INT: "integers", Type.LARGE_INT: "integers"}
@@ -75,7 +76,7 @@ class CsvFormat(Format):
         cells = None
         for cells in self._cells(block, layout):
             columns = {name: self._typed(cells.columns[name], name, plan, layout, cells) for name in names}
-            yield to_pieces(columns, self.features, first_row, cells.place)
+            yield to_pieces(columns, self.features, first_row, cells.place, advice=_SPELLING)
             first_row += len(columns[names[0]])
         if cells is None and names:
             columns = {name: self._typed(strings([]), name, plan, layout, None) for name in names}

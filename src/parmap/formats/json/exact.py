@@ -16,7 +16,8 @@ _HINTS = {
     r"'": "JSON needs double quotes; this looks like Python's repr, so write the file with json.dumps",
     r"None|True|False": "JSON spells these null, true and false, so write the file with json.dumps",
     r"//|/\*|#": "JSON has no comments",
-    r",?\s*[]}]": "JSON allows no comma before a closing bracket",
+    r",\s*[]}]": "JSON allows no comma before a closing bracket",
+    r",$": "Objects are either on lines of their own, without commas, or within [ and ]",
 }
 
 
@@ -158,7 +159,8 @@ class Scanner:
         # In JSON Lines the fault is on the line that stopped short, not on the next, where the parser notices.
         if later and not self._margin and text[error.pos - 1] in "\r\n" and text[error.pos] == "{":
             later, cause = 0, "the object is not closed"
-        hint = next((f" {hint}." for pattern, hint in _HINTS.items() if re.match(pattern, "".join(found))), "")
+        near = "," * text[max(error.pos - 80, 0) : error.pos].rstrip().endswith(",") + "".join(found)
+        hint = next((f" {hint}." for pattern, hint in _HINTS.items() if re.match(f",?(?:{pattern})", near)), "")
         return start.after(later).error(f"invalid JSON: {cause[0].lower()}{cause[1:]}.{hint}")
 
 

@@ -19,11 +19,12 @@ from parmap.formats.json.exact import Mark, Scanner
 from parmap.formats.json.fast import FastReader
 from parmap.formats.pieces import refuse_undeclared, to_pieces
 from parmap.keywords import accept_defaults
-from parmap.table.features import Features
+from parmap.table.features import Features, Value
 
 _LACKING = {"newlines_in_values": None}
 _TUNING = ("chunksize", "block_size", "use_threads", "parse_agent_traces")
 _SPACE = b" \t\r\n"
+_AS_TEXT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _KINDS = {list: "a list", str: "a string", bool: "a boolean", type(None): "null"}
 
 Rows = list[tuple[Any, Mark]]
@@ -73,6 +74,7 @@ class JsonFormat(Format):
         check_choice("on_mixed_types", on_mixed_types, ("use_json", None))
         self._field, self.on_mixed_types = field, on_mixed_types
         self._decoding = Decoding.of(encoding, encoding_errors)
+        self._texts = [name for name, feature in (features or {}).items() if feature == Value("string")]
         super().__init__(features, (field, self._decoding, on_mixed_types))
 
     def blocks(self, files: Sequence[DataFile]) -> Sequence[Block]:
@@ -153,7 +155,7 @@ class JsonFormat(Format):
         fast = FastReader()
         for chunk in chunks:
             table = fast.read(chunk.data)
-            if table is not None and (self.features is None or self.features.keys() >= set(table.column_names)):
+            if table is not None and self._fits(table):
                 yield _Parsed(table, chunk)
                 continue
             scanner.start_at(chunk)
@@ -169,6 +171,13 @@ class JsonFormat(Format):
             if rows:
                 yield rows
 
+    def _fits(self, table: pa.Table) -> bool:
+        """Tell whether the declared features can be applied without a look at single rows."""
+        return self.features is None or all(
+            field.name in self.features and not (field.name in self._texts and pa.types.is_struct(field.type))
+            for field in table.schema
+        )
+
     def _from_table(self, rows: _Parsed, first_row: int) -> Columns:
         columns = dict(zip(rows.table.column_names, rows.table.columns, strict=True))
         return to_pieces(columns, self.features, first_row, rows.place)
@@ -178,7 +187,12 @@ class JsonFormat(Format):
         if type(values[0]) is dict:
             names = list(dict.fromkeys(chain.from_iterable(values)))
             refuse_undeclared(names, self.features, lambda name: next(at for row, at in rows if name in row).place())
+            if broken := [name for name in names if name.encode(errors="replace").decode() != name]:
+                place = next(mark for row, mark in rows if broken[0] in row).place()
+                raise place.error(f"the key {broken[0]!a} holds half of a surrogate pair, so it cannot name a column.")
             columns = {name: [row.get(name) for row in values] for name in names}
+            for name in columns.keys() & self._texts:
+                columns[name] = [_AS_TEXT(value) if type(value) is dict else value for value in columns[name]]
         else:
             columns = {next(iter(self.features or ["text"])): values}
         return to_pieces(columns, self.features, first_row, lambda row: rows[row][1].place())
