@@ -61,6 +61,8 @@ def test_categories_come_as_their_values():
         (TypeError, "row 1", lambda: Dataset.from_list([{"a": 1}, 2])),
         (SchemaError, "features", lambda: Dataset.from_dict({"a": [1]}, {"b": Value("int8")})),
         (TypeError, "from_dict", lambda: Dataset({"a": [1]})),
+        (SchemaError, "column m", lambda: Dataset.from_pandas(pd.DataFrame({"m": [1, "a"]}))),
+        (TypeError, "DataFrame", lambda: Dataset.from_pandas({"a": [1]})),
         (TypeError, "do not call it", lambda: Dataset.from_generator(iter([]))),
         (TypeError, "row 20", lambda: Dataset.from_generator(lambda: [{"a": 1}] * 20 + ["text"])),
         (RuntimeError, "tuples", lambda: Dataset.from_generator(dict, gen_kwargs={"a": [1], "b": [1, 2]})),

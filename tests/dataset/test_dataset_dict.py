@@ -8,10 +8,6 @@ from parmap import Dataset, DatasetDict
 from tests.dataset.comparing import assert_same, both, described
 
 
-async def tag_later(row, index, split):
-    return {"tag": f"{split}{index}"}
-
-
 STEPS = {
     "map": lambda lib, d: d.map(lambda batch: {"n": batch["id"]}, batched=True, remove_columns=["meta"]),
     "map with the split": lambda lib, d: d.map(lambda row, i, split: {"tag": f"{split}{i}"}, True, with_split=True),
@@ -69,6 +65,9 @@ def test_formats_reach_each_split(pair):
 
 
 def test_parmap_s_keywords_reach_each_split(pair):
+    async def tag_later(row, index, split):
+        return {"tag": f"{split}{index}"}
+
     out = pair[0].map(tag_later, with_indices=True, with_split=True, num_proc=2, backend="loky")
     assert out["test"]["tag"] == ["test0", "test1", "test2", "test3"]
     assert out["train"].report.backend == "loky"

@@ -146,6 +146,31 @@ def test_a_killed_save_leaves_the_old_rows_and_the_next_one_tidies_up(saved, run
     assert not list(folder.parent.rglob(".parmap-saving-*"))
 
 
+def test_a_reader_sees_one_whole_save_while_two_processes_keep_saving(run_script):
+    run_script("""
+        import os
+        import parmap
+
+        def save(rank):
+            columns = {f"rank{rank}": [rank] * 6}
+            parmap.Dataset.from_dict(columns).save_to_disk("saved", num_shards=2 + rank)
+
+        save(0)
+        writers = []
+        for rank in range(2):
+            if not (pid := os.fork()):
+                for _ in range(15):
+                    save(rank)
+                os._exit(0)
+            writers.append(pid)
+        while writers:
+            assert parmap.load_from_disk("saved").to_dict() in ({"rank0": [0] * 6}, {"rank1": [1] * 6})
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            assert status == 0
+            writers = [writer for writer in writers if writer != pid]
+    """)
+
+
 def test_local_media_are_embedded_and_urls_are_left(tmp_path):
     (tmp_path / "a.wav").write_bytes(b"sound")
     url = "http://127.0.0.1:1/b.wav"

@@ -84,6 +84,16 @@ def test_parquet_keeps_features_and_order(tmp_path):
     assert_same(Dataset(pq.read_table(tmp_path / "new" / "a.parquet")), theirs)
 
 
+def test_a_negative_batch_size_is_refused():
+    ds = Dataset.from_dict({"n": [1]})
+    for export in (ds.to_csv, ds.to_json, ds.to_parquet):
+        with pytest.raises(ValueError, match="batch_size"):
+            export(io.BytesIO(), batch_size=-1)
+    for convert in (ds.to_dict, ds.to_pandas):
+        with pytest.raises(ValueError, match="batch_size"):
+            convert(batch_size=-1, batched=True)
+
+
 def test_a_name_s_ending_compresses(tmp_path):
     ds = Dataset.from_dict({"n": [1]})
     ds.to_json(tmp_path / "a.jsonl.gz")

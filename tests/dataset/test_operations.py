@@ -191,6 +191,12 @@ def test_a_flattened_column_can_be_sorted_by():
     assert ds.sort("a.b").to_dict() == {"a.b": [1, 2]}
 
 
+def test_flatten_opens_translations_and_undecoded_files_but_not_decoded_ones():
+    features = {"t": datasets.Translation(["en", "fr"]), "raw": parmap.Image(decode=False), "picture": parmap.Image()}
+    ds = Dataset.from_dict({"t": [{"en": "a", "fr": "b"}], "raw": ["a.png"], "picture": ["b.png"]}, features)
+    assert ds.flatten().column_names == ["t.en", "t.fr", "raw.bytes", "raw.path", "picture"]
+
+
 def test_flatten_refuses_to_hide_a_column():
     with pytest.raises(SchemaError, match=r"a\.b"):
         Dataset.from_dict({"a": [{"b": 2}], "a.b": [3]}).flatten()

@@ -11,7 +11,8 @@ import pyarrow as pa
 from parmap.dataset.rewriting import Storing, rewritten
 from parmap.errors import SchemaError
 from parmap.table.decode import to_python
-from parmap.table.features import Audio, Feature, Features, Image, Value
+from parmap.table.features import Feature, Features, is_file, layout
+from parmap.table.media import has_media
 from parmap.table.orders import without_order
 from parmap.table.table import Table
 
@@ -63,10 +64,10 @@ def flattened(table: Table, max_depth: int) -> Table:
 
 
 def _leaves(path: tuple[str, ...], feature: Feature, depth: int) -> Iterator[tuple[tuple[str, ...], Feature]]:
-    if isinstance(feature, Audio | Image) and not feature.decode and depth > 0:
-        feature = {"bytes": Value("binary"), "path": Value("string")}
-    if isinstance(feature, dict) and depth > 0:
-        for name, inner in feature.items():
+    fields = layout(feature)
+    # A file that is decoded when read is one value, though it is stored as a dict.
+    if isinstance(fields, dict) and depth > 0 and not (is_file(feature) and has_media(feature)):
+        for name, inner in fields.items():
             yield from _leaves((*path, name), inner, depth - 1)
     else:
         yield path, feature

@@ -12,6 +12,7 @@ from parmap.table.casting import cast_array
 from parmap.table.encode import encode_column, infer
 from parmap.table.features import Features, LargeList, List, Value, as_features
 from parmap.table.join import conform, resolve
+from parmap.table.plain import is_instance
 from parmap.table.table import Table
 
 
@@ -79,6 +80,19 @@ def table_from_arrow(source: Any, features: Features | None) -> Table:
     check_same_columns(features, found)
     arrays = {name: cast_array(source[name], found[name], feature, column=name) for name, feature in features.items()}
     return Table.from_arrow(pa.table(arrays), features)
+
+
+def table_from_frame(frame: Any, features: Features | None, preserve_index: bool | None) -> Table:
+    if not is_instance(frame, "pandas", "DataFrame"):
+        raise TypeError(f"from_pandas() takes a pandas.DataFrame, not {type(frame).__name__}.")
+    try:
+        converted = pa.Table.from_pandas(frame, preserve_index=preserve_index, nthreads=1)
+    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
+        raise SchemaError(
+            f"{': '.join(map(str, reversed(error.args)))}. Give the column one type, or use "
+            'Dataset.from_dict(df.to_dict("list"), on_mixed_types="use_json").'
+        ) from None
+    return table_from_arrow(converted, features)
 
 
 def check_same_columns(features: Features, names: Iterable[str]) -> None:

@@ -10,7 +10,13 @@ from parmap.dataset.batching import check_batch_size
 from parmap.dataset.casting import cast_table
 from parmap.dataset.column import Column
 from parmap.dataset.column_methods import ColumnMethods
-from parmap.dataset.construction import columns_of_rows, declared_features, table_from_arrow, table_from_columns
+from parmap.dataset.construction import (
+    columns_of_rows,
+    declared_features,
+    table_from_arrow,
+    table_from_columns,
+    table_from_frame,
+)
 from parmap.dataset.exchange_methods import ExchangeMethods
 from parmap.dataset.format_methods import FormatMethods
 from parmap.dataset.map_methods import MapMethods
@@ -87,8 +93,7 @@ class Dataset(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, MapMeth
 
         >>> Dataset.from_pandas(pandas.read_excel("labels.xlsx"))
         """
-        frame = pa.Table.from_pandas(df, preserve_index=preserve_index, nthreads=1)
-        return cls._from_table(table_from_arrow(frame, declared_features(features, info)), info, split)
+        return cls._from_table(table_from_frame(df, declared_features(features, info), preserve_index), info, split)
 
     @classmethod
     def from_file(

@@ -44,7 +44,7 @@ _SHARD_BYTES = 500 * 10**6
 _SAMPLE_ROWS = 256
 # A row's size does not show before its files are read, so few are read at a time.
 _MEDIA_ROWS = 32
-_ATTEMPTS = 5
+_ATTEMPTS = 50
 
 
 def load_from_disk(dataset_path: Location, keep_in_memory: bool | None = None, storage_options: Storage = None) -> Any:

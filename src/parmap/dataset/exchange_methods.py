@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from parmap.dataset.base import DatasetBase
+from parmap.dataset.batching import check_batch_size
 from parmap.dataset.exporting import Target, write_csv, write_json, write_parquet
 from parmap.dataset.rewriting import Storing, flattened_rows
 from parmap.hf.convert import to_hf_dataset
@@ -27,7 +28,7 @@ class ExchangeMethods(DatasetBase):
         >>> ds.to_dict()["text"]
         """
         if batched:
-            return map(self._as_dict, self._table.batches(batch_size or _BATCH_ROWS))
+            return map(self._as_dict, self._batches(batch_size))
         columns: dict[str, list[Any]] = {name: [] for name in self._table.column_names}
         for batch in self._table.batches():
             for name, values in self._as_dict(batch).items():
@@ -49,7 +50,7 @@ class ExchangeMethods(DatasetBase):
         """
         table = self._table
         if batched:
-            return (to_frame(batch, table.features) for batch in table.batches(batch_size or _BATCH_ROWS))
+            return (to_frame(batch, table.features) for batch in self._batches(batch_size))
         return to_frame(table.to_arrow(), table.features)
 
     def to_parquet(
@@ -144,6 +145,10 @@ class ExchangeMethods(DatasetBase):
 
         reader = pa.RecordBatchReader.from_batches(table.features.arrow_schema, batches())
         return reader.__arrow_c_stream__(requested_schema)
+
+    def _batches(self, size: int | None) -> Iterator[pa.Table]:
+        check_batch_size(size or _BATCH_ROWS)
+        return self._table.batches(size or _BATCH_ROWS)
 
     def _as_dict(self, batch: pa.Table) -> dict[str, list[Any]]:
         return {name: to_python(batch.column(name), feature) for name, feature in self._table.features.items()}

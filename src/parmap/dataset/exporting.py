@@ -16,6 +16,7 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from parmap.dataset.batching import check_batch_size
 from parmap.errors import SchemaError
 from parmap.progress import Progress
 from parmap.table.decode import to_python
@@ -165,6 +166,7 @@ def _jsonable(value: Any) -> Any:
 
 
 def _counted(table: Table, batch_size: int | None, desc: str) -> Iterator[pa.Table]:
+    check_batch_size(batch_size or 1)
     with Progress(len(table), desc) as progress:
         for batch in table.batches(batch_size):
             yield batch

@@ -1,6 +1,5 @@
 """Columns as NumPy arrays and torch tensors, in HF's shapes: integers as int64, floats as float32, stacked if even."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +12,7 @@ from parmap.table.arrays import arrow_to_numpy, raw_values, validity
 from parmap.table.decode import to_python
 from parmap.table.features import Feature, Json, arrow_type, contains
 from parmap.table.media import decode_media, has_media
+from parmap.table.plain import is_instance
 
 _WIDTHS = {"i": np.int64, "u": np.int64, "f": np.float32}
 
@@ -58,9 +58,9 @@ class Converter(ABC):
             return {key: self.value(item, fields.get(key)) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return self._sequence(value, getattr(feature, "feature", None))
-        if _is_instance(value, "PIL.Image", "Image"):
+        if is_instance(value, "PIL.Image", "Image"):
             return self._image(np.array(value))
-        if _is_instance(value, "torch", "Tensor"):
+        if is_instance(value, "torch", "Tensor"):
             value = value.detach().cpu().numpy()
         if isinstance(value, np.ndarray):
             return self._array(value) if value.dtype.kind in "biuf" else self.value(value.tolist(), feature)
@@ -227,10 +227,6 @@ def _decoded(array: pa.ChunkedArray, feature: Feature) -> list[Any]:
 
 def _single(array: pa.ChunkedArray) -> pa.Array:
     return array.chunk(0) if array.num_chunks == 1 else pa.concat_arrays(array.chunks or [pa.nulls(0, array.type)])
-
-
-def _is_instance(value: object, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _is_list(kind: pa.DataType) -> bool:
