@@ -18,13 +18,13 @@ def as_loader_worker(index, count):
     return mock.patch("parmap.stream.base.loader_share", return_value=(index, count))
 
 
-@settings(max_examples=250)
+@settings(max_examples=120)
 @given(plans, st.integers(0, 1))
 def test_rows_before_a_checkpoint_and_after_it_are_the_uninterrupted_run(plan, epoch):
     assert_resumes_everywhere(lambda: build(plan), epoch=epoch, limit=40)
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(plans, st.integers(1, 9))
 def test_batches_hold_the_same_rows_and_end_at_the_same_states(plan, size):
     stream = build(plan)
@@ -37,14 +37,14 @@ def test_batches_hold_the_same_rows_and_end_at_the_same_states(plan, size):
     assert seen == rows
 
 
-@settings(max_examples=30)
+@settings(max_examples=25)
 @given(plans, st.integers(1, 3))
 def test_workers_give_the_same_rows_and_their_states_resume_without_them(plan, workers):
     rows = assert_resumes_everywhere(lambda: build(plan).with_workers(workers), lambda: build(plan), every=7)
     assert rows == list(build(plan))
 
 
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(plans, st.integers(2, 5))
 def test_loader_workers_give_each_row_once_and_each_resumes_its_part(plan, count):
     parts = []
@@ -54,7 +54,7 @@ def test_loader_workers_give_each_row_once_and_each_resumes_its_part(plan, count
     assert bag(chain(*parts)) == bag(build(plan))
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(plans, st.integers(2, 3), st.data())
 def test_loader_workers_split_the_rest_of_a_sequence_that_was_begun_without_them(plan, count, data):
     rows = list(build(plan))

@@ -30,8 +30,9 @@ _RANK_SEEDS = 1 << 20
 class _Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
     """One rank's collated batches. Nothing reads ahead of it, so the stream is at the last batch that was used."""
 
-    def __init__(self, stream: IterableDataset) -> None:
+    def __init__(self, stream: IterableDataset, per_step: int) -> None:
         self.stream = stream
+        self._per_step = per_step
         self.used = 0
         self.is_epoch_over = False
         self.to_replay = 0
@@ -49,7 +50,9 @@ class _Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         state = self.stream.state_dict()
         is_over = self.is_epoch_over and state["finished"]
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"version": _VERSION, "batches": self.used, "epoch_over": is_over, "stream": state}))
+        # In steps, which mean the same to the training loop if the resumed run accumulates another number of batches.
+        steps = -(-self.used // self._per_step)
+        path.write_text(json.dumps({"version": _VERSION, "steps": steps, "epoch_over": is_over, "stream": state}))
 
     def load(self, path: Path) -> tuple[int, int]:
         """Seek, and return the epoch to go on with and how many of its batches are used."""
@@ -65,8 +68,8 @@ class _Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
             raise
         if saved["epoch_over"]:
             return saved["stream"]["epoch"] + 1, 0
-        self._used_before = saved["batches"]
-        return saved["stream"]["epoch"], saved["batches"]
+        self._used_before = saved["steps"] * self._per_step
+        return saved["stream"]["epoch"], self._used_before
 
 
 class _StreamLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
@@ -105,7 +108,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """Return the loader of this rank's batches, as in `next(iter(trainer.get_train_dataloader()))`."""
         if not issubclass(type(self.train_dataset), IterableDataset):
             return super().get_train_dataloader()
-        batches = _Batches(self._collated_stream(self.train_dataset))
+        batches = _Batches(self._collated_stream(self.train_dataset), self.args.gradient_accumulation_steps)
         # A callback may ask for a loader of its own while the training loop uses another.
         if self._batches is None:
             self._batches = batches

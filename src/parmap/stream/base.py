@@ -16,6 +16,7 @@ from parmap.stream import state as states
 from parmap.stream.iteration import Iteration, Progress
 from parmap.stream.job import named_roots
 from parmap.stream.loaders import Epoch, loader_share, register_with_torch
+from parmap.stream.media import decoded_column
 from parmap.stream.plan import Step, walk
 from parmap.stream.randomness import whole_number
 from parmap.stream.rows import Row, Rows, Stored, as_columns
@@ -205,8 +206,9 @@ class StreamBase(Disguised):
         plan, checkpoint = states.load(self._recipe.plan, state_dict)
         self._recipe, self._description, self._progress = replace(self._recipe, plan=plan), None, None
         self._loaded = checkpoint
-        # StatefulDataLoader loads the end of an epoch only after the program has set the next one.
-        if not (checkpoint.is_finished and self.epoch == checkpoint.epoch + 1):
+        # StatefulDataLoader passes a state on only when it starts, after the program may have set the next epoch.
+        is_past = checkpoint.is_finished and self.epoch == checkpoint.epoch + 1
+        if not is_past and not (self._epoch.was_set and loader_share()):
             self._epoch.set(checkpoint.epoch)
 
     def __getitem__(self, column_name: str) -> "Column":
@@ -253,7 +255,10 @@ class StreamBase(Disguised):
 def _formatted_batch(format: Format, plan: Step, rows: Rows) -> Any:
     if isinstance(rows, Stored):
         return format.batch(rows.table, rows.features)
-    return format.values(as_columns(rows), plan.features(peek=False))
+    columns = as_columns(rows)
+    if plan.has_media:
+        columns = {name: decoded_column(cells) for name, cells in columns.items()}
+    return columns if format.is_plain else format.values(columns, plan.features(peek=False))
 
 
 class Column:

@@ -114,7 +114,9 @@ class Iteration:
         progress = self._progress
         if progress.is_finished:
             return
-        with self._opened(lambda plan, context, state: plan.open(context, state), decodes=True) as cursor:
+        # Without workers, `present` decodes the media, and so fetches those of a whole batch together.
+        decodes = self._options.workers() > 0
+        with self._opened(lambda plan, context, state: plan.open(context, state), decodes) as cursor:
             while (span := cursor.pull(size, unit=size)) and not (drops_last and len(span.rows) < size):
                 batch = present(span.rows)
                 progress.enter(span.after)

@@ -48,6 +48,10 @@ class Epoch:
             return self._own[0]
         return int(self._shared[0])
 
+    @property
+    def was_set(self) -> bool:
+        return bool(self._shared[1])
+
     def set(self, value: int) -> None:
         if os.getpid() == self._owner:
             self._shared[:] = value, self._shared[1] + 1

@@ -24,6 +24,7 @@ from parmap.table.arrays import nulls
 from parmap.table.features import Features, arrow_type
 from parmap.table.join import Kind, Piece, conform, resolve
 from parmap.table.mapped import read_ipc, write_ipc
+from parmap.table.rules import fits
 
 _MOST_NAMES = 16
 
@@ -113,13 +114,9 @@ class FileReader(Reader):
     def typed(self, chunk: _Chunk, usual: Features) -> Stored:
         features, columns = Features(usual), {}
         for name, kind in chunk.kinds.items():
-            features[name] = resolve(
-                kind,
-                column=name,
-                previous=usual.get(name),
-                on_mixed_types=self._format.on_mixed_types,
-                token_widths=False,
-            )
+            if name not in usual or not (kind.declared == (usual[name],) or fits(kind.node, usual[name])):
+                mixed = self._format.on_mixed_types
+                features[name] = resolve(kind, column=name, on_mixed_types=mixed, token_widths=False)
             columns[name] = conform(Piece(chunk.table.column(name), kind), features[name])
         arrays = [columns[n] if n in columns else nulls(len(chunk), arrow_type(f)) for n, f in features.items()]
         return Stored(pa.Table.from_arrays(arrays, list(features)), features)
