@@ -8,6 +8,7 @@ import pytest
 
 from parmap.execution.guards import cpus, libraries, plan_repair, usable_cpus
 
+REGISTRATIONS = "/dev/shm/__KMP_REGISTERED_LIB_*"
 STARTS = {
     "fork": {"start_method": "fork"},
     "forkserver": {"start_method": "forkserver"},
@@ -20,7 +21,12 @@ STARTS = {
 def llvm_openmp():
     found = glob.glob("/usr/lib/llvm-16/lib/libomp.so.5")
     assert found, "these tests need LLVM OpenMP 16: apt-get install libomp5-16"
-    return found[0]
+    before = set(glob.glob(REGISTRATIONS))
+    yield found[0]
+    # The runtime leaves a file for each process that ends without its exit handlers, as the scripts here do.
+    for path in set(glob.glob(REGISTRATIONS)) - before:
+        if not os.path.exists(f"/proc/{path.split('_')[-2]}"):
+            Path(path).unlink(missing_ok=True)
 
 
 @pytest.fixture
@@ -43,7 +49,6 @@ def test_llvm_openmp_pins_a_bare_fork_of_torch_but_no_worker(observe, all_cpus, 
         seen.update(bare=bare_fork(mask), fork=mapped(mask, start_method="fork"), parent=mask())
         pids = mapped(os.getpid, start_method="fork")
         seen["litter"] = [name for name in os.listdir("/dev/shm") for pid in pids if f"_LIB_{pid}_" in name]
-        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}")
         """,
         env={"LD_PRELOAD": llvm_openmp},
     )
