@@ -28,7 +28,6 @@ class Piece:
     start: int
     stop: int
     deaths: int = 0
-    alone: bool = False
 
     @property
     def units(self) -> int:
@@ -43,7 +42,7 @@ class Piece:
         items = whole.items
         if items is not None and self.units < len(items):
             items = items[self.start - whole.start : self.stop - whole.start]
-        return Task(self.start, self.stop, items, dict(self.cut.skip), budget, self.alone)
+        return Task(self.start, self.stop, items, dict(self.cut.skip), budget)
 
 
 class Backlog:

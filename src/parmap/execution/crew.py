@@ -19,6 +19,7 @@ from parmap.execution.guards import Repair, plan_repair
 from parmap.execution.job import Job
 from parmap.execution.options import RunOptions
 from parmap.execution.planning import Plan
+from parmap.execution.replicas import ModulesDiffer
 from parmap.execution.worker import Bootstrap, Surroundings
 
 T = TypeVar("T")
@@ -69,14 +70,22 @@ class Hand:
                 executor.beside(self.slot, self.beacon.remove)
 
 
-def probe_job(job: Job, options: RunOptions, plan: Plan) -> serializers.Probe:
-    return serializers.probe(
+def _probe_job(job: Job, options: RunOptions, plan: Plan) -> serializers.Probe:
+    probe = serializers.probe(
         job.roots(),
         requested=options.setting("serializer").value,
         prefer_dill=plan.executor._prefers_dill,
         inherited=plan.inherited,
         findings=job.findings,
     )
+    # A worker that imported such a module would reach this very map again.
+    if not plan.inherited and (importing := list(filter(_is_importing, probe.findings.modules))):
+        return probe.fall_back(ModulesDiffer(f"this map runs during the import of {', '.join(importing)}", importing))
+    return probe
+
+
+def _is_importing(module: str) -> bool:
+    return getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False)
 
 
 class Crew:
@@ -94,7 +103,7 @@ class Crew:
         self._probe: serializers.Probe | None = None
         self._repair: Repair | None = None
         if plan.workers:
-            self._probe = probe_job(job, options, plan)
+            self._probe = _probe_job(job, options, plan)
             self._repair = self._plan_repair()
 
     @property
@@ -153,7 +162,6 @@ class Crew:
         """End the workers, or put them back if they are warm."""
         if os.getpid() != self._process:
             return
-        at_once = at_once or sys.is_finalizing()
         with contextlib.ExitStack() as finish:
             if not self._plan.warm:
                 finish.callback(self.executor.close)

@@ -1,6 +1,7 @@
 """The interface that a backend implements, and the registry of backends."""
 
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
@@ -102,8 +103,9 @@ class Executor(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        if self._idle():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit, modules may be gone. Workers then die with this process.
+        if not is_finalizing() and self._is_in_use():
             self.close()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -113,6 +115,9 @@ class Executor(ABC):
         """Return the warm workers that no run is using. Those of a process that forked this one are not ours."""
         by_process: dict[int, list[Any]] = vars(self).setdefault("_warm", {})
         return by_process.setdefault(os.getpid(), [])
+
+    def _is_in_use(self) -> bool:
+        return bool(self._idle())
 
     def _retire(self, slots: Sequence[Any]) -> None:  # noqa: B027
         """Give idle workers the chance to end by themselves, before `kill`."""

@@ -2,10 +2,10 @@
 
 import re
 import signal
-import warnings
 from dataclasses import replace
 from pathlib import Path
 
+from parmap.alerts import warn
 from parmap.errors import ParmapError, TaskTimeoutError, WorkerDiedError
 from parmap.execution.backlog import Backlog, Piece
 from parmap.execution.beacon import Beacon, Position
@@ -50,9 +50,6 @@ class Faults:
                 self._died_at_start(hand, code, stack)
             return None
         mark = position.mark if position is not None and _running(hand, position) is piece else NO_CALL
-        if mark >= 0 and self._job.overlaps and not piece.alone:
-            self._again(piece, alone=True)
-            return None
         # With no mark to go by, the piece is narrowed down until it is one unit.
         key = ("mark", mark) if mark >= 0 else ("unit", piece.start)
         times = piece.cut.deaths[key] = piece.cut.deaths.get(key, 0) + 1
@@ -93,9 +90,6 @@ class Faults:
         stack = "" if skips else _tidy(hand.look(self._crew.executor, Beacon.stack))
         piece = self._take_back(hand, position)
         assert piece is not None
-        if self._job.overlaps and not piece.alone:
-            self._again(piece, alone=True)
-            return None
         where = self._job.locate(piece.task(), mark)
         text = f"the function took more than timeout={self._options.timeout:g} seconds at {where}"
         advice = 'Raise timeout, or pass on_error="skip" to drop it.'
@@ -117,7 +111,7 @@ class Faults:
         else:
             return
         self._warned = True
-        warnings.warn(text, RuntimeWarning, stacklevel=2)
+        warn(text, RuntimeWarning)
 
     def _take_back(self, hand: Hand, position: Position | None) -> Piece | None:
         """Dismiss a worker and give back its tasks, but for the one that it was running, which is returned."""
@@ -130,9 +124,9 @@ class Faults:
                 self._backlog.give_back(piece)
         return running
 
-    def _again(self, piece: Piece, *, alone: bool = False) -> None:
+    def _again(self, piece: Piece) -> None:
         """Give a piece back. After its second death it goes in parts, so that each further death costs less."""
-        piece = replace(piece, deaths=piece.deaths + 1, alone=piece.alone or alone)
+        piece = replace(piece, deaths=piece.deaths + 1)
         step = piece.units if piece.deaths == 1 else -(-piece.units // _SPLIT)
         for start in range(piece.start, piece.stop, step):
             self._backlog.give_back(replace(piece, start=start, stop=min(start + step, piece.stop)))

@@ -1,11 +1,11 @@
 """`imap` and `explain`: the engine for plain objects."""
 
 import time
-import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Self
 
+from parmap.alerts import warn
 from parmap.errors import SerializationError
 from parmap.execution import serializers
 from parmap.execution.calls import Caller, Calls, is_async
@@ -64,23 +64,11 @@ def _describe(index: int) -> str:
     return f"item {index:,}"
 
 
-class _Caller(Caller):
-    """Keeps the calls before one that raises, since a plain loop would have yielded their results."""
-
-    before_failure = Calls()
-
-    def _fail(
-        self, calls: Calls, marks: Sequence[int], describe: Callable[[int], str], offset: int, error: BaseException
-    ) -> bool:
-        self.before_failure = calls
-        return super()._fail(calls, marks, describe, offset, error)
-
-
 class _ItemRunner:
     def __init__(self, job: _ItemJob, worker: Worker) -> None:
         self._job = job
         self._sends = worker.rank is not None
-        self._caller = _Caller(
+        self._caller = Caller(
             job.function, worker, setup=job.setup, seed=job.seed, on_error=job.on_error, timeout=job.timeout
         )
         self._watch = StateWatch({"function": job.function}) if job.watches_state else None
@@ -88,15 +76,13 @@ class _ItemRunner:
     def __call__(self, task: Task) -> tuple[int, _Chunk | Stopped]:
         assert task.items is not None
         marks, deadline = range(task.start, task.stop), time.perf_counter() + task.budget
-        self._caller.before_failure = Calls()
-        try:
-            calls = self._caller.run(marks, [task.items], describe=_describe, skip=task.skip, deadline=deadline)
-        except Exception as error:
-            calls = self._caller.before_failure
-            if not calls.outputs:
-                raise
-            return task.start + len(calls.outputs), Stopped(self._pack(task, calls), error)
-        return task.start + len(calls.outputs), self._pack(task, calls)
+        calls = self._caller.run(
+            marks, [task.items], describe=_describe, skip=task.skip, deadline=deadline, holds_error=True
+        )
+        if calls.error is not None and not calls.outputs:
+            raise calls.error
+        chunk = self._pack(task, calls)
+        return task.start + len(calls.outputs), chunk if calls.error is None else Stopped(chunk, calls.error)
 
     def _pack(self, task: Task, calls: Calls) -> _Chunk:
         outputs: Any = _without(calls.outputs, calls.failures)
@@ -161,12 +147,12 @@ def _outputs(job: _ItemJob, run: Run, errors: list[RowError]) -> Generator[Any, 
         for task, (outputs, skipped, changed) in run:
             if skipped and not errors:
                 text = f"{_describe(skipped[0].index)} was skipped: {skipped[0].message}"
-                warnings.warn(f"{text}\n.report.errors lists all skipped items.", RuntimeWarning, stacklevel=3)
+                warn(f"{text}\n.report.errors lists all skipped items.", RuntimeWarning)
             errors += skipped
             if changed and not warned_of_state:
                 warned_of_state = True
                 text = f"the function changes {changed}. Each worker has its own copy, so results depend on num_proc."
-                warnings.warn(text, RuntimeWarning, stacklevel=3)
+                warn(text, RuntimeWarning)
             if isinstance(outputs, bytes):
                 try:
                     outputs = serializers.loads_value(outputs)

@@ -23,8 +23,6 @@ class Task:
     """Marks whose calls crashed or timed out, with the cause. The job makes no call there and reports it."""
     budget: float = math.inf
     """Seconds after which the job should stop at the next unit's edge."""
-    alone: bool = False
-    """Make one call at a time, so that a crash or a timeout falls on the right one."""
 
 
 @dataclass(frozen=True)
@@ -111,8 +109,6 @@ class Job(ABC):
     max_units: int = 1024
     min_units: int = 1
     """A floor on the units in a task, for calls that overlap. It yields to an even share for each worker."""
-    overlaps: bool = False
-    """True if calls run concurrently unless `Task.alone` is set. The mark then names only one of them."""
 
     @abstractmethod
     def roots(self) -> Mapping[str, object]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from parmap.execution.executor import Executor, backend_class, backend_name
 from parmap.execution.guards import choose_start_method, find_hazards
 from parmap.execution.options import RunOptions
+from parmap.execution.worker import is_importing_in_worker
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ def make_plan(options: RunOptions, units: int | None = None) -> Plan:
     asked = options.workers()
     if not asked:
         return _in_process(options)
+    if is_importing_in_worker():
+        return Plan(_built_in("serial"), "serial", None, 0, False, ("a worker is importing the module with this map",))
     workers = asked if units is None else max(1, min(asked, units))
     reasons = []
     if workers < asked:

@@ -9,13 +9,14 @@ It has no thread. It works while the caller asks for the next result, and worker
 """
 
 import time
-import warnings
+import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
+from parmap.alerts import warn
 from parmap.errors import SerializationError
 from parmap.execution import worker
 from parmap.execution.backlog import Backlog, Piece
@@ -42,7 +43,17 @@ _SLOW_CONSUMER_SECONDS = 0.02
 class Run:
     """One job on its workers. Iterate over it for `(task, result)`; leaving the `with` block ends the workers."""
 
-    def __init__(self, job: Job, source: Source, options: RunOptions, ordered: bool = False) -> None:
+    def __init__(
+        self,
+        job: Job,
+        source: Source,
+        options: RunOptions,
+        ordered: bool = False,
+        *,
+        tick: Callable[[], object] | None = None,
+    ) -> None:
+        """`tick` is called after each wait that brought no result, a few times a second."""
+        self._tick = tick
         self._job = job
         self._plan = plan = make_plan(options, source.remaining)
         self._crew = (Crew if plan.workers else HomeCrew)(job, options, plan)
@@ -67,8 +78,10 @@ class Run:
         self._failure: tuple[Piece, BaseException] | None = None
         self._waited_since_failure = 0.0
         self._closed = False
+        # For a run that is dropped, or still open at exit. Later, as modules are torn down, no cleaning up could work.
+        self._abandon = weakref.finalize(self, self._crew.close, at_once=True)
         if plan.warning:
-            warnings.warn(plan.warning, RuntimeWarning, stacklevel=2)
+            warn(plan.warning, RuntimeWarning)
 
     def __enter__(self) -> Self:
         return self
@@ -94,6 +107,8 @@ class Run:
                     if backlog.source_error is not None:
                         raise backlog.source_error
                     break
+                elif self._tick is not None:
+                    self._tick()
         except KeyboardInterrupt:
             self._close(at_once=True)
             raise
@@ -107,8 +122,8 @@ class Run:
         return Report(plan.backend, plan.start_method, crew.serializer, workers, reasons, retries=self._faults.retries)
 
     def _close(self, *, at_once: bool) -> None:
-        if not self._closed:
-            self._closed = True
+        self._closed = True
+        if self._abandon.detach():
             self._crew.close(at_once=at_once)
 
     def _step(self, *, block: bool = True) -> None:
@@ -163,7 +178,7 @@ class Run:
     def _assign(self, hand: Hand, piece: Piece) -> None:
         task = piece.task(self._pacer.budget(piece.units))
         self._serial += 1
-        body = self._serial, task.start, task.stop, task.items, task.skip, task.budget, task.alone
+        body = self._serial, task.start, task.stop, task.items, task.skip, task.budget
         try:
             size = self._crew.send(hand, worker.RUN, body)
         except Exception as cause:

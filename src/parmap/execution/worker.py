@@ -16,8 +16,11 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
+from types import FrameType
 from typing import Any
 
 from parmap.errors import SerializationError
@@ -30,6 +33,23 @@ from parmap.execution.job import NO_CALL, Job, Stopped, Task, Worker, close_runn
 
 LOAD, RUN, ANSWER, RELEASE = b"L", b"T", b"A", b"X"
 READY, DONE, FAILED, UNLOADABLE, QUESTION = b"R", b"D", b"F", b"U", b"Q"
+
+
+_is_worker = False
+
+
+def is_importing_in_worker() -> bool:
+    """Tell whether this is a worker in the middle of an import.
+
+    If a map at a module's top level started workers there, they could import that module in turn, without end.
+    """
+    return _is_worker and any(frame.f_code.co_name == "_find_and_load" for frame in _frames_of_this_job())
+
+
+def _frames_of_this_job() -> Iterator[FrameType]:
+    """A forked worker also has its parent's frames, below ours."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return takewhile(lambda frame: frame.f_code is not _guarded.__code__, frames)
 
 
 def encode(kind: bytes, body: object = None) -> bytes:
@@ -92,6 +112,8 @@ class Bootstrap:
 
 class _Handler:
     def __init__(self, bootstrap: Bootstrap) -> None:
+        global _is_worker
+        _is_worker = True
         self._bootstrap = bootstrap
         self._surroundings = bootstrap.surroundings
         self._cells: memoryview | None = None

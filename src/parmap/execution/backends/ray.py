@@ -185,9 +185,8 @@ class RayExecutor(Executor):
             if session is not None:
                 ray_session.leave(session)
 
-    def __del__(self) -> None:
-        if getattr(self, "_session", None) is not None:
-            self.close()
+    def _is_in_use(self) -> bool:
+        return getattr(self, "_session", None) is not None
 
     def _retire(self, slots: Sequence[_Slot]) -> None:
         if not (slots := [slot for slot in slots if slot.session.is_open()]):

@@ -1,0 +1,185 @@
+"""Ray's own promises: the embedded Ray, and a cluster of three nodes. Its other promises are in the contract."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+
+import parmap
+from parmap import imap
+from tests.execution import ray_driver, support
+
+RAY_NODES = [{"num_cpus": 0}, {"num_cpus": 1, "resources": {"left": 1}}, {"num_cpus": 1, "resources": {"right": 1}}]
+on_cluster = pytest.mark.parametrize("name", ["ray"], indirect=True)
+
+
+def node_id(*_):
+    import ray
+
+    return ray.get_runtime_context().get_node_id()
+
+
+def test_the_embedded_ray_stays_on_loopback_and_ends_with_its_executor_or_its_killed_parent(run_script, tmp_path):
+    done = run_script(
+        """
+        import ipaddress, os, signal, sys
+        import psutil
+        import parmap
+
+        for name in [name for name in os.environ if name.startswith("RAY_")]:
+            del os.environ[name]
+        me, before = psutil.Process(), (dict(os.environ), sys.excepthook, signal.getsignal(signal.SIGTERM))
+
+        with parmap.get_executor("ray") as executor:
+            homes = parmap.imap(lambda item: os.environ["HOME"], range(3), num_proc=3, backend=executor)
+            assert set(homes) == {os.environ["HOME"]}
+            family = me.children(recursive=True)
+            sockets = [socket for process in (me, *family) for socket in process.net_connections()]
+            addresses = {ipaddress.ip_address(end.ip) for one in sockets for end in (one.laddr, one.raddr) if end}
+            assert addresses and all((getattr(one, "ipv4_mapped", None) or one).is_loopback for one in addresses)
+            server = next(process for process in family if process.name() == "gcs_server").environ()
+            assert "type: local" in open(server["HOME"] + "/ray_bootstrap_config.yaml").read()
+            assert (server["RAY_USAGE_STATS_ENABLED"], server["RAY_USAGE_STATS_REPORT_URL"]) == ("0", "")
+        assert not any(process.is_running() for process in family) and not os.path.exists(server["HOME"])
+        assert not sys.modules["ray"].is_initialized()
+        assert (dict(os.environ), sys.excepthook, signal.getsignal(signal.SIGTERM)) == before
+
+        for _ in parmap.imap(abs, range(9), num_proc=1, backend="ray"):
+            print(*(process.pid for process in me.children(recursive=True)), flush=True)
+            me.kill()
+        """,
+        env={"HOME": str(tmp_path)},
+        check=False,
+    )
+    assert done.returncode == -9, done.stderr
+    support.wait_until_gone(list(map(int, done.stdout.split())))
+
+
+@on_cluster
+def test_workers_spread_over_the_nodes_and_the_users_ray_keeps_running(name):
+    import ray
+
+    with mock.patch("parmap.execution.scheduler._LATE_SECONDS", 100):
+        results = imap(node_id, range(20), backend="ray")
+        assert len(set(results)) == results.report.num_proc == 2
+    assert ray.is_initialized()
+
+
+@on_cluster
+def test_ray_address_is_joined_and_left_running(name):
+    script = "import parmap; print(*parmap.imap(abs, [-4], backend='ray', num_proc=1))"
+    environment = {**os.environ, "RAY_ADDRESS": ray_driver.cluster.address}
+    import ray
+
+    jobs = len(ray._private.state.jobs())
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=150)
+    assert done.stdout.splitlines()[-1:] == ["4"], done.stderr
+    assert len(ray._private.state.jobs()) == jobs + 1
+
+
+@on_cluster
+def test_a_large_job_is_stored_once_and_actor_options_pass_through(name):
+    import ray
+
+    table = os.urandom(2_000_000)
+    options = {"num_cpus": 0, "resources": {"right": 0.5}, "runtime_env": {"env_vars": {"FLAVOUR": "mint"}}}
+    with parmap.get_executor("ray", **options) as executor, mock.patch("ray.put", wraps=ray.put) as put:
+        results = imap(lambda item: (table[9], node_id(), os.environ["FLAVOUR"]), range(8), backend=executor)
+        right = next(node["NodeID"] for node in ray.nodes() if "right" in node["Resources"])
+        assert set(results) == {(table[9], right, "mint")}
+    assert (results.report.num_proc, put.call_count) == (2, 1)
+
+
+@on_cluster
+def test_a_request_that_no_node_can_meet_is_an_error(name):
+    with parmap.get_executor("ray", num_gpus=64) as executor, pytest.raises(ValueError, match=r"no node .*GPU=64"):
+        list(imap(abs, range(9), num_proc=2, backend=executor))
+
+
+@on_cluster
+def test_waiting_for_resources_is_not_silent(name):
+    with (
+        parmap.get_executor("ray", resources={"unicorn": 1}, wait_for_nodes=True) as executor,
+        mock.patch("parmap.execution.faults.PATIENCE", 0.2),
+        warnings.catch_warnings(action="error", category=RuntimeWarning),
+        pytest.raises(RuntimeWarning, match=r"no worker is ready.*unicorn=1"),
+    ):
+        list(imap(abs, range(9), num_proc=1, backend=executor))
+
+
+@on_cluster
+def test_a_lost_node_costs_only_its_chunks_and_the_map_ends_on_the_workers_that_are_left(name):
+    doomed = ray_driver.cluster.add_node(num_cpus=1)
+    family = psutil.Process(doomed.all_processes["raylet"][0].process.pid)
+    values, nodes = [], set()
+
+    def work(item):
+        time.sleep(0.002)
+        return item, node_id()
+
+    with mock.patch("parmap.execution.scheduler._LATE_SECONDS", 100):
+        results = imap(work, range(2000), num_proc=3, backend="ray")
+        for value, node in results:
+            values.append(value)
+            nodes.add(node)
+            if value == 300:
+                for process in [family, *family.children(recursive=True)]:
+                    process.kill()
+
+    assert values == list(range(2000))
+    assert len(nodes) == 3 and results.report.retries == 1
+    ray_driver.cluster.remove_node(doomed, allow_graceful=False)
+
+
+@on_cluster
+def test_a_node_that_cannot_see_the_drivers_files_gives_the_same_rows_and_names_its_faults(name, tmp_path):
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("hiding files from one node takes a mount namespace, which needs root")
+    import ray
+
+    (tmp_path / "local_module.py").write_text("def shout(text):\n    return text.upper()\n")
+    hide = 'for folder in "$HIDE" /dev/shm; do mount -t tmpfs none "$folder"; done; exec "$@"'
+    start = [shutil.which("ray", path=str(Path(sys.executable).parent)), "start", "--block", "--num-cpus=1"]
+    start += [f"--address={ray_driver.cluster.address}", '--resources={"blind": 1}', "--object-store-memory=100000000"]
+    start += ["--plasma-directory", os.environ["HOME"]]
+    node = subprocess.Popen(
+        ["unshare", "--mount", "sh", "-c", hide, "sh", *start],
+        env={**os.environ, "HIDE": str(tmp_path)},
+        stdout=subprocess.DEVNULL,
+    )
+    try:
+        support.wait_for(lambda: "blind" in ray.cluster_resources())
+        with (
+            mock.patch.dict(os.environ, PARMAP_CACHE_DIR=str(tmp_path / "cache")),
+            mock.patch.object(sys, "path", [str(tmp_path), *sys.path]),
+            parmap.get_executor("ray", resources={"blind": 1}) as executor,
+        ):
+            import local_module
+
+            (tmp_path / "rows.jsonl").write_text(
+                "".join(f'{{"id": {row}, "text": "row {row}"}}\n' for row in range(3000))
+            )
+            dataset = parmap.load_dataset("json", data_files=str(tmp_path / "rows.jsonl"), split="train")
+
+            def work(row):
+                return {"loud": local_module.shout(row["text"]), "sees": os.path.exists(tmp_path / "rows.jsonl")}
+
+            mapped = dataset.map(work, backend=executor)
+            assert mapped.to_list() == [
+                {"id": row, "text": f"row {row}", "loud": f"ROW {row}", "sees": False} for row in range(3000)
+            ]
+            assert dataset.map(work, backend=executor).report.cached
+            with pytest.raises(parmap.TaskTimeoutError, match=r"(?s)row 77\b.*in stall_in_c"):
+                dataset.filter(lambda row: row["id"] != 77 or support.stall_in_c(), backend=executor, timeout=1)
+    finally:
+        root = psutil.Process(node.pid)
+        for process in [root, *root.children(recursive=True)]:
+            process.kill()
+        node.wait()
