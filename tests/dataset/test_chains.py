@@ -101,6 +101,8 @@ def test_a_chain_of_operations_gives_what_hf_gives(rows, on_disk, length, data):
             name, step = draw_step(data.draw, theirs, f"new{index}")
             event(name)
             ours, theirs = step(parmap, ours), step(datasets, theirs)
+            # HF's concatenation pins the format's columns, and a later flatten then hides the new ones.
+            theirs = theirs.with_format(None)
             assert_same(ours, theirs)
         assert list(ours) == list(theirs)
         assert ours[-1] == theirs[-1]

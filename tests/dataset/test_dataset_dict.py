@@ -7,7 +7,6 @@ import parmap
 from parmap import Dataset, DatasetDict
 from tests.dataset.comparing import assert_same, both, described
 
-
 STEPS = {
     "map": lambda lib, d: d.map(lambda batch: {"n": batch["id"]}, batched=True, remove_columns=["meta"]),
     "map with the split": lambda lib, d: d.map(lambda row, i, split: {"tag": f"{split}{i}"}, True, with_split=True),
