@@ -64,7 +64,9 @@ def test_a_serializer_that_was_asked_for_is_not_replaced(requested, path):
 
 def test_under_fork_nothing_is_serialized():
     numbers = (n for n in range(3))
-    assert "inherit" in probed(lambda: numbers, inherited=True).reasons[0]
+    found = probed(lambda: numbers, inherited=True)
+    assert "inherit" in found.reasons[0]
+    assert (found.serializer, probed(json.dumps, inherited=True).serializer) == ("cloudpickle", "pickle")
     with pytest.raises(parmap.SerializationError, match="No serializer can carry <lambda> → closure 'numbers'"):
         probed(lambda: numbers)
 
@@ -85,6 +87,15 @@ def test_a_file_is_refused_and_keeps_its_bytes_even_where_the_walk_does_not_see_
         with pytest.raises(parmap.SerializationError, match=r"an? \w+ file"):
             loads_value(dumps_value({"result": file}))
     assert path.read_text() == "precious"
+
+
+def test_data_too_deep_for_any_serializer_is_named_in_a_short_message():
+    deep = []
+    for _ in range(200_000):
+        deep = [deep]
+    with pytest.raises(parmap.SerializationError, match=r"<lambda> → closure 'deep' .*RecursionError") as caught:
+        probed(lambda: deep)
+    assert len(str(caught.value)) < 500
 
 
 def test_a_job_that_needs_more_than_its_roots_moves_the_probe_on():

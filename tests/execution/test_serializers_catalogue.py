@@ -18,7 +18,9 @@ WAYS = [
     "multiprocess fork",
     "multiprocess forkserver",
     "multiprocess spawn",
-    "pathos",
+    "pathos fork",
+    "pathos forkserver",
+    "pathos spawn",
     "loky",
     "ray",
 ]
@@ -77,7 +79,7 @@ MODULES = {
 SCRIPT = """
     import abc, collections, contextlib, csv, dataclasses, enum, functools, json, logging, operator, os, pathlib, re
     import socket, sqlite3, sys, threading, typing, xml.dom.minidom
-    import parmap
+    import parmap, tokenizers
     import classy, edited, helpers, importer, patched, settings, stuck
     from helpers import MISSING
 
@@ -153,6 +155,9 @@ SCRIPT = """
         out.flush()
         return bool(WORD.match(str(x)))
 
+    TOKENIZER = tokenizers.Tokenizer.from_file(os.path.join(sys.argv[2], "tokenizer.json"))
+    TOKENIZER.enable_truncation(2)
+
     LOADED = None
     def load():
         global LOADED
@@ -201,6 +206,7 @@ SCRIPT = """
         "single dispatch": dispatched,
         "lock with enum and submodule": locked,
         "logger and standard stream": logged,
+        "tokenizer": lambda x: TOKENIZER.encode("one two " * x).ids,
         "shared global": lazy,
         "helper with a lock": helpers.add,
         "sentinel": lambda x: helpers.is_missing(MISSING),
@@ -253,11 +259,11 @@ ONLY_INHERITED = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_each_function_gives_the_serial_result_or_names_its_culprit(way, run_script, tmp_path):
+def test_each_function_gives_the_serial_result_or_names_its_culprit(way, run_script, tmp_path, tokenizer_dir):
     for name, source in MODULES.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(textwrap.dedent(source))
-    outcomes = json.loads(run_script(SCRIPT, way).stdout.splitlines()[-1])
+    outcomes = json.loads(run_script(SCRIPT, way, tokenizer_dir).stdout.splitlines()[-1])
 
     refused = {} if way == "serial" else RESOURCES if way.endswith(" fork") else RESOURCES | ONLY_INHERITED
     for name, path in refused.items():
@@ -269,22 +275,6 @@ def test_each_function_gives_the_serial_result_or_names_its_culprit(way, run_scr
     assert {name: outcome for name, outcome in outcomes.items() if outcome != "same"} == {}
     assert (tmp_path / "kept.txt").read_text() == "precious"
     assert not (tmp_path / "imported").exists()
-
-
-@pytest.mark.parametrize("way", WAYS[1:])
-def test_a_captured_tokenizer_gives_the_serial_result(way, run_script, tokenizer_dir):
-    script = """
-        import os, sys, parmap, tokenizers
-        tokenizer = tokenizers.Tokenizer.from_file(os.path.join(sys.argv[1], "tokenizer.json"))
-        tokenizer.enable_truncation(2)
-        def encode(text): return tokenizer.encode(text).ids
-        texts = ["one two three", "four"]
-        backend, method, *_ = *sys.argv[2].split(), None
-        results = parmap.imap(encode, texts, num_proc=1, backend=backend, start_method=method)
-        assert list(results) == list(map(encode, texts))
-        print(len(encode(texts[0])))
-    """
-    assert run_script(script, tokenizer_dir, way).stdout.splitlines()[-1] == "2"
 
 
 TYPED = """

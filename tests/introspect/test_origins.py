@@ -29,11 +29,31 @@ def imports_sample():
     return sample.VALUE
 
 
+def imports_sample_run():
+    from sample import run
+
+    return run()
+
+
 def test_modules_are_told_apart_by_where_they_are(install):
     install({"sample.py": "", "sample.egg-info/PKG-INFO": ""}, "checkout")
     assert [origin_of(name) for name in ("json.decoder", "sys", "math")] == [Origin.STANDARD] * 3
     assert [origin_of(name) for name in ("numpy.linalg", "parmap.errors")] == [Origin.INSTALLED] * 2
     assert [origin_of(name) for name in ("__main__", __name__, "sample", "nowhere")] == [Origin.USER] * 4
+
+
+def test_a_link_from_a_site_folder_to_a_checkout_is_the_users(install, tmp_path):
+    install({"sample-1.0.dist-info/RECORD": ""})
+    (tmp_path / "sample").mkdir()
+    (tmp_path / "sample" / "__init__.py").touch()
+    (tmp_path / "site-packages" / "sample").symlink_to(tmp_path / "sample")
+    assert origin_of("sample") is Origin.USER
+
+
+def test_what_an_import_inside_a_helper_registers_counts(install):
+    registry = "STEPS = []\ndef load():\n    import sample_plugin\ndef run(): return STEPS, load()"
+    install({"sample.py": registry, "sample_plugin.py": "import sample\nsample.STEPS.append(lambda: 1)"}, "scripts")
+    assert "function sample_plugin.<lambda>" in walk({"function": imports_sample_run}, digest=True).parts
 
 
 def test_a_module_with_a_standard_name_is_still_the_users(install, monkeypatch):

@@ -100,6 +100,8 @@ def test_data_has_one_digest_exactly_when_it_is_the_same(values, padding):
         "import weakref\nclass A: x = {}\nfn = weakref.ref(A)",
         "fn = iter(range(5))\nfor _ in range({}): next(fn)",
         "fn = bytearray([{}])",
+        "import contextvars\nfn = contextvars.ContextVar('step', default={})",
+        "class A: pass\nclass B(A): x = {}\nfn = lambda: A.__subclasses__()",
         "X = {}\nfn = lambda: eval('X')",
         "import types\nmade = types.ModuleType('made')\nmade.x = {}\nfn = (lambda m: lambda: m.x)(made)",
     ],

@@ -12,7 +12,8 @@ import pickle
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from types import FunctionType, ModuleType
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from parmap.errors import SerializationError
@@ -53,12 +54,22 @@ def probe(
     found = Probe(roots, findings, candidates, reasons, is_chosen=requested != "auto")
     if inherited:
         identity.before_fork(findings.classes)
+        if candidates == SERIALIZERS and any(map(_is_beyond_pickle, roots.values())):
+            found.candidates = candidates[1:]
         found.reasons = ["forked workers inherit the function, so it is not serialized"]
         return found
     found.try_out()
     if not found.reasons:
         found.reasons.append("pickle is enough: a worker can import all of the function by name")
     return found
+
+
+def _is_beyond_pickle(fn: Any) -> bool:
+    """Tell at a glance that pickle cannot send a callable, for the report of a run that serializes nothing."""
+    while type(fn) is partial or type(fn) is MethodType:
+        fn = fn.func if type(fn) is partial else fn.__self__
+    definition = fn if issubclass(type(fn), (type, FunctionType, CACHED_FUNCTION)) else type(fn)
+    return bool(definition.__module__ == "__main__" or "<" in getattr(definition, "__qualname__", ""))
 
 
 @dataclass

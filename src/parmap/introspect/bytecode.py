@@ -5,7 +5,7 @@ import marshal
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 import xxhash
@@ -60,7 +60,7 @@ def code_digest(code: CodeType) -> bytes:
     """Hash a code object without its file's name and its line numbers."""
     hasher = xxhash.xxh3_128()
     for block in _blocks(code):
-        body: object = block.co_code, [_constant(value) for value in block.co_consts]
+        body: Any = block.co_code, [_constant(value) for value in block.co_consts]
         if "__firstlineno__" in block.co_names:
             # From Python 3.13 on, the body of a class stores its own line number.
             steps = _instructions(block)

@@ -11,7 +11,7 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from parmap.introspect.bytecode import Chains, Import, Uses, code_digest, uses_of
-from parmap.introspect.findings import Edge, Global
+from parmap.introspect.findings import Edge, Global, Trail
 from parmap.introspect.origins import Origin, find_by_name, is_importable, locate, namespace_of
 from parmap.introspect.plain import is_plain
 from parmap.introspect.visit import Visit
@@ -128,8 +128,8 @@ def _function(visit: Visit, fn: FunctionType) -> Sequence[Edge]:
     for name, chains in uses.globals.items():
         if name in fn.__globals__:
             read_global(visit, fn.__globals__, name, chains)
-        elif name in fn.__builtins__ and _is_users(visit, fn.__builtins__[name]):  # type: ignore[attr-defined]
-            read_global(visit, fn.__builtins__, name, chains)  # type: ignore[attr-defined]
+        elif name in fn.__builtins__ and _is_users(visit, fn.__builtins__[name]):
+            read_global(visit, fn.__builtins__, name, chains)
     for name, cell in _cells(fn):
         if name != "__classdict__":
             _read_cell(visit, fn, name, cell, uses.variables.get(name, {}))
@@ -242,6 +242,7 @@ def _load(visit: Visit, name: str) -> object:
             return None
         try:
             importlib.import_module(name)
+            visit.has_imported |= name in sys.modules
         except (Exception, SystemExit) as error:
             if not (isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")):
                 visit.cannot_hash(f"importing {name} raised {type(error).__name__}: {error}")
@@ -257,7 +258,7 @@ def _lookups_by_string(visit: Visit, fn: FunctionType, uses: Uses) -> None:
         for name in _strings(fn, uses):
             if name.isidentifier() and name in os.environ:
                 _environment_variable(visit, name)
-    if not uses.names.isdisjoint(("import_module", "__import__")) or ("modules",) in uses.globals.get("sys", ()):
+    if not uses.names.isdisjoint(("import_module", "__import__")) or {"sys", "modules"} <= uses.names:
         for name in _strings(fn, uses):
             if all(word.isidentifier() for word in name.lstrip(".").split(".")):
                 level = len(name) - len(name.lstrip("."))
@@ -312,6 +313,7 @@ def _all_globals(visit: Visit, namespace: dict[str, Any]) -> Sequence[Edge]:
 
 def _class(visit: Visit, cls: type) -> Sequence[Edge]:
     visit.findings.classes.append(cls)
+    visit.last.append(functools.partial(_subclasses, visit, cls, visit.trail))
     entries = {name: value for name, value in vars(cls).items() if name not in _CLASS_NOISE}
     if "__dataclass_fields__" in entries and str(entries.get("__doc__")).startswith(cls.__name__ + "("):
         del entries["__doc__"]  # Generated, with the addresses of the defaults.
@@ -328,6 +330,14 @@ def _class(visit: Visit, cls: type) -> Sequence[Edge]:
         *(("base class {}", base.__name__, base) for base in cls.__bases__),
         *((".{}", name, value) for name, value in entries.items()),
     ]
+
+
+def _subclasses(visit: Visit, cls: type, trail: Trail) -> None:
+    """Code that finds its plug-ins through `__subclasses__()` reaches classes that it never names."""
+    if "__subclasses__" in visit.findings.names:
+        visit.trail = trail
+        edges = [("subclass {}", subclass.__name__, subclass) for subclass in type.__subclasses__(cls)]
+        visit.refer(("subclasses", id(cls)), cls, f"subclasses of {cls.__qualname__}", lambda: edges)
 
 
 def _defaults(fn: FunctionType) -> list[Edge]:

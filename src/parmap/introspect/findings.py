@@ -10,7 +10,7 @@ Edge: TypeAlias = tuple[str, Any, Any]
 # The steps from a root, linked backwards. They are formatted only for a message.
 Trail: TypeAlias = "tuple[Trail, str, Any] | None"
 
-_STEPS_SHOWN = 12
+_STEPS_SHOWN = 6  # At each end of a long path.
 
 
 class Global(NamedTuple):
@@ -75,8 +75,7 @@ def render(trail: Trail) -> str:
         trail, template, key = trail
         if template:
             steps.append((template, key))
-    names = [template.format(key)[:80] for template, key in steps[:_STEPS_SHOWN]]
-    if len(steps) > _STEPS_SHOWN:
-        template, key = steps[-1]
-        names += ["...", template.format(key)]
-    return " → ".join(reversed(names))
+    steps.reverse()
+    if len(steps) > 2 * _STEPS_SHOWN:
+        steps[_STEPS_SHOWN:-_STEPS_SHOWN] = [("...", None)]
+    return " → ".join(template.format(key)[:80] for template, key in steps)

@@ -88,14 +88,14 @@ def rust_tokenizer_rule(visit: Visit, tokenizer: Any) -> Sequence[Edge]:
 
 def tokenizer_rule(visit: Visit, tokenizer: Any) -> Sequence[Edge]:
     """A tokenizer of transformers sets its backend's padding and truncation anew in each call."""
-    backend = vars(tokenizer).get("_tokenizer")
+    backend: Any = vars(tokenizer).get("_tokenizer")
     ignored = ["cache", "deprecation_warnings"]
     edges: list[Edge] = []
     if type(backend).__module__ == "tokenizers":
         ignored.append("_tokenizer")
         edges.append(("", None, type(backend)))
         if visit.digest:
-            text = backend.to_str()  # type: ignore[union-attr]
+            text = backend.to_str()
             # The JSON starts with the version, the truncation and the padding.
             settings, found, rest = text.partition('"added_tokens":')
             visit.note_bytes((rest if found else text).encode())

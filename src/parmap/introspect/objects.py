@@ -112,7 +112,7 @@ def collection_rule(visit: Visit, collection: Any) -> Sequence[Edge]:
 
 
 def instance_rule(visit: Visit, instance: Any, *, ignored: Iterable[str] = ()) -> Sequence[Edge]:
-    kind = type(instance)
+    kind: Any = type(instance)
     if standard_stream(instance) if hasattr(kind, "write") else instance is os.environ:
         visit.note("process-wide", standard_stream(instance))
         return ()
@@ -128,7 +128,7 @@ def instance_rule(visit: Visit, instance: Any, *, ignored: Iterable[str] = ()) -
         reduced: Any = reducer(instance) if reducer else kind.__reduce_ex__(instance, 5)
         if isinstance(reduced, str):
             return _singleton(visit, instance, reduced)
-        build, arguments, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
+        build, arguments, state, items, pairs, setter = reduced + (None,) * (6 - len(reduced))
         edges: list[Edge] = [("", None, kind), ("", None, build), ("", None, setter)]
         edges += [("", index, argument) for index, argument in enumerate(arguments)]
         if items is not None:
@@ -321,6 +321,12 @@ def view_rule(convert: Any) -> Rule:
 def cell_rule(visit: Visit, cell: Any) -> Sequence[Edge]:
     with contextlib.suppress(ValueError):
         return [("", "cell", cell.cell_contents)]
+    return ()
+
+
+def context_variable_rule(visit: Visit, variable: Any) -> Sequence[Edge]:
+    with contextlib.suppress(LookupError):
+        return [("", "value", variable.get())]
     return ()
 
 

@@ -88,7 +88,7 @@ def find_by_name(module_name: object, qualified_name: object) -> object:
 
 def is_importable(module_name: object) -> bool:
     """Tell whether a worker would import this module for itself, where it would not import `__main__`."""
-    return module_name != "__main__" and isinstance(sys.modules.get(module_name), ModuleType)  # type: ignore[arg-type]
+    return module_name != "__main__" and issubclass(type(sys.modules.get(str(module_name))), ModuleType)
 
 
 def version_of(module_name: str) -> str:
@@ -117,6 +117,9 @@ def file_digest(path: str) -> str:
 
 @functools.cache
 def _origin_at(top: str, location: str) -> Origin:
+    entry = os.path.join(_root(top, location), top)
+    if os.path.islink(entry) or os.path.islink(entry + ".py"):
+        location = os.path.realpath(location)  # Some editable installs are a link to the checkout.
     if any(folder in _SITE_FOLDERS for folder in location.split(os.sep)):
         return Origin.INSTALLED
     if location.startswith(_STANDARD_FOLDER):

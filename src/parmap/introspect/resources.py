@@ -68,8 +68,9 @@ def is_closed(resource: Any) -> bool:
 
 def describe(resource: Any) -> str:
     """Say what a resource is: "an open file ('log.txt')"."""
-    detail = type_name(type(resource))
+    kind: type = type(resource)
+    detail = type_name(kind)
     with contextlib.suppress(Exception):
         if isinstance(resource.name, str):
             detail = repr(resource.name)
-    return f"{'a closed' if is_closed(resource) else 'an open'} {resource_kind(type(resource))} ({detail})"
+    return f"{'a closed' if is_closed(resource) else 'an open'} {resource_kind(kind)} ({detail})"

@@ -45,7 +45,7 @@ _RULES: dict[str, Rule] = {
     "weakref.WeakKeyDictionary": objects.view_rule(dict),
     "weakref.WeakValueDictionary": objects.view_rule(dict),
     "_weakrefset.WeakSet": objects.view_rule(set),
-    "_contextvars.ContextVar": objects.view_rule(lambda variable: (variable.name, variable.get(None))),
+    "_contextvars.ContextVar": objects.context_variable_rule,
     "typing.TypeVar": objects.view_rule(repr),
     "typing.ForwardRef": objects.view_rule(lambda reference: reference.__forward_arg__),
     "enum.Enum": objects.enum_rule,

@@ -33,6 +33,7 @@ class Visit:
         self.digest = digest
         self.imports = imports or digest
         """Whether to import a module of the user's that a function imports in its body."""
+        self.has_imported = False
         self.sample = sample
         """If set, only so many items of a container are visited."""
         self.findings = Findings()

@@ -31,7 +31,12 @@ def walk(roots: Mapping[str, object], *, digest: bool = False, imports: bool = F
 
     With `digest` or `imports`, a module of the user's that a function imports in its body is imported.
     """
-    return Walker(digest=digest, imports=imports).run(roots)
+    while True:
+        walker = Walker(digest=digest, imports=imports)
+        findings = walker.run(roots)
+        # An import may fill a registry that was visited before it.
+        if not walker.has_imported:
+            return findings
 
 
 def digest_globals(names: Iterable[Global]) -> tuple[dict[str, str], dict[str, Global]]:
@@ -116,12 +121,13 @@ class Walker(Visit):
             self.findings.parts[part.name] = hasher.hexdigest()
 
     def _apply_rule(self, value: object, depth: int) -> Sequence[Edge]:
+        kind: type = type(value)
         try:
             if depth > _MAX_DEPTH:
                 raise RecursionError("its state has no end")
-            return rule_for(type(value))(self, value)
+            return rule_for(kind)(self, value)
         except Exception as error:
-            self.cannot_hash(f"reading a {type_name(type(value))} raised {type(error).__name__}: {error}")
+            self.cannot_hash(f"reading a {type_name(kind)} raised {type(error).__name__}: {error}")
             return ()
 
     def sort_key(self, value: object) -> bytes:
