@@ -1,8 +1,11 @@
 import os
 import pty
+import select
 import subprocess
 import sys
 import termios
+
+import pytest
 
 JOB = """
 import multiprocessing, sys, threading, time, parmap
@@ -51,3 +54,24 @@ def test_a_notebook_gets_one_widget(tmp_path):
     shown = [message["content"] for message in messages if message["msg_type"] in ("display_data", "stream")]
     assert reply["content"]["status"] == "ok"
     assert ["application/vnd.jupyter.widget-view+json" in content.get("data", ()) for content in shown] == [True]
+
+
+@pytest.mark.parametrize("num_proc", [None, 1])
+def test_the_bar_opens_before_the_first_result(tmp_path, num_proc):
+    job = f"""
+import os, time, parmap
+def wait():
+    while not os.path.exists("seen"):
+        time.sleep(0.01)
+parmap.Dataset.from_dict({{"n": [1]}}).map(lambda row: row, setup=wait, num_proc={num_proc})
+"""
+    command = [sys.executable, "-c", job]
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=os.environ | BARS_ON, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            assert select.select([process.stderr], [], [], 120)[0]
+            assert " 0/1 " in process.stderr.readline()
+        finally:
+            (tmp_path / "seen").touch()
+        assert " 1/1 " in process.stderr.read()

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -157,3 +158,77 @@ def test_a_waiting_process_takes_over_from_what_a_dead_one_committed(start, tmp_
     calls = collections.Counter(count.take())
     assert sorted(calls) == ALL
     assert all(calls[row] == 1 for row in range(100))
+
+
+@pytest.mark.parametrize(
+    ("num_proc", "batched", "is_async"),
+    [(None, False, False), (1, False, False), (None, True, False), (1, False, True)],
+)
+def test_no_row_before_an_exception_is_computed_again(source, tmp_path, count, num_proc, batched, is_async):
+    broken = str(tmp_path / "broken")
+
+    def fragile(row):
+        for n in row["n"] if batched else [row["n"]]:
+            if n == 150 and os.path.exists(broken):
+                raise OSError("the service is down")
+            count(n)
+        return {"m": row["n"]}
+
+    async def waiting(row):
+        return fragile(row)
+
+    keywords = {"function": waiting if is_async else fragile, "batched": batched, "batch_size": 10}
+    os.mkdir(broken)
+    with pytest.raises(OSError, match="150 of 200 rows are saved"):
+        source.map(**keywords, num_proc=num_proc)
+    count.take()
+    os.rmdir(broken)
+    assert source.map(**keywords)[:]["m"] == ALL
+    assert count.take() == ALL[150:]
+
+
+def test_state_that_setup_made_is_not_resumed(source, tmp_path):
+    broken = str(tmp_path / "broken")
+
+    def is_new(row, seen):
+        if row["n"] == 150 and os.path.exists(broken):
+            raise OSError("the service is down")
+        return row["n"] % 10 not in seen and not seen.add(row["n"] % 10)
+
+    def fresh():
+        return {"seen": set()}
+
+    os.mkdir(broken)
+    with pytest.raises(OSError, match="the service is down"):
+        source.filter(is_new, setup=fresh)
+    os.rmdir(broken)
+    assert source.filter(is_new, setup=fresh)[:]["n"] == ALL[:10]
+
+
+def test_a_worker_killed_while_it_writes_leaves_a_right_entry(source, tmp_path):
+    from parmap.cache.segments import _Sink
+
+    killed = str(tmp_path / "killed")
+
+    def die_in_the_write(self, data):
+        self.file.write(bytes(data)[: len(data) // 2])
+        self.file.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def pad(row):
+        if row["n"] == 100 and not os.path.exists(killed):
+            os.mkdir(killed)
+            _Sink.write = die_in_the_write
+        return {"m": str(row["n"]) * 100}
+
+    first = source.map(pad, num_proc=2, new_fingerprint="pad")
+    again = source.map(pad, new_fingerprint="pad")
+    assert (first.report.retries, again.report.cached) == (1, True)
+    assert first[:]["m"] == again[:]["m"] == [str(n) * 100 for n in ALL]
+
+
+def test_threads_that_ask_for_one_map_compute_each_row_once(source, double, count):
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda _: source.map(double)[:]["m"], range(4)))
+    assert results == [list(range(0, 400, 2))] * 4
+    assert count.take() == ALL

@@ -111,7 +111,7 @@ def _remove(item: Listed) -> bool:
                 entry.reinstate()
             return False
         entry.remove()
+        # The empty lock file stays: one process could lock the removed file, and another a new one of its name.
         with contextlib.suppress(OSError):
             slot.folder.rmdir()
-            slot.lock_file.unlink()
     return True

@@ -45,17 +45,9 @@ class Computed:
     entry: Path | None = None
 
 
-class _ShownRun(Run):
-    """Keeps a bar's clock going while no result comes."""
-
-    def __init__(self, work: Work, source: RangeSource, options: RunOptions, bar: Progress) -> None:
-        super().__init__(work, source, options)
-        self._bar = bar
-
-    def _step(self, *, block: bool = True) -> None:
-        super()._step(block=block)
-        if not self._backlog.ready:
-            self._bar.update(0)
+class _WorkRun(Run):
+    def set_min_units(self, units: int) -> None:
+        self._pacer._min_units = units
 
 
 @dataclass
@@ -176,10 +168,11 @@ class Computation:
             if gaps := list(_gaps(commits, work.units())):
                 # A thread must not run beside a fork, and in this process nothing else can look at the clock.
                 alarm = contextlib.nullcontext() if self.options.workers() else bar.alarm()
-                with bar, alarm, _ShownRun(work, RangeSource(gaps), self.options, bar) as run:
+                with bar, alarm, _WorkRun(work, RangeSource(gaps), self.options, tick=lambda: bar.update(0)) as run:
                     for _, commit in run:
                         self._keep(commit, entry, adopted)
                         commits.append(commit)
+                        run.set_min_units(work.least_units(commit))
                         bar.update(work.amount(commit.start, commit.stop))
                 report = run.report()
             commits.sort(key=lambda commit: commit.start)

@@ -24,6 +24,7 @@ from parmap.transform.runner import Plan, Runner
 from parmap.transform.strip import Source
 
 _MAX_ROWS = 1 << 20
+_MANY_COLUMNS = 64
 
 
 class MapWork(Work):
@@ -49,6 +50,12 @@ class MapWork(Work):
 
     def amount(self, start: int, stop: int) -> int:
         return len(self.plan.batches.rows_of(start, stop))
+
+    def least_units(self, commit: Commit) -> int:
+        # With many columns one row takes as long as a thousand, so its cost says nothing of how large a task can be.
+        columns = max([len(self.table.features), *(len(span.kinds) for span in commit.spans)])
+        is_wide = columns >= _MANY_COLUMNS and not self.plan.spec.batched
+        return max(self.min_units, columns if is_wide else 1)
 
     def typing(self) -> Typing:
         spec, features = self.plan.spec, self.table.features

@@ -44,6 +44,10 @@ class Work(Job, ABC):
         """Return what a run of units counts for on the progress bar."""
         return stop - start
 
+    def least_units(self, commit: Commit) -> int:
+        """Return the floor on the size of later tasks, in the light of one that has ended."""
+        return self.min_units
+
     @abstractmethod
     def typing(self) -> Typing: ...
 

@@ -16,7 +16,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from parmap.files.scratch import Scratch
-from parmap.table.arrays import nulls, numpy_to_arrow
+from parmap.table.arrays import nulls, numpy_to_arrow, pick
 from parmap.table.mapped import MappedFile, Region, is_pickling_for_workers, read_ipc, write_ipc
 
 Positions: TypeAlias = NDArray[np.int64]
@@ -24,6 +24,7 @@ Rows: TypeAlias = range | Positions
 
 # Below this many rows from one array, slicing row by row beats a call of Arrow's take.
 _FEW_ROWS = 4
+_DENSE = 32
 # A larger column in memory reaches workers that do not fork as a temporary file, which they share.
 _SPILL_BYTES = 1 << 18
 # Selecting and joining in turn would nest without end, and reading and pickling recurse.
@@ -83,11 +84,20 @@ class _Array(Store):
             try:
                 return [self.array.take(numpy_to_arrow(positions))]
             except pa.ArrowNotImplementedError:
-                pass
+                return [self._take_views(positions)]
             except (pa.ArrowInvalid, pa.ArrowCapacityError):
                 # Repeated rows can outgrow the 2 GiB that one array's offsets reach.
                 return _take_in_halves(self, positions)
         return [self.array.slice(position, 1) for position in positions.tolist()]
+
+    def _take_views(self, positions: Positions) -> Any:
+        """String views have no take. `pick` converts all that it is given, so it gets only dense stretches."""
+        first, stop = int(positions.min()), int(positions.max()) + 1
+        if stop - first <= _DENSE * len(positions):
+            return pick(self.array.slice(first, stop - first), numpy_to_arrow(positions - first))
+        rows = pa.concat_arrays([self.array.slice(position, 1) for position in positions.tolist()])
+        # Each slice brings all the buffers of the array along, which a file would get copies of.
+        return pick(rows, numpy_to_arrow(np.arange(len(rows))))
 
     def locate(self, row: int) -> tuple[Any, int]:
         return self.array, row

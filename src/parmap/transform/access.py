@@ -21,6 +21,7 @@ _VARIABLE_OPCODES = frozenset(dis.haslocal + dis.hasfree)
 class Access:
     reads: set[str] = field(default_factory=set)
     writes: bool = False
+    returns: bool = False
 
 
 def row_access(function: object) -> Access | None:
@@ -95,7 +96,7 @@ def _scan(code: CodeType, name: str, access: Access, *, may_return: bool) -> boo
                 access.reads.add(key)
                 access.writes = True
             case [("RETURN_VALUE", _), *_] if may_return:
-                pass
+                access.returns = True
             case _:
                 return False
     inner = [value for value in code.co_consts if isinstance(value, CodeType) and name in value.co_freevars]

@@ -54,16 +54,16 @@ class ReuseGuard:
 
         return copier
 
-    def review(self, strip: Strip, rows: Sequence[Any] | None, outputs: Sequence[Any]) -> None:
-        """Decide, after a strip's calls, whether those of the next are copied."""
+    def review(self, strip: Strip, rows: Sequence[Any] | None, outputs: Sequence[Any], *, nested: bool) -> None:
+        """Decide, after a strip's calls, whether those of the next are copied. `nested`: did any give a container?"""
         originals, self._originals = self._originals, []
         if self._always:
             return
         if self._copies:
             self._always = _share(originals)
             self._copies = self._always or len(outputs) < _TRIAL_CALLS
-        # Only a function that has changed something can have filled it again. Most have not, and asking is cheap.
-        elif (state := self._changed()) is not None:
+        # Only a function that has changed something can have filled it again. Most have not.
+        elif nested and (state := self._changed()) is not None:
             self._copies = self._always = True
             edited = [_own(row) for row, output in zip(rows or (), outputs, strict=False) if row is not output]
             if _share([*edited, *(_own(output) if isinstance(output, View) else output for output in outputs)]):

@@ -97,6 +97,16 @@ class LazyRow(View):
 
     __slots__ = ("_index", "_own", "_strip")
 
+    @property
+    def data(self) -> dict[str, Any]:
+        """All columns, in a plain dict."""
+        return {**self}
+
+    @property
+    def pa_table(self) -> Any:
+        """The row or batch as the input stores it."""
+        return self._strip.table(self._index)
+
 
 class DictRow(View, dict[str, Any]):  # type: ignore[misc]
     """A dict, like the row of HF's `filter`.

@@ -12,6 +12,7 @@ import pyarrow as pa
 from parmap.execution import Task, Worker
 from parmap.execution.calls import Caller, Calls
 from parmap.introspect import StateWatch
+from parmap.table.decode import is_mutable
 from parmap.table.formatting import Format
 from parmap.table.output import Output
 from parmap.transform.access import row_access
@@ -24,11 +25,14 @@ from parmap.transform.strip import Layout, Source, Strip
 
 # A strip's values should stay in the processor's cache from when they are read until they are written.
 _STRIP_BYTES = 1 << 19
+_WIDE_STRIP_BYTES = 1 << 24
 _STRIP_ROWS = 4096
 # Decoded media is far larger than its Arrow form shows.
 _MEDIA_STRIP_ROWS = 16
 _FIRST_STRIP_ROWS = 16
 _CONCURRENT_BATCH_ROWS = 64_000
+# A column costs a strip a fixed time. So the calls get this long for each, or a wide table would go row by row.
+_COLUMN_SECONDS = 0.0005
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ class Runner:
         self._plan, self._rank = plan, worker.rank
         self._collector = Collector(spec, source.features, merges=not plan.format.is_table)
         layout = self._layout = Layout.of(source, () if spec.is_filter else self._collector.base)
+        self._formatted = list(dict.fromkeys(spec.input_columns or _needed(spec, plan.format, layout)))
         self._format = replace(plan.format, columns=spec.input_columns, output_all_columns=False)
         self._whole_rows = spec.input_columns is None and self._format.is_plain
         # Columns that need no decoding go straight to the function as its arguments.
@@ -91,7 +96,7 @@ class Runner:
             adapt=None if self._whole_rows or self._direct else lambda function: partial(self._call, function),
         )
         self._strip_rows = _STRIP_ROWS if self._caller.is_async and not layout.media else _FIRST_STRIP_ROWS
-        self._outcome = Outcome(0)
+        self._outcome, self._width = Outcome(0), len(layout.names)
         # After setup, which may fill a captured container once and for all.
         self._watch = StateWatch(plan.roots() | {"setup": self._caller.prepared})
         self._state: str | None = None
@@ -129,7 +134,7 @@ class Runner:
         given: Any = view
         columns = self._spec.input_columns
         if not self._format.is_plain:
-            names, features = list(dict.fromkeys(columns or self._layout.names)), self._layout.source.features
+            names, features = self._formatted, self._layout.source.features
             table = pa.Table.from_arrays([view._strip.arrow(name) for name in names], names)
             if self._spec.batched:
                 given = self._format.batch(table, features)
@@ -172,12 +177,12 @@ class Runner:
         columns = self._spec.input_columns
         rows = None if columns is not None and self._direct else self._rows(strip)
         inputs = [strip[name] for name in columns or ()] if rows is None else [rows]
+        deadline = max(deadline, perf_counter() + self._width * _COLUMN_SECONDS)
         editable = rows if self._whole_rows and not self._spec.is_filter else None
         calls = self._calls(strip.rows, inputs, strip.rows, task, deadline, self._guard.copier([strip], editable))
         done, answers = len(calls.outputs), calls.outputs
         if not done:
             return 0, []
-        self._guard.review(strip, editable, answers)
         if self._spec.is_filter:
             outputs = [_kept(start, truths(answers, lambda offset: f"row {start + offset:,}"))]
         else:
@@ -188,6 +193,10 @@ class Runner:
                 answers, rows = [answers[i] for i in offsets], rows and [rows[i] for i in offsets]
             edited = strip.edited if self._access is None else self._access.writes
             outputs = list(self._collector.rows(strip, offsets, rows, answers, edited=edited))
+        nested = any(
+            is_mutable(form) for output in outputs for piece in output.pieces.values() for form in piece.kind.forms
+        )
+        self._guard.review(strip, editable, calls.outputs, nested=nested)
         self._resize(strip, done, outputs)
         return done, outputs
 
@@ -199,7 +208,8 @@ class Runner:
         decodes = self._layout.media and (not self._format.is_plain or self._layout.media.intersection(strip))
         most = _MEDIA_STRIP_ROWS if decodes else _STRIP_ROWS
         # Each column of a strip has a fixed cost, which many columns must spread over enough rows.
-        budget = _STRIP_BYTES * (1 + len(strip) // 4)
+        self._width = len(strip) + max((len(output.pieces) for output in outputs), default=0)
+        budget = min(_STRIP_BYTES * (1 + self._width // 4), _WIDE_STRIP_BYTES)
         self._strip_rows = max(1, min(most, self._strip_rows * 8, int(budget / (row_bytes + 1))))
 
     def _run_batches(self, start: int, task: Task, deadline: float) -> tuple[int, Iterator[Output]]:
@@ -223,6 +233,13 @@ class Runner:
         if self._spec.is_filter:
             return _kept(strip.rows.start, batch_mask(answer, len(strip.rows), where))
         return self._collector.batch(strip, batch if self._whole_rows else None, answer, where)
+
+
+def _needed(spec: Spec, format: Format, layout: Layout) -> list[str]:
+    """Return the columns that must be formatted, and so fetched and converted, for a function that gets whole rows."""
+    access = row_access(spec.function) if format.type in ("numpy", "torch") else None
+    read = [] if access is None or access.returns else [name for name in layout.names if name in access.reads]
+    return read or list(layout.names)
 
 
 def _kept(start: int, mask: Any) -> Output:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from operator import is_
 from typing import Any, Protocol
 
+import pyarrow as pa
+
 from parmap.table.decode import is_mutable, snapshot, to_python
 from parmap.table.features import Features
 from parmap.table.media import decode_media, has_media
@@ -97,6 +99,11 @@ class Strip(dict[str, Any]):
         array = self.layout.source.read(name, self.rows)
         self.nbytes += array.nbytes
         return array
+
+    def table(self, index: int) -> Any:
+        """Return the input of one call as an Arrow table."""
+        names, rows = list(self.layout.names), self.rows if self._as_batch else self.rows[index : index + 1]
+        return pa.Table.from_arrays([self.layout.source.read(name, rows) for name in names], names)
 
     def stored(self, name: str) -> list[Any]:
         """Return a column's values afresh, as the input has them."""

@@ -1,0 +1,134 @@
+import asyncio
+import collections
+import warnings
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from PIL import Image as Picture
+
+from parmap import Dataset
+
+ROWS = 100
+NUMBERS = Dataset.from_dict({"n": range(ROWS)})
+pytestmark = pytest.mark.filterwarnings("ignore:.*each worker has its own copy")
+
+
+def fill_in_place(row, array):
+    row["v"] = array
+    return row
+
+
+def fill_a_view(row, array):
+    row.update(v=array)
+    return {}
+
+
+def refill(container, content):
+    container.clear()
+    container.update(content) if isinstance(container, dict) else container.extend(content)
+    return container
+
+
+@pytest.mark.parametrize(
+    ("give", "expect"),
+    [
+        (lambda row, array, items, fields: {"v": array}, lambda n: [n, n]),
+        (lambda row, array, items, fields: {"v": array[: 1 + row["n"] % 2]}, lambda n: [n] * (1 + n % 2)),
+        (lambda row, array, items, fields: {"v": {"a": [array]}}, lambda n: {"a": [[n, n]]}),
+        (lambda row, array, items, fields: {"v": refill(items, [row["n"]])}, lambda n: [n]),
+        (lambda row, array, items, fields: {"v": refill(fields, {"a": row["n"]})}, lambda n: {"a": n}),
+        (lambda row, array, items, fields: refill(fields, {"v": row["n"]}), lambda n: n),
+        (lambda row, array, items, fields: fill_in_place(row, array), lambda n: [n, n]),
+        (lambda row, array, items, fields: fill_a_view(row, array), lambda n: [n, n]),
+    ],
+)
+@pytest.mark.parametrize("num_proc", [None, 2])
+def test_a_buffer_that_each_row_fills_again_is_stored_as_it_was(give, expect, num_proc):
+    array, items, fields = np.zeros(2, dtype=np.int64), [], collections.OrderedDict()
+
+    def fill(row):
+        array[:] = row["n"]
+        return give(row, array, items, fields)
+
+    assert NUMBERS.map(fill, num_proc=num_proc)[:]["v"] == list(map(expect, range(ROWS)))
+
+
+def test_a_buffer_in_a_row_that_is_a_plain_dict_is_stored_as_it_was():
+    items = []
+
+    def fill(row):
+        row["v"] = refill(items, [row["n"]])
+        return row
+
+    assert NUMBERS.map(fill)[:]["v"] == [[n] for n in range(ROWS)]
+
+
+def test_a_canvas_that_is_painted_again_is_stored_as_it_was():
+    canvas = Picture.new("L", (1, 1))
+
+    def paint(row):
+        canvas.putpixel((0, 0), row["n"])
+        return {"v": canvas}
+
+    assert [image.getpixel((0, 0)) for image in NUMBERS.map(paint)[:]["v"]] == list(range(ROWS))
+
+
+def test_a_filter_that_answers_with_one_list_keeps_the_right_rows():
+    matches = []
+    kept = NUMBERS.filter(lambda row: refill(matches, [1] * (row["n"] % 2)))
+    assert kept[:]["n"] == list(range(1, ROWS, 2))
+
+
+@pytest.mark.parametrize(
+    "give",
+    [
+        lambda array: {"v": [array]},
+        lambda array: {"v": pa.array([array])},
+        lambda array: {"v": pa.ListArray.from_arrays([0, 1], pa.array(array))},
+        lambda array: {"v": array[None]},
+        lambda array: pd.DataFrame({"v": [array]}),
+    ],
+)
+def test_a_buffer_inside_a_batch_is_stored_as_it_was(give):
+    array = np.zeros(1, dtype=np.int64)
+
+    def fill(batch):
+        array[:] = batch["n"]
+        return give(array)
+
+    assert NUMBERS.map(fill, batched=True, batch_size=1)[:]["v"] == [[n] for n in range(ROWS)]
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_buffer_of_an_async_function_is_stored_as_it_was(batched):
+    array = np.zeros(1, dtype=np.int64)
+
+    async def fill(row):
+        await asyncio.sleep(0)
+        array[:] = row["n"]
+        return {"v": [array] if batched else array}
+
+    assert NUMBERS.map(fill, batched=batched, batch_size=1)[:]["v"] == [[n] for n in range(ROWS)]
+
+
+def late(row, items):
+    return {"v": refill(items, [row["n"]]) if row["n"] >= 80 else None}
+
+
+def test_a_buffer_from_setup_that_only_late_rows_fill_is_stored_as_it_was():
+    assert NUMBERS.map(late, setup=lambda: {"items": []})[80:]["v"] == [[n] for n in range(80, ROWS)]
+
+
+def test_a_captured_buffer_that_only_late_rows_fill_is_right_or_gets_a_warning():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        values = NUMBERS.map(late, fn_kwargs={"items": []})[80:]["v"]
+    assert values == [[n] for n in range(80, ROWS)] or "return a copy" in str(caught[0].message)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_constant_that_late_rows_share_gets_no_warning():
+    default = [0]
+    assert NUMBERS.map(lambda row: {"v": default if row["n"] >= 80 else [1]})[:]["v"] == [[1]] * 80 + [[0]] * 20
