@@ -40,7 +40,8 @@ def test_lambdas_reach_persistent_workers_which_see_each_epoch(method, run_scrip
             factor = 1000
             stream = parmap.Dataset.from_dict({"n": list(range(40))}).to_iterable_dataset(5).shuffle(0, buffer_size=8)
             stream = stream.map(lambda row: {"n": row["n"] * factor + random.randrange(factor)}, seed=1)
-            loader = DataLoader(stream, None, num_workers=2, persistent_workers=True, multiprocessing_context=sys.argv[1])
+            workers = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": sys.argv[1]}
+            loader = DataLoader(stream, None, **workers)
             epochs = []
             for epoch in (0, 1, 1, 2):
                 stream.set_epoch(epoch)

@@ -4,7 +4,6 @@ They take the arguments of the classes in `transformers`, and with any other kin
 """
 
 import json
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +14,7 @@ import transformers
 from accelerate.utils import broadcast_object_list
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from parmap.alerts import warn
 from parmap.stream import IterableDataset
 from parmap.stream.splitting import deal
 from parmap.stream.state import drawn_seeds, with_seeds
@@ -119,10 +119,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _collated_stream(self, stream: IterableDataset) -> IterableDataset:
         args, recipe = self.args, stream._recipe
         if stream._start().position is not None:
-            warnings.warn(
+            warn(
                 "The Trainer does not use the state that was loaded into its stream. Pass resume_from_checkpoint.",
                 RuntimeWarning,
-                stacklevel=2,
             )
         # Processes that hold parts of one model get the same batches.
         group = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
@@ -166,10 +165,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         for path in (_state_file(checkpoint, self.args.process_index), _state_file(checkpoint, 0)):
             if path.exists():
                 return self._batches.load(path)
-        warnings.warn(
-            f"{checkpoint} holds no position of a stream, so its first {start[1]:,} batches are read again and dropped.",
+        warn(
+            f"{checkpoint} holds no stream position, so its first {start[1]:,} batches are read again and dropped.",
             RuntimeWarning,
-            stacklevel=2,
         )
         self._batches.to_replay = start[1]
         return start

@@ -120,8 +120,9 @@ class StreamBase(Disguised):
     @property
     def report(self) -> Report | None:
         """How the latest iterator ran, as in `stream.report.errors`. None before the first."""
-        account = self._progress and self._progress.account
-        return account and replace(account.run, errors=list(account.errors))
+        if self._progress is None:
+            return None
+        return replace(self._progress.account.run, errors=list(self._progress.account.errors))
 
     @property
     def _formatting(self) -> Any:

@@ -1,12 +1,12 @@
 """Several streams into one, and one among several ranks."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+from parmap.alerts import warn
 from parmap.errors import SchemaError
 from parmap.hf.info import as_info, merge_infos
 from parmap.stream import splitting
@@ -68,11 +68,10 @@ def split_stream_by_node(
     if strategy not in ("auto", "examples", "shards"):
         raise ValueError(f'strategy must be "auto", "examples" or "shards", not {strategy!r}.')
     if count > 1 and drawn_seeds(plan):
-        warnings.warn(
+        warn(
             "This stream is shuffled or interleaved without a seed. Unless all ranks seeded NumPy alike before, each "
             "deals out another order, and rows are lost and repeated. Pass seed=.",
             RuntimeWarning,
-            stacklevel=3,
         )
     if strategy != "shards":
         return stream._derive(splitting.deal(plan, count, rank, to_nodes=True), is_one_rank=True)

@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from parmap.errors import DataFileError
-from parmap.stream.rows import Row, Rows, as_dicts, joined
+from parmap.stream.rows import Row, Rows, each_dict, joined
 
 State = Any
 Bookmark = Callable[[], State]
@@ -79,7 +79,7 @@ class Cursor(ABC):
     def pull_dicts(self, want: int) -> tuple[Iterable[Row], Callable[[int], State]] | None:
         """Like `pull`, for the last step of a plan, which may work on each row only when it is reached."""
         span = self.pull(want)
-        return span and (as_dicts(span.rows), span.after)
+        return span and (each_dict(span.rows), span.after)
 
     def _fill(self, want: int) -> int:
         if self._span is None and not self._has_ended:

@@ -1,6 +1,5 @@
 """What one iteration owns: its workers or its kernels, and what it has to tell the user."""
 
-import warnings
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -9,6 +8,7 @@ from itertools import count
 from time import perf_counter
 from typing import Any
 
+from parmap.alerts import warn
 from parmap.execution import Report, RowError, RunOptions, Worker
 from parmap.execution.queueing import Queue
 from parmap.stream.cursor import MOST_ROWS
@@ -40,7 +40,7 @@ class Engine:
         self._plan, self._options, self._epoch, self._account = plan, options, epoch, account
         self._exits = ExitStack()
         self._queue: Queue | None = None
-        self._numbers: dict[Operation | Reader, int] = {}
+        self._numbers: dict[object, int] = {}
         self._kernels: dict[Operation, Kernel] = {}
         self._handles = count()
         self._abandoned: list[list[int]] = [[] for _ in range(self.num_workers)]
@@ -103,7 +103,7 @@ class Engine:
         else:
             processed: Processed = self._workers().result(ticket)
             outcome, seconds = processed.outcome, processed.seconds
-            outcome.error = processed.failure and processed.failure.rebuild()
+            outcome.error = processed.failure.rebuild() if processed.failure else None
             if processed.changed and self.num_workers > 1:
                 self._warn(
                     "state",
@@ -126,7 +126,7 @@ class Engine:
     def _warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(message, RuntimeWarning)
 
     def open_block(self, reader: Reader, block: int, start: int, epoch: int) -> Chunks:
         if not (self.num_workers and reader.runs_on_workers):
@@ -168,7 +168,7 @@ class _RemoteChunks(Chunks):
                 self._local = LocalChunks(self._reader, request.block, request.start, request.epoch)
                 break
             self._chunks.extend(stretch.chunks)
-            self._error = stretch.failure and stretch.failure.rebuild()
+            self._error = stretch.failure.rebuild() if stretch.failure else None
             if not stretch.is_last:
                 start = request.start + sum(map(len, stretch.chunks))
                 self._request = request._replace(start=start, want=min(2 * request.want, MOST_ROWS))

@@ -1,10 +1,10 @@
 """`IterableDataset.map`, `filter` and `with_workers`."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
+from parmap.alerts import warn
 from parmap.execution import Executor, RunOptions
 from parmap.stream.base import StreamBase
 from parmap.stream.engine import unequal_ranks
@@ -163,5 +163,5 @@ class FunctionMethods(StreamBase):
 
 def _checked(step: Apply) -> Step:
     if step.drops_rows and is_among_nodes(step):
-        warnings.warn(unequal_ranks(step.operation), RuntimeWarning, stacklevel=4)
+        warn(unequal_ranks(step.operation), RuntimeWarning)
     return step

@@ -1,12 +1,12 @@
 """One pass over a plan, and its position."""
 
-import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
+from parmap.alerts import warn
 from parmap.execution import RunOptions
 from parmap.stream.cursor import MOST_ROWS, Cursor, State
 from parmap.stream.engine import Account, Engine
@@ -67,11 +67,10 @@ class Iteration:
         self._progress.loader = *share, is_late
         plan = Share((plan,), *share, resumes_whole) if is_late else for_loader_worker(plan, *share)
         if share[0] == 0 and (repeated := repeated_functions(plan)):
-            warnings.warn(
+            warn(
                 f"Each of the DataLoader's {share[1]} workers runs {', '.join(repeated)} on all rows, because a later "
                 f"step depends on their positions. Use stream.with_workers({share[1]}) and num_workers=0 instead.",
                 RuntimeWarning,
-                stacklevel=2,
             )
         if workers := self._options.workers():
             self._options = replace(self._options, num_proc=-(-workers // share[1]))
@@ -108,6 +107,8 @@ class Iteration:
                 progress.enter(after)
                 for progress.count, row in enumerate(map(present, rows) if present else rows, 1):
                     yield row
+                # Freed now, the values' memory is still in the processor's cache when the next ones need it.
+                del rows, pulled
         progress.is_finished = True
 
     def batches(self, size: int, drops_last: bool, present: Callable[[Rows], Any]) -> Generator[Any, None, None]:

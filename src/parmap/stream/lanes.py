@@ -32,7 +32,7 @@ class LaneCursor(Cursor):
         super().__init__(state)
         self._order, self._open_part, self._turn, self._ahead = order, open_part, turn, ahead
         first = range(min(lanes, len(order)))
-        self._unopened = state["open"] if state else [[place, None] for place in first]
+        self._unopened: list[tuple[int, State]] = state["open"] if state else [(place, None) for place in first]
         self._next: int = state["next"] if state else len(first)
         self._current: int = state["lane"] if state else 0
         self._used: int = state["used"] if state else 0
@@ -65,7 +65,8 @@ class LaneCursor(Cursor):
         self._used = 0
         if self._next < len(self._order):
             lane.place, self._next = self._next, self._next + 1
-            lane.cursor = self._early.pop(lane.place, None) or self._open_part(self._order[lane.place], None)
+            early = self._early.pop(lane.place, None)
+            lane.cursor = early or self._open_part(self._order[lane.place], None)
             self._open_ahead()
         else:
             del self._lanes[self._current]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -63,18 +63,27 @@ def as_dicts(rows: Rows) -> list[Row]:
     return from_columns(as_columns(rows)) if isinstance(rows, Stored) else rows
 
 
+def each_dict(rows: Rows) -> Iterable[Row]:
+    """Like `as_dicts`, but a row is made when it is reached. Rows that die young cost the garbage collector nothing."""
+    return _each_row(as_columns(rows)) if isinstance(rows, Stored) else rows
+
+
 def from_columns(columns: Mapping[str, Iterable[Any]]) -> list[Row]:
     """Turn columns of equal length into rows."""
-    return _row_maker(len(columns))(*columns, *columns.values()) if columns else []
+    return list(_each_row(columns))
+
+
+def _each_row(columns: Mapping[str, Iterable[Any]]) -> Iterable[Row]:
+    return _row_maker(len(columns))(*columns, *columns.values()) if columns else ()
 
 
 @lru_cache(maxsize=64)
-def _row_maker(width: int) -> Callable[..., list[Row]]:
+def _row_maker(width: int) -> Callable[..., Iterable[Row]]:
     # A dict display builds a row three times as fast as dict(zip(...)). Only numbers go into this source.
     keys, columns, values = (", ".join(f"{letter}{i}" for i in range(width)) for letter in "kcv")
     items = ", ".join(f"k{i}: v{i}" for i in range(width))
-    maker: Callable[..., list[Row]] = eval(f"lambda {keys}, {columns}: [{{{items}}} for {values}, in zip({columns})]")
-    return maker
+    source = f"lambda {keys}, {columns}: ({{{items}}} for {values}, in zip({columns}))"
+    return cast(Callable[..., Iterable[Row]], eval(source))
 
 
 def joined(parts: Sequence[Rows]) -> Rows:

@@ -15,7 +15,7 @@ from typing import Any
 from parmap.stream.cursor import MOST_ROWS, Bookmark, Cursor, Span, State, shorter_than_before
 from parmap.stream.operation import Operation, Outcome
 from parmap.stream.plan import Context, Step
-from parmap.stream.rows import Row, Rows, as_dicts
+from parmap.stream.rows import Row, Rows, each_dict
 from parmap.stream.steps.deal import is_among_nodes
 from parmap.table.features import Features
 
@@ -268,7 +268,7 @@ class _LazyStageCursor(_StageCursor):
     def pull_dicts(self, want: int) -> tuple[Iterable[Row], Callable[[int], State]] | None:
         if not (work := self._pull(want, 1)):
             return None
-        rows: Iterable[Row] = as_dicts(work.rows)
+        rows = each_dict(work.rows)
         for operation in self._operations:
             rows = self._engine.kernel(operation).each(rows, work.positions)
         return rows, _States(work.positions, work.origin, None, None, 1, self._layers, 0)

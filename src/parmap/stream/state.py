@@ -10,12 +10,12 @@ loader      None, or [worker, number of workers, split late] for a state made in
 """
 
 import json
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
+from parmap.alerts import warn
 from parmap.errors import DataFileError
 from parmap.stream.cursor import State
 from parmap.stream.plan import Step, rewrite, walk
@@ -135,11 +135,10 @@ def _check_steps(steps: list[Step], state: Mapping[str, Any]) -> None:
                 "changed. Build the stream as it was when the state was saved."
             )
         if signature.numbers != entry["numbers"]:
-            warnings.warn(
+            warn(
                 f"A number among the keywords, defaults or closure of step {number}, {entry['step']}, has changed "
                 "since the state was saved. If it affects the rows, they will not be those of the first run.",
                 RuntimeWarning,
-                stacklevel=4,
             )
 
 

@@ -21,6 +21,7 @@ from parmap.stream.rows import Rows, Stored
 from parmap.stream.signature import digest
 from parmap.stream.sources.source import Reader, Typing
 from parmap.table.arrays import nulls
+from parmap.table.encode import infer
 from parmap.table.features import Features, arrow_type
 from parmap.table.join import Kind, Piece, conform, resolve
 from parmap.table.mapped import read_ipc, write_ipc
@@ -34,17 +35,24 @@ class _Chunk:
     """Columns whose features are not chosen yet."""
 
     table: Any
-    kinds: Mapping[str, Kind]
+    kinds: Mapping[str, Kind] | None
+    """None where the Arrow types say all."""
+    passed: int
+    """The rows before a resume. They are cut off last, so that the others get the types that they had before."""
 
     def __len__(self) -> int:
-        return int(self.table.num_rows)
+        return int(self.table.num_rows) - self.passed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load_chunk, (write_ipc(self.table), self.kinds)
+        return _load_chunk, (write_ipc(self.table), self.kinds, self.passed)
+
+    def piece(self, name: str) -> Piece:
+        array = self.table.column(name)
+        return infer(array, column=name, token_widths=False) if self.kinds is None else Piece(array, self.kinds[name])
 
 
-def _load_chunk(data: Any, kinds: Mapping[str, Kind]) -> _Chunk:
-    return _Chunk(read_ipc(data), kinds)
+def _load_chunk(data: Any, kinds: Mapping[str, Kind] | None, passed: int) -> _Chunk:
+    return _Chunk(read_ipc(data), kinds, passed)
 
 
 class FileReader(Reader):
@@ -92,12 +100,16 @@ class FileReader(Reader):
         part = self._blocks[block]
         if start and start == part.num_rows:
             return
-        with closing(self._format.read(part)) as chunks:
-            for pieces in chunks:
-                table = pa.Table.from_arrays([piece.array for piece in pieces.values()], list(pieces))
-                if start < table.num_rows:
-                    yield _Chunk(table.slice(start), {name: piece.kind for name, piece in pieces.items()})
-                start = max(0, start - table.num_rows)
+        with closing(self._format.read_tables(part)) as chunks:
+            for columns in chunks:
+                if isinstance(columns, pa.Table):
+                    chunk = _Chunk(columns, None, start)
+                else:
+                    table = pa.Table.from_arrays([piece.array for piece in columns.values()], list(columns))
+                    chunk = _Chunk(table, {name: piece.kind for name, piece in columns.items()}, start)
+                if start < chunk.table.num_rows:
+                    yield chunk
+                start = max(0, start - chunk.table.num_rows)
         if start:
             raise shorter_than_before(part.file.name)
 
@@ -113,13 +125,16 @@ class FileReader(Reader):
 
     def typed(self, chunk: _Chunk, usual: Features) -> Stored:
         features, columns = Features(usual), {}
-        for name, kind in chunk.kinds.items():
+        for name in chunk.table.column_names:
+            piece = chunk.piece(name)
+            kind = piece.kind
             if name not in usual or not (kind.declared == (usual[name],) or fits(kind.node, usual[name])):
                 mixed = self._format.on_mixed_types
                 features[name] = resolve(kind, column=name, on_mixed_types=mixed, token_widths=False)
-            columns[name] = conform(Piece(chunk.table.column(name), kind), features[name])
-        arrays = [columns[n] if n in columns else nulls(len(chunk), arrow_type(f)) for n, f in features.items()]
-        return Stored(pa.Table.from_arrays(arrays, list(features)), features)
+            columns[name] = conform(piece, features[name])
+        size = chunk.table.num_rows
+        arrays = [columns[n] if n in columns else nulls(size, arrow_type(f)) for n, f in features.items()]
+        return Stored(pa.Table.from_arrays(arrays, list(features)).slice(chunk.passed), features)
 
     def typing(self, saved: Any) -> Typing:
         return _FileTyping(self, saved)
@@ -130,6 +145,7 @@ class _FileTyping(Typing):
         self._reader, self._saved = reader, saved
         # Saved as text, because the order of the columns must survive a JSON writer that sorts keys.
         self._usual = None if saved is None else Features.from_dict(json.loads(saved))
+        self._usual_schema: Any = None
 
     def rows(self, chunk: _Chunk, is_first: bool) -> Rows:
         if self._usual is None:
@@ -137,7 +153,16 @@ class _FileTyping(Typing):
             if self._usual is None:
                 self._usual = self._reader.first_features(chunk if is_first else None)
                 self._saved = json.dumps(self._usual.to_dict(), separators=(",", ":"))
+        if chunk.kinds is None and self._is_usual(chunk.table.schema, self._usual):
+            return Stored(chunk.table.slice(chunk.passed), self._usual)
         return self._reader.typed(chunk, self._usual)
+
+    def _is_usual(self, schema: Any, usual: Features) -> bool:
+        if self._usual_schema is None or not schema.equals(self._usual_schema):
+            if list(Features.from_arrow_schema(schema).items()) != list(usual.items()):
+                return False
+            self._usual_schema = schema
+        return True
 
     def saved(self) -> Any:
         return self._saved

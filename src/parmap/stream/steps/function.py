@@ -1,7 +1,7 @@
 """What `map` and `filter` share: showing a row or batch to the user's function, and gathering what comes of it."""
 
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
@@ -112,8 +112,9 @@ class FunctionOperation(Operation):
 
     def show(self, source: Any, position: int) -> Shown:
         spec = self.spec
+        cells: dict[str, Any] = {}
         if spec.batched and isinstance(source, Stored) and self.format.is_table:
-            cells, view = {}, self.format.batch(source.table, source.features)
+            view = self.format.batch(source.table, source.features)
         else:
             cells = as_columns(source) if spec.batched else source
             view = self._view(cells)
@@ -137,14 +138,9 @@ class FunctionOperation(Operation):
         return tuple(view[name] for name in names)
 
 
-class _Raised(NamedTuple):
-    error: Exception
-
-
 class _FunctionKernel(Kernel):
     def __init__(self, operation: FunctionOperation, worker: Worker, epoch: int, timeout: float | None) -> None:
         spec, self._operation = operation.spec, operation
-        self._results: list[Any] = []
         self._call: Call | None = None
         self._caller = Caller(
             spec.function,
@@ -159,35 +155,23 @@ class _FunctionKernel(Kernel):
         )
 
     def _adapt(self, function: Callable[..., Any]) -> Call:
-        operation, results, spec = self._operation, self._results, self._operation.spec
+        operation, spec = self._operation, self._operation.spec
         show, finish = operation.show, operation.finish
 
-        def general(source: Any, position: int) -> Any:
+        def call(source: Any, position: int) -> Any:
             shown = show(source, position)
             return finish(shown, function(*shown.arguments))
 
         is_plain = operation.format.is_plain and not (operation.sees_media or spec.batched or spec.with_indices)
-        call = self._call = (is_plain and spec.input_columns is None and operation.plain_call(function)) or general
-
-        def recorded(source: Any, position: int) -> Any:
-            # The rows before an exception are still handed out, so they must outlive the caller's loop.
-            results.append(result := call(source, position))
-            return result
-
-        return recorded
+        self._call = (is_plain and spec.input_columns is None and operation.plain_call(function)) or call
+        return self._call
 
     def _adapt_async(self, function: Callable[..., Awaitable[Any]]) -> Call:
         operation = self._operation
 
         async def call(source: Any, position: int) -> Any:
-            try:
-                shown = operation.show(source, position)
-                return operation.finish(shown, await function(*shown.arguments))
-            except Exception as error:
-                if operation.skips_errors:
-                    raise
-                error.add_note(f"The function failed at {operation.locate(position, len(source))}.")
-                return _Raised(error)
+            shown = operation.show(source, position)
+            return operation.finish(shown, await function(*shown.arguments))
 
         return call
 
@@ -219,9 +203,18 @@ class _FunctionKernel(Kernel):
         def describe(mark: int) -> str:
             return operation.locate(positions[marks.index(mark)], len(sources[marks.index(mark)]))
 
-        results, failures, error = self._make_calls(marks, [sources, positions], describe, attempt)
-        skipped = [(positions[index], why) for index, why in sorted(failures.items())]
-        outcome = Outcome(results, min(len(results) * unit, size), skipped=skipped, error=error)
+        calls = self._caller.run(
+            marks,
+            [sources, positions],
+            describe=describe,
+            skip=attempt.terms.failed_before if operation.skips_errors else None,
+            deadline=attempt.terms.deadline,
+            positions=positions,
+            holds_error=True,
+        )
+        results = calls.outputs
+        skipped = [(positions[index], why) for index, why in sorted(calls.failures.items())]
+        outcome = Outcome(results, min(len(results) * unit, size), skipped=skipped, error=calls.error)
         if operation.spec.batched:
             fruitful = [index for index, result in enumerate(results) if result]
             outcome.rows = joined([results[index] for index in fruitful])
@@ -231,28 +224,6 @@ class _FunctionKernel(Kernel):
             outcome.rows = [result for result in results if result is not None]
             outcome.ends = [end for end, result in enumerate(results, 1) if result is not None]
         return outcome
-
-    def _make_calls(
-        self, marks: range, arguments: list[Any], describe: Callable[[int], str], attempt: Attempt
-    ) -> tuple[list[Any], Mapping[int, str], BaseException | None]:
-        try:
-            calls = self._caller.run(
-                marks,
-                arguments,
-                describe=describe,
-                skip=attempt.terms.failed_before if self._operation.skips_errors else None,
-                deadline=attempt.terms.deadline,
-                positions=arguments[1],
-            )
-        except (Exception, SystemExit) as error:
-            return self._results.copy(), {}, error
-        finally:
-            self._results.clear()
-        if self._caller.is_async:
-            for index, output in enumerate(calls.outputs):
-                if isinstance(output, _Raised):
-                    return calls.outputs[:index], {}, output.error
-        return calls.outputs, calls.failures, None
 
     def close(self) -> None:
         self._caller.close()

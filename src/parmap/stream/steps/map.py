@@ -66,7 +66,7 @@ class Map(FunctionOperation):
             return self.finish(shown, self._only_row(from_columns(columns), shown))  # type: ignore[no-any-return]
         # Under a table format the function is given all columns, and returns all that it wants to keep.
         table = Table.from_arrow(arrow.drop_columns([n for n in self.spec.remove_columns if n in arrow.column_names]))
-        rows = Stored(table.to_arrow(), table.features) if table.column_names else []
+        rows: Rows = Stored(table.to_arrow(), table.features) if table.column_names else []
         return rows if self.spec.batched else self._only_row(as_dicts(rows), shown)
 
     def _only_row(self, rows: list[Row], shown: Shown) -> Row:
