@@ -89,12 +89,12 @@ def test_a_file_is_refused_and_keeps_its_bytes_even_where_the_walk_does_not_see_
     assert path.read_text() == "precious"
 
 
-def test_data_too_deep_for_any_serializer_is_named_in_a_short_message():
+def test_data_too_deep_to_serialize_is_named_in_a_short_message():
     deep = []
-    for _ in range(200_000):
+    for _ in range(2 * sys.getrecursionlimit()):
         deep = [deep]
     with pytest.raises(parmap.SerializationError, match=r"<lambda> → closure 'deep' .*RecursionError") as caught:
-        probed(lambda: deep)
+        probed(lambda: deep, "dill")
     assert len(str(caught.value)) < 500
 
 

@@ -67,7 +67,7 @@ def probe(
 def _is_beyond_pickle(fn: Any) -> bool:
     """Tell at a glance that pickle cannot send a callable, for the report of a run that serializes nothing."""
     while type(fn) is partial or type(fn) is MethodType:
-        fn = fn.func if type(fn) is partial else fn.__self__
+        fn = fn.func if isinstance(fn, partial) else fn.__self__
     definition = fn if issubclass(type(fn), (type, FunctionType, CACHED_FUNCTION)) else type(fn)
     return bool(definition.__module__ == "__main__" or "<" in getattr(definition, "__qualname__", ""))
 

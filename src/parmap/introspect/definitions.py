@@ -1,5 +1,6 @@
 """The rules for functions, classes and modules: the user's are entered, and a library's count by name."""
 
+import builtins
 import contextlib
 import functools
 import importlib
@@ -128,8 +129,8 @@ def _function(visit: Visit, fn: FunctionType) -> Sequence[Edge]:
     for name, chains in uses.globals.items():
         if name in fn.__globals__:
             read_global(visit, fn.__globals__, name, chains)
-        elif name in fn.__builtins__ and _is_users(visit, fn.__builtins__[name]):
-            read_global(visit, fn.__builtins__, name, chains)
+        elif name in vars(builtins) and _is_users(visit, vars(builtins)[name]):
+            read_global(visit, vars(builtins), name, chains)
     for name, cell in _cells(fn):
         if name != "__classdict__":
             _read_cell(visit, fn, name, cell, uses.variables.get(name, {}))
@@ -336,7 +337,8 @@ def _subclasses(visit: Visit, cls: type, trail: Trail) -> None:
     """Code that finds its plug-ins through `__subclasses__()` reaches classes that it never names."""
     if "__subclasses__" in visit.findings.names:
         visit.trail = trail
-        edges = [("subclass {}", subclass.__name__, subclass) for subclass in type.__subclasses__(cls)]
+        subclasses: list[type] = type.__subclasses__(cls)
+        edges = [("subclass {}", subclass.__name__, subclass) for subclass in subclasses]
         visit.refer(("subclasses", id(cls)), cls, f"subclasses of {cls.__qualname__}", lambda: edges)
 
 
