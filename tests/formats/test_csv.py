@@ -2,13 +2,19 @@ import codecs
 import csv
 import io
 import re
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parmap import ClassLabel, DataFileError, Features, Value, load_dataset
+from parmap.files import DataFile
 from parmap.formats import chunks, get_format
+from parmap.formats.csv.cells import Cells
+from parmap.formats.csv.dialect import Dialect
+from parmap.formats.csv.layout import Layout
+from parmap.formats.csv.options import parse_options
 from tests.formats.reading import ranges, rows_of, temporary_file, tiny_chunks
 
 CLEAN = (
@@ -273,6 +279,26 @@ def test_blocks_of_any_size_in_any_order_hold_each_row_once(rows, end, bare_quot
         with tiny_chunks(chunk):
             read = {part.start: rows_of(format, part) for part in order.sample(blocks, len(blocks))}
     assert [list(row.values()) for start in sorted(read) for row in read[start]] == rows
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(st.sampled_from(["a", ",", '"', '""', "\n", "\r\n", "\r", 'a,"b"\n', '"",""""\n', ",\r\n"]), max_size=9)
+)
+def test_arrows_parser_agrees_with_the_exact_one_on_any_text(parts):
+    chunk = chunks.Chunk("".join(parts).encode() + b"x,y\n", chunks.Place(DataFile("/data", 0)))
+    layout, options = Layout(Dialect(b","), ("u", "v"), 2), parse_options({})
+
+    def outcome():
+        try:
+            columns = Cells(chunk, layout, options).columns
+        except DataFileError as error:
+            return str(error)
+        return [column.to_pylist() for column in columns.values()]
+
+    with patch.object(Cells, "_by_arrow", return_value=None):
+        exact = outcome()
+    assert outcome() == exact
 
 
 @settings(max_examples=150)

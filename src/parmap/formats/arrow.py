@@ -1,11 +1,11 @@
 """Arrow's IPC stream and file formats, of which Feather is one. A block is a whole file."""
 
-import warnings
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 
 import pyarrow as pa
 
+from parmap.alerts import warn
 from parmap.errors import DataFileError
 from parmap.files import DataFile
 from parmap.files.opening import Content, open_content
@@ -64,6 +64,6 @@ def _to_the_end(stream: pa.RecordBatchReader, content: Content, file: DataFile) 
     """Arrow stops without a word at the first end mark, and between two batches where there is none."""
     yield from stream
     if content.ran_out:
-        warnings.warn(f"{file.name} has no end mark. If its writer was stopped, rows are missing.", stacklevel=1)
+        warn(f"{file.name} has no end mark. If its writer was stopped, rows are missing.")
     elif content.peek(64).strip(b"\0"):
         raise DataFileError(f"{file.name} goes on after the end of its Arrow stream. Keep each stream in its own file.")

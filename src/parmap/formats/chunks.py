@@ -5,7 +5,6 @@ A block owns the records that start within its range of bytes, so the last may r
 
 import codecs
 import re
-import warnings
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from functools import cache
 
 import numpy as np
 
+from parmap.alerts import warn
 from parmap.errors import DataFileError
 from parmap.files import DataFile
 from parmap.files.opening import FIRST_READ, Content, Readable, open_content, open_stored
@@ -100,7 +100,7 @@ def cut(stream: Readable, records: Lines, place: Place, owned: int | None = None
     """Yield the records that start in the next `owned` bytes. Reads double while a record lasts, to stay linear."""
     _keep_freed_memory()
     usual = records.chunk_bytes or BLOCK_BYTES
-    size, rest = usual if place.start else FIRST_READ, b""
+    size, rest = usual if place.start > len(codecs.BOM_UTF8) else FIRST_READ, b""
     while owned is None or owned > 0:
         wanted = _next_read(size, rest)
         more = stream.read(wanted if owned is None else min(wanted, owned))
@@ -115,7 +115,8 @@ def cut(stream: Readable, records: Lines, place: Place, owned: int | None = None
         if end:
             chunk = Chunk(data[:end], place)
             yield chunk
-            place = place.after(count_lines(chunk.data) if owned != 0 else 0)
+            # A range is of stored bytes, whose lines can be counted later if a message needs them.
+            place = place.after(count_lines(chunk.data)) if owned is None else Place(place.file, place.start + end)
         if not more:
             return
         size, rest = usual, data[end:]
@@ -185,10 +186,9 @@ class Text:
                 raise _undecodable(chunk.at(error.start), error, self._codec) from None
             text = western
             if self.warns:
-                warnings.warn(
+                warn(
                     f"{chunk.place.file.name} is not UTF-8, and was read as Windows-1252. "
-                    'Pass encoding="cp1252" to confirm that, or name its true encoding.',
-                    stacklevel=1,
+                    'Pass encoding="cp1252" to confirm that, or name its true encoding.'
                 )
         return text.encode(errors="replace")
 
@@ -212,7 +212,13 @@ def open_text(block: Block, decoding: Decoding, start: int | None = None, *, web
             yield Text(_Transcoded(content, codec, decoding.errors, file), Place(file), None, "utf-8", decoding)
             return
         mark = len(content.read(3)) if codec == "utf-8" and head.startswith(codecs.BOM_UTF8) else 0
-        text = Text(content, Place(file), None if block.stop is None else block.stop - mark, codec, decoding)
+        text = Text(
+            content,
+            Place(file, mark if block.stop else 0),
+            None if block.stop is None else block.stop - mark,
+            codec,
+            decoding,
+        )
         text.bytes_used = mark
         yield text
 

@@ -1,7 +1,6 @@
 """Parquet. A block is a row group."""
 
 import os
-import warnings
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -11,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from parmap.alerts import warn
 from parmap.errors import DataFileError
 from parmap.files import DataFile
 from parmap.files.fetch import concurrently
@@ -172,7 +172,7 @@ class ParquetFormat(Format):
             if self._on_bad_files == "error":
                 raise
             if self._on_bad_files == "warn":
-                warnings.warn(f"Skipped: {error}", stacklevel=1)
+                warn(f"Skipped: {error}")
 
 
 @lru_cache(maxsize=32)

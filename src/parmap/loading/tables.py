@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from parmap.alerts import warn
 from parmap.dataset.building import build_table
 from parmap.errors import DataFileError, SchemaError
 from parmap.execution import RunOptions, imap
@@ -171,4 +172,4 @@ def _naming_places(parts: _Parts) -> Iterator[None]:
     except SchemaError as error:
         raise SchemaError(located(error)) from None
     for category, message in dict.fromkeys((warning.category, str(warning.message)) for warning in caught):
-        warnings.warn(located(message), category, stacklevel=6)
+        warn(located(message), category)

@@ -2,7 +2,6 @@
 
 import codecs
 import re
-import warnings
 from collections import deque
 from collections.abc import Iterator
 from functools import lru_cache
@@ -12,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
+from parmap.alerts import warn
 from parmap.files import DataFile
 from parmap.files.opening import open_stored
 from parmap.formats.base import Block
@@ -34,12 +34,12 @@ class Cells:
         self.size = len(chunk.data)
         columns = self._by_arrow() if paired or layout.dialect.suits_arrow(chunk.data) else None
         if columns is None:
-            rows = [record.fields for record in self._rows(warn=options.on_bad_lines == "warn")]
+            rows = [record.fields for record in self._rows(warns=options.on_bad_lines == "warn")]
             columns = [strings([row[index] for row in rows]) for index in range(len(layout.names))]
         self.columns = dict(zip(layout.names, columns, strict=True))
 
     def place(self, row: int) -> Place:
-        return self._chunk.at(next((record.start for record in islice(self._rows(warn=False), row, None)), 0))
+        return self._chunk.at(next((record.start for record in islice(self._rows(warns=False), row, None)), 0))
 
     def _by_arrow(self) -> list[pa.Array] | None:
         data, layout, dialect = self._chunk.data, self._layout, self._layout.dialect
@@ -88,7 +88,7 @@ class Cells:
                 return False
         return bool(columns[-1].take(numpy_to_arrow(rows)).index(strings([self._layout.header[-1]])[0]).as_py() >= 0)
 
-    def _rows(self, warn: bool) -> Iterator[Record]:
+    def _rows(self, warns: bool) -> Iterator[Record]:
         layout, options, chunk = self._layout, self._options, self._chunk
         count, header = len(layout.names), list(layout.header)
         for record in layout.dialect.records(chunk.data):
@@ -110,9 +110,9 @@ class Cells:
                 continue
             if options.on_bad_lines == "error":
                 raise chunk.at(record.start).error(f"{cause}. {_advice(fields, layout)}")
-            if warn:
+            if warns:
                 fate = "filled up with None" if short else "skipped"
-                warnings.warn(f"{chunk.at(record.start)}: {cause}. It was {fate}.", stacklevel=1)
+                warn(f"{chunk.at(record.start)}: {cause}. It was {fate}.")
             if short:
                 yield record._replace(fields=fields + [b""] * (count - len(fields)))
 

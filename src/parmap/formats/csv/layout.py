@@ -5,13 +5,13 @@ Each guess needs evidence. Without it the file is refused, with the keyword that
 
 import logging
 import re
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice, pairwise
 
+from parmap.alerts import warn
 from parmap.errors import DataFileError
 from parmap.files import DataFile
 from parmap.formats.base import BLOCK_BYTES, Block
@@ -163,10 +163,9 @@ class _Head:
         if options.header == "infer":
             self._check_header(reading)
         if reading.is_doubtful:
-            warnings.warn(
+            warn(
                 f"{self.chunk.at(record.start)} was read as the header, and what is above it as a title. "
-                f"Pass skiprows={number} to confirm that, or header=0 if the first line is the header.",
-                stacklevel=1,
+                f"Pass skiprows={number} to confirm that, or header=0 if the first line is the header."
             )
         elif reading.titled:
             _logger.info("%s: what is above this line was taken for a title.", self.chunk.at(record.start))

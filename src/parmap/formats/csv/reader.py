@@ -4,7 +4,6 @@
 and each chunk is checked against them. If one differs, a load surveys all rows and starts over.
 """
 
-import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from parmap.alerts import warn
 from parmap.errors import DataFileError
 from parmap.files import DataFile
 from parmap.files.opening import FIRST_READ
@@ -169,7 +169,7 @@ class CsvFormat(Format):
                 message = f"{next(examples)} {decision.message}"
                 if decision.type is None:
                     raise DataFileError(message)
-                warnings.warn(message, stacklevel=2)
+                warn(message)
 
     def _examples(self, block: Block, name: str, form: Form) -> Iterator[str]:
         layout = layout_of(block.file, self._options)
