@@ -1,5 +1,6 @@
 """Daft's native runner, with the function in its threads or in its pool of processes."""
 
+import asyncio
 from functools import cache, partial
 from typing import Any
 
@@ -10,6 +11,8 @@ from bench.data import read_table
 from bench.systems import Prepared
 from bench.trial import Bench
 from bench.workloads import BATCH, Workload
+
+_tasks: set[object] = set()
 
 
 @cache
@@ -26,6 +29,14 @@ def _udfs(workload: Workload, processes: int) -> dict[str, Any]:
         columns = workload.call_on_values(series.to_pylist())
         arrays = [pa.array(values, workload.writes[name]) for name, values in columns.items()]
         return pa.StructArray.from_arrays(arrays, list(columns)) if workload.kind == "batched" else arrays[0]
+
+    async def held(value: Any) -> Any:
+        # Daft keeps no reference to its tasks, so the garbage collector would cancel those that wait on a socket.
+        _tasks.add(task := asyncio.current_task())
+        try:
+            return await on_value(value)
+        finally:
+            _tasks.discard(task)
 
     if processes:
 
@@ -44,7 +55,7 @@ def _udfs(workload: Workload, processes: int) -> dict[str, Any]:
             del udfs["rows"]
     else:
         udfs = {
-            "rows": daft.func(on_value, return_dtype=dtype, use_process=False),
+            "rows": daft.func(held if workload.is_async else on_value, return_dtype=dtype, use_process=False),
             "batches": daft.func.batch(return_dtype=dtype, use_process=False)(on_series),
         }
         if workload.is_async:  # Its threads already run an event loop.
