@@ -7,7 +7,7 @@ import pytest
 
 import parmap
 
-TABLE = 'id,name,score,ok,gap\n1,Ann,0.5,True,\n2,"Roe, B",,False,7\n3,,2,True,8\n'
+TABLE = 'id,name,score,ok,gap\n1,Ann,0.5,True,\n2,"Roe, B",,False,7.5\n3,,2,True,8\n'
 
 
 def both(*arguments, **keywords):
@@ -29,7 +29,7 @@ def assert_same(ours, theirs):
         ("csv", TABLE, {"header": None, "skiprows": 1}),
         ("csv", TABLE, {"header": 0, "names": list("vwxyz")}),
         ("csv", TABLE, {"keep_default_na": False}),
-        ("csv", TABLE, {"na_values": {"name": ["Ann"], "gap": [7]}}),
+        ("csv", TABLE, {"na_values": {"name": ["Ann"], "gap": [8]}}),
         ("csv", "x,y\nu,v\n", {"column_names": ["a", "b"], "delimiter": ","}),
         ("csv", "junk\n\na,b\n1,2\n", {"header": 1}),
         ("csv", ",a,a,,b\n0,1,2,3,\n", {}),
@@ -40,7 +40,7 @@ def assert_same(ours, theirs):
         ("json", '{"m": {"a": 1}}\n{"m": null}\n', {"features": datasets.Features(m=datasets.Value("string"))}),
         ("csv", "0,1\n5,6\n", {}),
         ("csv", 'a\nx\n""\n\ny\n', {}),
-        ("csv", "a,b\n1,x\n\n,\n2,y\n", {"skip_blank_lines": False}),
+        ("csv", "a,b\n1.5,x\n\n,\n2,y\n", {"skip_blank_lines": False}),
         ("csv", "a,b\nyes,1\nno,2\n", {"true_values": ["yes"], "false_values": ["no"]}),
         ("csv", "a;b\n1.234,5;2.000\n", {"sep": ";", "decimal": ",", "thousands": "."}),
         ("csv", "a;b\n1.234;x\n", {"sep": ";"}),

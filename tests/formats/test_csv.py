@@ -139,7 +139,7 @@ def test_an_ambiguous_file_is_refused_with_its_line_and_the_keyword_that_settles
     ("cells", "values"),
     [
         ("1 -2 +3", [1, -2, 3]),
-        ("1 NA _", [1.0, None, None]),
+        ("1 NA _", [1, None, None]),
         ("1.50 2 1e3 inf .5", [1.5, 2.0, 1000.0, float("inf"), 0.5]),
         ("007 8", ["007", "8"]),
         ("-01.5 8", ["-01.5", "8"]),

@@ -60,10 +60,7 @@ def decide(forms: Form, setting: Setting) -> Decision:
 def _integers(forms: Form) -> Type:
     if Form.PAST_INT64 in forms:
         return Type.TEXT if Form.NEGATIVE in forms else Type.UINT
-    if Form.PAST_FLOAT in forms:
-        return Type.LARGE_INT
-    # pandas has no missing integer, and HF's types are those of pandas.
-    return Type.FLOAT if forms & (Form.EMPTY | Form.NA_WORD) else Type.INT
+    return Type.LARGE_INT if Form.PAST_FLOAT in forms else Type.INT
 
 
 def _with_commas(forms: Form, setting: Setting) -> Decision:
