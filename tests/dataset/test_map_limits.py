@@ -1,7 +1,9 @@
+import gc
 import io
 import os
 import pickle
 import threading
+import weakref
 
 import datasets
 import numpy as np
@@ -77,14 +79,18 @@ def test_media_that_the_function_ignores_is_not_fetched(format):
 
 @pytest.mark.parametrize(
     ("function", "batched"),
-    [(lambda row: {**row}, False), (lambda batch: {name: list(values) for name, values in batch.items()}, True)],
+    [
+        (lambda row: {**row}, False),
+        (lambda row: {"one": row["one"], "many": list(row["many"])}, False),
+        (lambda batch: {name: list(values) for name, values in batch.items()}, True),
+    ],
 )
 def test_media_that_comes_back_untouched_keeps_its_bytes(function, batched):
     buffer = io.BytesIO()
     Picture.effect_noise((8, 8), 50).save(buffer, "JPEG")
     file = {"bytes": buffer.getvalue(), "path": None}
     data = {"one": [file] * 20, "many": [[file]] * 20}
-    ds = Dataset.from_dict(data, features=Features(one=Image(), many=List(Image())))
+    ds = Dataset.from_dict(data, features=Features(one=Image(), many=List(Image(mode="RGB"))))
     out = ds.map(function, batched=batched, remove_columns=ds.column_names)
     assert out.with_format("arrow")[:].to_pydict() == data
 
@@ -94,6 +100,19 @@ def test_a_row_and_a_batch_show_their_data_and_their_arrow_table():
     assert rows[41] == {"n": 41, "a": 41, "b": [41]}
     batches = NUMBERS.map(lambda batch: {"a": batch.data["n"], "b": batch.pa_table["n"]}, batched=True, batch_size=7)
     assert batches[41] == {"n": 41, "a": 41, "b": 41}
+
+
+@pytest.mark.parametrize("format", [None, "numpy"])
+def test_a_finished_map_lets_go_of_its_input_without_a_collection(format):
+    ds = Dataset.from_dict({"n": range(60)}).with_format(format)
+    table = weakref.ref(ds._table)
+    gc.disable()
+    try:
+        ds.map(lambda row: {"m": 1})
+        del ds
+        assert table() is None
+    finally:
+        gc.enable()
 
 
 def test_a_filter_that_forgets_to_await_is_an_error():

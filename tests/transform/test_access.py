@@ -40,13 +40,13 @@ class Callable:
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
-        (lambda row: row, Access()),
+        (lambda row: row, Access(returns=True)),
         (lambda row: {"x": row["a"].lower() + row["b"][0]}, Access({"a", "b"})),
         (lambda row, index: index + row["a"], Access({"a"})),
         (lambda row: row.get("a") or row.get("b", 0), Access({"a", "b"})),
         (lambda row: any(word in row["a"] for word in "xy"), Access({"a"})),
         (lambda row: [row["a"] * n for n in range(2)], Access({"a"})),
-        (writes, Access({"a", "c"}, writes=True)),
+        (writes, Access({"a", "c"}, writes=True, returns=True)),
         (Callable(), Access({"a"})),
         (Callable().__call__, Access({"a"})),
         (functools.partial(lambda first, row: first["x"] + row["a"], {}), Access({"a"})),

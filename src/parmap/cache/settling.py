@@ -18,7 +18,8 @@ from parmap.table.join import NULL_KIND, Piece, conform, conforms, join, keeps_f
 from parmap.table.stores import as_positions
 from parmap.table.table import Table
 
-_KEPT_ROWS = 1024
+_KEPT_ROWS = 4096
+_KEPT_BYTES = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -84,11 +85,13 @@ class Settler:
             yield Piece(chunk, span.kinds[name])
 
     def _kept(self, name: str, span: Span) -> Iterator[Piece]:
-        rows = self.shelf.rows(span)
-        for start in range(0, len(rows), _KEPT_ROWS):
-            part = rows[start : start + _KEPT_ROWS]
+        rows, step = self.shelf.rows(span), 16
+        while len(rows):
+            part, rows = rows[:step], rows[step:]
             row_of: Any = as_positions(part).item
-            yield stored(self.base.read(name, part), self.base.features[name], column=name, row_of=row_of)
+            array = self.base.read(name, part)
+            step = max(1, min(_KEPT_ROWS, step * 16, step * _KEPT_BYTES // max(1, array.nbytes)))
+            yield stored(array, self.base.features[name], column=name, row_of=row_of)
 
     def _rewrite(self, name: str, span: Span, pieces: Iterable[Piece], feature: Feature) -> None:
         for piece in pieces:

@@ -94,8 +94,8 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _is_canvas(value: Any) -> bool:
-    # An image that was read from a file has a format, and its copy would not be stored as that file.
-    return is_instance(value, "PIL.Image", "Image") and value.format is None
+    # The copy of an image that was read from a file or a column would not be stored as that file.
+    return is_instance(value, "PIL.Image", "Image") and value.format is None and not hasattr(value, "_parmap_source")
 
 
 def _is_flat(items: Iterable[Any]) -> bool:

@@ -128,6 +128,8 @@ class Runner:
 
     def close(self) -> None:
         self._caller.close()
+        # Both refer back to this runner, and a cycle would keep the input's files until the next collection.
+        del self._caller, self._guard
 
     def _call(self, function: Callable[..., Any], view: LazyRow, *others: Any) -> Any:
         """Format or decode inside the call, so that a bad file is blamed on its row, and can be skipped."""
