@@ -26,7 +26,8 @@ from typing import Any
 
 import psutil
 
-import parmap
+from parmap import config, errors, execution
+from parmap.dataset.dataset import Dataset
 
 # Each one's share of the faults. Replacing a worker costs milliseconds under fork, and about a second on Ray.
 SHARES = {
@@ -45,9 +46,9 @@ SHARES = {
 }
 DEATHS = ("kill", "segfault", "abort", "exit")
 ERRORS: dict[str, type[BaseException]] = {
-    **dict.fromkeys(DEATHS, parmap.WorkerDiedError),
-    "sys.exit": parmap.WorkerDiedError,
-    "stall": parmap.TaskTimeoutError,
+    **dict.fromkeys(DEATHS, errors.WorkerDiedError),
+    "sys.exit": errors.WorkerDiedError,
+    "stall": errors.TaskTimeoutError,
     "raise": LookupError,
 }
 HANG_SECONDS = 120
@@ -208,9 +209,9 @@ def compute(trial: Trial, saboteur: Saboteur, **keywords: Any) -> tuple[list[int
     """Return the answers, and the rows that were reported as skipped."""
     keywords |= {**trial.keywords, "setup": saboteur.setup}
     if trial.api == "imap":
-        results = parmap.imap(saboteur, range(trial.rows), **keywords)
+        results = execution.imap(saboteur, range(trial.rows), **keywords)
         return list(results), [error.index for error in results.report.errors]
-    dataset = parmap.Dataset.from_dict({"index": list(range(trial.rows))})
+    dataset = Dataset.from_dict({"index": list(range(trial.rows))})
     if trial.api == "map":
         mapped = dataset.map(saboteur.row, **keywords)
     else:
@@ -279,7 +280,7 @@ def run_backend(name: str, quota: int, seed: int, stall_seconds: float) -> Tally
     tally, began = Tally(), time.monotonic()
     backend = name.partition(":")[0]
     warm_workers: set[psutil.Process] = set()
-    with parmap.get_executor(backend) as executor:
+    with execution.get_executor(backend) as executor:
         while (missing := quota - tally.faults.total()) > 0 and tally.problems.total() < 10:
             rng = random.Random(f"{seed} {name} {tally.trials}")
             trial = draw_trial(rng, min(missing, 16), in_process=backend == "serial", stall_seconds=stall_seconds)
@@ -307,7 +308,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args(argv)
 
-    parmap.disable_progress_bars()
+    config.disable_progress_bars()
     warnings.filterwarnings("ignore", message="(?s).*(skipped|dropped)")
     shares = {name: share for name, share in SHARES.items() if name in args.backends}
     columns = ("hangs", "wrong rows", "wrong errors", "processes left")

@@ -1,12 +1,13 @@
 """Ray's own promises: the embedded Ray, and a cluster of three nodes. Its other promises are in the contract."""
 
+import contextlib
+import ctypes
 import os
-import shutil
 import subprocess
 import sys
 import time
 import warnings
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import psutil
@@ -16,6 +17,7 @@ import parmap
 from parmap import imap
 from tests.execution import ray_driver, support
 
+CLONE_NEWNS = 0x20000
 RAY_NODES = [{"num_cpus": 0}, {"num_cpus": 1, "resources": {"left": 1}}, {"num_cpus": 1, "resources": {"right": 1}}]
 on_cluster = pytest.mark.parametrize("name", ["ray"], indirect=True)
 
@@ -24,6 +26,25 @@ def node_id(*_):
     import ray
 
     return ray.get_runtime_context().get_node_id()
+
+
+@contextlib.contextmanager
+def blind_node(hidden):
+    """Add a node from a thread with a mount namespace of its own. The node lives as long as that thread."""
+
+    def start():
+        assert ctypes.CDLL(None).unshare(CLONE_NEWNS) == 0
+        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+        for folder in (hidden, "/dev/shm"):
+            subprocess.run(["mount", "-t", "tmpfs", "none", folder], check=True)
+        return ray_driver.cluster.add_node(num_cpus=1, resources={"blind": 1})
+
+    with ThreadPoolExecutor(1) as thread, mock.patch("ray._private.utils.set_sigterm_handler"):
+        node = thread.submit(start).result()
+        try:
+            yield
+        finally:
+            ray_driver.cluster.remove_node(node)
 
 
 def test_the_embedded_ray_stays_on_loopback_and_ends_with_its_executor_or_its_killed_parent(run_script, tmp_path):
@@ -142,44 +163,25 @@ def test_a_lost_node_costs_only_its_chunks_and_the_map_ends_on_the_workers_that_
 def test_a_node_that_cannot_see_the_drivers_files_gives_the_same_rows_and_names_its_faults(name, tmp_path):
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("hiding files from one node takes a mount namespace, which needs root")
-    import ray
-
     (tmp_path / "local_module.py").write_text("def shout(text):\n    return text.upper()\n")
-    hide = 'for folder in "$HIDE" /dev/shm; do mount -t tmpfs none "$folder"; done; exec "$@"'
-    start = [shutil.which("ray", path=str(Path(sys.executable).parent)), "start", "--block", "--num-cpus=1"]
-    start += [f"--address={ray_driver.cluster.address}", '--resources={"blind": 1}', "--object-store-memory=100000000"]
-    start += ["--plasma-directory", os.environ["HOME"]]
-    node = subprocess.Popen(
-        ["unshare", "--mount", "sh", "-c", hide, "sh", *start],
-        env={**os.environ, "HIDE": str(tmp_path)},
-        stdout=subprocess.DEVNULL,
-    )
-    try:
-        support.wait_for(lambda: "blind" in ray.cluster_resources())
-        with (
-            mock.patch.dict(os.environ, PARMAP_CACHE_DIR=str(tmp_path / "cache")),
-            mock.patch.object(sys, "path", [str(tmp_path), *sys.path]),
-            parmap.get_executor("ray", resources={"blind": 1}) as executor,
-        ):
-            import local_module
+    with (
+        blind_node(tmp_path),
+        mock.patch.dict(os.environ, PARMAP_CACHE_DIR=str(tmp_path / "cache")),
+        mock.patch.object(sys, "path", [str(tmp_path), *sys.path]),
+        parmap.get_executor("ray", resources={"blind": 1}) as executor,
+    ):
+        import local_module
 
-            (tmp_path / "rows.jsonl").write_text(
-                "".join(f'{{"id": {row}, "text": "row {row}"}}\n' for row in range(3000))
-            )
-            dataset = parmap.load_dataset("json", data_files=str(tmp_path / "rows.jsonl"), split="train")
+        (tmp_path / "rows.jsonl").write_text("".join(f'{{"id": {row}, "text": "row {row}"}}\n' for row in range(3000)))
+        dataset = parmap.load_dataset("json", data_files=str(tmp_path / "rows.jsonl"), split="train")
 
-            def work(row):
-                return {"loud": local_module.shout(row["text"]), "sees": os.path.exists(tmp_path / "rows.jsonl")}
+        def work(row):
+            return {"loud": local_module.shout(row["text"]), "sees": os.path.exists(tmp_path / "rows.jsonl")}
 
-            mapped = dataset.map(work, backend=executor)
-            assert mapped.to_list() == [
-                {"id": row, "text": f"row {row}", "loud": f"ROW {row}", "sees": False} for row in range(3000)
-            ]
-            assert dataset.map(work, backend=executor).report.cached
-            with pytest.raises(parmap.TaskTimeoutError, match=r"(?s)row 77\b.*in stall_in_c"):
-                dataset.filter(lambda row: row["id"] != 77 or support.stall_in_c(), backend=executor, timeout=1)
-    finally:
-        root = psutil.Process(node.pid)
-        for process in [root, *root.children(recursive=True)]:
-            process.kill()
-        node.wait()
+        mapped = dataset.map(work, backend=executor)
+        assert mapped.to_list() == [
+            {"id": row, "text": f"row {row}", "loud": f"ROW {row}", "sees": False} for row in range(3000)
+        ]
+        assert dataset.map(work, backend=executor).report.cached
+        with pytest.raises(parmap.TaskTimeoutError, match=r"(?s)row 77\b.*in stall_in_c"):
+            dataset.filter(lambda row: row["id"] != 77 or support.stall_in_c(), backend=executor, timeout=1)

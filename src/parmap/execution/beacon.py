@@ -42,7 +42,7 @@ def _stack_signal() -> int | None:
 
 
 class Beacon(ABC):
-    """`light` runs in the worker; the other methods run in another process on the worker's machine."""
+    """It is lit in the worker, and read in another process on the worker's machine."""
 
     @abstractmethod
     def _create(self) -> int: ...
@@ -55,7 +55,7 @@ class Beacon(ABC):
 
     def light(self) -> memoryview:
         """Return the cells to write the position into, and start to answer requests for the stack."""
-        descriptor = self._create()
+        descriptor = self._lit = self._create()
         cells = memoryview(mmap.mmap(descriptor, _HEADER.size)).cast("q")
         faulthandler.enable(descriptor, all_threads=False)
         if (number := _stack_signal()) is not None:
@@ -63,6 +63,11 @@ class Beacon(ABC):
             # Set last: before the handler is there, the signal would kill the worker.
             cells[PID] = os.getpid()
         return cells
+
+    def show_all_threads(self) -> None:
+        """In the worker, for a job outside the main thread. It is not the default: a running thread can derail it."""
+        if (number := _stack_signal()) is not None:
+            faulthandler.register(number, self._lit, all_threads=True)
 
     def position(self) -> Position | None:
         with contextlib.suppress(OSError, struct.error), self._opened() as descriptor:

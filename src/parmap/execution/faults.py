@@ -1,5 +1,6 @@
 """What follows when a worker dies or stalls: whom to blame, what to try again, and what to tell the user."""
 
+import os
 import re
 import signal
 from dataclasses import replace
@@ -17,7 +18,7 @@ PATIENCE = 30.0
 """The seconds in one place after which a worker may be called stuck."""
 _FAR_LONGER = 20
 _SPLIT = 8
-_PACKAGE = str(Path(__file__).parent.parent)
+_PACKAGE = os.path.join(Path(__file__).parent.parent, "")
 _KILLS = {"SIGKILL", "SIGTERM"}
 
 
@@ -186,7 +187,9 @@ def _hint(code: int | None) -> str:
 
 def _tidy(dump: str | None) -> str:
     """Turn faulthandler's dump into the frames above parmap's own, in the order of a traceback."""
-    frames = re.findall(r'^  File "(.*)", line (\d+) in (.*)$', dump or "", re.MULTILINE)
+    threads = (dump or "").split("\n\n")
+    job = next((thread for thread in threads if " in _serve\n" in thread and _PACKAGE in thread), dump or "")
+    frames = re.findall(r'^  File "(.*)", line (\d+) in (.*)$', job, re.MULTILINE)
     ours = next((index for index, frame in enumerate(frames) if frame[0].startswith(_PACKAGE)), len(frames))
     lines = [f'  File "{file}", line {line}, in {name}' for file, line, name in reversed(frames[:ours] or frames[:8])]
     return "\n".join(["\nThe worker's stack (most recent call last):", *lines]) if lines else ""

@@ -166,6 +166,7 @@ class _Handler:
         self._in_dialogue = not shares_disk
         if shares_disk:
             return self._open(job, None)
+        self._bootstrap.beacon.show_all_threads()
         dialogue = self._dialogue = self._dialogue or _Dialogue()
         return dialogue.begin(self._open, job, dialogue.ask)
 
