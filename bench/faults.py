@@ -31,18 +31,18 @@ from parmap.dataset.dataset import Dataset
 
 # Each one's share of the faults. Replacing a worker costs milliseconds under fork, and about a second on Ray.
 SHARES = {
-    "multiprocessing:fork": 620,
-    "multiprocess:fork": 180,
-    "pathos:fork": 150,
-    "multiprocessing:forkserver": 7,
-    "multiprocessing:spawn": 7,
-    "multiprocess:forkserver": 5,
-    "multiprocess:spawn": 5,
-    "pathos:forkserver": 5,
-    "pathos:spawn": 5,
-    "loky": 10,
+    "multiprocessing:fork": 700,
+    "multiprocess:fork": 170,
+    "pathos:fork": 100,
+    "multiprocessing:forkserver": 4,
+    "multiprocessing:spawn": 4,
+    "multiprocess:forkserver": 3,
+    "multiprocess:spawn": 3,
+    "pathos:forkserver": 3,
+    "pathos:spawn": 3,
+    "loky": 5,
     "serial": 2,
-    "ray": 4,  # Last, since Ray leaves threads that make a fork unsafe.
+    "ray": 3,  # Last, since Ray leaves threads that make a fork unsafe.
 }
 DEATHS = ("kill", "segfault", "abort", "exit")
 ERRORS: dict[str, type[BaseException]] = {
@@ -147,7 +147,7 @@ def draw_trial(rng: random.Random, most: int, *, in_process: bool, stall_seconds
     trial.keywords["on_error"] = mode
     if not in_process:
         trial.once = {row: rng.choice(DEATHS) for row in rows[split:] if retries}
-        if rng.random() < 0.15:
+        if rng.random() < 0.08:
             trial.always[rows[0]] = "stall"
             trial.keywords["timeout"] = stall_seconds
     return trial
