@@ -134,7 +134,8 @@ class FunctionMethods(StreamBase):
         >>> for row in stream.map(tokenize).shuffle(seed=0).with_workers(8):
         ...     train(row)
         """
-        options = self._options(num_proc or 0, backend, start_method, serializer, retries, timeout)
+        count: NumProc = num_proc if num_proc is not None else 0 if backend is None else "auto"
+        options = self._options(count, backend, start_method, serializer, retries, timeout)
         if on_error is None:
             return self._derive(options=options)
         options = replace(options, on_error=on_error)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from parmap.stream.cursor import Cursor, Span, State
@@ -51,6 +52,10 @@ class Reader(ABC):
     def needs_disk(self, block: int) -> bool:
         """Whether only a process that sees the caller's disk should read this block."""
         return True
+
+    def is_worth_a_thread(self, block: int) -> bool:
+        """Whether the block is one small chunk, most of whose cost lies in one call without the GIL."""
+        return False
 
     def paths(self) -> list[str]:
         """A few local files, by which a worker can tell that it sees the caller's disk."""
@@ -116,16 +121,18 @@ class _SourceCursor(Cursor):
     def _open_lanes(self) -> LaneCursor:
         reader, order, engine = self._step.reader, self._context.block_order, self._context.engine
         blocks: Sequence[int] = self._step.blocks
-        ahead = engine.num_workers if reader.runs_on_workers and not self._context.is_peek else 0
+        ahead = 0 if self._context.is_peek else engine.blocks_ahead(reader)
+        cursor = partial(LaneCursor, ahead=ahead, open_early=partial(self._open_block, state=None, is_early=True))
         if order is None:
-            return LaneCursor(blocks, self._open_block, self._state, ahead=ahead)
+            return cursor(blocks, self._open_block, self._state)
         blocks = [blocks[index] for index in permutation(len(blocks), order.seed, order.key)]
         lanes = max(1, min(order.lanes, len(blocks)))
         turn = max(1, order.window // lanes)
-        return LaneCursor(blocks, self._open_block, self._state, lanes=lanes, turn=lambda _: turn, ahead=ahead)
+        return cursor(blocks, self._open_block, self._state, lanes=lanes, turn=lambda _: turn)
 
-    def _open_block(self, block: int, state: State) -> Cursor:
-        chunks = self._context.engine.open_block(self._step.reader, block, state or 0, self._context.epoch)
+    def _open_block(self, block: int, state: State, is_early: bool = False) -> Cursor:
+        context = self._context
+        chunks = context.engine.open_block(self._step.reader, block, state or 0, context.epoch, is_early)
         return _BlockCursor(chunks, self._typing, block, state)
 
     def _produce(self, want: int) -> Span | None:
