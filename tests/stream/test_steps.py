@@ -290,7 +290,7 @@ def test_async_calls_overlap():
         (lambda s: s.add_column("m", [1, 2]), ValueError, "2 values for 'm', but the stream is longer"),
         (lambda s: s.add_column("n", [1] * 5), ValueError, "already has"),
         (lambda s: s.cast_column("absent", Value("int8")), SchemaError, r"names \['absent'\]"),
-        (lambda s: s.map(lambda r: {"m": 1}, features={"m": Value("int8")}), SchemaError, r"the columns \['n'\]"),
+        (lambda s: s.map(lambda r: {"m": 1}).cast({"m": Value("int8")}), SchemaError, r"the columns \['n'\]"),
         (lambda s: s.map(lambda r: {"n": r["n"] * 50}).cast_column("n", Value("int8")), SchemaError, "row 3"),
         (lambda s: s.take(-1), ValueError, "n must be at least 0"),
         (lambda s: s.shuffle(buffer_size=0), ValueError, "buffer_size must be at least 1"),
@@ -323,6 +323,12 @@ def test_a_cast_gives_the_values_that_a_dataset_gives(prepare):
     stream = prepare(dataset.to_iterable_dataset()).cast(features)
     assert repr(list(stream)) == repr(list(dataset.cast(features)))
     assert stream.features == features
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_maps_features_cast_their_columns_and_leave_the_others_alone(batched):
+    stream = numbers(2).map(lambda rows: {"m": rows["n"]}, batched=batched, features={"m": Value("string")})
+    assert list(stream) == [{"n": 0, "m": "0"}, {"n": 1, "m": "1"}]
 
 
 def test_features_follow_the_steps_and_are_unknown_after_a_map(tmp_path):

@@ -92,7 +92,9 @@ class Queue(Run):
 
     def _dispatch(self) -> None:
         tickets = self._tickets
-        for hands in self._hungry:
+        # A second task would wait behind a slow first one, while a worker that is still starting could take it.
+        all_are_ready = all(hand.ready for hand in self._crew.hands.values())
+        for hands in self._hungry if all_are_ready else self._hungry[:1]:
             for hand in list(hands):
                 if piece := tickets.take_for(hand.rank):
                     self._assign(hand, piece)

@@ -172,7 +172,7 @@ class IterableDataset(FunctionMethods):
 
     def cast(self, features: Mapping[str, Any]) -> Self:
         """Give all columns these features, as in `stream.cast(Features({"text": Value("string")}))`."""
-        return self._apply(Cast(as_features(features).copy(), is_whole=True))
+        return self._apply(Cast(as_features(features).copy(), is_whole=True, keeps_others=False))
 
     def _apply(self, operation: Operation) -> Self:
         format = self._recipe.format
@@ -193,7 +193,7 @@ def stream_from_files(
 ) -> IterableDataset:
     plan: Step = Source((), FileReader(format, files))
     if features is not None and features != format.features:
-        plan = applied(plan, Cast(features, is_whole=True))
+        plan = applied(plan, Cast(features, is_whole=True, keeps_others=False))
     return IterableDataset(Recipe(plan, info=as_info(info), split=split))
 
 

@@ -27,10 +27,12 @@ _PLAIN_TYPES = {"string": str, "large_string": str, "binary": bytes, "bool": boo
 class Cast(RowOperation):
     targets: Features
     is_whole: bool
-    """The targets are all the columns: one that a row lacks is None, and any other is an error."""
+    """The targets are the stream's features, and one that a row lacks is None."""
+    keeps_others: bool = True
+    """Other columns pass as they are. If not, they are an error."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"targets": self.targets, "is_whole": self.is_whole}
+        return {name: value for name, value in vars(self).items() if name != "_checks"}
 
     def describe(self) -> str:
         digest = xxhash.xxh3_64_hexdigest(json.dumps(self.targets.to_dict(), sort_keys=True).encode())
@@ -42,10 +44,10 @@ class Cast(RowOperation):
         return self.targets if self.is_whole else before and Features({**before, **self.targets})
 
     def has_media(self, before: bool) -> bool:
-        return any(map(has_media, self.targets.values())) or (before and not self.is_whole)
+        return any(map(has_media, self.targets.values())) or (before and self.keeps_others)
 
     def _check(self, names: Any) -> None:
-        if self.is_whole and (extra := [name for name in names if name not in self.targets]):
+        if not self.keeps_others and (extra := [name for name in names if name not in self.targets]):
             raise SchemaError(
                 f"The stream has the columns {extra}, but the features name only {list(self.targets)}. "
                 "Add them to the features, or remove them first."
@@ -60,7 +62,7 @@ class Cast(RowOperation):
     def on_row(self, row: Row, position: int) -> Row:
         if row.keys() != self.targets.keys():
             self._check(row)
-        result = {} if self.is_whole else row.copy()
+        result = row.copy() if self.keeps_others else {}
         for name, is_ready in self._checks.items():
             value = row.get(name)
             result[name] = value if is_ready(value) else self._cast([value], name, range(position, position + 1))[0]
@@ -76,11 +78,11 @@ class Cast(RowOperation):
         except SchemaError:
             return None
         cast = from_columns(columns)
-        return cast if self.is_whole else [row | cells for row, cells in zip(rows, cast, strict=True)]
+        return [row | cells for row, cells in zip(rows, cast, strict=True)] if self.keeps_others else cast
 
     def _cast_stored(self, rows: Stored, positions: range) -> Stored:
-        features = self.features(rows.features)
-        assert features is not None
+        self._check(rows.features)
+        features = Features({**rows.features, **self.targets}) if self.keeps_others else self.targets
         columns = {}
         for name, feature in features.items():
             if name not in rows.features:
