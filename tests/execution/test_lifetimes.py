@@ -263,7 +263,8 @@ def test_the_fallbacks_for_other_systems_carry_a_map_and_end_its_workers(script)
         import parmap
         from tests.execution import support
 
-        del os.memfd_create, fcntl.F_SETSIG, signal.SIGRTMIN
+        for module, name in ((os, "memfd_create"), (fcntl, "F_SETSIG"), (signal, "SIGRTMIN")):
+            vars(module).pop(name, None)
         try:
             list(parmap.imap(lambda item: support.stall_in_c(), [0], timeout=0.2, start_method="fork"))
         except parmap.TaskTimeoutError as error:
