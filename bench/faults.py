@@ -216,6 +216,7 @@ def compute(trial: Trial, saboteur: Saboteur, **keywords: Any) -> tuple[list[int
         mapped = dataset.map(saboteur.row, **keywords)
     else:
         mapped = dataset.map(saboteur.batch, batched=True, batch_size=BATCH, **keywords)
+    assert mapped.report is not None
     columns = mapped.to_dict()
     aligned = [
         value if value == answer(index) else -1

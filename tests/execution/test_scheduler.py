@@ -215,3 +215,13 @@ def test_large_results_keep_chunks_small():
     pacer = Pacer(pace=0.1, min_units=1, max_units=1024, workers=2, eager=True)
     pacer.record(100, 1e-4, 100 << 20)
     assert pacer.units(None) == 8
+
+
+def test_the_file_that_llvm_openmp_makes_for_a_worker_goes_with_it():
+    def register(item):
+        path = f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}"
+        support.log(path, item)
+        return path
+
+    (path,) = imap(register, [0], **FORK)
+    assert not os.path.exists(path)

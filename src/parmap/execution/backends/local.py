@@ -173,6 +173,9 @@ class LocalExecutor(Executor):
 
     def _release(self, slot: Slot) -> None:
         if slot.process is not None:
+            # LLVM OpenMP leaves this file for each process that does not shut down in full.
+            with contextlib.suppress(OSError):
+                os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{slot.process.pid}_{os.getuid()}")
             launching.release(slot.process)
             slot.process = None
 
