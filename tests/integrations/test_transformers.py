@@ -4,7 +4,6 @@ import importlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from collections import Counter
@@ -134,10 +133,7 @@ def test_two_ranks_share_the_rows_once_and_resume_with_equal_weights(t, tmp_path
         "rest": {**keywords, "resume": str(tmp_path / "whole" / "checkpoint-2"), "dataloader_num_workers": 1},
         "split": {**keywords, "split": True},
     }
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    meeting = {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [start(tmp_path, runs, RANK=str(rank), LOCAL_RANK=str(rank), **meeting) for rank in range(2)]
     try:
         assert [rank.wait() for rank in ranks] == [0, 0]

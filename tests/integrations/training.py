@@ -74,6 +74,10 @@ class Killer(transformers.TrainerCallback):
 def main(folder, runs):
     """Do each run in turn, and write each one's weights and mapped rows for this rank."""
     rank = int(os.environ.get("RANK", 0))
+    if "WORLD_SIZE" in os.environ:
+        # The ranks meet in a file, because torch's TCP store would listen on all interfaces.
+        meeting, ranks = (folder / "meeting").as_uri(), int(os.environ["WORLD_SIZE"])
+        torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=ranks)
     for name, keywords in runs.items():
         stream = make_stream(keywords.pop("data"), Log(folder / f"{name}-{rank}.rows"))
         if keywords.pop("split", False):
