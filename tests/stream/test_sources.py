@@ -1,6 +1,5 @@
 import gzip
 import json
-import threading
 from itertools import islice
 
 import pyarrow as pa
@@ -181,18 +180,3 @@ def test_a_stream_of_hf_keeps_its_rows_and_shards_and_one_of_ours_goes_back():
     assert isinstance(ours, datasets.IterableDataset)
     assert list(ours.with_workers(2)) == list(ours.to_hf().skip(0)) == ROWS[1::2]
     assert ours.to_hf().features == theirs.features
-
-
-def test_reading_ahead_leaves_no_thread_and_raises_an_error_only_in_its_turn(tmp_path):
-    (path,) = write_files(tmp_path, [6000], width=500)
-    with open(path, "a") as file:
-        file.write("{broken\n")
-    before = set(threading.enumerate())
-    # Row 5,000 is in the last block but one, so the broken block is being read.
-    assert ns(islice(from_files([path]), 5000)) == list(range(5000))
-    assert set(threading.enumerate()) <= before
-    rows = []
-    with pytest.raises(DataFileError, match="line 6001"):
-        rows.extend(from_files([path]))
-    assert ns(rows) == list(range(len(rows)))
-    assert len(rows) > 5000

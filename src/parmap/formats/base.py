@@ -4,7 +4,6 @@ import json
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextvars import ContextVar
 from itertools import accumulate
 from typing import Any, NamedTuple, overload
 
@@ -23,9 +22,6 @@ PART_BYTES = 4 << 20
 
 Columns = Mapping[str, Piece]
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
-
-before_parsing: ContextVar[Callable[[], None]] = ContextVar("before_parsing", default=lambda: None)
-"""Called as a reader starts a long call that does not hold the GIL, for a stream that reads ahead on a thread."""
 
 
 class Block(NamedTuple):

@@ -16,7 +16,6 @@ from parmap.stream.job import Process, Processed, Read, StreamJob, Stretch
 from parmap.stream.operation import Kernel, Operation, Outcome, Terms, run_in_turn
 from parmap.stream.plan import Step, walk
 from parmap.stream.rows import Rows
-from parmap.stream.sources.ahead import EarlyChunks
 from parmap.stream.sources.source import Chunks, LocalChunks, Reader, Source
 from parmap.stream.stage import TASK_SECONDS, Apply
 from parmap.stream.steps.function import FunctionOperation
@@ -129,13 +128,9 @@ class Engine:
             self._warned.add(topic)
             warn(message, RuntimeWarning)
 
-    def blocks_ahead(self, reader: Reader) -> int:
-        return max(1, self.num_workers) if reader.runs_on_workers else 0
-
-    def open_block(self, reader: Reader, block: int, start: int, epoch: int, is_early: bool) -> Chunks:
+    def open_block(self, reader: Reader, block: int, start: int, epoch: int) -> Chunks:
         if not (self.num_workers and reader.runs_on_workers):
-            chunks = LocalChunks(reader, block, start, epoch)
-            return EarlyChunks(chunks) if is_early and reader.is_worth_a_thread(block) else chunks
+            return LocalChunks(reader, block, start, epoch)
         workers, handle = self._workers(), next(self._handles)
         request = Read(handle, self._numbers[reader], block, start, epoch, _FIRST_READ, reader.needs_disk(block), ())
         rank = handle % self.num_workers

@@ -16,7 +16,7 @@ class _Lane:
 class LaneCursor(Cursor):
     """Each of `lanes` reads one part, `turn(part)` rows at a time, and takes the next unread part when that ends.
 
-    `ahead` more parts are opened with `open_early`, whose cursors start to fetch when they are made.
+    `ahead` more parts are opened early, for cursors that start to fetch when they are made.
     """
 
     def __init__(
@@ -28,11 +28,9 @@ class LaneCursor(Cursor):
         lanes: int = 1,
         turn: Callable[[int], int] | None = None,
         ahead: int = 0,
-        open_early: Callable[[int], Cursor] | None = None,
     ) -> None:
         super().__init__(state)
         self._order, self._open_part, self._turn, self._ahead = order, open_part, turn, ahead
-        self._open_early = open_early
         first = range(min(lanes, len(order)))
         self._unopened: list[tuple[int, State]] = state["open"] if state else [(place, None) for place in first]
         self._next: int = state["next"] if state else len(first)
@@ -59,8 +57,8 @@ class LaneCursor(Cursor):
 
     def _open_ahead(self) -> None:
         for place in range(self._next, min(self._next + self._ahead, len(self._order))):
-            if self._open_early and place not in self._early:
-                self._early[place] = self._open_early(self._order[place])
+            if place not in self._early:
+                self._early[place] = self._open_part(self._order[place], None)
 
     def _replace(self, lane: _Lane) -> None:
         lane.cursor.close()

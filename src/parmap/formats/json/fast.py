@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json as arrow_json
 
-from parmap.formats.base import before_parsing
 from parmap.formats.json.nesting import DEEPEST, depth
 from parmap.table.arrays import arrow_to_numpy
 
@@ -60,7 +59,6 @@ def _count_objects(data: bytes) -> int:
 
 
 def _parse(data: bytes, schema: pa.Schema | None) -> pa.Table:
-    before_parsing.get()()
     return arrow_json.read_json(
         pa.BufferReader(data),
         arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),

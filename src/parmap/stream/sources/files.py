@@ -92,9 +92,6 @@ class FileReader(Reader):
     def needs_disk(self, block: int) -> bool:
         return self._blocks[block].file.is_local
 
-    def is_worth_a_thread(self, block: int) -> bool:
-        return self.describe() == "files(json)" and self._blocks[block].stop is not None and self.needs_disk(block)
-
     def paths(self) -> list[str]:
         local = [file.url for file in self._files if file.is_local]
         return local[:: len(local) // _MOST_NAMES + 1]

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 from parmap.stream.cursor import Cursor, Span, State
@@ -52,10 +51,6 @@ class Reader(ABC):
     def needs_disk(self, block: int) -> bool:
         """Whether only a process that sees the caller's disk should read this block."""
         return True
-
-    def is_worth_a_thread(self, block: int) -> bool:
-        """Whether the block is one small chunk, most of whose cost lies in one call without the GIL."""
-        return False
 
     def paths(self) -> list[str]:
         """A few local files, by which a worker can tell that it sees the caller's disk."""
@@ -121,18 +116,16 @@ class _SourceCursor(Cursor):
     def _open_lanes(self) -> LaneCursor:
         reader, order, engine = self._step.reader, self._context.block_order, self._context.engine
         blocks: Sequence[int] = self._step.blocks
-        ahead = 0 if self._context.is_peek else engine.blocks_ahead(reader)
-        cursor = partial(LaneCursor, ahead=ahead, open_early=partial(self._open_block, state=None, is_early=True))
+        ahead = engine.num_workers if reader.runs_on_workers and not self._context.is_peek else 0
         if order is None:
-            return cursor(blocks, self._open_block, self._state)
+            return LaneCursor(blocks, self._open_block, self._state, ahead=ahead)
         blocks = [blocks[index] for index in permutation(len(blocks), order.seed, order.key)]
         lanes = max(1, min(order.lanes, len(blocks)))
         turn = max(1, order.window // lanes)
-        return cursor(blocks, self._open_block, self._state, lanes=lanes, turn=lambda _: turn)
+        return LaneCursor(blocks, self._open_block, self._state, lanes=lanes, turn=lambda _: turn, ahead=ahead)
 
-    def _open_block(self, block: int, state: State, is_early: bool = False) -> Cursor:
-        context = self._context
-        chunks = context.engine.open_block(self._step.reader, block, state or 0, context.epoch, is_early)
+    def _open_block(self, block: int, state: State) -> Cursor:
+        chunks = self._context.engine.open_block(self._step.reader, block, state or 0, self._context.epoch)
         return _BlockCursor(chunks, self._typing, block, state)
 
     def _produce(self, want: int) -> Span | None:
