@@ -38,6 +38,7 @@ def matches(row):
 CASES = {
     "no function": (None, {}),
     "one column": (lambda row: row["n"] % 3 == 0, {}),
+    "the row itself": (lambda row: row, {}),
     "truthy values": (lambda row: row["tags"], {}),
     "a real dict": (lambda row: isinstance(row, dict) and len(row) == 3 and row["n"] > 4, {}),
     "json": (lambda row: '"n": 1' in json.dumps(row), {}),

@@ -82,3 +82,22 @@ def test_literal_uses_of_the_row_are_found(function, expected):
 )
 def test_any_other_use_gets_the_whole_row(function):
     assert row_access(function) is None
+
+
+SHARED = {}
+
+
+@pytest.mark.parametrize(
+    ("function", "fresh"),
+    [
+        (lambda row: {"x": row["a"]}, True),
+        (lambda row: {"x": row["a"], "y": 1}, True),
+        (writes, True),
+        (lambda row: SHARED, False),
+        (lambda row: SHARED if row["a"] else {}, False),
+        (lambda row: SHARED or {"x": 1}, False),
+        (lambda row: SHARED.setdefault("x", {}), False),
+    ],
+)
+def test_only_a_literal_or_the_row_is_known_to_need_no_copy(function, fresh):
+    assert row_access(function).returns_fresh == fresh

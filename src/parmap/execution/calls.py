@@ -216,9 +216,13 @@ async def _await_then(function: Callable[..., Any], then: Callable[[Any], Any], 
 def _call_with_one(
     function: Callable[[Any], Any], pending: Iterator[Any], mark: Any, outputs: list[Any], copy_dicts: bool
 ) -> None:
+    if not copy_dicts:
+        for mark[0], argument in pending:
+            outputs.append(function(argument))
+        return
     for mark[0], argument in pending:
         output = function(argument)
-        outputs.append(output.copy() if output is not argument and copy_dicts and type(output) is dict else output)
+        outputs.append(output.copy() if type(output) is dict and output is not argument else output)
 
 
 def _call_with_many(

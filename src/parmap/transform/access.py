@@ -8,6 +8,7 @@ import dis
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -22,6 +23,8 @@ class Access:
     reads: set[str] = field(default_factory=set)
     writes: bool = False
     returns: bool = False
+    returns_fresh: bool = field(default=False, compare=False)
+    """All that it can return is a dict literal, a constant or the row: nothing that a later call could change."""
 
 
 def row_access(function: object) -> Access | None:
@@ -36,10 +39,21 @@ def row_access(function: object) -> Access | None:
             position, function = position + 1, call
         else:
             return None
-    code, access = function.__code__, Access()
+    code = function.__code__
     if position >= code.co_argcount:
         return None
-    return access if _scan(code, code.co_varnames[position], access, may_return=True) else None
+    name = code.co_varnames[position]
+    access = Access(returns_fresh=_returns_fresh(code, name))
+    return access if _scan(code, name, access, may_return=True) else None
+
+
+def _returns_fresh(code: CodeType, row: str) -> bool:
+    for before, instruction in pairwise(dis.get_instructions(code)):
+        is_row = before.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and before.argval == row
+        fresh = is_row or before.opname in ("BUILD_MAP", "BUILD_CONST_KEY_MAP", "LOAD_CONST")
+        if instruction.opname == "RETURN_VALUE" and (instruction.is_jump_target or not fresh):
+            return False
+    return True
 
 
 def _own_call(function: object) -> object:

@@ -83,7 +83,9 @@ class Runner:
         # Columns that need no decoding go straight to the function as its arguments.
         self._direct = self._format.is_plain and not spec.batched and not layout.media & {*(spec.input_columns or ())}
         access = row_access(spec.function) if self._whole_rows and not spec.batched else None
-        self._access = None if access is None or access.reads & layout.media else access
+        # A filter that returns its row asks whether the whole row is empty.
+        unfit = access is None or access.reads & layout.media or (spec.is_filter and access.returns)
+        self._access = None if unfit else access
         self._caller = Caller(
             spec.function,
             worker,
@@ -92,7 +94,7 @@ class Runner:
             seed=spec.seed,
             on_error=plan.on_error,
             timeout=plan.timeout,
-            copy_dicts=not spec.is_filter,
+            copy_dicts=not spec.is_filter and not (access and access.returns_fresh),
             adapt=None if self._whole_rows or self._direct else lambda function: partial(self._call, function),
         )
         self._strip_rows = _STRIP_ROWS if self._caller.is_async and not layout.media else _FIRST_STRIP_ROWS
@@ -167,6 +169,8 @@ class Runner:
     def _rows(self, strip: Strip) -> list[Any]:
         layout = self._layout
         if self._access is not None:
+            if not self._access.reads and not self._access.writes:
+                return [{}] * len(strip.rows)
             return dicts(strip, [name for name in layout.names if name in self._access.reads])
         if not self._spec.is_filter or not self._whole_rows:
             return views(LazyRow, strip)

@@ -47,6 +47,9 @@ class _Media:
 
     def __getitem__(self, index: int) -> Any:
         if index not in self._decoded:
+            if not self._watched:
+                # Letting go of the last row's pixels first lets this row reuse their memory.
+                self._decoded.clear()
             values = decode_media([self._stored[index]], self._feature)
             self._decoded[index] = values[0], snapshot(values) if self._watched else None
         return self._decoded[index][0]
