@@ -313,3 +313,25 @@ def test_a_cell_is_read_as_its_own_text_or_as_the_number_that_python_reads(cells
         numbers = None
     codes = any(re.match(r"[+-]?0\d", cell) for cell in cells)
     assert values == (cells if numbers is None or codes or float("inf") in map(abs, numbers) else numbers)
+
+
+@pytest.mark.parametrize("filler", [0, 20_000])
+def test_stray_quotes_that_would_swallow_tab_separated_rows_are_refused(load, filler):
+    content = "sentence\tlabel\n" + "plain\t1\n" * filler + '"Well\t1\nfine\t0\nit is 5"\t1\n'
+    with pytest.raises(DataFileError, match=rf"line {filler + 2}: quotes join 3 lines.*quoting=3"):
+        load("csv", content)
+    assert load("csv", content, quoting=3)["sentence"][filler:] == ['"Well', "fine", 'it is 5"']
+    assert load("csv", content, quoting=0)["sentence"][filler:] == ["Well\t1\nfine\t0\nit is 5"]
+
+
+def test_quoted_tabs_and_line_breaks_that_do_not_look_like_rows_are_read(load):
+    texts = ["def f():\n\treturn 1", "a\tb", "one\ntwo"]
+    assert load("csv", "n\tcode\n" + "".join(f'1\t"{text}"\n' for text in texts))["code"] == texts
+
+
+@pytest.mark.parametrize("header", ["name,city", '"name","city"'])
+def test_joined_files_with_byte_order_marks_do_not_give_their_header_as_a_row(load, header):
+    content = f"\ufeff{header}\nAnn,Rome\n" * 2
+    with pytest.raises(DataFileError, match="line 3: this row repeats the names"):
+        load("csv", content)
+    assert load("csv", content, on_bad_lines="skip").to_list() == [{"name": "Ann", "city": "Rome"}] * 2

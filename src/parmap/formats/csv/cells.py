@@ -36,10 +36,26 @@ class Cells:
         if columns is None:
             rows = [record.fields for record in self._rows(warns=options.on_bad_lines == "warn")]
             columns = [strings([row[index] for row in rows]) for index in range(len(layout.names))]
+        if options.quoting is None and layout.dialect.sep == b"\t" and layout.width > 1:
+            self._check_quotes(len(columns[0]))
         self.columns = dict(zip(layout.names, columns, strict=True))
 
     def place(self, row: int) -> Place:
         return self._chunk.at(next((record.start for record in islice(self._rows(warns=False), row, None)), 0))
+
+    def _check_quotes(self, rows: int) -> None:
+        """Many tab-separated files use no quoting. Two stray quotes in one would swallow all rows between them."""
+        data, dialect, tabs = self._chunk.data, self._layout.dialect, self._layout.width - 1
+        if not dialect.quote or dialect.quote not in data or data.count(b"\t") <= rows * tabs:
+            return
+        for record in dialect.records(data):
+            lines = [line for line in data[record.start : record.end].splitlines() if line]
+            # A line that starts with a tab is more likely indented text than a row.
+            if len(lines) > 1 and all(line.count(b"\t") == tabs and line[:1] != b"\t" for line in lines):
+                raise self._chunk.at(record.start).error(
+                    f"quotes join {len(lines):,} lines into one row, but each of them looks like a row of its own. "
+                    "If quotes are plain text in this file, pass quoting=3. If they enclose fields, pass quoting=0."
+                )
 
     def _by_arrow(self) -> list[pa.Array] | None:
         data, layout, dialect = self._chunk.data, self._layout, self._layout.dialect
@@ -82,11 +98,16 @@ class Cells:
         if len(self._layout.header) < 2:
             return False
         rows = np.arange(len(columns[0]))
-        for column, name in zip(columns[::-1], self._layout.header[::-1], strict=False):
+        # The first field is left out: where files were joined, a byte order mark comes before it.
+        for column, name in zip(columns[:0:-1], self._layout.header[:0:-1], strict=False):
             rows = rows[lengths(column)[rows] == len(name)]
             if not len(rows):
                 return False
         return bool(columns[-1].take(numpy_to_arrow(rows)).index(strings([self._layout.header[-1]])[0]).as_py() >= 0)
+
+    def _is_first_name(self, field: bytes) -> bool:
+        name, quote = self._layout.header[0], self._layout.dialect.quote
+        return field in (name, codecs.BOM_UTF8 + name, codecs.BOM_UTF8 + quote + name + quote)
 
     def _rows(self, warns: bool) -> Iterator[Record]:
         layout, options, chunk = self._layout, self._options, self._chunk
@@ -103,7 +124,7 @@ class Cells:
             short = len(fields) < count
             if short or any(field.strip() for field in fields[count:]):
                 cause = f"this row has {len(fields)} field{'s' * (len(fields) > 1)}, and not {count}"
-            elif len(header) > 1 and [fields[0].removeprefix(codecs.BOM_UTF8), *fields[1:count]] == header:
+            elif len(header) > 1 and fields[1:count] == header[1:] and self._is_first_name(fields[0]):
                 cause = "this row repeats the names of the columns"
             else:
                 yield record

@@ -18,11 +18,12 @@ _ALIASES = {"delimiter": "sep", "column_names": "names"}
 
 @dataclass(frozen=True)
 class CsvOptions:
-    """None, for `sep`, `decimal` and `skipinitialspace`, means that the file decides."""
+    """None, for `sep`, `quoting`, `decimal` and `skipinitialspace`, means that the file decides."""
 
     decoding: Decoding
     sep: str | None = None
     quotechar: str | None = '"'
+    quoting: int | None = None
     doublequote: bool = True
     escapechar: str | None = None
     comment: str | None = None
@@ -55,9 +56,9 @@ def parse_options(keywords: Mapping[str, Any]) -> CsvOptions:
     given = {key: value for key, value in keywords.items() if key not in _TUNING and key not in _ALIASES}
     given |= {name: keywords[alias] for alias, name in _ALIASES.items() if keywords.get(alias) is not None}
     decoding = Decoding.of(given.pop("encoding", None), given.pop("encoding_errors", None))
-    quoting = given.pop("quoting", csv.QUOTE_MINIMAL)
-    check_choice("quoting", quoting, range(4))
-    if quoting == csv.QUOTE_NONE:
+    if given.get("quoting") is not None:
+        check_choice("quoting", given["quoting"], range(4))
+    if given.get("quoting") == csv.QUOTE_NONE:
         given["quotechar"] = None
     if given.get("index_col") is False:
         del given["index_col"]
