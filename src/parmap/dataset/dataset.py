@@ -20,7 +20,7 @@ from parmap.dataset.construction import (
 from parmap.dataset.exchange_methods import ExchangeMethods
 from parmap.dataset.format_methods import FormatMethods
 from parmap.dataset.map_methods import MapMethods
-from parmap.dataset.reading import as_index, position, positions
+from parmap.dataset.reading import TableReader, as_index, position, positions
 from parmap.dataset.rewriting import Storing
 from parmap.dataset.row_methods import RowMethods, only_none
 from parmap.hf.convert import from_hf_dataset
@@ -91,7 +91,7 @@ class Dataset(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, MapMeth
     ) -> Self:
         """Make a dataset in memory from a `pandas.DataFrame`. By default an index that is not a range is a column.
 
-        >>> Dataset.from_pandas(pandas.read_excel("labels.xlsx"))
+        >>> Dataset.from_pandas(pandas.read_csv("train.csv"))
         """
         return cls._from_table(table_from_frame(df, declared_features(features, info), preserve_index), info, split)
 
@@ -165,7 +165,7 @@ class Dataset(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, MapMeth
     def from_hf(cls, dataset: Any) -> Self:
         """Take over a `datasets.Dataset` without a copy, with its features, row order and format.
 
-        >>> Dataset.from_hf(datasets.load_dataset("rajpurkar/squad", split="train"))
+        >>> Dataset.from_hf(datasets.Dataset.from_csv("train.csv"))
         """
         if issubclass(type(dataset), cls):
             same: Self = dataset._copy()
@@ -233,7 +233,8 @@ class Dataset(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, MapMeth
     def __getitem__(self, key: Any) -> Any:
         """Return a row for an index, a batch for a slice or a list of indices, and a lazy column for a name."""
         if type(key) is int:
-            return self._reader().row(position(key, len(self)))
+            reader = self._reader()
+            return reader.row(key if 0 <= key < reader.size else position(key, reader.size))
         if isinstance(key, str):
             return self._column(key)
         if (index := as_index(key)) is not None:
@@ -244,6 +245,9 @@ class Dataset(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, MapMeth
         """Return a list of rows in one read and one call of the transform. torch's `DataLoader` uses this."""
         if self._format.is_table:
             return [self[key] for key in keys]
+        reader = self._reader()
+        if isinstance(reader, TableReader) and self._format.is_plain:
+            return reader.plain_rows(keys)
         batch = self[keys]
         columns = list(batch.items())
         count = len(columns[0][1]) if columns else 0

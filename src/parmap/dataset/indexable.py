@@ -174,6 +174,9 @@ class _ItemReader:
     order: RowOrder
     format: Format
 
+    def __post_init__(self) -> None:
+        self.size = len(self.order.rows)
+
     def row(self, row: int) -> Any:
         return self.format.row_values(self.items.row(int(self.order.rows[row])), None)
 
@@ -181,7 +184,7 @@ class _ItemReader:
         return self.format.values(self.items.batch(np.asarray(self.order.pick(rows)).tolist()), None)
 
     def rows(self) -> Iterator[Any]:
-        return map(self.row, range(len(self.order.rows)))
+        return map(self.row, range(self.size))
 
     def cells(self, name: str) -> Iterator[Any]:
         return (row.get(name) for row in self.rows())

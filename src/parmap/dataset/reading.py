@@ -22,7 +22,7 @@ _FIRST_RUN = 16
 _LONGEST_RUN = 8192
 _RUN_BYTES = 1 << 23
 _DECODED_ROWS = 256
-_FEW_SCATTERED = 128
+_FEW_SCATTERED = 512
 
 
 def position(key: int, size: int) -> int:
@@ -83,6 +83,7 @@ class Reader(Protocol):
     """Reads a dataset's rows in one format."""
 
     format: Format
+    size: int
 
     def row(self, row: int) -> Any: ...
 
@@ -99,6 +100,7 @@ class TableReader:
     def __init__(self, table: Table, format: Format) -> None:
         self.table = table
         self.format = format
+        self.size = table.num_rows
         self._features = table.features
         self._names = format.visible(table.column_names)
         self._cells = CellReader(table, self._names)
@@ -120,6 +122,22 @@ class TableReader:
         batch = {name: [values[name] for values in found] for name in self._names}
         batch.update({name: decode_media(batch[name], feature) for name, feature in self._media.items()})
         return self.format.values(batch, self._features)
+
+    def plain_rows(self, keys: Any) -> list[dict[str, Any]]:
+        """Return the rows at some indices, where the format is plain."""
+        size = self.size
+        if type(keys) is list and len(keys) <= _FEW_SCATTERED and all(type(key) is int for key in keys):
+            found = [self._cells.row(key if 0 <= key < size else position(key, size)) for key in keys]
+        else:
+            rows = positions(keys, size)
+            if isinstance(rows, range) or len(rows) > _FEW_SCATTERED:
+                found = list(self._plain_rows(len(rows), self._arrow(rows)))
+            else:
+                found = list(map(self._cells.row, rows.tolist()))
+        for name, feature in self._media.items():
+            for row, value in zip(found, decode_media([row[name] for row in found], feature), strict=True):
+                row[name] = value
+        return found
 
     def rows(self) -> Iterator[Any]:
         """Yield each row. Arrow is read a run at a time, but no media or transform is ahead of the row asked for."""

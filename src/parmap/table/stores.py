@@ -16,7 +16,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from parmap.files.scratch import Scratch
-from parmap.table.arrays import nulls, numpy_to_arrow, pick
+from parmap.table.arrays import binary_array, nulls, numpy_to_arrow, pick
 from parmap.table.mapped import MappedFile, Region, is_pickling_for_workers, read_ipc, write_ipc
 
 Positions: TypeAlias = NDArray[np.int64]
@@ -25,6 +25,8 @@ Rows: TypeAlias = range | Positions
 # Below this many rows from one array, slicing row by row beats a call of Arrow's take.
 _FEW_ROWS = 4
 _DENSE = 32
+# Below this many rows from each array, copying text row by row beats a take from each and another to order them.
+_FEW_TEXTS = 24
 # A larger column in memory reaches workers that do not fork as a temporary file, which they share.
 _SPILL_BYTES = 1 << 18
 # Selecting and joining in turn would nest without end, and reading and pickling recurse.
@@ -48,6 +50,11 @@ class Store(ABC):
 
     @abstractmethod
     def take(self, positions: Positions) -> list[Any]: ...
+
+    @cached_property
+    def text(self) -> tuple[memoryview, memoryview] | None:
+        """The offsets and bytes, if the values are one array of strings without nulls."""
+        return None
 
     @property
     @abstractmethod
@@ -89,6 +96,16 @@ class _Array(Store):
                 # Repeated rows can outgrow the 2 GiB that one array's offsets reach.
                 return _take_in_halves(self, positions)
         return [self.array.slice(position, 1) for position in positions.tolist()]
+
+    @cached_property
+    def text(self) -> tuple[memoryview, memoryview] | None:
+        array = self.array
+        if array.type.id not in (pa.string().id, pa.large_string().id) or array.null_count or not self.length:
+            return None
+        _, offsets, data = array.buffers()
+        size = 4 if pa.types.is_string(array.type) else 8
+        slots = memoryview(offsets)[array.offset * size : (array.offset + self.length + 1) * size]
+        return slots.cast("i") if size == 4 else slots.cast("q"), memoryview(data or b"")
 
     def _take_views(self, positions: Positions) -> Any:
         """String views have no take. `pick` converts all that it is given, so it gets only dense stretches."""
@@ -153,6 +170,12 @@ class Chain(Store):
             return self.stores[0].take(positions)
         owners = self._start_array.searchsorted(positions, side="right") - 1
         in_order = bool((owners[1:] >= owners[:-1]).all())
+        if (
+            not in_order
+            and len(owners) < _FEW_TEXTS * len(self.stores)
+            and (text := self._take_text(owners, positions))
+        ):
+            return text
         order = np.arange(len(owners)) if in_order else owners.argsort(kind="stable")
         owners = owners[order]
         local = positions[order] - self._start_array[owners]
@@ -170,6 +193,22 @@ class Chain(Store):
         back = np.empty_like(order)
         back[order] = np.arange(len(order))
         return _Array(joined).take(back)
+
+    def _take_text(self, owners: Positions, positions: Positions) -> list[Any] | None:
+        stores, first = self.stores, self.stores[owners[0]]
+        if first.text is None:
+            return None
+        texts: list[Any] = [stores[owner].text for owner in owners.tolist()]
+        if None in texts:
+            return None
+        rows = (positions - self._start_array[owners]).tolist()
+        found = binary_array([data[ends[row] : ends[row + 1]] for (ends, data), row in zip(texts, rows, strict=True)])
+        if pa.types.is_large_binary(found.type):
+            return None
+        if pa.types.is_string(first.locate(0)[0].type):
+            return [found.view(pa.string())]
+        ends = numpy_to_arrow(np.frombuffer(found.buffers()[1], np.int32).astype(np.int64)).buffers()[1]
+        return [pa.Array.from_buffers(pa.large_string(), len(found), [None, ends, found.buffers()[2]])]
 
     @cached_property
     def token(self) -> str:
@@ -213,6 +252,10 @@ class _Chunked(Store):
 
     def locate(self, row: int) -> tuple[Any, int]:
         return self._inner.locate(row)
+
+    @cached_property
+    def text(self) -> tuple[memoryview, memoryview] | None:
+        return self._inner.text
 
 
 class InMemory(_Chunked):
