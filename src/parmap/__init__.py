@@ -1,12 +1,57 @@
 """`Dataset.map` and `filter` on many processes.
 
-The names in `__all__`, and `parmap.integrations.transformers`, are the public interface. Other modules are internal.
+The public interface is the names in `__all__`, `parmap.integrations.transformers`, and the modules that scripts written
+for Hugging Face `datasets` name: `features`, `distributed`, `utils` and `utils.logging`. Other modules are internal.
 """
 
-from importlib import import_module
+import sys as _sys
+from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "Audio",
+    "ClassLabel",
+    "DataFileError",
+    "Dataset",
+    "DatasetDict",
+    "DatasetInfo",
+    "Executor",
+    "Features",
+    "Image",
+    "IterableDataset",
+    "IterableDatasetDict",
+    "Json",
+    "LargeList",
+    "List",
+    "ParmapError",
+    "SchemaError",
+    "Sequence",
+    "SerializationError",
+    "Split",
+    "TaskTimeoutError",
+    "Value",
+    "WorkerDiedError",
+    "are_progress_bars_disabled",
+    "concatenate_datasets",
+    "disable_caching",
+    "disable_progress_bar",
+    "disable_progress_bars",
+    "enable_caching",
+    "enable_progress_bar",
+    "enable_progress_bars",
+    "explain",
+    "get_executor",
+    "imap",
+    "interleave_datasets",
+    "is_caching_enabled",
+    "is_progress_bar_enabled",
+    "load_dataset",
+    "load_from_disk",
+    "register_backend",
+    "split_dataset_by_node",
+]
 
 # Names load at first use, so a fresh worker imports only the layers that its job needs.
 _HOMES = {
@@ -14,9 +59,11 @@ _HOMES = {
         "disable_caching enable_caching is_caching_enabled "
         "disable_progress_bars enable_progress_bars are_progress_bars_disabled"
     ),
+    "utils.logging": "disable_progress_bar enable_progress_bar is_progress_bar_enabled",
     "errors": "ParmapError SerializationError WorkerDiedError TaskTimeoutError SchemaError DataFileError",
     "execution": "Executor register_backend get_executor imap explain",
     "table.features": "Features Value List LargeList Sequence ClassLabel Json Audio Image",
+    "hf.info": "DatasetInfo Split",
     "stream": "IterableDataset IterableDatasetDict",
     "dataset.dataset": "Dataset",
     "dataset.dataset_dict": "DatasetDict",
@@ -25,12 +72,51 @@ _HOMES = {
     "dataset.disk": "load_from_disk",
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names.split()}
-__all__ = sorted(_MODULE_OF)
+_MODULES = {"distributed": "distributed", "features": "features", "logging": "utils.logging", "utils": "utils"}
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from parmap import distributed as distributed
+    from parmap import features as features
+    from parmap import utils as utils
+    from parmap.config import (
+        are_progress_bars_disabled,
+        disable_caching,
+        disable_progress_bars,
+        enable_caching,
+        enable_progress_bars,
+        is_caching_enabled,
+    )
+    from parmap.dataset.combining import concatenate_datasets, interleave_datasets, split_dataset_by_node
+    from parmap.dataset.dataset import Dataset
+    from parmap.dataset.dataset_dict import DatasetDict
+    from parmap.dataset.disk import load_from_disk
+    from parmap.errors import (
+        DataFileError,
+        ParmapError,
+        SchemaError,
+        SerializationError,
+        TaskTimeoutError,
+        WorkerDiedError,
+    )
+    from parmap.execution import Executor, explain, get_executor, imap, register_backend
+    from parmap.hf.info import DatasetInfo, Split
+    from parmap.loading import load_dataset
+    from parmap.stream import IterableDataset, IterableDatasetDict
+    from parmap.table.features import Audio, ClassLabel, Features, Image, Json, LargeList, List, Sequence, Value
+    from parmap.utils import logging as logging
+    from parmap.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
+else:
 
     def __getattr__(name: str) -> object:
-        if name not in _MODULE_OF:
-            raise import_module("parmap.hf.missing").missing_top_level(name)
-        value = globals()[name] = getattr(import_module(f"parmap.{_MODULE_OF[name]}"), name)
+        if name in _MODULES:
+            value = _import_module(f"parmap.{_MODULES[name]}")
+        elif name in _MODULE_OF:
+            value = getattr(_import_module(f"parmap.{_MODULE_OF[name]}"), name)
+        else:
+            raise _import_module("parmap.hf.missing").missing_top_level(name, _sys._getframe().f_back)
+        globals()[name] = value
         return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_MODULES, *(name for name in globals() if name.startswith("__"))})

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from accelerate import PartialState
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 import parmap
@@ -55,14 +54,32 @@ def test_the_disguise_starts_when_datasets_is_imported_and_never_imports_it(run_
     """)
 
 
-def test_accelerate_gives_each_process_its_own_rows(monkeypatch):
-    ds, state, parts = Dataset.from_dict({"n": range(5)}), PartialState(cpu=True), []
-    monkeypatch.setattr(state, "num_processes", 2)
-    for rank in range(2):
-        monkeypatch.setattr(state, "process_index", rank)
-        with state.split_between_processes(ds, apply_padding=True) as part:
-            parts.append(list(part["n"]))
-    assert parts == [[0, 1, 2], [3, 4, 4]]
+def test_accelerate_gives_each_of_two_processes_its_own_rows(run_script):
+    # The ranks meet in a file, since torch's TCP store would listen on all interfaces.
+    script = """
+        import os
+        from pathlib import Path
+
+        import datasets
+        import torch.distributed
+        from accelerate import PartialState
+        from accelerate.utils import gather_object
+
+        import parmap
+
+        rank = 0 if os.fork() else 1
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+        torch.distributed.init_process_group("gloo", Path("ranks").absolute().as_uri(), rank=rank, world_size=2)
+        state = PartialState(cpu=True)
+        with state.split_between_processes(parmap.Dataset.from_dict({"n": range(5)}), apply_padding=True) as part:
+            parts = gather_object([list(part["n"])])
+        torch.distributed.destroy_process_group()
+        if rank == 0:
+            assert os.wait()[1] == 0
+            print(parts)
+    """
+    env = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    assert run_script(script, env=env).stdout.splitlines()[-1] == "[[0, 1, 2], [3, 4, 4]]"
 
 
 def test_trainer_drops_unused_columns_and_groups_by_the_length_column_as_with_hf(tmp_path):

@@ -19,6 +19,8 @@ from parmap.table.stores import Nulls
 from parmap.table.table import Table, concat_tables
 
 _NULL = Value("null")
+# Which of each pair a column gets depends on where it came from (pandas, polars, a file), not on what it holds.
+_WIDTHS = [(Value(dtype), Value(f"large_{dtype}")) for dtype in ("string", "binary")]
 
 
 def concatenate_datasets(dsets: Iterable[Any], info: Any = None, split: Any = None, axis: int = 0) -> Any:
@@ -145,11 +147,14 @@ def _merged_fields(one: Mapping[str, Feature], other: Mapping[str, Feature], pat
 
 
 def _merged(one: Any, other: Any, path: str) -> Any:
-    """Return the feature that holds the values of both as they are: only what is null or missing may differ."""
+    """Return the feature that holds the values of both as they are: only nulls and offset widths may differ."""
     if one == other or other == _NULL:
         return one
     if one == _NULL:
         return other
+    for narrow, wide in _WIDTHS:
+        if (one, other) in ((narrow, wide), (wide, narrow)):
+            return replace(wide)
     if isinstance(one, dict) and isinstance(other, dict):
         return _merged_fields(one, other, f"{path}.")
     if (

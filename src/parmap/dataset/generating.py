@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +10,7 @@ from operator import add
 from typing import Any
 
 from parmap import config
+from parmap.alerts import warn
 from parmap.dataset.building import build_table
 from parmap.dataset.construction import columns_of_rows
 from parmap.dataset.ordering import shard_rows
@@ -68,10 +68,10 @@ def _key(generator: object, keywords: object, features: Features | None, fingerp
         return None
     findings = walk({"generator": generator, "gen_kwargs": keywords}, digest=True)
     if findings.digest is None and fingerprint is None:
-        warnings.warn(
+        warn(
             f"This dataset is not cached, because its generator depends on something that cannot be hashed: "
             f"{', '.join(findings.unhashable[:1])}. Pass fingerprint= to name this version of its rows yourself.",
-            stacklevel=4,
+            UserWarning,
         )
         return None
     described = features and json.dumps(features.to_dict())

@@ -54,7 +54,7 @@ def sorted_rows(table: Table, names: Sequence[str], reverse: bool | Sequence[boo
     if not table.num_rows:
         return range(0)
     # Arrow reads a dot in a name as a path into a struct, so the keys go by number.
-    columns = [table.read(name, range(table.num_rows)) for name in names]
+    columns = [_sortable(table.read(name)) for name in names]
     keys = pa.table(columns, names=[f"key{index}" for index in range(len(names))])
     orders = [
         (key, "descending" if down else "ascending", _NULL_PLACES[null_placement])
@@ -66,6 +66,12 @@ def sorted_rows(table: Table, names: Sequence[str], reverse: bool | Sequence[boo
         features = {name: table.features[name] for name in names}
         raise TypeError(f"Cannot sort by {features}: {error}. Map a number or a string to sort by.") from None
     return arrow_to_numpy(order).astype(np.int64)
+
+
+def _sortable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pa.types.is_string_view(column.type):
+        return column.cast(pa.large_string())
+    return column.cast(pa.large_binary()) if pa.types.is_binary_view(column.type) else column
 
 
 def shard_rows(size: int, num_shards: int, index: int, contiguous: bool) -> range:

@@ -11,6 +11,28 @@ from parmap.table.features import Features, as_features
 _TEXTS = ("description", "citation", "homepage", "license")
 
 
+class Split(str):
+    """The usual names of splits, which are plain strings.
+
+    >>> Split.TRAIN
+    'train'
+    """
+
+    TRAIN = "train"
+    VALIDATION = "validation"
+    TEST = "test"
+    ALL = "all"
+
+
+class SplitInfo(dict[str, Any]):
+    """What is known of one split, read as in HF: `ds.info.splits["train"].num_examples`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self or name in ("num_bytes", "shard_lengths", "dataset_name"):
+            return self.get(name)
+        raise AttributeError(f"'SplitInfo' object has no attribute {name!r}")
+
+
 @dataclass(repr=False)
 class DatasetInfo:
     """A dataset's description and origin. But for `features`, the fields are JSON values that parmap only keeps."""
@@ -33,9 +55,13 @@ class DatasetInfo:
     dataset_size: int | None = None
     size_in_bytes: int | None = None
 
+    def __post_init__(self) -> None:
+        if isinstance(self.splits, Mapping):
+            self.splits = {str(name): SplitInfo(_plain(split)) for name, split in self.splits.items()}
+
     def copy(self) -> "DatasetInfo":
         """Return an independent copy, as in `info = ds.info.copy()`."""
-        return copy.deepcopy(self)
+        return dataclasses.replace(copy.deepcopy(self))
 
     def __repr__(self) -> str:
         return f"DatasetInfo({', '.join(f'{name}={value!r}' for name, value in vars(self).items() if value)})"

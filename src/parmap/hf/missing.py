@@ -3,6 +3,9 @@
 They are `AttributeError`s, so `hasattr` stays False and code that probes for a method takes its other path.
 """
 
+from opcode import opmap
+from types import FrameType
+
 # Every public name of HF's. Those that parmap has are found before these tables are asked.
 _ATTRIBUTES = {
     "Dataset": (
@@ -61,9 +64,16 @@ _INSTEAD = {
     "from_text": 'load_dataset("text", data_files=...)',
     "add_item": "concatenate_datasets([ds, Dataset.from_list([item])])",
     "repeat": "concatenate_datasets([ds] * n)",
-    "Split": 'a string such as "train"',
     "NamedSplit": 'a string such as "train"',
+    "ReadInstruction": 'a string such as "train[:10%]"',
+    "DownloadMode": 'a string such as "force_redownload"',
+    "VerificationMode": 'a string such as "no_checks"',
 }
+_IN_INFO = (
+    "builder_name citation config_name dataset_size description download_checksums download_size homepage license "
+    "size_in_bytes supervised_keys version"
+)
+_INSTEAD.update({name: f"ds.info.{name}" for name in _IN_INFO.split()})
 
 
 def missing_attribute(owner: str, name: str) -> AttributeError:
@@ -82,12 +92,14 @@ def missing_attribute(owner: str, name: str) -> AttributeError:
     return AttributeError(f"parmap's {owner} does not have {name!r}. {way}{_instead(name)}")
 
 
-def missing_top_level(name: str) -> AttributeError:
-    """Return the error for a name that the `parmap` module lacks."""
+def missing_top_level(name: str, caller: FrameType | None, module: str = "parmap") -> AttributeError | ImportError:
+    """Return the error for a name that one of our public modules lacks."""
     if name not in _TOP_LEVEL.split():
-        return AttributeError(f"module 'parmap' has no attribute {name!r}")
-    return AttributeError(
-        f"parmap does not have {name!r}. Import it from Hugging Face datasets, and convert datasets with .to_hf() "
+        return AttributeError(f"module {module!r} has no attribute {name!r}")
+    # `from parmap import name` would drop an AttributeError, and its advice, for a bare ImportError.
+    importing = caller is not None and caller.f_code.co_code[caller.f_lasti] == opmap["IMPORT_FROM"]
+    return (ImportError if importing else AttributeError)(
+        f"{module} does not have {name!r}. Import it from Hugging Face datasets, and convert datasets with .to_hf() "
         f"and Dataset.from_hf().{_instead(name)}"
     )
 

@@ -10,7 +10,7 @@ from parmap.execution import RunOptions
 from parmap.files import DataFile
 from parmap.formats import FORMAT_NAMES, Format, get_format
 from parmap.formats.base import check_choice
-from parmap.hf.info import DatasetInfo
+from parmap.hf.info import DatasetInfo, SplitInfo
 from parmap.keywords import accept_defaults
 from parmap.loading.data_files import find_files, patterns_by_split
 from parmap.loading.hub import load_through_hf
@@ -77,7 +77,7 @@ def load_dataset(
         return _streams(format, files_of, list(patterns), split, num_proc, info)
     files = {split_name: files_of(split_name) for split_name in patterns}
     tables = load_tables(format, files, num_proc=num_proc, cache_dir=cache_dir, reuse=mode == _REUSE)
-    info.splits = {key: {"name": key, "num_examples": len(table)} for key, table in tables.items()}
+    info.splits = {key: SplitInfo(name=key, num_examples=len(table)) for key, table in tables.items()}
 
     def dataset(spec: object) -> Dataset:
         table = select_split(str(spec), tables)

@@ -1,6 +1,5 @@
 """How rows are handed to the user: as Python values, NumPy arrays, tensors, pandas, Arrow, or through a transform."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
@@ -8,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from parmap.alerts import warn
 from parmap.table.decode import to_python
 from parmap.table.encode import encode_column
 from parmap.table.features import Feature, Features, contains
@@ -60,7 +60,7 @@ class Format:
     ) -> "Format":
         """Take over a format that HF set. One that only HF has must not keep the rows from being opened."""
         if kind in _ONLY_IN_HF:
-            warnings.warn(f"parmap has no {kind!r} format, so this dataset gives Python values.", stacklevel=2)
+            warn(f"parmap has no {kind!r} format, so this dataset gives Python values.", UserWarning)
             kind, kwargs = None, {}
         return cls(kind, columns, output_all_columns, kwargs)
 
