@@ -133,3 +133,18 @@ def test_a_copy_of_an_executor_has_none_of_its_workers():
         with pickle.loads(pickle.dumps(original)) as copy:
             assert list(imap(lambda item: os.getpid(), [0], backend=copy)) != [first]
         assert list(imap(lambda item: os.getpid(), [0], backend=original)) == [first]
+
+
+def test_the_executor_interface_is_small_and_leaves_all_other_names_to_a_subclass():
+    names = {name for name in vars(parmap.Executor) if not name.startswith(("__", "_parmap_", "_abc_"))}
+    assert parmap.Executor.__abstractmethods__ == {"start", "send", "wait", "kill"}
+    assert names == {*parmap.Executor.__abstractmethods__, "beside", "close", "start_methods"}
+
+
+@pytest.mark.parametrize("num_proc", [None, 1])
+def test_stop_iteration_from_the_function_ends_no_loop_and_names_its_row(num_proc):
+    dataset = parmap.Dataset.from_dict({"words": [["a"], [], ["b"]]})
+    with pytest.raises(RuntimeError, match=r"(?s)raised StopIteration.*row 1\b"):
+        dataset.map(lambda row: {"first": next(iter(row["words"]))}, num_proc=num_proc)
+    with pytest.raises(RuntimeError, match=r"(?s)raised StopIteration.*item 1\b"):
+        list(parmap.imap(lambda words: next(iter(words)), [["a"], [], ["b"]], num_proc=num_proc))

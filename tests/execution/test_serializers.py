@@ -200,6 +200,28 @@ def test_a_module_by_value_is_reported_and_needs_more_than_pickle(module):
         assert (rows, report.serializer) == ([1], "pickle")
 
 
+@pytest.mark.parametrize(
+    ("place", "named"),
+    [
+        ("SALT", r"global tuned\.SALT"),
+        ("TABLE['salt']", r"global tuned\.TABLE"),
+        ("Settings.salt", r"class tuned\.Settings"),
+    ],
+)
+def test_a_global_that_can_neither_be_compared_nor_travel_is_named(module, place, named):
+    start = "import zlib\nTABLE = {}\nclass Settings: pass\n"
+    tuned = module(f"{start}{place} = zlib.compressobj(1)\ndef salt(x): return {place}.flush()")
+    exec(f"{place} = zlib.compressobj(9)", vars(tuned))
+    with pytest.raises(parmap.SerializationError, match=rf"(?s)cannot tell whether .* {named} .*setup="):
+        run(tuned.salt, "loky")
+
+
+def test_a_library_object_that_is_compared_only_in_part_is_not_used_in_silence(module):
+    tuned = module("import hmac\nSIGNER = hmac.new(b'key', digestmod='md5')\ndef sign(x): return SIGNER.hexdigest()")
+    with pytest.warns(RuntimeWarning, match=r"each worker imports its own global tuned\.SIGNER"):
+        assert run(tuned.sign, "loky")[0] == [tuned.sign(0)]
+
+
 def test_a_function_that_finds_its_helpers_by_a_string_travels_with_them(run_script):
     script = """
         import math, parmap
@@ -224,3 +246,14 @@ def test_a_function_of_a_script_that_was_itself_spawned_travels(run_script):
     """
     done = run_script(script)
     assert done.stdout == "3\n", done.stderr
+
+
+def test_the_half_made_lists_inside_a_compiled_object_do_not_crash_the_walk(run_script):
+    done = run_script("""
+        from xml.etree.ElementTree import XMLParser
+        from parmap.introspect import StateWatch, walk
+
+        roots = {"function": XMLParser()}
+        print(StateWatch(roots).changed(), walk(roots).resources, *walk(roots, digest=True).unhashable)
+    """)
+    assert done.stdout.startswith("None [] XMLParser: ")

@@ -45,11 +45,6 @@ class Computed:
     entry: Path | None = None
 
 
-class _WorkRun(Run):
-    def set_min_units(self, units: int) -> None:
-        self._pacer._min_units = units
-
-
 @dataclass
 class Computation:
     work: Work
@@ -168,7 +163,7 @@ class Computation:
             if gaps := list(_gaps(commits, work.units())):
                 # A thread must not run beside a fork, and in this process nothing else can look at the clock.
                 alarm = contextlib.nullcontext() if self.options.workers() else bar.alarm()
-                with bar, alarm, _WorkRun(work, RangeSource(gaps), self.options, tick=lambda: bar.update(0)) as run:
+                with bar, alarm, Run(work, RangeSource(gaps), self.options, tick=lambda: bar.update(0)) as run:
                     for _, commit in run:
                         self._keep(commit, entry, adopted)
                         commits.append(commit)

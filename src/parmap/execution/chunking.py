@@ -14,7 +14,7 @@ class Pacer:
     def __init__(self, *, pace: float, min_units: int, max_units: int, workers: int, eager: bool) -> None:
         """`eager` is for a consumer that waits for the first result, which should then be one unit."""
         self._pace = pace
-        self._min_units = min(min_units, max_units)
+        self.min_units = min(min_units, max_units)
         self._max_units = max_units
         self._workers = workers
         self._eager = eager
@@ -32,7 +32,7 @@ class Pacer:
 
     def units(self, remaining: int | None) -> int:
         """Return the size of the next task, given the units that no worker has yet."""
-        floor = self._min_units if remaining is None else min(self._min_units, -(-remaining // self._workers))
+        floor = self.min_units if remaining is None else min(self.min_units, -(-remaining // self._workers))
         return max(floor, self._units_by_cost(remaining))
 
     def _units_by_cost(self, remaining: int | None) -> int:

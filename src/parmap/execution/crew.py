@@ -6,7 +6,7 @@ import pickle
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -74,7 +74,7 @@ def _probe_job(job: Job, options: RunOptions, plan: Plan) -> serializers.Probe:
     probe = serializers.probe(
         job.roots(),
         requested=options.setting("serializer").value,
-        prefer_dill=plan.executor._prefers_dill,
+        prefer_dill=plan.executor._parmap_prefers_dill,
         inherited=plan.inherited,
         findings=job.findings,
     )
@@ -114,6 +114,9 @@ class Crew:
     def reasons(self) -> list[str]:
         return [] if self._probe is None or self._repair is None else [*self._repair.reasons, *self._probe.reasons]
 
+    def doubt(self) -> str | None:
+        return None if self._probe is None else self._probe.doubt()
+
     def hire(self, rank: int, *, replacement: bool = False) -> Hand:
         """Start a worker, or wake a warm one, and send it the job."""
         plan = self._plan
@@ -126,6 +129,13 @@ class Crew:
         self.hands[hand.slot] = hand
         self._send_job(hand)
         return hand
+
+    def make_room(self) -> None:
+        """If no worker has come up, end a warm one that this run does not use: it may hold a cluster's last CPU."""
+        idle = self.executor._parmap_idle()
+        if idle and not any(hand.ready or hand.look(self.executor, Beacon.position) for hand in self.hands.values()):
+            with contextlib.suppress(IndexError):  # Another thread took it.
+                idle.pop().dismiss(self.executor)
 
     def reload(self, hand: Hand, error: BaseException) -> None:
         """Send the job in another form to a worker that could not load it."""
@@ -143,8 +153,12 @@ class Crew:
         return len(message)
 
     def news(self, timeout: float) -> Iterator[tuple[Hand, Any]]:
-        """Yield each worker with its reply, or with its exit code (an int or None)."""
-        for slot, news in self.executor.wait(list(self.hands), timeout):
+        """Return each worker with its reply, or with its exit code (an int or None)."""
+        # In this process the function runs inside `wait`, and a generator would swallow its StopIteration.
+        return self._note(self.executor.wait(list(self.hands), timeout))
+
+    def _note(self, all_news: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Hand, Any]]:
+        for slot, news in all_news:
             if (hand := self.hands.get(slot)) is not None:
                 hand.owed = -1 if news is None or isinstance(news, int) else hand.owed - 1
                 hand.heard, hand.seen = time.monotonic(), None
@@ -170,7 +184,7 @@ class Crew:
                 self._keep_warm()
             self._dismiss_all(lambda hand: at_once or hand.owed != 0)
             self._release()
-            self.executor._retire(list(self.hands))
+            self.executor._parmap_retire(list(self.hands))
 
     def _dismiss_all(self, which: Callable[[Hand], bool] = lambda hand: True) -> None:
         with contextlib.ExitStack() as each:
@@ -183,7 +197,7 @@ class Crew:
         self._release()
         while self.hands:
             _, hand = self.hands.popitem()
-            self.executor._idle().append(Hand(hand.rank, hand.slot, hand.beacon, hand.start_method, reused=True))
+            self.executor._parmap_idle().append(Hand(hand.rank, hand.slot, hand.beacon, hand.start_method, reused=True))
 
     def _release(self) -> None:
         for hand in self.hands.values():
@@ -199,12 +213,12 @@ class Crew:
         self._dismiss_all(lambda hand: hand.owed != 0)
 
     def _plan_repair(self) -> Repair:
-        return plan_repair(self._plan.workers) if self.executor._is_local() else Repair({})
+        return plan_repair(self._plan.workers) if self.executor._parmap_is_local() else Repair({})
 
     def _serialize(self) -> None:
         assert self._probe is not None
         job, findings = self._job, self._job.findings
-        self._surroundings = Surroundings.here(with_environment=self.executor._is_local())
+        self._surroundings = Surroundings.here(with_environment=self.executor._parmap_is_local())
         if findings is not None:
             job.findings = None
         try:
@@ -225,7 +239,7 @@ class Crew:
         self.executor.send(hand.slot, message)
 
     def _warm_hand(self, rank: int) -> Hand | None:
-        idle = self.executor._idle()
+        idle = self.executor._parmap_idle()
         for hand in list(idle):
             if hand.rank == rank and hand.start_method == self._plan.start_method:
                 with contextlib.suppress(ValueError):  # Another thread took it.
@@ -235,10 +249,10 @@ class Crew:
         return None
 
     def _new_hand(self, rank: int) -> Hand:
-        plan, beacon = self._plan, self.executor._new_beacon()
+        plan, beacon = self._plan, self.executor._parmap_new_beacon()
         assert self._repair is not None
         job = self._job if plan.inherited else None
-        parent = self._process if self.executor._is_local() and not self.executor._ends_orphans else None
+        parent = self._process if self.executor._parmap_is_local() and not self.executor._parmap_ends_orphans else None
         forked = plan.start_method == "fork"
         bootstrap = Bootstrap(rank, self._repair, beacon, forked, plan.warm, self._surroundings, job, parent)
         try:

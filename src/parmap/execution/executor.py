@@ -40,9 +40,10 @@ class Executor(ABC):
     start_methods: ClassVar[tuple[str, ...]] = ()
     """Which of "fork", "forkserver" and "spawn" it has. Under "fork" a bootstrap is inherited, and not pickled."""
 
-    _in_process: ClassVar[bool] = False
-    _prefers_dill: ClassVar[bool] = False
-    _ends_orphans: ClassVar[bool] = False
+    # What only the built-in backends override has a prefix, so that a subclass's own names never collide with it.
+    _parmap_in_process: ClassVar[bool] = False
+    _parmap_prefers_dill: ClassVar[bool] = False
+    _parmap_ends_orphans: ClassVar[bool] = False
 
     @abstractmethod
     def start(self, bootstrap: Callable[[], Callable[[bytes], bytes]], start_method: str | None) -> Any:
@@ -90,10 +91,10 @@ class Executor(ABC):
 
         For example: `executor = parmap.get_executor("loky"); ...; executor.close()`.
         """
-        idle, hands = self._idle(), []
+        idle, hands = self._parmap_idle(), []
         while idle:
             hands.append(idle.pop())
-        self._retire([hand.slot for hand in hands])
+        self._parmap_retire([hand.slot for hand in hands])
         for hand in hands:
             hand.dismiss(self)
 
@@ -105,38 +106,38 @@ class Executor(ABC):
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit, modules may be gone. Workers then die with this process.
-        if not is_finalizing() and self._is_in_use():
+        if not is_finalizing() and self._parmap_is_in_use():
             self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_warm"}
+        return {name: value for name, value in vars(self).items() if name != "_parmap_warm"}
 
-    def _idle(self) -> list[Any]:
+    def _parmap_idle(self) -> list[Any]:
         """Return the warm workers that no run is using. Those of a process that forked this one are not ours."""
-        by_process: dict[int, list[Any]] = vars(self).setdefault("_warm", {})
+        by_process: dict[int, list[Any]] = vars(self).setdefault("_parmap_warm", {})
         return by_process.setdefault(os.getpid(), [])
 
-    def _is_in_use(self) -> bool:
-        return bool(self._idle())
+    def _parmap_is_in_use(self) -> bool:
+        return bool(self._parmap_idle())
 
-    def _retire(self, slots: Sequence[Any]) -> None:  # noqa: B027
+    def _parmap_retire(self, slots: Sequence[Any]) -> None:  # noqa: B027
         """Give idle workers the chance to end by themselves, before `kill`."""
 
-    def _capacity(self) -> int:
+    def _parmap_capacity(self) -> int:
         """Return what `num_proc="auto"` means here."""
         return usable_cpus()
 
-    def _is_local(self) -> bool:
+    def _parmap_is_local(self) -> bool:
         """Tell whether workers are on this machine, so that the parent's CPUs and environment are theirs too."""
         return type(self).beside is Executor.beside
 
-    def _new_beacon(self) -> Beacon:
+    def _parmap_new_beacon(self) -> Beacon:
         return NamedBeacon()
 
-    def _reasons(self) -> list[str]:
+    def _parmap_reasons(self) -> list[str]:
         return []
 
-    def _why_waiting(self) -> str:
+    def _parmap_why_waiting(self) -> str:
         """Return a sentence on what may keep a worker from starting."""
         return ""
 

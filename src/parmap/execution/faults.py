@@ -107,7 +107,7 @@ class Faults:
             span = self._job.span(running.task())
             text = f"a worker has been reading or writing {span} for {seconds:.0f} s. The work goes on.{stack}"
         elif not hand.ready and not any(other.assigned for other in self._crew.hands.values()):
-            why = stack or f" {self._crew.executor._why_waiting()}".rstrip()
+            why = stack or f" {self._crew.executor._parmap_why_waiting()}".rstrip()
             some = any(other.ready for other in self._crew.hands.values())
             who = "a worker is not" if some else "no worker is"
             text = f"{who} ready after {seconds:.0f} s. The map keeps waiting.{why}"

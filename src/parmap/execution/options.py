@@ -83,14 +83,14 @@ class RunOptions:
 
     def _serial(self) -> bool:
         if isinstance(self.backend, Executor):
-            return self.backend._in_process
+            return self.backend._parmap_in_process
         return self.setting("backend").value == "serial"
 
     def _capacity(self) -> int:
         if isinstance(self.backend, Executor):
-            return self.backend._capacity()
+            return self.backend._parmap_capacity()
         name, origin, _ = self.setting("backend")
-        return backend_class(name, origin)()._capacity() if name == "ray" else usable_cpus()
+        return backend_class(name, origin)()._parmap_capacity() if name == "ray" else usable_cpus()
 
 
 def _is_count(value: object) -> bool:

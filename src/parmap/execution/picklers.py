@@ -123,7 +123,7 @@ def _pickler_class(serializer: str) -> Any:
 
 
 def _reduce_for_all(value: Any, packing: Packing) -> Any:
-    kind = type(value)
+    kind: type = type(value)
     packing.recent.append(value)
     if id(value) in packing.by_name:
         return _global, tuple(packing.by_name[id(value)])
@@ -189,7 +189,8 @@ def _reduce_exception(error: BaseException) -> Any:
         return NotImplemented
     if not any(isinstance(method, FunctionType) for method in (kind.__init__, kind.__new__)):
         return NotImplemented
-    _, arguments, *state = error.__reduce__()
+    reduced: Any = error.__reduce__()
+    _, arguments, *state = reduced
     return _exception, (kind, arguments), *state
 
 

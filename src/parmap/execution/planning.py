@@ -54,16 +54,14 @@ def make_plan(options: RunOptions, units: int | None = None) -> Plan:
         elif method == "fork" or executor.start_methods == ("fork",):
             method = "fork"
             reasons.append("fork is used all the same, as it was asked for")
-            warning = (
-                f"forking as asked, but workers may hang or crash: {'; '.join(choice.reasons)}. "
-                'start_method="auto" avoids this.'
-            )
+            found = "; ".join(reason.removeprefix("no fork: ") for reason in choice.reasons)
+            warning = f'forking as asked, but workers may hang or crash: {found}. start_method="auto" avoids this.'
         elif automatic:
             executor, name = _built_in("loky"), "loky"
     if method is None:
         method = next((other for other in ("spawn", "forkserver") if other in executor.start_methods), None)
     warm = isinstance(options.backend, Executor)
-    return Plan(executor, name, method, workers, warm, (*reasons, *executor._reasons()), warning)
+    return Plan(executor, name, method, workers, warm, (*reasons, *executor._parmap_reasons()), warning)
 
 
 def _built_in(name: str) -> Executor:
@@ -71,7 +69,7 @@ def _built_in(name: str) -> Executor:
 
 
 def _in_process(options: RunOptions) -> Plan:
-    if isinstance(options.backend, Executor) and options.backend._in_process:
+    if isinstance(options.backend, Executor) and options.backend._parmap_in_process:
         return Plan(options.backend, "serial", None, 0, True, ("the backend 'serial' runs in this process",))
     reason = f"num_proc is {options.num_proc}, so the function runs in this process"
     if not isinstance(options.backend, Executor) and (setting := options.setting("backend")).value == "serial":

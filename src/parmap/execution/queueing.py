@@ -34,8 +34,8 @@ class _Tickets(Backlog):
         if piece.start in self.ranks:
             heapq.heappush(self.waiting[self.ranks[piece.start]], (piece.start, piece))
 
-    def take_for(self, rank: int) -> Piece | None:
-        while heaps := [heap for heap in (self.waiting[rank], self.waiting[None]) if heap]:
+    def take_for(self, *ranks: int) -> Piece | None:
+        while heaps := [heap for rank in (*ranks, None) if (heap := self.waiting[rank])]:
             ticket, piece = heapq.heappop(min(heaps, key=lambda heap: heap[0][0]))
             if ticket in self.ranks:
                 return piece
@@ -69,12 +69,12 @@ class Queue(Run):
 
     def poll(self) -> None:
         """Take in the results that have come and hand out more work, without waiting."""
-        # A step does not wait while the backlog shows something ready.
-        self._tickets.ready.append((Task(0, 0), None))
-        try:
-            self._step()
-        finally:
-            self._tickets.ready.clear()
+        self._step(block=False)
+        self._dispatch()
+
+    def wait(self) -> None:
+        """Wait until something has happened, such as a result."""
+        self._step()
 
     def result(self, ticket: int) -> Any:
         """Wait for a task, and return its result or raise its failure."""
@@ -92,17 +92,24 @@ class Queue(Run):
 
     def _dispatch(self) -> None:
         tickets = self._tickets
+        absent = [hand for hand in self._crew.hands.values() if not hand.ready]
+        late = [hand.rank for hand in absent if self._is_late(hand)]
+        stands_in_for = self._stand_ins(late) if late else {}
         # A second task would wait behind a slow first one, while a worker that is still starting could take it.
-        all_are_ready = all(hand.ready for hand in self._crew.hands.values())
-        for hands in self._hungry if all_are_ready else self._hungry[:1]:
+        for hands in self._hungry if len(late) == len(absent) else self._hungry[:1]:
             for hand in list(hands):
-                if piece := tickets.take_for(hand.rank):
+                if piece := tickets.take_for(hand.rank, *stands_in_for.get(hand.rank, ())):
                     self._assign(hand, piece)
         for rank in list(self._vacant):
             if tickets.waiting[rank] or len(tickets.ranks) > len(self._crew.hands):
                 self._vacant.remove(rank)
                 self._crew.hire(rank, replacement=rank in self._hired)
                 self._hired.add(rank)
+
+    def _stand_ins(self, late: list[int]) -> dict[int, list[int]]:
+        """Deal out the ranks of workers that may never start. Each stays with one worker, where its file is open."""
+        ready = sorted(hand.rank for hand in self._crew.hands.values() if hand.ready)
+        return {own: [rank for rank in late if rank % len(ready) == index] for index, own in enumerate(ready)}
 
     def _fail(self, piece: Piece, error: BaseException) -> None:
         self._tickets.complete(piece, piece.stop, None, error)

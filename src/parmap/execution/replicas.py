@@ -1,14 +1,14 @@
 """The user's modules in a worker that did not fork: checked against the parent's, corrected, or replaced."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from importlib import import_module, invalidate_caches
 from types import ModuleType
 from typing import Any
 
 from parmap.errors import SerializationError
-from parmap.introspect.findings import Global
+from parmap.introspect.findings import Blind, Global
 from parmap.introspect.origins import namespace_of
 from parmap.introspect.walker import digest_globals
 
@@ -37,15 +37,23 @@ class Expectation:
     names: tuple[Global, ...]
     digests: Mapping[str, str]
     unset: frozenset[str]
+    blind: Mapping[str, Blind]
+    """What the digests leave out, so that a worker cannot tell whether its own is the same."""
 
     @classmethod
-    def of(cls, modules: Iterable[str], names: Iterable[Global]) -> "Expectation":
+    def of(cls, modules: Iterable[str], names: Iterable[Global], assigned: Collection[Global]) -> "Expectation":
+        """`assigned` are the globals whose values travel."""
         names = tuple(names)
-        parts, named = digest_globals(names)
+        findings, named = digest_globals(names)
         return cls(
             modules=tuple(dict.fromkeys([*modules, *(name.module for name in names)])),
             names=names,
-            digests={part: digest for part, digest in parts.items() if part.startswith(_COMPARED)},
+            digests={part: digest for part, digest in findings.parts.items() if part.startswith(_COMPARED)},
+            blind={
+                part: blind
+                for part, blind in findings.blind.items()
+                if part.startswith(_COMPARED) and named.get(part) not in assigned
+            },
             unset=frozenset(
                 part for part, (module, name) in named.items() if namespace_of(sys.modules[module]).get(name, 0) is None
             ),
@@ -69,14 +77,19 @@ class Expectation:
     def check(self) -> None:
         """Compare the worker's modules with the parent's, or say what differs."""
         kept = self.unset & _left_unset
-        parts, named = digest_globals(self.names)
+        findings, named = digest_globals(self.names)
         if differing := [
-            part for part, digest in self.digests.items() if parts.get(part) != digest and part not in kept
+            part for part, digest in self.digests.items() if findings.parts.get(part) != digest and part not in kept
         ]:
             listed = ", ".join(differing[:3]) + (f" and {len(differing) - 3} more" if len(differing) > 3 else "")
             raise ModulesDiffer(
                 f"a worker's own import does not match this process in {listed}",
                 differing=[named[part] for part in differing if part in named],
+            )
+        if unsure := [part for part, blind in self.blind.items() if blind.is_held_by_user]:
+            raise ModulesDiffer(
+                f"a worker cannot tell whether its own import gives the same {', '.join(unsure[:3])} as this process",
+                differing=[named[part] for part in unsure if part in named],
             )
         _left_unset.update(self.unset)
 

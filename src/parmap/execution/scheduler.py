@@ -74,6 +74,7 @@ class Run:
         self._serial = 0
         self._began = self._next_watch = time.monotonic()
         self._late_at: float | None = None
+        self._make_room_at = self._began + _LATE_SECONDS
         self._usual: float | None = None
         self._failure: tuple[Piece, BaseException] | None = None
         self._waited_since_failure = 0.0
@@ -112,8 +113,17 @@ class Run:
         except KeyboardInterrupt:
             self._close(at_once=True)
             raise
+        except StopIteration as stop:
+            # It would end the caller's loop, and Python's own substitute has lost the note that names the row.
+            error = RuntimeError("the function raised StopIteration, as next() does on an iterator that has run out")
+            error.__notes__ = list(getattr(stop, "__notes__", ()))
+            raise error from stop
         finally:
             self._close(at_once=False)
+
+    def set_min_units(self, units: int) -> None:
+        """Put a floor on the size of later tasks, for a job that has learned what a task costs before its units."""
+        self._pacer.min_units = units
 
     def report(self) -> Report:
         plan, crew = self._plan, self._crew
@@ -251,6 +261,8 @@ class Run:
         hand.ready, hand.shares_disk = True, shares_disk
         if self._late_at is None:
             self._late_at = hand.heard + max(_LATE_SECONDS, hand.heard - self._began)
+            if doubt := self._crew.doubt():
+                warn(doubt, RuntimeWarning)
         piece, hand.reserved = hand.reserved, None
         if piece is None:
             self._file(hand)
@@ -260,6 +272,9 @@ class Run:
     def _watch(self, now: float) -> None:
         interval = self._faults.interval
         self._next_watch = now + min(interval, _TICK_SECONDS) / 2
+        if now > self._make_room_at:
+            self._make_room_at = now + _LATE_SECONDS
+            self._crew.make_room()
         for hand in list(self._crew.hands.values()):
             if hand.reserved is not None and self._late_at is not None and now > self._late_at:
                 self._backlog.give_back(hand.reserved)
@@ -268,6 +283,9 @@ class Run:
                 hopeless = self._faults.check(hand, now, self._usual)
                 if hand.slot not in self._crew.hands:
                     self._lost(hand, hopeless)
+
+    def _is_late(self, hand: Hand) -> bool:
+        return not hand.ready and time.monotonic() > max(self._late_at or 0, hand.heard + _LATE_SECONDS)
 
     def _lost(self, hand: Hand, hopeless: tuple[Piece, BaseException] | None) -> None:
         self._file(hand)

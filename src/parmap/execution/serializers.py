@@ -103,9 +103,20 @@ class Probe:
             self._expectation = Expectation.of(
                 (name for name in self.findings.modules if name not in self.by_value),
                 (name for name in self.findings.globals if name.module not in self.by_value),
+                self.assigned,
             )
         data: bytes = self._write(job, io.BytesIO).getvalue()
         return data
+
+    def doubt(self) -> str | None:
+        """Return a warning if workers use their own import of a library's object that is compared only in part."""
+        if self._expectation is None or not self._expectation.blind:
+            return None
+        part, blind = next(iter(self._expectation.blind.items()))
+        return (
+            f"each worker imports its own {part}, which cannot be compared in full with this process's: "
+            f"{blind.cause}. If you changed it after the import, the workers may not see that. {_USE_SETUP}"
+        )
 
     def fall_back(self, error: BaseException) -> "Probe":
         """Return the next way, given what `loads` raised in a worker. Raise `SerializationError` if there is none."""
@@ -127,7 +138,7 @@ class Probe:
     def _with_modules_mended(self, error: ModulesDiffer) -> "Probe":
         if new := [name for name in error.differing if name not in self.assigned]:
             listed = ", ".join(".".join(name) for name in new)
-            reason = f"the value of {listed} travels with the function: a worker's own import has another"
+            reason = f"the value of {listed} travels with the function: a worker's own import may have another"
             return replace(self, assigned=(*self.assigned, *new), reasons=[*self.reasons, reason])
         modules = [name for name in self.findings.modules if name not in self.by_value]
         if error.missing:

@@ -20,6 +20,14 @@ class Global(NamedTuple):
     name: str
 
 
+class Blind(NamedTuple):
+    """An object that the digest of a part leaves out."""
+
+    cause: str
+    is_held_by_user: bool
+    """False for the inner state of a library's object, whose other attributes do count."""
+
+
 @dataclass
 class Findings:
     """The result of a walk."""
@@ -30,6 +38,8 @@ class Findings:
     """The digest of each function, class, global and package, by a readable name."""
     unhashable: list[str] = field(default_factory=list)
     """The path to each object that cannot be hashed, with the cause."""
+    blind: dict[str, Blind] = field(default_factory=dict)
+    """The parts that hold such an object, by name."""
     resources: list[str] = field(default_factory=list)
     """The path to each open file, socket and connection."""
     packages: set[str] = field(default_factory=set)

@@ -202,8 +202,12 @@ def _opaque(visit: Visit, instance: object, error: Exception) -> Sequence[Edge]:
     # It may still hold a resource, as a `csv.writer` holds its file.
     with contextlib.suppress(Exception):
         return _state(visit, instance, vars(instance))
+    # Compiled code may keep a list with slots that hold nothing. Python crashes on those, and the collector skips them.
     held = gc.get_referents(instance)
-    return [("", None, value) for value in held if not issubclass(type(value), type | ModuleType | FrameType)]
+    items = gc.get_referents(*(value for value in held if type(value) in (list, tuple)))
+    held += [item for item in items if type(item) not in ATOMS]
+    left_out = type, ModuleType, FrameType, list, tuple
+    return [("", None, value) for value in held if not issubclass(type(value), left_out)]
 
 
 def resource_rule(visit: Visit, resource: Any) -> Sequence[Edge]:

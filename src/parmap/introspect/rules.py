@@ -58,6 +58,7 @@ _RULES: dict[str, Rule] = {
     "_thread.RLock": objects.stateless_rule,
     "asyncio.locks.Lock": objects.stateless_rule,
     "asyncio.locks.Semaphore": objects.stateless_rule,
+    "random.SystemRandom": objects.stateless_rule,
     "logging.Filterer": objects.stateless_rule,
     "loguru._logger.Logger": objects.stateless_rule,
     "tqdm.std.tqdm": objects.stateless_rule,

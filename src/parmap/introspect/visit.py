@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import xxhash
 
-from parmap.introspect.findings import Edge, Findings, Trail, render
+from parmap.introspect.findings import Blind, Edge, Findings, Trail, render
 from parmap.introspect.origins import Origin, file_digest, is_importable, locate, origin_of, version_of
 from parmap.introspect.plain import encode
 
@@ -42,6 +42,8 @@ class Visit:
         """The path to the object in hand."""
         self.owned = True
         """Whether the object in hand is the user's, and not the inner state of a library's object."""
+        self.holder = "", True
+        """The name of the part in hand, and whether what holds the object in hand is the user's."""
         self.guessed = False
         """Whether the part in hand is reached only if `eval` or `globals()` happens to name it."""
         self.pending: deque[Part] = deque()
@@ -97,6 +99,9 @@ class Visit:
         self.note("unhashable")
         if self.digest:
             self.findings.unhashable.append(f"{render(self.trail)}: {cause}")
+            part, is_held_by_user = self.holder
+            if not self.guessed and (is_held_by_user or part not in self.findings.blind):
+                self.findings.blind[part] = Blind(cause, is_held_by_user)
 
     def found_mutable(self, value: object) -> None:
         """Take note of a container that the user's code could change."""

@@ -39,13 +39,13 @@ def walk(roots: Mapping[str, object], *, digest: bool = False, imports: bool = F
             return findings
 
 
-def digest_globals(names: Iterable[Global]) -> tuple[dict[str, str], dict[str, Global]]:
-    """Hash globals of imported modules. Return the digest of each part, and which parts are those globals."""
+def digest_globals(names: Iterable[Global]) -> tuple[Findings, dict[str, Global]]:
+    """Hash globals of imported modules. Return the findings, and which of their parts are those globals."""
     walker = Walker(digest=True)
     named = {
         read_global(walker, namespace_of(sys.modules[module]), name, ()): Global(module, name) for module, name in names
     }
-    return walker.run({}).parts, named
+    return walker.run({}), named
 
 
 def reached(roots: Mapping[str, object]) -> dict[int, tuple[object, Trail]]:
@@ -85,6 +85,7 @@ class Walker(Visit):
     def _visit_part(self, part: Part) -> None:
         self.hasher = hasher = xxhash.xxh3_128()
         self.trail, self.owned, self.guessed = part.trail, True, part.guessed
+        self.holder = part.name, True
         digest, seen, count = self.digest, self.seen, 0
         try:
             edges = part.edges()
@@ -110,6 +111,7 @@ class Walker(Visit):
                 elif not _counts_by_value(value):
                     self.note("again", known[2], known[3])
                     continue
+                self.holder = part.name, owned
                 edges = self._apply_rule(value, len(stack))
                 if edges:
                     self.note(len(edges))

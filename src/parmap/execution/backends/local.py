@@ -84,7 +84,7 @@ def serve(passage: Passage) -> None:
 
 class LocalExecutor(Executor):
     _library: ClassVar[str] = "multiprocessing"
-    _ends_orphans = True
+    _parmap_ends_orphans = True
 
     @abstractmethod
     def _launch(self, slot: Slot, passage: Passage, method: str) -> None:
@@ -93,7 +93,7 @@ class LocalExecutor(Executor):
     def _method(self, start_method: str | None) -> str:
         return start_method or self.start_methods[0]
 
-    def _new_beacon(self) -> Beacon:
+    def _parmap_new_beacon(self) -> Beacon:
         if os.name != "posix":
             raise NotImplementedError("parmap's local workers need Linux or macOS. Use WSL, or leave num_proc unset.")
         return InheritedBeacon()
@@ -146,7 +146,7 @@ class LocalExecutor(Executor):
                     news.append((slot, _exit_code(slot.process, _GRACE_SECONDS)))
         return news
 
-    def _retire(self, slots: Sequence[Slot]) -> None:
+    def _parmap_retire(self, slots: Sequence[Slot]) -> None:
         for slot in slots:
             with contextlib.suppress(OSError):
                 slot.channel.socket.shutdown(socket.SHUT_WR)

@@ -5,4 +5,4 @@ from parmap.execution.backends.multiprocessing import MultiprocessingExecutor
 
 class MultiprocessExecutor(MultiprocessingExecutor):
     _library = "multiprocess"
-    _prefers_dill = True
+    _parmap_prefers_dill = True

@@ -56,7 +56,7 @@ class _Context:
 class PathosExecutor(LocalExecutor):
     start_methods = ("fork", "forkserver", "spawn")
     _library = "multiprocess"
-    _prefers_dill = True
+    _parmap_prefers_dill = True
 
     def __init__(self) -> None:
         require("pathos")

@@ -72,7 +72,7 @@ class RayExecutor(Executor):
     `wait_for_nodes=True` waits for an autoscaler where no node can hold a worker yet.
     """
 
-    _ends_orphans = True
+    _parmap_ends_orphans = True
 
     def __init__(self, *, wait_for_nodes: bool = False, **options: Any) -> None:
         require("ray")
@@ -142,20 +142,32 @@ class RayExecutor(Executor):
                 if isinstance(error, cannot_start) or getattr(error, "actor_init_failed", False):
                     raise WorkerDiedError(f"Ray cannot start a worker: {error}") from None
                 news.append((slot, None))
-        return news
+        dead = [slot for slot, reply in news if reply is None]
+        return [*news, *((slot, None) for slot in self._lost_with(dead, slots))] if dead else news
+
+    def _lost_with(self, dead: list[_Slot], slots: Sequence[_Slot]) -> list[_Slot]:
+        """Return the other workers of the nodes that are gone.
+
+        An idle actor's death shows only once it is called. A task would go from one such worker to the next, and be
+        blamed for each death.
+        """
+        by_node = {_node_id(slot): slot for slot in dead}
+        lost = {node for node, slot in by_node.items() if node and not self.beside(slot, os.getpid) and not slot.node}
+        gone = [slot for slot in slots if _node_id(slot) in lost] if lost else []
+        for slot in gone:
+            slot.node = None
+        return [slot for slot in gone if slot not in dead]
 
     def beside(self, slot: _Slot, function: Callable[[], T]) -> T | None:
         if slot.session.embedded:
             return function()
-        if slot.node is None or not slot.session.is_open():
+        if not slot.session.is_open() or (node := _node_id(slot)) is None:
             return None
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        if not ray.wait([slot.node], timeout=0)[0]:
-            return None
         try:
-            there = NodeAffinitySchedulingStrategy(ray.get(slot.node), soft=False)
+            there = NodeAffinitySchedulingStrategy(node, soft=False)
             call = _remote(_call).options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(function)
             result: T = ray.get(call, timeout=_BESIDE_SECONDS)
         except ray.exceptions.GetTimeoutError:
@@ -185,10 +197,10 @@ class RayExecutor(Executor):
             if session is not None:
                 ray_session.leave(session)
 
-    def _is_in_use(self) -> bool:
+    def _parmap_is_in_use(self) -> bool:
         return getattr(self, "_session", None) is not None
 
-    def _retire(self, slots: Sequence[_Slot]) -> None:
+    def _parmap_retire(self, slots: Sequence[_Slot]) -> None:
         if not (slots := [slot for slot in slots if slot.session.is_open()]):
             return
         import ray
@@ -203,12 +215,12 @@ class RayExecutor(Executor):
                 self._session, self._job = ray_session.join(), None
             return self._session
 
-    def _is_local(self) -> bool:
+    def _parmap_is_local(self) -> bool:
         return self._session.embedded if self._session is not None else ray_session.would_embed()
 
     def _actor_options(self) -> dict[str, Any]:
         # On our own Ray nothing competes for CPUs, and num_proc may exceed them as on any other backend.
-        return {"num_cpus": 0 if self._is_local() else 1, **self._options}
+        return {"num_cpus": 0 if self._parmap_is_local() else 1, **self._options}
 
     def _request(self) -> dict[str, float]:
         options = self._actor_options()
@@ -226,22 +238,32 @@ class RayExecutor(Executor):
             for node in _nodes()
         )
 
-    def _capacity(self) -> int:
-        if self._is_local() and not self._request():
+    def _parmap_capacity(self) -> int:
+        if self._parmap_is_local() and not self._request():
             return usable_cpus()
         self._connect()
         return max(1, self._room())
 
-    def _reasons(self) -> list[str]:
-        if self._is_local():
+    def _parmap_reasons(self) -> list[str]:
+        if self._parmap_is_local():
             return ["no Ray is running, so parmap starts one on loopback, and ends it afterwards"]
         return ["your own Ray is used, and left running"]
 
-    def _why_waiting(self) -> str:
+    def _parmap_why_waiting(self) -> str:
         import ray
 
         free = _describe(ray.available_resources())
         return f"Each Ray worker needs {self._needs()}, and the cluster has {free} free."
+
+
+def _node_id(slot: _Slot) -> str | None:
+    """Return the id of a worker's node, if the worker has started and the node is not known to be lost."""
+    import ray
+
+    if slot.node is not None and ray.wait([slot.node], timeout=0)[0]:
+        with contextlib.suppress(ray.exceptions.RayError):
+            return str(ray.get(slot.node))
+    return None
 
 
 def _nodes() -> list[dict[str, float]]:

@@ -154,7 +154,8 @@ def _keeper(variables: dict[str, str]) -> Iterator["subprocess.Popen[str]"]:
 def _token_variables() -> dict[str, str]:
     """Show Ray's processes, whose HOME is another, the token that shuts other users of this machine out.
 
-    As in a plain `ray.init()`, the token is made in ~/.ray if there is none.
+    As in a plain `ray.init()`, the token is made in ~/.ray if there is none. A temporary one will not do: Ray keeps
+    its token for the life of this process, and can abort the process if told to forget one that it cannot read again.
     """
     from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 

@@ -16,7 +16,7 @@ class _Slot:
 
 
 class SerialExecutor(Executor):
-    _in_process = True
+    _parmap_in_process = True
     _setups: dict[str, dict[str, Any]] | None = None
 
     def start(self, bootstrap: Any, start_method: str | None) -> _Slot:
