@@ -70,7 +70,8 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
     if why_not is None:
         findings = None if caching.new_fingerprint else walk(plan.roots(), digest=True)
         key = _key(table, plan, findings, caching, workers)
-        if key is None:
+        # Workers refuse an open file or connection with an error of their own, which says the same.
+        if key is None and not (workers and findings and findings.resources):
             why_not = _warn_unhashable(spec, findings)
     if spec.is_filter and not spec.batched and spec.input_columns is None and row_access(spec.function) is None:
         findings = findings or walk(plan.roots())
