@@ -175,3 +175,18 @@ def test_one_workers_state_is_refused_for_the_whole_stream():
     stream.load_state_dict(state)
     with pytest.raises(ValueError, match="worker 0 of a DataLoader with 2 workers"):
         iter(stream)
+
+
+@pytest.mark.parametrize("inner", ["parmap", "hf", "by hand"])
+def test_a_generator_that_would_take_its_workers_share_is_not_split_twice(inner):
+    from torch.utils.data import get_worker_info
+
+    def by_hand():
+        info = get_worker_info()
+        return ({"n": n} for n in (range(info.id, 24, info.num_workers) if info else range(24)))
+
+    source = numbers(24, 4)
+    if inner == "hf":
+        source = parmap.Dataset.from_dict({"n": list(range(24))}).to_hf().to_iterable_dataset(4)
+    stream = parmap.IterableDataset.from_generator(by_hand if inner == "by hand" else lambda: iter(source))
+    assert sorted(values(loader(stream, 2))) == list(range(24))

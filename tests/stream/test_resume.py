@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import zipfile
 from itertools import islice
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from parmap import (
     interleave_datasets,
     split_dataset_by_node,
 )
+from tests.http_server import serve
 from tests.stream.helpers import (
     assert_resumes_everywhere,
     from_files,
@@ -26,6 +28,7 @@ from tests.stream.helpers import (
 )
 
 FIXTURE = Path(__file__).with_name("state-v1.json")
+LIMIT = 5
 
 
 def resumed(stream, state):
@@ -55,8 +58,6 @@ def test_a_stored_position_in_files_gives_the_stored_rows(tmp_path):
         return from_files(write_files(tmp_path, [5000, 3000], width=500)).shuffle(0, buffer_size=50)
 
     stored, stream = json.loads(FIXTURE.read_text())["files"], build()
-    # The files are written anew, so only their own digests can differ from the stored ones.
-    stored["state"]["plan"][0]["data"][2:] = stream.state_dict()["plan"][0]["data"][2:]
     assert ns(islice(resumed(stream, stored["state"]), 60)) == stored["rows"]
 
 
@@ -177,6 +178,8 @@ def test_a_later_step_with_a_position_of_its_own_rules_out_another_world_size_or
         share(0, 3).shuffle(0).load_state_dict(state_after(share(0, 2).shuffle(0), 3))
     with pytest.raises(ValueError, match=r"from rank 0, not 1, and filter\(bool\)"):
         share(1, 2).filter(bool).load_state_dict(state_after(share(0, 2).filter(bool), 3))
+    with pytest.raises(ValueError, match=r"from rank 0, not 1, and batch\(by_column"):
+        share(1, 2).batch(by_column="n").load_state_dict(state_after(share(0, 2).batch(by_column="n"), 3))
 
 
 @pytest.mark.parametrize(
@@ -202,6 +205,18 @@ def test_a_changed_number_in_a_closure_is_warned_of():
         above(3).load_state_dict(state_after(above(2), 1))
 
 
+def test_a_changed_text_or_global_is_warned_of(monkeypatch):
+    def build(column):
+        return numbers(10).filter(lambda row, column: row.get(column, 0) < LIMIT, fn_kwargs={"column": column})
+
+    state = state_after(build("n"), 1)
+    with pytest.warns(RuntimeWarning, match="of step 2"):
+        build("m").load_state_dict(state)
+    monkeypatch.setitem(globals(), "LIMIT", 6)
+    with pytest.warns(RuntimeWarning, match="of step 2"):
+        build("n").load_state_dict(state)
+
+
 def test_a_state_from_files_that_changed_is_refused_with_the_files_name(tmp_path):
     paths = write_files(tmp_path, [4, 4])
     state = state_after(from_files(paths), 2)
@@ -214,11 +229,64 @@ def test_a_state_from_files_that_changed_is_refused_with_the_files_name(tmp_path
         from_files(paths).load_state_dict(state)
 
 
-def test_a_folder_of_files_may_be_moved(tmp_path):
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_a_copy_of_the_files_resumes(tmp_path, kind):
     (tmp_path / "old").mkdir()
-    state = state_after(from_files(write_files(tmp_path / "old", [4])), 2)
-    shutil.move(tmp_path / "old", tmp_path / "new")
-    assert ns(resumed(from_files([str(tmp_path / "new" / "part-00.jsonl")]), state)) == [2, 3]
+    state = state_after(from_files(write_files(tmp_path / "old", [4], kind)), 2)
+    shutil.copytree(tmp_path / "old", tmp_path / "new", copy_function=shutil.copyfile)
+    shutil.rmtree(tmp_path / "old")
+    assert ns(resumed(from_files([str(tmp_path / "new" / f"part-00.{kind}")]), state)) == [2, 3]
+
+
+@pytest.mark.parametrize("rows", [[0], [1999], range(1000, 1040)])
+def test_a_large_file_that_changed_and_kept_its_size_is_refused(tmp_path, rows):
+    (path,) = write_files(tmp_path, [2000], width=500)
+    state, text = state_after(from_files([path]), 2), Path(path).read_text()
+    for n in rows:
+        text = text.replace(f"row {n} ", f"ROW {n} ")
+    Path(path).write_text(text)
+    with pytest.raises(DataFileError, match=r"the file part-00\.jsonl changed"):
+        from_files([path]).load_state_dict(state)
+
+
+def test_a_state_is_refused_for_another_member_of_the_archive(tmp_path):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        for path in write_files(tmp_path, [4, 4]):
+            archive.write(path, Path(path).name)
+    first, second = (from_files([f"zip://part-0{n}.jsonl::{tmp_path}/all.zip"]) for n in range(2))
+    with pytest.raises(DataFileError, match="the list of files changed"):
+        second.load_state_dict(state_after(first, 2))
+
+
+def test_a_state_is_refused_once_the_server_ignores_range(tmp_path):
+    write_files(tmp_path, [3000], width=500)
+    with serve(tmp_path) as server:
+        state = state_after(from_files([server.url("part-00.jsonl")]), 2500)
+        server.set(ignore_range=True)
+        with pytest.raises(DataFileError, match="the number of blocks"):
+            from_files([server.url("part-00.jsonl")]).load_state_dict(state)
+
+
+def test_a_generators_files_may_be_in_another_folder_but_not_have_other_names():
+    def build(*paths):
+        return IterableDataset.from_generator(lambda paths: iter([{"n": 0}, {"n": 1}]), None, {"paths": list(paths)})
+
+    state = state_after(build("/old/a.txt", "/old/b.txt"), 3)
+    with pytest.warns(RuntimeWarning, match="text or path"):
+        assert ns(resumed(build("/new/a.txt", "/new/b.txt"), state)) == [1]
+    with pytest.raises(DataFileError, match=r"gen_kwargs\['paths'\] changed"):
+        build("/old/a.txt", "/old/c.txt").load_state_dict(state)
+
+
+def test_a_state_is_refused_for_another_split_of_a_hugging_face_stream():
+    import datasets
+
+    train, test = (
+        IterableDataset.from_hf(datasets.IterableDataset.from_generator(lambda: iter([{"n": 0}]), split=split))
+        for split in ("train", "test")
+    )
+    with pytest.raises(DataFileError, match="configuration or split changed"):
+        test.load_state_dict(state_after(train, 1))
 
 
 def test_a_generator_that_now_ends_before_the_position_is_an_error():

@@ -387,3 +387,13 @@ def test_a_dict_of_streams_applies_each_step_to_every_split():
     assert splits.column_names == {"train": ["n"], "test": ["n"]}
     with pytest.raises(KeyError, match="Available splits"):
         splits["validation"]
+
+
+def test_rows_held_out_after_a_random_filter_stay_held_out_in_each_epoch():
+    sample = numbers(200).filter(lambda row: random.random() < 0.5, seed=0)
+    held_out, train = ns(sample.take(40)), sample.skip(40).map(lambda row: {"noise": random.random()}, seed=0)
+    first = list(train)
+    for epoch in range(1, 4):
+        train.set_epoch(epoch)
+        assert held_out + ns(train) == ns(sample)
+        assert list(train) != first

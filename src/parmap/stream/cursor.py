@@ -2,10 +2,14 @@
 
 A state is plain JSON, and None is the start. States are worked out only when asked for, so a run carries a function
 and iteration pays nothing for being resumable. Those functions hold counters and other such functions, never rows.
+
+A pull that only prefetches can end in `NotYet`. A cursor that it passes through must lose nothing, and go on at the
+next pull.
 """
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -19,6 +23,10 @@ Bookmark = Callable[[], State]
 
 MOST_ROWS = 1024
 """The longest run that a step asks of its input, unless one of its units is longer."""
+
+
+class NotYet(Exception):
+    """Ends a prefetch because a later step has rows to hand out. The rows that it waits for may never come."""
 
 
 class Span(NamedTuple):
@@ -41,6 +49,7 @@ class Cursor(ABC):
         """The state after the last row that was handed out."""
         self._span: Span | None = None
         self._given = 0
+        self._put_back: deque[Span] = deque()
         self._has_ended = False
 
     @abstractmethod
@@ -54,11 +63,9 @@ class Cursor(ABC):
         """Learn, before the first pull, that no more rows than this will be asked for."""
 
     def discard(self, count: int) -> int:
-        """Pass over rows before the first pull, and return how many there were."""
-        left = count
-        while left and (span := self.pull(min(left, MOST_ROWS))):
-            left -= len(span.rows)
-        return count - left
+        """Pass over up to `count` rows before the first pull, and return how many: 0 only at the end."""
+        span = self.pull(min(count, MOST_ROWS))
+        return len(span.rows) if span else 0
 
     def pull(self, want: int, unit: int = 1) -> Span | None:
         """Return whole units: one at least, and up to `want` rows. Only the last span can end in a short unit."""
@@ -69,9 +76,13 @@ class Cursor(ABC):
             span = self._cut(min(want, ready) // unit * unit)
         else:
             parts, missing = [], unit
-            while missing and (ready := self._fill(missing)):
-                parts.append(self._cut(min(missing, ready)))
-                missing -= len(parts[-1].rows)
+            try:
+                while missing and (ready := self._fill(missing)):
+                    parts.append(self._cut(min(missing, ready)))
+                    missing -= len(parts[-1].rows)
+            except NotYet:
+                self._put_back.extend(parts)
+                raise
             span = join_spans(parts)
         self.bookmark = partial(span.after, len(span.rows))
         return span
@@ -82,7 +93,9 @@ class Cursor(ABC):
         return span and (each_dict(span.rows), span.after)
 
     def _fill(self, want: int) -> int:
-        if self._span is None and not self._has_ended:
+        if self._span is None and self._put_back:
+            self._span, self._given = self._put_back.popleft(), 0
+        elif self._span is None and not self._has_ended:
             self._span, self._given = self._produce(min(want, MOST_ROWS)), 0
             self._has_ended = self._span is None
         return 0 if self._span is None else len(self._span.rows) - self._given

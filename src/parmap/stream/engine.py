@@ -1,8 +1,8 @@
 """What one iteration owns: its workers or its kernels, and what it has to tell the user."""
 
 from collections import deque
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import count
 from time import perf_counter
@@ -11,7 +11,7 @@ from typing import Any
 from parmap.alerts import warn
 from parmap.execution import Report, RowError, RunOptions, Worker
 from parmap.execution.queueing import Queue
-from parmap.stream.cursor import MOST_ROWS
+from parmap.stream.cursor import MOST_ROWS, NotYet
 from parmap.stream.job import Process, Processed, Read, StreamJob, Stretch
 from parmap.stream.operation import Kernel, Operation, Outcome, Terms, run_in_turn
 from parmap.stream.plan import Step, walk
@@ -45,6 +45,7 @@ class Engine:
         self._handles = count()
         self._abandoned: list[list[int]] = [[] for _ in range(self.num_workers)]
         self._warned: set[str] = set()
+        self._awaited: list[int] = []
 
     def __enter__(self) -> "Engine":
         return self
@@ -88,6 +89,31 @@ class Engine:
     def is_done(self, ticket: int | None) -> bool:
         return ticket is not None and self._workers().is_done(ticket)
 
+    @contextmanager
+    def until_done(self, ticket: int | None) -> Iterator[None]:
+        """Mark a prefetch, which may be put off once this task's rows are ready."""
+        depth = len(self._awaited)
+        if ticket is not None:
+            self._awaited.append(ticket)
+        try:
+            yield
+        finally:
+            del self._awaited[depth:]
+
+    def give_way(self) -> None:
+        """Raise `NotYet` if this is a prefetch that keeps ready rows waiting. For loops that may find no more rows."""
+        if self._awaited:
+            self.poll()
+            if any(map(self.is_done, self._awaited)):
+                raise NotYet
+
+    def wait_for(self, ticket: int | None) -> None:
+        """Wait for a task, or raise `NotYet` if that would keep ready rows waiting."""
+        while ticket is not None and not self.is_done(ticket):
+            if any(map(self.is_done, self._awaited)):
+                raise NotYet
+            self._workers().wait()
+
     def cancel(self, ticket: int | None) -> None:
         if ticket is not None:
             self._workers().cancel(ticket)
@@ -121,7 +147,7 @@ class Engine:
 
     def counts_may_differ(self, operation: Operation) -> None:
         if isinstance(operation, Map) and not operation.drops_rows:
-            self._warn("nodes", unequal_ranks(operation))
+            self._warn("nodes", unequal_ranks(operation.describe()))
 
     def _warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -134,12 +160,12 @@ class Engine:
         workers, handle = self._workers(), next(self._handles)
         request = Read(handle, self._numbers[reader], block, start, epoch, _FIRST_READ, reader.needs_disk(block), ())
         rank = handle % self.num_workers
-        return _RemoteChunks(workers, rank, self._abandoned[rank], reader, request)
+        return _RemoteChunks(workers, self.wait_for, rank, self._abandoned[rank], reader, request)
 
 
-def unequal_ranks(operation: Operation) -> str:
+def unequal_ranks(step: str) -> str:
     return (
-        f"{operation.describe()} comes after split_dataset_by_node and changes the number of rows. Ranks may get "
+        f"{step} comes after split_dataset_by_node and changes the number of rows. Ranks may get "
         "unequal numbers, and the others then wait for ever for the first that ends. Split after this step."
     )
 
@@ -147,8 +173,16 @@ def unequal_ranks(operation: Operation) -> str:
 class _RemoteChunks(Chunks):
     """A block that is open in one worker, which reads one stretch ahead."""
 
-    def __init__(self, workers: Queue, rank: int, abandoned: list[int], reader: Reader, request: Read) -> None:
-        self._workers, self._rank, self._abandoned = workers, rank, abandoned
+    def __init__(
+        self,
+        workers: Queue,
+        wait_for: Callable[[int], None],
+        rank: int,
+        abandoned: list[int],
+        reader: Reader,
+        request: Read,
+    ) -> None:
+        self._workers, self._wait_for, self._rank, self._abandoned = workers, wait_for, rank, abandoned
         self._reader, self._request = reader, request
         self._chunks: deque[Any] = deque()
         self._local: LocalChunks | None = None
@@ -162,6 +196,7 @@ class _RemoteChunks(Chunks):
 
     def next(self, want: int) -> Any:
         while not self._chunks and self._ticket is not None:
+            self._wait_for(self._ticket)
             ticket, self._ticket, request = self._ticket, None, self._request
             stretch: Stretch | None = self._workers.result(ticket)
             if stretch is None:

@@ -142,7 +142,7 @@ class FunctionMethods(StreamBase):
 
         def with_policy(step: Step) -> Step:
             if isinstance(step, Apply) and isinstance(step.operation, FunctionOperation):
-                return _checked(applied(step.inputs[0], replace(step.operation, skips_errors=on_error == "skip")))
+                return check_ranks(applied(step.inputs[0], replace(step.operation, skips_errors=on_error == "skip")))
             return step
 
         return self._derive(rewrite(self._recipe.plan, with_policy), options=options)
@@ -157,12 +157,24 @@ class FunctionMethods(StreamBase):
         skips = RunOptions(on_error=recipe.options.on_error if on_error is None else on_error).on_error == "skip"
         features = None if recipe.format.is_plain else recipe.plan.features(peek=False)
         signature = sign(spec.function, spec.fn_kwargs)
-        return _checked(
+        return check_ranks(
             applied(recipe.plan, kind(spec, signature, skips, recipe.format, features, recipe.plan.has_media))
         )
 
 
-def _checked(step: Apply) -> Step:
+def with_pinned_seeds(plan: Step) -> Step:
+    """For `take` and `skip`: a function's random numbers can decide which rows reach them, as a shuffle's do."""
+
+    def pin(step: Step) -> Step:
+        if isinstance(step, Apply) and isinstance(step.operation, FunctionOperation):
+            is_seeded = step.operation.spec.seed is not None
+            return replace(step, operation=replace(step.operation, is_pinned=True)) if is_seeded else step
+        return step
+
+    return rewrite(plan, pin)
+
+
+def check_ranks(step: Step) -> Step:
     if step.drops_rows and is_among_nodes(step):
-        warn(unequal_ranks(step.operation), RuntimeWarning)
+        warn(unequal_ranks(step.describe()), RuntimeWarning)
     return step

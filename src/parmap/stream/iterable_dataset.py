@@ -14,7 +14,7 @@ from parmap.hf.disguise import is_hf
 from parmap.hf.info import as_info, info_to_json
 from parmap.stream import splitting
 from parmap.stream.base import Recipe
-from parmap.stream.function_methods import FunctionMethods
+from parmap.stream.function_methods import FunctionMethods, check_ranks, with_pinned_seeds
 from parmap.stream.media import Encoded, decoded_column
 from parmap.stream.operation import Operation
 from parmap.stream.plan import Step
@@ -97,14 +97,14 @@ class IterableDataset(FunctionMethods):
 
         >>> held_out = stream.shuffle(seed=0).take(1000)
         """
-        return self._derive(Take((self._recipe.plan,), whole_number("n", n)))
+        return self._derive(Take((with_pinned_seeds(self._recipe.plan),), whole_number("n", n)))
 
     def skip(self, n: int) -> Self:
         """Leave out the rows that `take(n)` keeps. For an order that changes with the epoch, shuffle again afterwards.
 
         >>> train = stream.shuffle(seed=0).skip(1000).shuffle(seed=1)
         """
-        return self._derive(Skip((self._recipe.plan,), whole_number("n", n)))
+        return self._derive(Skip((with_pinned_seeds(self._recipe.plan),), whole_number("n", n)))
 
     def repeat(self, num_times: int | None) -> Self:
         """Give the same sequence `num_times` times, or with None for ever.
@@ -137,7 +137,7 @@ class IterableDataset(FunctionMethods):
         """
         plan = self._recipe.plan
         if by_column is not None:
-            return self._derive(Group((plan,), as_names(by_column) or ()))
+            return self._derive(check_ranks(Group((plan,), as_names(by_column) or ())))
         if batch_size is None:
             raise ValueError("batch() needs batch_size or by_column.")
         return self._apply(Batch(whole_number("batch_size", batch_size, least=1), drop_last_batch, plan.has_media))

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
@@ -28,6 +30,20 @@ def loader_share() -> tuple[int, int] | None:
         _repaired.add(os.getpid())
         repair_forked_child()
     return info.id, info.num_workers
+
+
+@contextmanager
+def outside_loader() -> Iterator[None]:
+    """Hide a loader's worker from a source's code, which would take the worker's share of rows that are split again."""
+    module: Any = sys.modules.get("torch.utils.data._utils.worker")
+    if (info := getattr(module, "_worker_info", None)) is None:
+        yield
+        return
+    module._worker_info = None
+    try:
+        yield
+    finally:
+        module._worker_info = info
 
 
 class Epoch:

@@ -9,10 +9,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import PurePath
 from types import CodeType
 from typing import Any
 
 import xxhash
+
+from parmap.files.datafile import public_name
 
 PYTHON = sys.implementation.cache_tag
 """Digests of code can be compared only under the same kind of bytecode."""
@@ -22,8 +25,8 @@ PYTHON = sys.implementation.cache_tag
 class Signature:
     name: str
     code: str
-    numbers: str
-    """A digest of the numbers among its keywords, defaults and closure."""
+    values: str
+    """A digest of the plain values among its keywords, defaults, closure and the globals that it names."""
 
 
 def sign(function: Any, keywords: Mapping[str, Any]) -> Signature:
@@ -37,8 +40,30 @@ def sign(function: Any, keywords: Mapping[str, Any]) -> Signature:
     for cell in getattr(function, "__closure__", None) or ():
         with suppress(ValueError):
             values.append(cell.cell_contents)
-    numbers = [value for value in values if type(value) in (bool, int, float)]
-    return Signature(str(name), digest(list(_parts(code)) if isinstance(code, CodeType) else None), digest(numbers))
+    if isinstance(code, CodeType):
+        values += [value for _, value in sorted((getattr(function, "__kwdefaults__", None) or {}).items())]
+        names = sorted(set(_names(code)) - {"__name__", "__file__"})
+        values += map(getattr(function, "__globals__", {}).get, names)
+    plain = [form for form in map(plain_form, values) if form is not None]
+    return Signature(str(name), digest(list(_parts(code)) if isinstance(code, CodeType) else None), digest(plain))
+
+
+def plain_form(value: Any) -> object:
+    """Return what can be compared between processes, or None. Lists and dicts are left out: functions fill them."""
+    if type(value) in (bool, int, float, bytes):
+        return value
+    if type(value) is str or isinstance(value, PurePath):
+        return public_name(str(value))
+    if type(value) is range:
+        return value.start, value.stop, value.step
+    return [plain_form(item) for item in value] if type(value) is tuple else None
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
 
 
 def _parts(code: CodeType) -> Iterator[object]:

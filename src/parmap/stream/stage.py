@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from parmap.stream.cursor import MOST_ROWS, Bookmark, Cursor, Span, State, shorter_than_before
+from parmap.stream.cursor import MOST_ROWS, Bookmark, Cursor, NotYet, Span, State, shorter_than_before
 from parmap.stream.operation import Operation, Outcome
 from parmap.stream.plan import Context, Step
 from parmap.stream.rows import Row, Rows, each_dict
@@ -178,6 +178,7 @@ class _StageCursor(Cursor):
             if not self._queue:
                 self._error = self._input_error
                 break
+            self._engine.wait_for(self._queue[0].ticket)
             work = self._queue.popleft()
             outcome, seconds = self._engine.outcome(self._operations, work.rows, work.positions, work.ticket)
             self._error = outcome.error
@@ -187,6 +188,7 @@ class _StageCursor(Cursor):
             self._adapt(outcome, seconds)
             if span := self._span_of(work, outcome):
                 return span
+            self._engine.give_way()
         if self._error is not None:
             raise self._error
         return None
@@ -200,7 +202,12 @@ class _StageCursor(Cursor):
             if len(queue) > workers and self._engine.is_done(queue[0].ticket):
                 break
             try:
-                work = self._cut_work(self._task_rows if workers else max(want, self._task_rows))
+                with self._engine.until_done(queue[0].ticket if queue else None):
+                    work = self._cut_work(self._task_rows if workers else max(want, self._task_rows))
+            except NotYet:
+                if queue:
+                    break
+                raise
             except Exception as error:
                 work, self._input_error = None, error
             if work is None:
@@ -216,11 +223,13 @@ class _StageCursor(Cursor):
     def _cut_work(self, size: int) -> _Work | None:
         unit, stride = self._unit, self._stride
         if unit > 1:
-            for _ in range(self._to_pass):
+            while self._to_pass:
                 self._pull(unit, unit)
-            self._to_pass = stride - 1
+                self._to_pass -= 1
             # Here, a batch that is mapped before it is needed would be mapped again after a resume.
-            return self._pull(size if self._workers and stride == 1 else unit, unit)
+            work = self._pull(size if self._workers and stride == 1 else unit, unit)
+            self._to_pass = stride - 1
+            return work
         if self._end is not None and (size := min(size, self._end - self._position)) <= 0:
             return None
         while work := self._pull(size * stride, 1):

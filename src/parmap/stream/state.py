@@ -74,7 +74,7 @@ def describe(plan: Step) -> str:
         if isinstance(step, Source) and (identity := step.reader.identity()):
             entry["data"] = list(identity.values())
         if signature := _signature(step):
-            entry |= {"code": signature.code, "numbers": signature.numbers}
+            entry |= {"code": signature.code, "values": signature.values}
         if entry["step"]:
             entries.append(entry)
     nodes = [[step.index, step.hands] for step in _node_splits(plan)]
@@ -134,10 +134,11 @@ def _check_steps(steps: list[Step], state: Mapping[str, Any]) -> None:
                 f"This state is from another plan: the code of the function in step {number}, {entry['step']}, has "
                 "changed. Build the stream as it was when the state was saved."
             )
-        if signature.numbers != entry["numbers"]:
+        if signature.values != entry["values"]:
             warn(
-                f"A number among the keywords, defaults or closure of step {number}, {entry['step']}, has changed "
-                "since the state was saved. If it affects the rows, they will not be those of the first run.",
+                f"A number, text or path among the keywords, defaults, globals or closure of step {number}, "
+                f"{entry['step']}, has changed since the state was saved. If it affects the rows, they will not be "
+                "those of the first run.",
                 RuntimeWarning,
             )
 

@@ -5,7 +5,6 @@ later chunk takes them where its values fit. A state carries them, so that a res
 """
 
 import json
-import posixpath
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from parmap.formats import Block, Format
 from parmap.stream.cursor import shorter_than_before
 from parmap.stream.rows import Rows, Stored
 from parmap.stream.signature import digest
+from parmap.stream.sources.identity import identify
 from parmap.stream.sources.source import Reader, Typing
 from parmap.table.arrays import nulls
 from parmap.table.encode import infer
@@ -27,7 +27,7 @@ from parmap.table.join import Kind, Piece, conform, resolve
 from parmap.table.mapped import read_ipc, write_ipc
 from parmap.table.rules import fits
 
-_MOST_NAMES = 16
+_MOST_PATHS = 16
 
 
 @dataclass(frozen=True)
@@ -76,15 +76,15 @@ class FileReader(Reader):
         return f"files({type(self._format).__name__.removesuffix('Format').lower()})"
 
     def identity(self) -> dict[str, str]:
-        names = [posixpath.basename(file.name) for file in self._files]
-        versions = [(file.size, file.version) for file in self._files]
-        identity = {"the reader's keywords": self._format.fingerprint[:10], "the list of files": digest(names)}
-        size = max(1, -(-len(names) // _MOST_NAMES))
-        for start in range(0, len(names), size):
-            group = names[start : start + size]
-            label = f"the file {group[0]}" if len(group) == 1 else f"one of the files from {group[0]} to {group[-1]}"
-            identity[label] = digest([identity.get(label), versions[start : start + size]])
-        return identity
+        return self._identity
+
+    @cached_property
+    def _identity(self) -> dict[str, str]:
+        return {
+            "the reader's keywords": self._format.fingerprint[:10],
+            **identify(self._files),
+            "the number of blocks (which depends on whether a server honours Range)": digest(self.num_blocks),
+        }
 
     def features(self, peek: bool) -> Features | None:
         return self._declared or (self.first_features() if peek else None) or None
@@ -94,7 +94,7 @@ class FileReader(Reader):
 
     def paths(self) -> list[str]:
         local = [file.url for file in self._files if file.is_local]
-        return local[:: len(local) // _MOST_NAMES + 1]
+        return local[:: len(local) // _MOST_PATHS + 1]
 
     def read(self, block: int, start: int, epoch: int, want: Callable[[], int]) -> Generator[Any, None, None]:
         part = self._blocks[block]

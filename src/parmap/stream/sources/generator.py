@@ -7,9 +7,11 @@ from time import perf_counter
 from typing import Any
 
 from parmap.errors import SchemaError
+from parmap.files.datafile import is_url
 from parmap.stream.cursor import shorter_than_before
 from parmap.stream.rows import Row
-from parmap.stream.signature import digest, sign
+from parmap.stream.signature import digest, plain_form, sign
+from parmap.stream.sources.identity import last_name
 from parmap.stream.sources.source import Reader
 
 _CHUNK_SECONDS = 0.05
@@ -31,7 +33,7 @@ class GeneratorReader(Reader):
                 "Pass what every shard needs whole as a tuple."
             )
         self._num_blocks = max([1, *lengths.values()])
-        self.signature = sign(generator, keywords)
+        self.signature = sign(generator, self._keywords | {name: tuple(items) for name, items in self._sharded.items()})
 
     @property
     def num_blocks(self) -> int:
@@ -41,7 +43,8 @@ class GeneratorReader(Reader):
         return f"generator({self.signature.name}, {self._num_blocks} shards)"
 
     def identity(self) -> dict[str, str]:
-        return {f"gen_kwargs[{name!r}]": digest(list(map(_label, items))) for name, items in self._sharded.items()}
+        sharded = sorted(self._sharded.items())
+        return {f"gen_kwargs[{name!r}]": digest(list(map(_label, items))) for name, items in sharded}
 
     def roots(self) -> dict[str, object]:
         return {"generator": self._generator, "gen_kwargs": self._keywords}
@@ -59,7 +62,10 @@ class GeneratorReader(Reader):
 
 
 def _label(item: object) -> object:
-    return item if type(item) in (str, int, float) else os.fspath(item) if isinstance(item, os.PathLike) else None
+    """A file may be in another folder on the machine that resumes. The signature notices that, for a warning."""
+    if isinstance(item, os.PathLike) or (isinstance(item, str) and (os.path.isabs(item) or is_url(item))):
+        return last_name(os.fsdecode(item))
+    return plain_form(item)
 
 
 def in_chunks(items: Iterable[Any], start: int, want: Callable[[], int], name: str) -> Generator[list[Row], None, None]:

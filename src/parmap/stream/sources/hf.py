@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+from parmap.stream.signature import digest
 from parmap.stream.sources.generator import in_chunks
 from parmap.stream.sources.source import Reader
 from parmap.table.features import Features, as_features
@@ -29,6 +30,14 @@ class HfReader(Reader):
 
     def describe(self) -> str:
         return f"hf_stream({self.num_blocks} shards)"
+
+    def identity(self) -> dict[str, str]:
+        info = self._stream.info
+        names = [info.dataset_name, info.config_name, str(self._stream.split)]
+        return {
+            "the Hugging Face stream's name, configuration or split": digest(names),
+            "the Hugging Face stream's columns": digest(list(self._features or ())),
+        }
 
     def features(self, peek: bool) -> Features | None:
         return self._features

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from parmap.stream.cursor import Cursor, Span, State
 from parmap.stream.lanes import LaneCursor
+from parmap.stream.loaders import outside_loader
 from parmap.stream.plan import Context, Step
 from parmap.stream.randomness import permutation
 from parmap.stream.rows import Rows
@@ -159,7 +160,8 @@ class LocalChunks(Chunks):
 
     def next(self, want: int) -> Any:
         self._wanted[0] = want
-        return next(self._chunks, None)
+        with outside_loader():
+            return next(self._chunks, None)
 
     def close(self) -> None:
         self._chunks.close()

@@ -78,14 +78,19 @@ class Group(Step):
     def features(self, peek: bool) -> Features | None:
         return _listed(self.inputs[0].features(peek))
 
+    @property
+    def drops_rows(self) -> bool:
+        return True
+
     def open(self, context: Context, state: State) -> Cursor:
-        return _GroupCursor(self, self.inputs[0].open(context.in_file_order(), state), state)
+        return _GroupCursor(self, context, state)
 
 
 class _GroupCursor(Cursor):
-    def __init__(self, step: Group, source: Cursor, state: State) -> None:
+    def __init__(self, step: Group, context: Context, state: State) -> None:
         super().__init__(state)
-        self._columns, self._has_media, self._input = step.columns, step.has_media, source
+        self._columns, self._has_media, self._engine = step.columns, step.has_media, context.engine
+        self._input = step.inputs[0].open(context.in_file_order(), state)
         self._group: list[Row] = []
 
     def _key(self, row: Row) -> list[object]:
@@ -110,6 +115,8 @@ class _GroupCursor(Cursor):
                     ends.append(partial(span.after, index) if index else before)
                     self._group = []
                 self._group.append(row)
+            if not groups:
+                self._engine.give_way()
         return Span([_as_one_row(group, self._has_media) for group in groups], lambda count: ends[count - 1]())
 
     def close(self) -> None:

@@ -41,6 +41,8 @@ class FunctionOperation(Operation):
     format: Format
     input_features: Features | None
     sees_media: bool
+    is_pinned: bool = False
+    """It comes before a `take` or `skip`, so its seed gives the numbers of epoch 0 in every epoch."""
 
     @abstractmethod
     def finish(self, shown: Shown, output: Any) -> Any:
@@ -51,7 +53,7 @@ class FunctionOperation(Operation):
         return None
 
     def bind(self, worker: Worker, epoch: int, timeout: float | None) -> Kernel:
-        return _FunctionKernel(self, worker, epoch, timeout)
+        return _FunctionKernel(self, worker, 0 if self.is_pinned else epoch, timeout)
 
     def roots(self) -> dict[str, object]:
         spec = self.spec

@@ -28,9 +28,10 @@ class _SkipCursor(Cursor):
         self._input.expect_at_most(self._unwanted + count)
 
     def _produce(self, want: int) -> Span | None:
-        if self._unwanted:
-            self._input.discard(self._unwanted)
-            self._unwanted = 0
+        while self._unwanted:
+            if not (passed := self._input.discard(self._unwanted)):
+                return None
+            self._unwanted -= passed
         return self._input.pull(want)
 
     def close(self) -> None:

@@ -1,0 +1,53 @@
+"""What a state remembers of data files. It survives a copy to another machine. States hold it, so it cannot change."""
+
+import os
+import posixpath
+from collections.abc import Sequence
+
+import xxhash
+
+from parmap.files import DataFile
+from parmap.files.datafile import public_name
+from parmap.files.local import check_unchanged
+from parmap.stream.signature import digest
+
+_MOST_GROUPS = 16
+_SAMPLE_BYTES = 4096
+_MOST_SAMPLES = 64
+_SAMPLES_IN_ALL = 4096
+
+
+def identify(files: Sequence[DataFile]) -> dict[str, str]:
+    """Return digests, by names that a message can use. Many files share one, so that the state stays small."""
+    names = [_short_name(file) for file in files]
+    samples = max(2, min(_SAMPLES_IN_ALL // max(1, len(files)), _MOST_SAMPLES))
+    versions = [(file.size, _sampled(file, samples) if file.is_local else file.version) for file in files]
+    identity = {"the list of files": digest(names)}
+    size = max(1, -(-len(names) // _MOST_GROUPS))
+    for start in range(0, len(names), size):
+        group = names[start : start + size]
+        label = f"the file {group[0]}" if len(group) == 1 else f"one of the files from {group[0]} to {group[-1]}"
+        identity[label] = digest([identity.get(label), versions[start : start + size]])
+    return identity
+
+
+def last_name(location: str) -> str:
+    """Return a path or URL without its folders and its query, which may be a signature that expires."""
+    return "::".join(posixpath.basename(public_name(hop).rstrip("/")) for hop in location.split("::"))
+
+
+def _short_name(file: DataFile) -> str:
+    return last_name(file.url) if file.member is None else f"{file.member} in {last_name(file.url)}"
+
+
+def _sampled(file: DataFile, samples: int) -> str:
+    """Digest evenly spread pieces. The last holds Parquet's footer, or the checksums of gzip and zip."""
+    size, hasher = file.size or 0, xxhash.xxh3_64()
+    starts: Sequence[int] = range(0, size, _SAMPLE_BYTES)
+    if len(starts) > samples:
+        starts = [index * (size - _SAMPLE_BYTES) // (samples - 1) for index in range(samples)]
+    with open(file.url, "rb", buffering=0) as opened:
+        for start in starts:
+            hasher.update(os.pread(opened.fileno(), _SAMPLE_BYTES, start))
+        check_unchanged(file, os.fstat(opened.fileno()))
+    return hasher.hexdigest()
