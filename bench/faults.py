@@ -1,4 +1,4 @@
-"""The fault campaign: `python -m bench faults --faults 10000`.
+"""The fault campaign: `python -m bench faults --faults 10000 --jobs 2`.
 
 Seeded trials inject kills, crashes, exits, stalls and exceptions, at chosen rows and at random moments. Each trial
 must end in the plain loop's rows or in the right error, in time, and leave no worker behind.
@@ -7,7 +7,9 @@ must end in the plain loop's rows or in the right error, in time, and leave no w
 import argparse
 import contextlib
 import ctypes
+import functools
 import json
+import multiprocessing
 import os
 import random
 import re
@@ -20,6 +22,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -109,6 +112,9 @@ class Saboteur:
 
 def answer(index: int) -> int:
     return sum(step * index for step in range(500))
+
+
+expected_answer = functools.cache(answer)
 
 
 @dataclass
@@ -219,7 +225,7 @@ def compute(trial: Trial, saboteur: Saboteur, **keywords: Any) -> tuple[list[int
     assert mapped.report is not None
     columns = mapped.to_dict()
     aligned = [
-        value if value == answer(index) else -1
+        value if value == expected_answer(index) else -1
         for index, value in zip(columns["index"], columns["answer"], strict=True)
     ]
     return aligned, [error.index for error in mapped.report.errors]
@@ -236,7 +242,7 @@ def judge(trial: Trial, outcome: tuple[list[int], list[int]] | Exception) -> tup
         return "wrong errors", f"expected {ERRORS[kind].__name__} at {firsts[0]}, got {type(outcome).__name__}: {text}"
     if isinstance(outcome, Exception):
         return "wrong errors", repr(outcome)
-    expected = [answer(row) for row in range(trial.rows) if row - row % trial.size not in firsts]
+    expected = [expected_answer(row) for row in range(trial.rows) if row - row % trial.size not in firsts]
     if outcome != (expected, firsts):
         return "wrong rows", f"{len(outcome[0])} rows for {len(expected)}; skipped {outcome[1]} for {firsts}"
     return None
@@ -298,6 +304,12 @@ def run_backend(name: str, quota: int, seed: int, stall_seconds: float) -> Tally
     return tally
 
 
+def run_campaign(quotas: dict[str, int], stall_seconds: float, seed: int) -> dict[str, Tally]:
+    config.disable_progress_bars()
+    warnings.filterwarnings("ignore", message="(?s).*(skipped|dropped)")
+    return {name: run_backend(name, quota, seed, stall_seconds) for name, quota in quotas.items()}
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench faults", description=__doc__)
     parser.add_argument("--faults", type=int, default=2000, help="inject at least this many (default: 2000)")
@@ -306,24 +318,28 @@ def main(argv: list[str] | None = None) -> int:
         "--backends", nargs="+", choices=SHARES, default=list(SHARES), metavar="NAME", help=", ".join(SHARES)
     )
     parser.add_argument("--stall-seconds", type=float, default=0.5, help="the timeout for stalls; raise it under load")
+    parser.add_argument("--jobs", type=int, default=1, help="campaigns that share the faults and run side by side")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args(argv)
 
-    config.disable_progress_bars()
-    warnings.filterwarnings("ignore", message="(?s).*(skipped|dropped)")
     shares = {name: share for name, share in SHARES.items() if name in args.backends}
+    quotas = {name: -(-args.faults * share // (sum(shares.values()) * args.jobs)) for name, share in shares.items()}
+    # A map with faults keeps about one CPU busy, so each job runs a whole campaign of its own.
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        seeds = [args.seed * args.jobs + job for job in range(args.jobs)]
+        campaigns = list(pool.map(functools.partial(run_campaign, quotas, args.stall_seconds), seeds))
     columns = ("hangs", "wrong rows", "wrong errors", "processes left")
     rows: list[dict[str, Any]] = []
     kinds: Counter[str] = Counter()
-    for name, share in shares.items():
-        tally = run_backend(name, -(-args.faults * share // sum(shares.values())), args.seed, args.stall_seconds)
-        kinds += tally.faults
+    for name in quotas:
+        tallies = [campaign[name] for campaign in campaigns]
+        kinds = sum((tally.faults for tally in tallies), kinds)
         counts = {
-            "trials": tally.trials,
-            "faults": tally.faults.total(),
-            **{key: tally.problems[key] for key in columns},
+            "trials": sum(tally.trials for tally in tallies),
+            "faults": sum(tally.faults.total() for tally in tallies),
+            **{key: sum(tally.problems[key] for tally in tallies) for key in columns},
         }
-        rows.append({"backend": name, **counts, "seconds": round(tally.seconds)})
+        rows.append({"backend": name, **counts, "seconds": round(max(tally.seconds for tally in tallies))})
     total = {key: "all" if key == "backend" else sum(row[key] for row in rows) for key in rows[0]}
     if args.json:
         print(json.dumps({"seed": args.seed, "backends": rows, "total": total, "kinds": kinds}, indent=2))

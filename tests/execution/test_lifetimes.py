@@ -301,7 +301,7 @@ def test_forking_as_asked_warns_of_a_hazard_that_auto_avoids(script):
 def test_a_short_fault_campaign_finds_nothing(script):
     backends = "multiprocessing:fork multiprocess:fork pathos:fork loky serial"
     done = script(
-        "import sys; from bench.faults import main; sys.exit(main(sys.argv[1:]))",
+        "import sys\nfrom bench.faults import main\nif __name__ == '__main__': sys.exit(main(sys.argv[1:]))",
         *f"--faults 200 --seed 1 --stall-seconds 1.5 --json --backends {backends}".split(),
     )
     result = json.loads(done.stdout)

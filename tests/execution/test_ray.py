@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import subprocess
 import sys
 import time
@@ -15,6 +16,8 @@ import pytest
 
 import parmap
 from parmap import imap
+from parmap.execution import Job, RunOptions
+from parmap.execution.queueing import Queue
 from tests.execution import ray_driver, support
 
 CLONE_NEWNS = 0x20000
@@ -26,6 +29,17 @@ def node_id(*_):
     import ray
 
     return ray.get_runtime_context().get_node_id()
+
+
+class NodeJob(Job):
+    def roots(self):
+        return {}
+
+    def open(self, worker):
+        return lambda task: (task.stop, node_id())
+
+    def locate(self, task, mark):
+        return "a task"
 
 
 @contextlib.contextmanager
@@ -136,52 +150,121 @@ def test_waiting_for_resources_is_not_silent(name):
 
 
 @on_cluster
-def test_a_lost_node_costs_only_its_chunks_and_the_map_ends_on_the_workers_that_are_left(name):
+def test_a_lost_node_costs_only_its_chunks_and_the_map_ends_on_the_workers_that_are_left(name, tmp_path):
     doomed = ray_driver.cluster.add_node(num_cpus=1)
-    family = psutil.Process(doomed.all_processes["raylet"][0].process.pid)
-    values, nodes = [], set()
+    raylet, doomed_id = doomed.all_processes["raylet"][0].process.pid, doomed.node_id
+    (tmp_path / "rows.jsonl").write_text("".join(f'{{"id": {row}}}\n' for row in range(2000)))
 
-    def work(item):
-        time.sleep(0.002)
-        return item, node_id()
-
-    with mock.patch("parmap.execution.scheduler._LATE_SECONDS", 100):
-        results = imap(work, range(2000), num_proc=3, backend="ray")
-        for value, node in results:
-            values.append(value)
-            nodes.add(node)
-            if value == 300:
-                for process in [family, *family.children(recursive=True)]:
+    def work(row):
+        if row["id"] >= 300 and node_id() == doomed_id:
+            (tmp_path / "lost").touch()
+            family = psutil.Process(raylet)
+            for process in sorted([family, *family.children(recursive=True)], key=lambda one: one.pid == os.getpid()):
+                with contextlib.suppress(psutil.Error):
                     process.kill()
+        if row["id"] == 1000:
+            support.wait_for((tmp_path / "lost").exists)
+        time.sleep(0.002)
+        return {"square": row["id"] ** 2, "node": node_id()}
 
-    assert values == list(range(2000))
-    assert len(nodes) == 3 and results.report.retries == 1
+    def wait_for_all():
+        support.log(tmp_path / "started", os.getpid())
+        support.wait_for(lambda: len(support.logged(tmp_path / "started")) >= 3)
+
+    with (
+        mock.patch("parmap.execution.scheduler._LATE_SECONDS", 100),
+        mock.patch.dict(os.environ, PARMAP_CACHE_DIR=str(tmp_path / "cache")),
+    ):
+        dataset = parmap.load_dataset("json", data_files=str(tmp_path / "rows.jsonl"), split="train")
+        mapped = dataset.map(work, setup=wait_for_all, num_proc=3, backend="ray")
+
+    assert [(row["id"], row["square"]) for row in mapped] == [(row, row**2) for row in range(2000)]
+    assert len(set(mapped["node"])) == 3 and mapped.report.retries == 1
+    ray_driver.cluster.remove_node(doomed, allow_graceful=False)
+
+
+def keeps_the_promises(dataset, executor, folder, shout, sees):
+    """`folder` is one that every node sees."""
+
+    def work(row):
+        support.log(folder / "calls", row["id"])
+        if row["id"] == 2500 and support.first_time(folder / "failed"):
+            raise LookupError("not yet")
+        return {"loud": shout(row["text"]), "sees": os.path.exists(folder / "hidden" / "rows.jsonl")}
+
+    def fragile(row):
+        if row["id"] == 2000:
+            support.kill_self()
+        return {"inverse": 1 / (row["id"] - 7)}
+
+    expected = [{"id": row, "text": f"row {row}", "loud": f"ROW {row}", "sees": sees} for row in range(3000)]
+    with pytest.raises(LookupError, match="row 2,500") as failure:
+        dataset.map(work, backend=executor)
+    saved = int(re.search(r"([\d,]+) of 3,000 rows are saved", failure.value.__notes__[-1])[1].replace(",", ""))
+    before = len(support.logged(folder / "calls"))
+    assert dataset.map(work, backend=executor).to_list() == expected
+    assert len(support.logged(folder / "calls")) - before == 3000 - saved < 3000
+    assert dataset.map(work, backend=executor).report.cached
+
+    stream = parmap.load_dataset("json", data_files=str(folder / "hidden" / "rows.jsonl"), streaming=True)["train"]
+    # More workers than the cluster has room for.
+    assert list(stream.map(work).with_workers(3, backend=executor)) == expected
+
+    with pytest.warns(UserWarning, match="Skipped 2 rows"):
+        kept = dataset.map(fragile, backend=executor, on_error="skip", retries=0)
+    assert [error.index for error in kept.report.errors] == [7, 2000]
+    assert kept.to_list() == [
+        {"id": row, "text": f"row {row}", "inverse": 1 / (row - 7)} for row in range(3000) if row not in (7, 2000)
+    ]
+    with pytest.raises(parmap.TaskTimeoutError, match=r"(?s)row 77\b.*in stall_in_c"):
+        dataset.filter(lambda row: row["id"] != 77 or support.stall_in_c(), backend=executor, timeout=1)
+
+
+@on_cluster
+@pytest.mark.parametrize("sees", [True, False], ids=["shared disk", "blind node"])
+def test_cache_resume_skip_timeout_streams_and_the_users_module_work_on_any_node(name, tmp_path, sees):
+    if not sees and subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("hiding files from one node takes a mount namespace, which needs root")
+    hidden = tmp_path / "hidden"
+    hidden.mkdir()
+    (hidden / "local_module.py").write_text("def shout(text):\n    return text.upper()\n")
+    (hidden / "rows.jsonl").write_text("".join(f'{{"id": {row}, "text": "row {row}"}}\n' for row in range(3000)))
+    with (
+        contextlib.nullcontext() if sees else blind_node(hidden),
+        mock.patch.dict(os.environ, PARMAP_CACHE_DIR=str(hidden / "cache")),
+        mock.patch.object(sys, "path", [str(hidden), *sys.path]),
+        parmap.get_executor("ray", resources={} if sees else {"blind": 1}) as executor,
+    ):
+        sys.modules.pop("local_module", None)
+        import local_module
+
+        dataset = parmap.load_dataset("json", data_files=str(hidden / "rows.jsonl"), split="train")
+        keeps_the_promises(dataset, executor, tmp_path, local_module.shout, sees)
+
+
+@on_cluster
+def test_a_lost_node_with_many_idle_workers_is_one_fault_for_a_task(name):
+    doomed = ray_driver.cluster.add_node(num_cpus=0, resources={"right": 4})
+    family = psutil.Process(doomed.all_processes["raylet"][0].process.pid)
+    executor = parmap.get_executor("ray", num_cpus=0, resources={"right": 1})
+    with executor, Queue(NodeJob(), RunOptions(5, executor, retries=1)) as queue:
+        with mock.patch("parmap.execution.scheduler._LATE_SECONDS", 100):
+            nodes = [queue.result(ticket) for ticket in [queue.submit(None, rank) for rank in range(5)]]
+        (survivor,) = set(nodes) - {doomed.node_id}
+        queue.result(queue.submit(None, nodes.index(survivor)))  # The dead ones have then been idle the longest.
+        for process in [family, *family.children(recursive=True)]:
+            process.kill()
+
+        assert queue.result(queue.submit(None)) == survivor
+        assert queue.report().retries == 1
+        # A task that is tied to a worker which cannot be replaced goes to another.
+        assert queue.result(queue.submit(None, nodes.index(doomed.node_id))) == survivor
     ray_driver.cluster.remove_node(doomed, allow_graceful=False)
 
 
 @on_cluster
-def test_a_node_that_cannot_see_the_drivers_files_gives_the_same_rows_and_names_its_faults(name, tmp_path):
-    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
-        pytest.skip("hiding files from one node takes a mount namespace, which needs root")
-    (tmp_path / "local_module.py").write_text("def shout(text):\n    return text.upper()\n")
-    with (
-        blind_node(tmp_path),
-        mock.patch.dict(os.environ, PARMAP_CACHE_DIR=str(tmp_path / "cache")),
-        mock.patch.object(sys, "path", [str(tmp_path), *sys.path]),
-        parmap.get_executor("ray", resources={"blind": 1}) as executor,
-    ):
-        import local_module
-
-        (tmp_path / "rows.jsonl").write_text("".join(f'{{"id": {row}, "text": "row {row}"}}\n' for row in range(3000)))
-        dataset = parmap.load_dataset("json", data_files=str(tmp_path / "rows.jsonl"), split="train")
-
-        def work(row):
-            return {"loud": local_module.shout(row["text"]), "sees": os.path.exists(tmp_path / "rows.jsonl")}
-
-        mapped = dataset.map(work, backend=executor)
-        assert mapped.to_list() == [
-            {"id": row, "text": f"row {row}", "loud": f"ROW {row}", "sees": False} for row in range(3000)
-        ]
-        assert dataset.map(work, backend=executor).report.cached
-        with pytest.raises(parmap.TaskTimeoutError, match=r"(?s)row 77\b.*in stall_in_c"):
-            dataset.filter(lambda row: row["id"] != 77 or support.stall_in_c(), backend=executor, timeout=1)
+def test_a_warm_worker_that_is_not_needed_makes_room_for_one_that_is(name):
+    with parmap.get_executor("ray", num_cpus=0, resources={"left": 1}) as executor:
+        with Queue(NodeJob(), RunOptions(2, executor)) as queue:
+            left = queue.result(queue.submit(None, rank=1))
+        assert list(imap(node_id, [0], num_proc=1, backend=executor)) == [left]

@@ -45,7 +45,7 @@ class Failure:
         """Return the exception as its own type if that can be done, else an error that tells of it."""
         if self.exits:
             error: BaseException = WorkerDiedError(
-                f"the function called sys.exit in a worker (SystemExit: {self.message})"
+                f"the function called sys.exit in a worker (SystemExit: {self.message}). Raise an exception instead."
             )
         elif (copy := self._copy()) is not None:
             error = copy

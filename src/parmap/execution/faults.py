@@ -64,9 +64,10 @@ class Faults:
             where = "in" if position is None else "outside the function, while it read or wrote"
             text = f"the worker {_fate(code)} {where} {self._job.span(piece.task())}{repeated}{_hint(code)}."
             return piece, WorkerDiedError(f"{text}{stack}\nLower num_proc or batch_size, or raise retries.")
-        text = f"the worker {_fate(code)} at {self._job.locate(piece.task(), mark)}{repeated}{_hint(code)}"
+        where = self._job.locate(piece.task(), mark)
+        text = f"the worker {_fate(code)} at {where}{repeated}{_hint(code)}"
         advice = "Lower num_proc, or pass" if _signal_name(code) == "SIGKILL" else "Pass"
-        return self._give_up(piece, mark, WorkerDiedError, text, f'{stack}\n{advice} on_error="skip" to drop it.')
+        return self._give_up(piece, mark, WorkerDiedError, text, f"{stack}\n{advice} {_how_to_drop(where)}.")
 
     def check(self, hand: Hand, now: float, usual: float | None) -> tuple[Piece, ParmapError] | None:
         """Look at a quiet worker. A call is timed by how long its mark stays the same."""
@@ -93,7 +94,7 @@ class Faults:
         assert piece is not None
         where = self._job.locate(piece.task(), mark)
         text = f"the function took more than timeout={self._options.timeout:g} seconds at {where}"
-        advice = 'Raise timeout, or pass on_error="skip" to drop it.'
+        advice = f"Raise timeout, or pass {_how_to_drop(where)}."
         return self._give_up(piece, mark, TaskTimeoutError, text, f"{stack}\n{advice}")
 
     def _warn(self, hand: Hand, running: Piece | None, mark: int, seconds: float) -> None:
@@ -160,6 +161,11 @@ def _running(hand: Hand, position: Position | None) -> Piece | None:
     if position is None:
         return None
     return next((assignment.piece for assignment in hand.assigned if assignment.serial == position.task), None)
+
+
+def _how_to_drop(where: str) -> str:
+    unit = next((unit for unit in ("batch", "item") if unit in where), "row")
+    return f'on_error="skip" to drop the {unit}'
 
 
 def _signal_name(code: int | None) -> str | None:

@@ -285,7 +285,7 @@ class Run:
                     self._lost(hand, hopeless)
 
     def _is_late(self, hand: Hand) -> bool:
-        return not hand.ready and time.monotonic() > max(self._late_at or 0, hand.heard + _LATE_SECONDS)
+        return not hand.ready and time.monotonic() > hand.heard + _LATE_SECONDS
 
     def _lost(self, hand: Hand, hopeless: tuple[Piece, BaseException] | None) -> None:
         self._file(hand)

@@ -14,8 +14,6 @@ from typing import Any
 
 import xxhash
 
-import parmap
-
 _SITE_FOLDERS = ("site-packages", "dist-packages")
 # Modules without a file, in which compiled extensions keep the classes of their functions.
 _RUNTIMES = ("_cython_", "cython_runtime", "pybind11_builtins", "pyo3_runtime", "swig_runtime")
@@ -95,7 +93,7 @@ def version_of(module_name: str) -> str:
     """Return a text that changes with the release of an installed package."""
     top = module_name.partition(".")[0]
     if top == "parmap":
-        return parmap.__version__
+        return str(sys.modules["parmap"].__version__)
     location = locate(module_name) or ""
     root = _root(top, location)
     releases = [_release(root, folder) for folder in _owners(root, top, _stamp(root))] or [_contents(root, top)]
