@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from parmap import Dataset, concatenate_datasets
 from parmap.dataset.getters import getter
-from tests.dataset.comparing import COLUMNS, both
+from tests.dataset.comparing import COLUMNS, both, described
 
 LEAVES = [
     *(
@@ -71,15 +71,45 @@ def test_changing_a_row_does_not_change_the_next_read():
     assert ds[0] == {name: values[0] for name, values in COLUMNS.items()}
 
 
-@pytest.mark.parametrize("kind", [pa.string(), pa.large_string()], ids=str)
-@pytest.mark.parametrize("last", ["z", None])
-def test_text_is_gathered_from_many_chunks_in_any_order(kind, last):
-    chunks = [["", ""], ["é", "abc", "\0"], ["x" * 50], ["y", last]]
-    column = pa.chunked_array([pa.array(["cut", *chunk], kind).slice(1) for chunk in chunks])
-    parts = [Dataset(pa.table({"text": chunk})) for chunk in column.chunks]
+SPANS = [
+    (pa.string(), ["", "", "é", "abc", "\0", "x" * 50, "y", "z"]),
+    (pa.large_string(), ["", "", "é", "abc", "\0", "x" * 50, "y", "z"]),
+    (pa.int8(), list(range(-4, 4))),
+    (pa.float16(), list(np.arange(8, dtype=np.float16))),
+    (pa.list_(pa.int32()), [[], [], [1], [-2, 3], [4], [5] * 50, [], [6]]),
+    (pa.large_list(pa.float64()), [[], [], [0.5], [2, 3], [4], [5] * 50, [], [6]]),
+    (pa.list_(pa.int64()), [[], [], [1], [None, 3], [4], [5] * 50, [], [6]]),
+]
+
+
+@pytest.mark.parametrize(("kind", "values"), SPANS, ids=[str(kind) for kind, _ in SPANS])
+@pytest.mark.parametrize("null", [False, True])
+def test_rows_are_gathered_from_many_chunks_in_any_order(kind, values, null):
+    chunks = [values[:2], values[2:5], values[5:6], [values[6], None if null else values[7]]]
+    column = pa.chunked_array([pa.array([chunk[0], *chunk], kind).slice(1) for chunk in chunks])
+    parts = [Dataset(pa.table({"value": chunk})) for chunk in column.chunks]
     order = [7, 0, 5, 2, 2, 6, 1, 4, 3]
-    for ds in (Dataset(pa.table({"text": column})), concatenate_datasets(parts)):
+    for ds in (Dataset(pa.table({"value": column})), concatenate_datasets(parts)):
         picked = ds.select(order)
         picked.data.validate(full=True)
-        assert picked.data["text"].equals(column.take(order))
+        assert picked.data["value"].equals(column.take(order))
         assert pickle.loads(pickle.dumps(picked)).to_list() == picked.to_list()
+
+
+@pytest.mark.parametrize("format", ["numpy", "torch"])
+@pytest.mark.parametrize("keys", [[4, 0, 1, 3], [5, 0], [2, 6]], ids=["ragged", "even", "with a null"])
+def test_a_loader_s_batches_of_arrays_are_hf_s(format, keys):
+    ours, theirs = (ds.with_format(format, ["id", "score", "tokens"]) for ds in both())
+    assert described(ours.__getitems__(keys)) == described(theirs.__getitems__(keys))
+
+
+def test_buffers_need_not_be_aligned():
+    def shifted(array):
+        return pa.py_buffer(b"\0" + array.tobytes()).slice(1)
+
+    items = pa.Array.from_buffers(pa.int64(), 3, [None, shifted(np.arange(3))])
+    offsets = shifted(np.array([0, 1, 3], np.int32))
+    lists = pa.Array.from_buffers(pa.list_(pa.int64()), 2, [None, offsets], children=[items])
+    assert getter(lists)(1) == [1, 2]
+    ds = Dataset(pa.table({"ids": pa.chunked_array([lists, lists])}))
+    assert ds.select([3, 0]).to_dict() == {"ids": [[1, 2], [0]]}

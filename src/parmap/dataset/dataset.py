@@ -249,6 +249,9 @@ class Dataset(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, MapMeth
         if isinstance(reader, TableReader) and self._format.is_plain:
             return reader.plain_rows(keys)
         batch = self[keys]
+        if self._format.transform is None:
+            # Iterating over a tensor costs less than indexing it for each row.
+            return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
         columns = list(batch.items())
         count = len(columns[0][1]) if columns else 0
         return [{name: values[index] for name, values in columns} for index in range(count)]

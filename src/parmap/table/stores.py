@@ -16,8 +16,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from parmap.files.scratch import Scratch
-from parmap.table.arrays import binary_array, nulls, numpy_to_arrow, pick
+from parmap.table.arrays import nulls, numpy_to_arrow, pick
 from parmap.table.mapped import MappedFile, Region, is_pickling_for_workers, read_ipc, write_ipc
+from parmap.table.spans import Spans, gather, spans_of
 
 Positions: TypeAlias = NDArray[np.int64]
 Rows: TypeAlias = range | Positions
@@ -25,8 +26,8 @@ Rows: TypeAlias = range | Positions
 # Below this many rows from one array, slicing row by row beats a call of Arrow's take.
 _FEW_ROWS = 4
 _DENSE = 32
-# Below this many rows from each array, copying text row by row beats a take from each and another to order them.
-_FEW_TEXTS = 24
+# Below this many rows from each array, copying row by row beats a take from each and another to order them.
+_FEW_SPANS = 24
 # A larger column in memory reaches workers that do not fork as a temporary file, which they share.
 _SPILL_BYTES = 1 << 18
 # Selecting and joining in turn would nest without end, and reading and pickling recurse.
@@ -52,8 +53,8 @@ class Store(ABC):
     def take(self, positions: Positions) -> list[Any]: ...
 
     @cached_property
-    def text(self) -> tuple[memoryview, memoryview] | None:
-        """The offsets and bytes, if the values are one array of strings without nulls."""
+    def spans(self) -> Spans | None:
+        """The values as spans, if they are one array that can be viewed so."""
         return None
 
     @property
@@ -98,14 +99,8 @@ class _Array(Store):
         return [self.array.slice(position, 1) for position in positions.tolist()]
 
     @cached_property
-    def text(self) -> tuple[memoryview, memoryview] | None:
-        array = self.array
-        if array.type.id not in (pa.string().id, pa.large_string().id) or array.null_count or not self.length:
-            return None
-        _, offsets, data = array.buffers()
-        size = 4 if pa.types.is_string(array.type) else 8
-        slots = memoryview(offsets)[array.offset * size : (array.offset + self.length + 1) * size]
-        return slots.cast("i") if size == 4 else slots.cast("q"), memoryview(data or b"")
+    def spans(self) -> Spans | None:
+        return spans_of(self.array)
 
     def _take_views(self, positions: Positions) -> Any:
         """String views have no take. `pick` converts all that it is given, so it gets only dense stretches."""
@@ -170,12 +165,8 @@ class Chain(Store):
             return self.stores[0].take(positions)
         owners = self._start_array.searchsorted(positions, side="right") - 1
         in_order = bool((owners[1:] >= owners[:-1]).all())
-        if (
-            not in_order
-            and len(owners) < _FEW_TEXTS * len(self.stores)
-            and (text := self._take_text(owners, positions))
-        ):
-            return text
+        if not in_order and len(owners) < _FEW_SPANS * len(self.stores) and (found := self._gather(owners, positions)):
+            return found
         order = np.arange(len(owners)) if in_order else owners.argsort(kind="stable")
         owners = owners[order]
         local = positions[order] - self._start_array[owners]
@@ -194,21 +185,13 @@ class Chain(Store):
         back[order] = np.arange(len(order))
         return _Array(joined).take(back)
 
-    def _take_text(self, owners: Positions, positions: Positions) -> list[Any] | None:
+    def _gather(self, owners: Positions, positions: Positions) -> list[Any] | None:
         stores, first = self.stores, self.stores[owners[0]]
-        if first.text is None:
+        sources: list[Any] = [stores[owner].spans for owner in owners.tolist()] if first.spans else [None]
+        if None in sources:
             return None
-        texts: list[Any] = [stores[owner].text for owner in owners.tolist()]
-        if None in texts:
-            return None
-        rows = (positions - self._start_array[owners]).tolist()
-        found = binary_array([data[ends[row] : ends[row + 1]] for (ends, data), row in zip(texts, rows, strict=True)])
-        if pa.types.is_large_binary(found.type):
-            return None
-        if pa.types.is_string(first.locate(0)[0].type):
-            return [found.view(pa.string())]
-        ends = numpy_to_arrow(np.frombuffer(found.buffers()[1], np.int32).astype(np.int64)).buffers()[1]
-        return [pa.Array.from_buffers(pa.large_string(), len(found), [None, ends, found.buffers()[2]])]
+        array = gather(sources, (positions - self._start_array[owners]).tolist(), first.locate(0)[0].type)
+        return None if array is None else [array]
 
     @cached_property
     def token(self) -> str:
@@ -254,8 +237,8 @@ class _Chunked(Store):
         return self._inner.locate(row)
 
     @cached_property
-    def text(self) -> tuple[memoryview, memoryview] | None:
-        return self._inner.text
+    def spans(self) -> Spans | None:
+        return self._inner.spans
 
 
 class InMemory(_Chunked):

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from parmap.table.arrays import arrow_to_numpy, raw_values, validity
+from parmap.table.arrays import arrow_to_numpy, list_parts, raw_values, validity
 from parmap.table.decode import to_python
 from parmap.table.features import Feature, Json, arrow_type, contains
 from parmap.table.media import decode_media, has_media
@@ -70,8 +71,20 @@ class Converter(ABC):
         if (even := _even(array)) is not None:
             return self._array(even)
         if _is_list(array.type):
+            if (rows := self._ragged(array)) is not None:
+                return rows
             return self._gather([self._row_of_lists(row) for row in array])
         return self._gather([self.value(value, None) for value in array.to_pylist()])
+
+    def _ragged(self, array: pa.Array) -> Any:
+        """Convert lists of numbers that differ in length, such as token ids, if none is null or holds one."""
+        if array.null_count or _is_list(array.type.value_type):
+            return None
+        offsets, items = list_parts(array)
+        if items.null_count:
+            return None
+        numbers = arrow_to_numpy(items)
+        return self._gather([self._array(numbers[start:stop]) for start, stop in pairwise(offsets.tolist())])
 
     def _row_of_lists(self, row: pa.Scalar) -> Any:
         return self._numbers(row.values) if row.is_valid else None
