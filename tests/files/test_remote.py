@@ -174,3 +174,13 @@ def test_other_file_systems_are_globbed_retried_and_checked_through_fsspec(waits
     FlakyFileSystem().pipe(f"{folder}/b.txt", b"SECOND")
     with pytest.raises(DataFileError, match="changed"):
         open_stored(second).read()
+
+
+def test_a_break_is_not_taken_for_the_end_of_a_file_of_unknown_size(server):
+    server.set(ignore_range=True, length=False)
+    (file,) = resolve([server.url("data")])
+    server.drop(times=1, after=100_000)
+    with open_stored(file) as stored:
+        assert stored.read() == DATA
+    server.drop(times=1, after=100_000)
+    assert fetch_many([server.url("data")]) == [DATA]

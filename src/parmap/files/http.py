@@ -173,7 +173,7 @@ def _body(response: urllib3.BaseHTTPResponse, start: int, stop: int | None) -> B
         with _transient(response.url or ""):
             return response.read1(min(size, 1 << 20), decode_content=False)
 
-    return Body(read, lambda: _close(response), start, stop)
+    return Body(read, lambda: _close(response), start, stop, marks_end=bool(getattr(response, "chunked", False)))
 
 
 def _close(response: urllib3.BaseHTTPResponse) -> None:

@@ -66,6 +66,8 @@ class Body(NamedTuple):
     close: Callable[[], None]
     start: int
     stop: int | None
+    marks_end: bool = True
+    """False where only the closing of the connection ends the body, so that a break looks the same."""
 
 
 Request = Callable[[DataFile, int, int | None], Body]
@@ -81,6 +83,7 @@ class RemoteReader(PositionedReader):
         self._body: Body | None = None
         self._body_position = 0
         self._run = 0
+        self._seeming_end = -1
         self._pid = os.getpid()
 
     def close(self) -> None:
@@ -125,6 +128,10 @@ class RemoteReader(PositionedReader):
         data = body.read(size if body.stop is None else min(size, body.stop - self._body_position))
         if not data and body.stop is not None:
             raise TransientError(f"the connection ended at byte {self._body_position:,}")
+        # Such an end is believed the second time. Without a version, a second answer might be another file.
+        if not data and not body.marks_end and self.file.version and self._body_position != self._seeming_end:
+            self._seeming_end = max(self._seeming_end, self._body_position)
+            raise TransientError(f"the connection ended at byte {self._body_position:,} of a file of unknown size")
         self._body_position += len(data)
         return data
 
