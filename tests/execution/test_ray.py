@@ -129,6 +129,8 @@ def test_a_large_job_is_stored_once_and_actor_options_pass_through(name):
         results = imap(lambda item: (table[9], node_id(), os.environ["FLAVOUR"]), range(8), backend=executor)
         right = next(node["NodeID"] for node in ray.nodes() if "right" in node["Resources"])
         assert set(results) == {(table[9], right, "mint")}
+        (stored,) = ray.experimental.get_object_locations([executor._job[1]]).values()
+        assert set(stored["node_ids"]) == {node_id(), right} and len(table) < stored["object_size"] < 2 * len(table)
     assert (results.report.num_proc, put.call_count) == (2, 1)
 
 
