@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 from itertools import islice
+from unittest import mock
 
 import pytest
 
@@ -190,3 +191,11 @@ def test_a_generator_that_would_take_its_workers_share_is_not_split_twice(inner)
         source = parmap.Dataset.from_dict({"n": list(range(24))}).to_hf().to_iterable_dataset(4)
     stream = parmap.IterableDataset.from_generator(by_hand if inner == "by hand" else lambda: iter(source))
     assert sorted(values(loader(stream, 2))) == list(range(24))
+
+
+def test_a_generator_that_each_worker_runs_in_full_is_warned_of():
+    with (
+        mock.patch("parmap.stream.base.loader_share", return_value=(0, 2)),
+        pytest.warns(RuntimeWarning, match=r"runs generator\(count_up, 1 shards\) on all rows"),
+    ):
+        assert ns(generated(4)) == [0, 2]

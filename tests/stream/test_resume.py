@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import zipfile
+from functools import wraps
 from itertools import islice
 from pathlib import Path
 
@@ -195,6 +196,14 @@ def test_a_state_from_another_plan_is_refused_with_the_cause(other, cause):
     state = state_after(numbers(10).shuffle(0).filter(lambda row: row["n"] % 2), 2)
     with pytest.raises(ValueError, match=cause):
         other(numbers(10)).load_state_dict(state)
+
+
+def test_a_change_to_a_decorated_function_is_refused():
+    def build(function):
+        return numbers(10).filter(wraps(function)(lambda row: function(row)))
+
+    with pytest.raises(ValueError, match="the code of the function in step 2"):
+        build(lambda row: row["n"] % 3).load_state_dict(state_after(build(lambda row: row["n"] % 2), 1))
 
 
 def test_a_changed_number_in_a_closure_is_warned_of():

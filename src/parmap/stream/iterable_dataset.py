@@ -93,7 +93,7 @@ class IterableDataset(FunctionMethods):
         return self._derive(Shuffle((self._recipe.plan,), choose_seed(seed, generator), window, lanes))
 
     def take(self, n: int) -> Self:
-        """Keep the first `n` rows. They are the same in every epoch.
+        """Keep the first `n` rows. They are the same in every epoch, and so are earlier seeded maps.
 
         >>> held_out = stream.shuffle(seed=0).take(1000)
         """

@@ -68,8 +68,9 @@ class Iteration:
         plan = Share((plan,), *share, resumes_whole) if is_late else for_loader_worker(plan, *share)
         if share[0] == 0 and (repeated := repeated_functions(plan)):
             warn(
-                f"Each of the DataLoader's {share[1]} workers runs {', '.join(repeated)} on all rows, because a later "
-                f"step depends on their positions. Use stream.with_workers({share[1]}) and num_workers=0 instead.",
+                f"Each of the DataLoader's {share[1]} workers runs {', '.join(repeated)} on all rows, because there "
+                "are too few shards or a later step depends on position. Unless it gives the same rows in each, rows "
+                f"are lost and repeated. Use stream.with_workers({share[1]}) and num_workers=0 instead.",
                 RuntimeWarning,
             )
         if workers := self._options.workers():

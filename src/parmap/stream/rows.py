@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, cast
 
@@ -12,11 +12,14 @@ import pyarrow as pa
 from parmap.stream.media import Encoded
 from parmap.table.arrays import numpy_to_arrow
 from parmap.table.decode import to_python
-from parmap.table.features import Features
+from parmap.table.features import Feature, Features
 from parmap.table.mapped import read_ipc, write_ipc
 from parmap.table.media import has_media
 
 Row = dict[str, Any]
+
+# So few values stay in the processor's cache, and are gone before they add up to a garbage collection.
+_CONVERTED_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
@@ -52,11 +55,13 @@ def as_columns(rows: Rows) -> dict[str, list[Any]]:
     """Return a batch. A column that only some rows have is None in the others."""
     if not isinstance(rows, Stored):
         return {name: [row.get(name) for row in rows] for name in dict.fromkeys(chain.from_iterable(rows))}
-    columns = {}
-    for name, feature in rows.features.items():
-        values = to_python(rows.table.column(name), feature)
-        columns[name] = [Encoded(value, feature) for value in values] if has_media(feature) else values
-    return columns
+    return {name: _converter(feature)(rows.table.column(name)) for name, feature in rows.features.items()}
+
+
+def _converter(feature: Feature) -> Callable[[Any], list[Any]]:
+    if has_media(feature):
+        return lambda array: [Encoded(value, feature) for value in to_python(array, feature)]
+    return partial(to_python, feature=feature)
 
 
 def as_dicts(rows: Rows) -> list[Row]:
@@ -65,7 +70,13 @@ def as_dicts(rows: Rows) -> list[Row]:
 
 def each_dict(rows: Rows) -> Iterable[Row]:
     """Like `as_dicts`, but a row is made when it is reached. Rows that die young cost the garbage collector nothing."""
-    return _each_row(as_columns(rows)) if isinstance(rows, Stored) else rows
+    if not isinstance(rows, Stored):
+        return rows
+    columns = [(name, _converter(feature), rows.table.column(name)) for name, feature in rows.features.items()]
+    return chain.from_iterable(
+        _each_row({name: convert(array.slice(start, _CONVERTED_AT_ONCE)) for name, convert, array in columns})
+        for start in range(0, len(rows), _CONVERTED_AT_ONCE)
+    )
 
 
 def from_columns(columns: Mapping[str, Iterable[Any]]) -> list[Row]:

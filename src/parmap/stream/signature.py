@@ -4,6 +4,8 @@ It is far less than the cache's key. A function that counts its calls, logs to a
 is the same step of the same plan, and a training run must not lose its position over it.
 """
 
+import dis
+import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -34,6 +36,8 @@ def sign(function: Any, keywords: Mapping[str, Any]) -> Signature:
     while isinstance(function, partial):
         values += [*function.args, *(value for _, value in sorted(function.keywords.items()))]
         function = function.func
+    # A decorator's code, such as torch.no_grad's, would hide the user's and change with the library's version.
+    function = inspect.unwrap(function) if inspect.isroutine(function) else function
     name = getattr(function, "__name__", None) or type(function).__name__
     code = getattr(function, "__code__", None)
     values += getattr(function, "__defaults__", None) or ()
@@ -42,7 +46,7 @@ def sign(function: Any, keywords: Mapping[str, Any]) -> Signature:
             values.append(cell.cell_contents)
     if isinstance(code, CodeType):
         values += [value for _, value in sorted((getattr(function, "__kwdefaults__", None) or {}).items())]
-        names = sorted(set(_names(code)) - {"__name__", "__file__"})
+        names = sorted(set(_globals_read(code)) - {"__name__", "__file__"})
         values += map(getattr(function, "__globals__", {}).get, names)
     plain = [form for form in map(plain_form, values) if form is not None]
     return Signature(str(name), digest(list(_parts(code)) if isinstance(code, CodeType) else None), digest(plain))
@@ -59,11 +63,11 @@ def plain_form(value: Any) -> object:
     return [plain_form(item) for item in value] if type(value) is tuple else None
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _globals_read(code: CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _globals_read(constant)
 
 
 def _parts(code: CodeType) -> Iterator[object]:

@@ -5,9 +5,9 @@ from functools import partial
 
 from parmap.stream.plan import Step, walk
 from parmap.stream.sources.source import Source
-from parmap.stream.stage import Apply, Share, before_plain_maps
+from parmap.stream.stage import Share, before_plain_maps
+from parmap.stream.state import signature_of
 from parmap.stream.steps.deal import Deal
-from parmap.stream.steps.function import FunctionOperation
 from parmap.stream.steps.repeat import Repeat
 
 
@@ -52,7 +52,6 @@ def _share_of_repeats(repeat: Repeat, index: int, count: int, repeated: Step) ->
 
 
 def repeated_functions(plan: Step) -> list[str]:
-    """Name the maps and filters that each worker of a loader runs on all rows."""
+    """Name the generators, maps and filters that each worker of a loader runs in full."""
     steps = [step for share in walk(plan) if isinstance(share, Share) for step in walk(share.repeated)]
-    operations = [step.operation for step in steps if isinstance(step, Apply)]
-    return list(dict.fromkeys(op.describe() for op in operations if isinstance(op, FunctionOperation)))
+    return list(dict.fromkeys(step.describe() for step in steps if signature_of(step)))

@@ -60,7 +60,8 @@ def _node_splits(plan: Step) -> list[Deal]:
     return [step for step in walk(plan) if isinstance(step, Deal) and step.to_nodes]
 
 
-def _signature(step: Step) -> Signature | None:
+def signature_of(step: Step) -> Signature | None:
+    """Return that of the user's function or generator, if the step has one."""
     if isinstance(step, Apply) and isinstance(step.operation, FunctionOperation):
         return step.operation.signature
     return step.reader.signature if isinstance(step, Source) and isinstance(step.reader, GeneratorReader) else None
@@ -73,7 +74,7 @@ def describe(plan: Step) -> str:
         entry: dict[str, Any] = {"step": step.describe()}
         if isinstance(step, Source) and (identity := step.reader.identity()):
             entry["data"] = list(identity.values())
-        if signature := _signature(step):
+        if signature := signature_of(step):
             entry |= {"code": signature.code, "values": signature.values}
         if entry["step"]:
             entries.append(entry)
@@ -127,7 +128,7 @@ def _check_steps(steps: list[Step], state: Mapping[str, Any]) -> None:
                     f"This state is from other data: {name} changed since it was saved, so its position may name "
                     "other rows. Start the stream from its beginning."
                 )
-        if (signature := _signature(step)) is None:
+        if (signature := signature_of(step)) is None:
             continue
         if signature.code != entry["code"] and state["python"] == PYTHON:
             raise ValueError(

@@ -1,6 +1,6 @@
 """Rows from one of HF's streams."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from parmap.stream.signature import digest
@@ -51,10 +51,4 @@ class HfReader(Reader):
         else:
             stream = self._stream.with_format(None)
             stream.set_epoch(epoch or self._epoch)
-        yield from in_chunks(_all_rows(stream), start, want, f"shard {block} of the Hugging Face stream")
-
-
-def _all_rows(stream: Any) -> Iterator[Any]:
-    # In a torch loader's worker, iter(stream) would take that worker's share of a share.
-    for _, row in stream._prepare_ex_iterable_for_iteration():
-        yield row
+        yield from in_chunks(stream, start, want, f"shard {block} of the Hugging Face stream")
