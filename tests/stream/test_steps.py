@@ -397,3 +397,17 @@ def test_rows_held_out_after_a_random_filter_stay_held_out_in_each_epoch():
         train.set_epoch(epoch)
         assert held_out + ns(train) == ns(sample)
         assert list(train) != first
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("step", ["map", "filter"])
+def test_stop_iteration_from_a_function_is_an_error_that_names_the_row(step, workers):
+    stream = getattr(numbers(9), step)(lambda row: next(iter([row] * (row["n"] != 5))))
+    with pytest.raises(RuntimeError, match=r"(?s)The function raised StopIteration.*row 5"):
+        list(stream.with_workers(workers))
+
+
+def test_stop_iteration_from_a_transform_drops_no_row_in_silence():
+    dataset = Dataset.from_dict({"n": list(range(9))}).with_transform(lambda b: next(iter([b] * (5 not in b["n"]))))
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(dataset.to_iterable_dataset())

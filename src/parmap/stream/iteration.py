@@ -106,7 +106,8 @@ class Iteration:
                 want = min(2 * want, MOST_ROWS) if perf_counter() - began < TASK_SECONDS else max(1, want // 2)
                 rows, after = pulled
                 progress.enter(after)
-                for progress.count, row in enumerate(map(present, rows) if present else rows, 1):
+                # Not map(), which would take a StopIteration from a transform for the end of the run.
+                for progress.count, row in enumerate((present(row) for row in rows) if present else rows, 1):
                     yield row
                 # Freed now, the values' memory is still in the processor's cache when the next ones need it.
                 del rows, pulled

@@ -188,6 +188,8 @@ class _FunctionKernel(Kernel):
                 result = call(row, position)
             except Exception as error:
                 error.add_note(f"The function failed at {self._operation.locate(position)}.")
+                if isinstance(error, StopIteration):
+                    raise _not_an_end(error) from error
                 raise
             yield result
 
@@ -216,7 +218,8 @@ class _FunctionKernel(Kernel):
         )
         results = calls.outputs
         skipped = [(positions[index], why) for index, why in sorted(calls.failures.items())]
-        outcome = Outcome(results, min(len(results) * unit, size), skipped=skipped, error=calls.error)
+        error = _not_an_end(calls.error) if isinstance(calls.error, StopIteration) else calls.error
+        outcome = Outcome(results, min(len(results) * unit, size), skipped=skipped, error=error)
         if operation.spec.batched:
             fruitful = [index for index, result in enumerate(results) if result]
             outcome.rows = joined([results[index] for index in fruitful])
@@ -229,3 +232,9 @@ class _FunctionKernel(Kernel):
 
     def close(self) -> None:
         self._caller.close()
+
+
+def _not_an_end(stop: StopIteration) -> RuntimeError:
+    error = RuntimeError("The function raised StopIteration, which a loop would take for the end of the stream.")
+    error.__cause__, error.__notes__ = stop, list(getattr(stop, "__notes__", ()))
+    return error
