@@ -308,3 +308,13 @@ def test_a_short_fault_campaign_finds_nothing(script):
     total = result["total"]
     assert total["faults"] >= 200 and {"kill", "segfault", "raise", "kill at a random moment"} <= set(result["kinds"])
     assert [total[key] for key in ("hangs", "wrong rows", "wrong errors", "processes left")] == [0, 0, 0, 0]
+
+
+def test_text_that_is_written_just_before_a_fork_is_printed_once(run_script):
+    done = run_script("""
+        import os, sys, parmap
+        # As another thread may, after multiprocessing has flushed.
+        os.register_at_fork(before=lambda: sys.stdout.write("parent\\n"))
+        list(parmap.imap(print, ["worker"], num_proc=1, start_method="fork"))
+    """)
+    assert sorted(done.stdout.split()) == ["parent", "worker"]

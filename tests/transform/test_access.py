@@ -66,7 +66,7 @@ def test_literal_uses_of_the_row_are_found(function, expected):
         lambda row, end="b": row["a" + end],
         lambda row, end="b": row.get("a" + end),
         lambda row: row["a" if row["b"] else "c"],
-        lambda row: (row if row["b"] else {})["a"],
+        lambda row: len(row if row["b"] else {}),
         lambda row: [key for key in row],  # noqa: C416
         lambda row: list(row for _ in "x"),  # noqa: C400
         lambda row: eval("row['a']"),

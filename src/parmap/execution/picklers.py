@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
-from types import CellType, FunctionType, MappingProxyType, ModuleType
+from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 from parmap.execution import identity, replicas
@@ -170,7 +170,7 @@ def _reduce_code(value: Any, packing: Packing, code_pickler: Any, serializer: st
         return _lock, (_LOCKS[kind],)
     if serializer == "dill" and kind in CONTAINERS and len(value) > _LARGE and is_plain(value):
         return pickle.loads, (pickle.dumps(value, pickle.HIGHEST_PROTOCOL),)  # dill is pure Python.
-    if serializer == "dill" and kind in (CellType, ModuleType, MappingProxyType):
+    if serializer == "dill" and kind in (CellType, CodeType, ModuleType, MappingProxyType):
         return code_pickler.dispatch_table[kind](value)
     return NotImplemented
 

@@ -30,7 +30,11 @@ def _renew_streams() -> None:
         elif isinstance(stream, io.TextIOWrapper):
             with suppress(ValueError, OSError):  # It is closed or detached.
                 if type(buffer := stream.buffer) is io.BufferedWriter and not buffer.closed:
-                    io.BufferedWriter.__init__(buffer, buffer.raw)
+                    raw = buffer.raw
+                    # The text layer has a buffer too, which only a flush empties.
+                    io.BufferedWriter.__init__(buffer, io.BytesIO())
+                    stream.flush()
+                    io.BufferedWriter.__init__(buffer, raw)
 
 
 def _renew_tqdm() -> None:
