@@ -310,7 +310,8 @@ def test_a_short_fault_campaign_finds_nothing(script):
     assert [total[key] for key in ("hangs", "wrong rows", "wrong errors", "processes left")] == [0, 0, 0, 0]
 
 
-def test_text_that_is_written_just_before_a_fork_is_printed_once(run_script):
+def test_text_that_is_written_just_before_a_fork_is_printed_once(run_script, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     done = run_script("""
         import os, sys, parmap
         # As another thread may, after multiprocessing has flushed.
