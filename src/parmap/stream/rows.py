@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import chain
+from operator import methodcaller
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow as pa
 from parmap.stream.media import Encoded
 from parmap.table.arrays import numpy_to_arrow
 from parmap.table.decode import to_python
-from parmap.table.features import Feature, Features
+from parmap.table.features import Feature, Features, Value
 from parmap.table.mapped import read_ipc, write_ipc
 from parmap.table.media import has_media
 
@@ -59,6 +60,8 @@ def as_columns(rows: Rows) -> dict[str, list[Any]]:
 
 
 def _converter(feature: Feature) -> Callable[[Any], list[Any]]:
+    if isinstance(feature, Value) and feature.dtype in ("string", "large_string"):
+        return methodcaller("to_pylist")
     if has_media(feature):
         return lambda array: [Encoded(value, feature) for value in to_python(array, feature)]
     return partial(to_python, feature=feature)

@@ -27,9 +27,10 @@ class Map(FunctionOperation):
             output = function(given := row.copy())
             if type(output) is not dict or output is given:
                 return finish(Shown(row, row, (given,), position), output)
-            for name in removed:
-                row.pop(name, None)
-            row.update(output)
+            if removed:
+                for name in removed:
+                    row.pop(name, None)
+            row |= output
             return row
 
         return call
