@@ -51,7 +51,7 @@ class ParquetFormat(Format):
                 raise ValueError(f"columns= names {missing}, but features= has only {list(features)}")
             if len(features) > len(self._columns):
                 features = Features({name: features[name] for name in self._columns})
-        self._filter = pq.filters_to_expression(filters) if isinstance(filters, list | tuple) else filters
+        self._filter = pq.filters_to_expression(_in_order(filters)) if isinstance(filters, list | tuple) else filters
         self._on_bad_files, self._batch_size = on_bad_files, batch_size
         # An expression's text leaves out the middle of a long list of values.
         expression = None if self._filter is None else self._filter.__reduce__()[1][0].to_pybytes()
@@ -173,6 +173,13 @@ class ParquetFormat(Format):
                 raise
             if self._on_bad_files == "warn":
                 warn(f"Skipped: {error}")
+
+
+def _in_order(filters: Any) -> Any:
+    """Sort the sets among the filters, whose order would make the fingerprint differ in each process."""
+    if isinstance(filters, set | frozenset):
+        return sorted(filters, key=repr)
+    return type(filters)(map(_in_order, filters)) if type(filters) in (list, tuple) else filters
 
 
 @lru_cache(maxsize=32)

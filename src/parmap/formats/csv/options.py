@@ -69,7 +69,7 @@ def parse_options(keywords: Mapping[str, Any]) -> CsvOptions:
         if callable(given.get(key)):
             raise NotImplementedError(f"load_dataset() does not support a function as {key}=. Pass a list.")
     for key in ("true_values", "false_values"):
-        given[key] = _words(given.get(key))
+        given[key] = tuple(sorted(_words(given.get(key))))
     if given.get("names") is not None:
         given["names"] = _words(given["names"])
         if len(set(given["names"])) < len(given["names"]):
