@@ -61,7 +61,7 @@ class ParquetFormat(Format):
         return self._cut(files, 0)
 
     def parts(self, files: Sequence[DataFile]) -> Sequence[Block]:
-        return self._cut(files, PART_BYTES)
+        return self._cut(files, 2 * PART_BYTES)
 
     def _cut(self, files: Sequence[DataFile], least_bytes: int) -> list[Block]:
         found = concurrently(
@@ -112,7 +112,7 @@ class ParquetFormat(Format):
 
     def _batches(self, parquet: pq.ParquetFile, groups: range, threads: bool) -> Iterator[pa.RecordBatch]:
         """Size each batch by the last. Repeated values take no room in the file, so its sizes say little."""
-        size, goal = self._batch_size or _FIRST_BATCH, PART_BYTES if threads else BLOCK_BYTES
+        size, goal = self._batch_size or _FIRST_BATCH, 2 * PART_BYTES if threads else BLOCK_BYTES
         columns = self._columns_to_read(parquet.schema_arrow)
         for batch in parquet.iter_batches(size, groups, columns, use_threads=threads) if groups else ():
             if self._batch_size is None:

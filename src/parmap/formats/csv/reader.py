@@ -91,7 +91,7 @@ class CsvFormat(Format):
 
     def _parts(self, files: Sequence[DataFile], plan: _Plan) -> Sequence[Block]:
         # A chunk has a cost for each column, so a wide table needs large chunks.
-        chunk_bytes = min(max(len(plan.names) * _BYTES_FOR_A_COLUMN, BLOCK_BYTES), 4 * PART_BYTES)
+        chunk_bytes = min(max(len(plan.names) * _BYTES_FOR_A_COLUMN, 2 * BLOCK_BYTES), 4 * PART_BYTES)
         plan = replace(plan, chunk_bytes=chunk_bytes)
         # Each worker scans the bytes before its part, which would multiply a download.
         return ByteRanges(files, max(PART_BYTES, chunk_bytes), lambda file: file.is_local and self._can_cut(file), plan)
