@@ -157,7 +157,8 @@ def _lines(findings: dict[str, Any]) -> Iterator[str]:
     after = f" after importing {', '.join(findings['imported'])}" if findings["imported"] else ""
     yield f"\nFork hazards{after}:{'' if findings['hazards'] else ' none'}"
     for hazard in findings["hazards"]:
-        yield f"  {hazard['found']} ({'cured: ' + hazard['cure'] if hazard['cure'] else 'no cure: workers start afresh'})"
+        outcome = f"cured: {hazard['cure']}" if hazard["cure"] else "no cure: workers start afresh"
+        yield f"  {hazard['found']} ({outcome})"
 
     if default := findings["default"]:
         method = f" with {default['start_method']}" if default["start_method"] else ""
