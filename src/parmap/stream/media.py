@@ -66,7 +66,7 @@ def decoded_row(row: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(row, decoded_column(list(row.values())), strict=True))
 
 
-class LazyRow(dict[str, Any]):
+class MediaRow(dict[str, Any]):
     """What a function gets in place of a row with media: a dict that decodes a column when it is read."""
 
     def _decoded(self, value: Any) -> Any:
@@ -123,6 +123,6 @@ class LazyRow(dict[str, Any]):
         return dict(super().items())
 
 
-class LazyBatch(LazyRow):
+class MediaBatch(MediaRow):
     def _decoded(self, value: Any) -> Any:
         return decoded_column(value) if type(value) is list else value

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain
 from operator import methodcaller
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ import pyarrow as pa
 from parmap.stream.media import Encoded
 from parmap.table.arrays import numpy_to_arrow
 from parmap.table.decode import to_python
+from parmap.table.dicts import each_row
 from parmap.table.features import Feature, Features, Value
 from parmap.table.mapped import read_ipc, write_ipc
 from parmap.table.media import has_media
@@ -77,27 +78,14 @@ def each_dict(rows: Rows) -> Iterable[Row]:
         return rows
     columns = [(name, _converter(feature), rows.table.column(name)) for name, feature in rows.features.items()]
     return chain.from_iterable(
-        _each_row({name: convert(array.slice(start, _CONVERTED_AT_ONCE)) for name, convert, array in columns})
+        each_row({name: convert(array.slice(start, _CONVERTED_AT_ONCE)) for name, convert, array in columns})
         for start in range(0, len(rows), _CONVERTED_AT_ONCE)
     )
 
 
 def from_columns(columns: Mapping[str, Iterable[Any]]) -> list[Row]:
     """Turn columns of equal length into rows."""
-    return list(_each_row(columns))
-
-
-def _each_row(columns: Mapping[str, Iterable[Any]]) -> Iterable[Row]:
-    return _row_maker(len(columns))(*columns, *columns.values()) if columns else ()
-
-
-@lru_cache(maxsize=64)
-def _row_maker(width: int) -> Callable[..., Iterable[Row]]:
-    # A dict display builds a row three times as fast as dict(zip(...)). Only numbers go into this source.
-    keys, columns, values = (", ".join(f"{letter}{i}" for i in range(width)) for letter in "kcv")
-    items = ", ".join(f"k{i}: v{i}" for i in range(width))
-    source = f"lambda {keys}, {columns}: ({{{items}}} for {values}, in zip({columns}))"
-    return cast(Callable[..., Iterable[Row]], eval(source))
+    return list(each_row(columns))
 
 
 def joined(parts: Sequence[Rows]) -> Rows:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from parmap.execution import Worker
 from parmap.execution.calls import Caller, is_async
-from parmap.stream.media import LazyBatch, LazyRow, decoded_column, decoded_row
+from parmap.stream.media import MediaBatch, MediaRow, decoded_column, decoded_row
 from parmap.stream.operation import EVERYTHING, Attempt, Kernel, Operation, Outcome
 from parmap.stream.rows import Row, Rows, Stored, as_columns, as_dicts, joined
 from parmap.stream.signature import Signature
@@ -128,7 +128,7 @@ class FunctionOperation(Operation):
     def _view(self, cells: dict[str, Any]) -> Any:
         batched = self.spec.batched
         if self.format.is_plain:
-            return (dict if not self.sees_media else LazyBatch if batched else LazyRow)(cells)
+            return (dict if not self.sees_media else MediaBatch if batched else MediaRow)(cells)
         if batched:
             return self.format.values({name: decoded_column(cells[name]) for name in cells}, self.input_features)
         return self.format.row_values(decoded_row(cells), self.input_features)

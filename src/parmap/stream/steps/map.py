@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from parmap.errors import SchemaError
-from parmap.stream.media import LazyRow
+from parmap.stream.media import MediaRow
 from parmap.stream.rows import Row, Rows, Stored, as_columns, as_dicts, from_columns
 from parmap.stream.steps.function import Call, FunctionOperation, Shown
 from parmap.table.features import Features
@@ -43,7 +43,7 @@ class Map(FunctionOperation):
             return self._from_table(shown, output)
         elif any(output is argument for argument in shown.arguments):
             output = _without(output, removed)
-        elif isinstance(output, LazyRow):
+        elif isinstance(output, MediaRow):
             output = output.undecoded()
         cells = _without(shown.cells or (as_columns(shown.source) if self.spec.batched else {}), removed)
         if not self.spec.batched:
@@ -80,7 +80,7 @@ class Map(FunctionOperation):
 
 
 def _without(cells: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    kept = cells.undecoded() if isinstance(cells, LazyRow) else dict(cells)
+    kept = cells.undecoded() if isinstance(cells, MediaRow) else dict(cells)
     for name in names:
         kept.pop(name, None)
     return kept
