@@ -49,8 +49,9 @@ def test_threads_are_known_by_the_names_that_native_runtimes_give_them(observe):
     seen = observe(
         """
         import threading
-        from parmap.execution.guards import find_hazards
+        from parmap.execution.guards import find_hazards, threads
 
+        threads._NAMING_SECONDS = 1000
         thread = threading.Thread(target=threading.Event().wait, name="parmap-test", daemon=True)
         thread.start()
         for name in ["tokio-runtime-w", "grpc_global_tim", "event_engine", "tf_XLAEigen", "jemalloc_bg_thd", "python"]:
@@ -60,6 +61,29 @@ def test_threads_are_known_by_the_names_that_native_runtimes_give_them(observe):
         """
     )
     assert list(seen.values()) == [["tokio"], ["grpc"], ["grpc"], ["xla"], [], []]
+
+
+def test_a_settled_thread_is_not_read_again_and_is_forgotten_when_it_ends(observe):
+    seen = observe(
+        """
+        import threading
+        from forking import eventually
+        from parmap.execution.guards import threads
+
+        threads._NAMING_SECONDS, done, reads = 0, threading.Event(), []
+        sys.addaudithook(lambda event, args: event == "open" and reads.append(args[0]))
+        thread = threading.Thread(target=done.wait)
+        thread.start()
+        name = f"/proc/self/task/{thread.native_id}/comm"
+        with open(name, "w") as file:
+            file.write("tokio-runtime-w")
+        reads.clear()
+        seen.update(alive=[threads.native_runtimes() for _ in range(5)], reads=reads.count(name))
+        done.set()
+        seen["forgotten"] = eventually(lambda: not threads.native_runtimes())
+        """
+    )
+    assert seen == {"alive": [["tokio"]] * 5, "reads": 2, "forgotten": True}
 
 
 def test_a_started_cuda_driver_rules_fork_out_and_a_loaded_one_does_not(observe, tmp_path):

@@ -7,6 +7,7 @@ by the name that its library gave it; one without a name (OpenBLAS, Arrow, OpenM
 import re
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
@@ -54,11 +55,22 @@ _RUNTIMES = re.compile(
     rb"(?P<polars>polars-\d|async-executor)|(?P<tokio>tokio-)|(?P<gRPC>grpc|event_engine|default-executo)"
     rb"|(?P<XLA>tf_|pjrt)|(?P<Daft>(?i:daft))"
 )
+# A thread takes its name as it first runs, which on a busy machine is a while after it appears.
+_NAMING_SECONDS = 1.0
 
 
 class Call(NamedTuple):
     module: str
     function: str
+
+
+class _NativeThread(NamedTuple):
+    runtime: str | None
+    found: float
+    read: float
+
+
+_native_threads: dict[int, _NativeThread] = {}
 
 
 def unknown_python_threads() -> list[str]:
@@ -119,8 +131,18 @@ def _is_standard(module: str) -> bool:
 
 def native_runtimes() -> list[str]:
     """Name the runtimes with live threads that cannot be restarted in a forked child."""
-    names = (read_small_file(f"/proc/self/task/{thread}/comm") for thread in thread_ids()[1:])
-    runtimes = {str(match.lastgroup) for name in names if (match := _RUNTIMES.match(name))}
+    global _native_threads
+    now, earlier = time.monotonic(), _native_threads
+    _native_threads = threads = {thread: _identify(thread, earlier.get(thread), now) for thread in thread_ids()[1:]}
+    runtimes = {thread.runtime for thread in threads.values() if thread.runtime}
     if getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
         runtimes.add("JAX")
     return sorted(runtimes)
+
+
+def _identify(thread: int, known: _NativeThread | None, now: float) -> _NativeThread:
+    """Read a thread's name, unless it has settled: a large machine has hundreds of threads in its pools."""
+    if known is not None and known.read - known.found > _NAMING_SECONDS:
+        return known
+    match = _RUNTIMES.match(read_small_file(f"/proc/self/task/{thread}/comm"))
+    return _NativeThread(match.lastgroup if match else None, known.found if known else now, now)
