@@ -64,6 +64,13 @@ class Beacon(ABC):
             cells[PID] = os.getpid()
         return cells
 
+    def put_out(self) -> None:
+        """In the worker, undo `light`."""
+        faulthandler.disable()
+        if (number := _stack_signal()) is not None:
+            faulthandler.unregister(number)
+        os.close(self._lit)
+
     def show_all_threads(self) -> None:
         """In the worker, for a job outside the main thread. It is not the default: a running thread can derail it."""
         if (number := _stack_signal()) is not None:

@@ -106,11 +106,11 @@ class Bootstrap:
     parent: int | None = None
     """The process to die with, where the backend does not see to that."""
 
-    def __call__(self) -> Callable[[bytes], bytes]:
-        return _Handler(self)
+    def __call__(self) -> "Handler":
+        return Handler(self)
 
 
-class _Handler:
+class Handler:
     def __init__(self, bootstrap: Bootstrap) -> None:
         global _is_worker
         _is_worker = True
@@ -121,6 +121,8 @@ class _Handler:
         self._run: Callable[[Task], tuple[int, Any]] | None = None
         self._dialogue: _Dialogue | None = None
         self._in_dialogue = False
+        self._worker: Worker | None = None
+        self._stopped = False
 
     def __call__(self, message: bytes) -> bytes:
         kind = message[:1]
@@ -135,6 +137,13 @@ class _Handler:
         if kind == ANSWER:
             return self._dialogue.resume(message)
         return self._dialogue.begin(self._run_task, message)
+
+    def end(self) -> bool:
+        """Leave a process that may serve another handler. Tell whether the job ran with no setup and no error."""
+        if self._dialogue is not None:
+            self._dialogue.end()
+        self._bootstrap.beacon.put_out()
+        return self._worker is not None and not self._worker.ran_setup and not self._stopped
 
     def _release(self) -> bytes:
         run, self._run = self._run, None
@@ -173,6 +182,7 @@ class _Handler:
     def _open(self, job: Job, ask: Callable[[Any], Any] | None) -> bytes:
         rank = self._bootstrap.rank
         worker = Worker(rank, self._cells, shares_disk=ask is None, ask=ask, remembered=self._remembered)
+        self._worker = worker
         self._run = job.open(worker)
         self._bootstrap.repair.apply_after_load()
         if not self._bootstrap.warm:
@@ -193,7 +203,7 @@ class _Handler:
         finally:
             cells[MARK] = NO_CALL
         if isinstance(result, Stopped):
-            result = Stopped(result.result, Failure.of(result.error))
+            result, self._stopped = Stopped(result.result, Failure.of(result.error)), True
         try:
             reply = encode(DONE, (reached, result, time.perf_counter() - began))
         except Exception as error:
@@ -225,7 +235,12 @@ class _Dialogue:
     def __init__(self) -> None:
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, name="parmap-job", daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, name="parmap-job", daemon=True)
+        self._thread.start()
+
+    def end(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
 
     def begin(self, *call: Any) -> bytes:
         self._inbox.put(call)
@@ -240,5 +255,5 @@ class _Dialogue:
         return decode(self._inbox.get())
 
     def _serve(self) -> None:
-        while True:
-            self._replies.put(_guarded(*self._inbox.get()))
+        while call := self._inbox.get():
+            self._replies.put(_guarded(*call))
