@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import itertools
 import os
 import time
@@ -190,7 +191,9 @@ def test_a_slow_iterable_does_not_hold_back_its_first_items():
 
 
 def sizes(cost, total, **options):
-    pacer = Pacer(**{"pace": 0.1, "min_units": 1, "max_units": 1 << 20, "workers": 2, "eager": True, **options})
+    pacer = Pacer(
+        **{"pace": 0.1, "min_units": 1, "max_units": 1 << 20, "workers": 2, "eager": True, **options}, total=total
+    )
     while total:
         units = min(pacer.units(total), total)
         pacer.record(units, units * cost, 0)
@@ -207,8 +210,38 @@ def test_chunks_start_small_grow_to_the_pace_and_shrink_at_the_tail():
 
 def test_slow_units_go_one_at_a_time_unless_the_job_sets_a_floor():
     assert set(sizes(1.0, 20)) == {1}
-    assert next(sizes(1.0, 1000, min_units=64)) == 64
+    assert next(sizes(1.0, 1024, min_units=64)) == 64
     assert next(sizes(1.0, 20, min_units=64)) == 10
+
+
+def test_calls_that_overlap_go_in_few_equal_tasks():
+    assert list(sizes(1e-3, 3000, min_units=1000)) == [750] * 4
+
+
+def test_a_floor_for_fixed_costs_still_lets_workers_share_the_tail():
+    pacer = Pacer(pace=0.1, min_units=1, max_units=1024, workers=2, eager=True, total=1000)
+    pacer.min_units = 64
+    assert [pacer.units(remaining) for remaining in (1000, 20)] == [64, 10]
+
+
+def test_each_worker_gets_all_its_share_of_a_small_async_job_at_once():
+    running = []
+
+    async def company(item):
+        running.append(item)
+        await asyncio.sleep(0)
+        return len(running)
+
+    with pytest.warns(RuntimeWarning, match="changes"):
+        assert list(imap(company, range(101), **FORK | {"num_proc": 2})) == [50] * 50 + [51] * 51
+
+
+def test_async_calls_leave_the_collector_of_the_callers_process_alone():
+    async def threshold(item):
+        return gc.get_threshold()
+
+    assert list(imap(threshold, [0])) == [gc.get_threshold()]
+    assert next(imap(threshold, [0], **FORK)) > gc.get_threshold()
 
 
 def test_large_results_keep_chunks_small():

@@ -1,9 +1,12 @@
 """Calls of an `async` function: many at once, each blamed for its own crash, stall or exception."""
 
 import asyncio
+import gc
 import traceback
-from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, TypeVar
@@ -13,6 +16,7 @@ from parmap.execution.calls import MAX_CONCURRENT_CALLS, detached
 
 T = TypeVar("T")
 _UNFINISHED: Any = object()
+_YOUNG_OBJECTS = 100_000
 
 
 class EventLoop:
@@ -53,28 +57,34 @@ def _loop_is_running() -> bool:
     return True
 
 
-@dataclass
-class _Marked:
-    """Awaits a coroutine, and sets the worker's mark each time that it resumes."""
+@contextmanager
+def fewer_collections() -> Iterator[None]:
+    """Spare the collector from searching a thousand waiting calls, again and again, for garbage that they lack."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, _YOUNG_OBJECTS), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
-    coroutine: Coroutine[Any, Any, Any]
-    mark: Any
-    value: int
 
-    def __await__(self) -> Generator[Any, Any, Any]:
-        steps = self.coroutine.__await__()
-        resume: Callable[[Any], Any] = steps.send
-        sent: Any = None
-        while True:
-            self.mark[0] = self.value
-            try:
-                waiting_for = resume(sent)
-            except StopIteration as stop:
-                return stop.value
-            try:
-                resume, sent = steps.send, (yield waiting_for)
-            except BaseException as error:
-                resume, sent = steps.throw, error
+@types.coroutine
+def _marked(coroutine: Coroutine[Any, Any, T], mark: Any, value: int) -> Generator[Any, Any, T]:
+    """Await a coroutine, and set the worker's mark each time that it resumes."""
+    steps = coroutine.__await__()
+    resume: Callable[[Any], Any] = steps.send
+    sent: Any = None
+    while True:
+        mark[0] = value
+        try:
+            waiting_for = resume(sent)
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+        try:
+            resume, sent = steps.send, (yield waiting_for)
+        except BaseException as error:
+            resume, sent = steps.throw, error
 
 
 @dataclass
@@ -126,8 +136,18 @@ class AsyncRun:
         arguments = [column[offset] for column in self.columns]
         self._running[value] = None
         try:
+            call = _marked(self.function(*arguments), self.mark, value)
+            output = await (call if self.timeout is None else self._in_time(call, value))
+        finally:
+            del self._running[value]
+            # While all calls wait, the mark must name one that has not ended.
+            self.mark[0] = next(iter(self._running), -1)
+        return detached(output, arguments) if self.copy_dicts else output
+
+    async def _in_time(self, call: Awaitable[Any], value: int) -> Any:
+        try:
             async with asyncio.timeout(self.timeout) as limit:
-                output = await _Marked(self.function(*arguments), self.mark, value)
+                return await call
         except TimeoutError as error:
             if not limit.expired():
                 raise
@@ -136,8 +156,3 @@ class AsyncRun:
                 f"The call at {self.describe(value)} took longer than timeout={self.timeout:g} s. It waited at:\n"
                 f'{stack}Raise timeout, or pass on_error="skip" to drop the row.'
             ) from None
-        finally:
-            del self._running[value]
-            # While all calls wait, the mark must name one that has not ended.
-            self.mark[0] = next(iter(self._running), -1)
-        return detached(output, arguments) if self.copy_dicts else output

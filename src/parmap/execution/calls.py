@@ -78,7 +78,7 @@ class Caller:
         self._function = adapt(function) if adapt else function
         self._mark = worker.mark
         self._seeder = None if seed is None else Seeder(seed, epoch)
-        self._guards_generators = seed is not None and worker.rank is None
+        self._in_callers_process = worker.rank is None
         self._skips_errors = on_error == "skip"
         self._timeout = timeout
         self._copy_dicts = copy_dicts
@@ -111,7 +111,7 @@ class Caller:
         calls = Calls()
         fail = partial(self._fail, calls, marks, describe)
         try:
-            with preserved_generators() if self._guards_generators else nullcontext():
+            with preserved_generators() if seeder and self._in_callers_process else nullcontext():
                 if self.is_async:
                     self._run_async(function, marks, columns, calls, fail, describe)
                 else:
@@ -178,12 +178,14 @@ class Caller:
         fail: Callable[[int, BaseException], bool],
         describe: Callable[[int], str],
     ) -> None:
-        from parmap.execution.async_calls import AsyncRun, EventLoop
+        from parmap.execution.async_calls import AsyncRun, EventLoop, fewer_collections
 
         self._loop = self._loop or EventLoop()
         run = AsyncRun(function, marks, columns, self._mark, fail, describe, self._timeout, self._copy_dicts)
-        # Seeds are global, so seeded calls must not interleave.
-        self._loop.run(run.gather(calls.outputs, one_at_a_time=self._seeder is not None))
+        # The collector's settings in the caller's own process are not ours to change.
+        with nullcontext() if self._in_callers_process else fewer_collections():
+            # Seeds are global, so seeded calls must not interleave.
+            self._loop.run(run.gather(calls.outputs, one_at_a_time=self._seeder is not None))
 
 
 class _KnownFailureError(Exception):

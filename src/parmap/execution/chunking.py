@@ -11,10 +11,16 @@ _MOST_BYTES = 8 << 20
 class Pacer:
     """Starts small, grows to tasks of `pace` seconds, and shrinks again as the work runs out."""
 
-    def __init__(self, *, pace: float, min_units: int, max_units: int, workers: int, eager: bool) -> None:
+    def __init__(
+        self, *, pace: float, min_units: int, max_units: int, workers: int, eager: bool, total: int | None = None
+    ) -> None:
         """`eager` is for a consumer that waits for the first result, which should then be one unit."""
         self._pace = pace
-        self.min_units = min(min_units, max_units)
+        self._overlapping = min(min_units, max_units)
+        # Calls that overlap take as long in a small task as in a full one, so the tail is not cut finer.
+        self._round = _even_part(total, self._overlapping, workers) if total else self._overlapping
+        self.min_units = 1
+        """A floor that spreads a task's fixed cost. It yields to an even share of what remains."""
         self._max_units = max_units
         self._workers = workers
         self._eager = eager
@@ -32,8 +38,10 @@ class Pacer:
 
     def units(self, remaining: int | None) -> int:
         """Return the size of the next task, given the units that no worker has yet."""
-        floor = self.min_units if remaining is None else min(self.min_units, -(-remaining // self._workers))
-        return max(floor, self._units_by_cost(remaining))
+        floor = self.min_units if self.min_units > self._overlapping else 1
+        if remaining is not None:
+            floor = min(floor, -(-remaining // self._workers))
+        return max(floor, self._round, self._units_by_cost(remaining))
 
     def _units_by_cost(self, remaining: int | None) -> int:
         if self.cost is None:
@@ -59,3 +67,9 @@ class Pacer:
         if self.cost is None or self.cost > 2 * self._pace:
             return False
         return remaining is None or self._workers == 1 or remaining >= 2 * self._workers * self.units(remaining)
+
+
+def _even_part(total: int, most: int, workers: int) -> int:
+    """Return the size, up to `most`, that gives each worker the same number of tasks, and as few as can be."""
+    rounds = -(-total // (most * workers))
+    return -(-total // (rounds * workers))

@@ -61,11 +61,14 @@ class Run:
         self._consumer_is_slow = False
         self._backlog = Backlog(source, ordered=ordered, window=_TASKS_AHEAD * workers)
         self._pacer = Pacer(
-            pace=job.pace, min_units=job.min_units, max_units=job.max_units, workers=workers, eager=ordered
+            pace=job.pace,
+            min_units=job.min_units,
+            max_units=job.max_units,
+            workers=workers,
+            eager=ordered,
+            total=source.remaining,
         )
         self._first_units = self._pacer.units(source.remaining)
-        if source.remaining is not None:
-            self._first_units = max(1, min(self._first_units, source.remaining // workers))
         self._faults = Faults(job, options, self._crew, self._backlog)
         self._vacant = deque(range(workers))
         self._hired: set[int] = set()
@@ -175,7 +178,7 @@ class Run:
                 if self._failure and backlog.is_next(self._failure[0]):
                     break
                 self._crew.hire(self._vacant.popleft(), replacement=True)
-            elif piece := backlog.take(self._first_units):
+            elif piece := backlog.take(self._first_share()):
                 self._hired.add(self._vacant.popleft())
                 hand = self._crew.hire(rank)
                 if hand.ready:
@@ -184,6 +187,13 @@ class Run:
                     hand.reserved = piece
             else:
                 break
+
+    def _first_share(self) -> int:
+        """Return the size of a new worker's first task, which leaves some work for each that is yet to start."""
+        remaining = self._backlog.remaining
+        if remaining is None:
+            return self._first_units
+        return max(1, min(self._first_units, remaining // len(self._vacant)))
 
     def _assign(self, hand: Hand, piece: Piece) -> None:
         task = piece.task(self._pacer.budget(piece.units))
