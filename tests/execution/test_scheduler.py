@@ -4,6 +4,7 @@ import itertools
 import os
 import time
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -190,10 +191,12 @@ def test_a_slow_iterable_does_not_hold_back_its_first_items():
     assert ItemSource(slow()).cut(1000).items == [0]
 
 
+def new_pacer(total=None, min_units=1):
+    return Pacer(SimpleNamespace(pace=0.1, min_units=min_units, max_units=1 << 20), workers=2, eager=True, total=total)
+
+
 def sizes(cost, total, **options):
-    pacer = Pacer(
-        **{"pace": 0.1, "min_units": 1, "max_units": 1 << 20, "workers": 2, "eager": True, **options}, total=total
-    )
+    pacer = new_pacer(total, **options)
     while total:
         units = min(pacer.units(total), total)
         pacer.record(units, units * cost, 0)
@@ -219,7 +222,7 @@ def test_calls_that_overlap_go_in_few_equal_tasks():
 
 
 def test_a_floor_for_fixed_costs_still_lets_workers_share_the_tail():
-    pacer = Pacer(pace=0.1, min_units=1, max_units=1024, workers=2, eager=True, total=1000)
+    pacer = new_pacer(1000)
     pacer.min_units = 64
     assert [pacer.units(remaining) for remaining in (1000, 20)] == [64, 10]
 
@@ -245,7 +248,7 @@ def test_async_calls_leave_the_collector_of_the_callers_process_alone():
 
 
 def test_large_results_keep_chunks_small():
-    pacer = Pacer(pace=0.1, min_units=1, max_units=1024, workers=2, eager=True)
+    pacer = new_pacer()
     pacer.record(100, 1e-4, 100 << 20)
     assert pacer.units(None) == 8
 

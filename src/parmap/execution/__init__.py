@@ -5,7 +5,7 @@ from parmap.execution.items import explain, imap
 from parmap.execution.job import Job, Task, Worker
 from parmap.execution.options import RunOptions
 from parmap.execution.report import Report, RowError
-from parmap.execution.scheduler import Run
+from parmap.execution.running import Run
 from parmap.execution.sources import ItemSource, RangeSource
 
 __all__ = [

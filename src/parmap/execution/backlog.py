@@ -3,7 +3,7 @@
 import heapq
 from collections import deque
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 from parmap.execution.job import Task
 from parmap.execution.sources import Source
@@ -45,6 +45,19 @@ class Piece:
         return Task(self.start, self.stop, items, dict(self.cut.skip), budget)
 
 
+class Ledger(Protocol):
+    """Where the scheduler tells what came of a piece."""
+
+    def complete(self, piece: Piece, reached: int, result: Any) -> None:
+        """Take the result of the units before `reached`."""
+
+    def fail(self, piece: Piece, error: BaseException) -> None:
+        """Take an error that no retry would mend."""
+
+    def give_back(self, piece: Piece) -> None:
+        """Take back work that must be handed out again."""
+
+
 class Backlog:
     """Cuts tasks on demand, takes back what was not done, and releases results in order if asked to."""
 
@@ -58,6 +71,9 @@ class Backlog:
         self._returned_units = 0
         self._unfinished_units = 0
         self._limit: tuple[int, int] | None = None
+        self._failed: Piece | None = None
+        self.error: BaseException | None = None
+        """That of the earliest piece that failed."""
         self.exhausted = False
         self.source_error: Exception | None = None
         self.ready: deque[tuple[Task, Any]] = deque()
@@ -125,10 +141,15 @@ class Backlog:
             if head.delivered == head.task.stop:
                 self._open_cuts.popleft()
 
-    def stop_at(self, piece: Piece) -> None:
-        """Hand out nothing more, but for what must come before this piece."""
-        self._limit = piece.order if self._ordered else (-1, 0)
+    def fail(self, piece: Piece, error: BaseException) -> None:
+        """Keep the earliest error, and hand out nothing more but what must come before it."""
+        if self._failed is None or piece.order < self._failed.order:
+            self._failed, self.error = piece, error
+            self._limit = piece.order if self._ordered else (-1, 0)
 
-    def is_next(self, piece: Piece) -> bool:
-        """Tell whether all the results that come before this piece have been released."""
+    @property
+    def error_is_next(self) -> bool:
+        """Tell whether a piece has failed, and all the results that come before it have been released."""
+        if (piece := self._failed) is None:
+            return False
         return not self._ordered or (self._open_cuts[0] is piece.cut and piece.cut.delivered == piece.start)

@@ -5,6 +5,9 @@ It marks each call for the scheduler, seeds it, names the row of an exception or
 
 import inspect
 import math
+import os
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -13,7 +16,7 @@ from itertools import islice
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from parmap.execution.guards import Seeder, preserved_generators
+from parmap.execution.guards import Seeder, cuda, preserved_generators
 
 if TYPE_CHECKING:
     from parmap.execution.async_calls import EventLoop
@@ -135,11 +138,22 @@ class Caller:
         """Record a call's failure, and tell whether the run goes on."""
         if isinstance(error, _KnownFailureError):
             calls.failures[offset] = str(error)
-        elif self._skips_errors:
+        elif self._skips_errors and not cuda.is_broken():
             calls.failures[offset] = f"{type(error).__name__}: {error}"
         else:
             error.add_note(f"The function failed at {describe(marks[offset])}.")
+            if self._skips_errors:
+                self._refuse_to_skip(marks[offset], error)
         return offset in calls.failures
+
+    def _refuse_to_skip(self, mark: int, error: BaseException) -> None:
+        """Every later call here would fail and be dropped too. A worker ends, so that the row counts as a crash."""
+        if self._in_callers_process:
+            error.add_note("It is not skipped: CUDA is now unusable in this process. Pass num_proc=1 to go on past it.")
+            return
+        self._mark[0] = mark
+        print("".join(traceback.format_exception(error)), end="", file=sys.stderr, flush=True)
+        os._exit(cuda.BROKEN_EXIT_CODE)
 
     def _run_sync(
         self,

@@ -1,5 +1,7 @@
 """How large the next task should be. Pure arithmetic on what earlier tasks cost."""
 
+from parmap.execution.job import Job
+
 _GROWTH = 8
 _FIRST_UNITS = 32
 # Below this a task's fixed cost starts to count, so the tail is cut no finer.
@@ -9,19 +11,17 @@ _MOST_BYTES = 8 << 20
 
 
 class Pacer:
-    """Starts small, grows to tasks of `pace` seconds, and shrinks again as the work runs out."""
+    """Starts small, grows to tasks of the job's `pace`, and shrinks again as the work runs out."""
 
-    def __init__(
-        self, *, pace: float, min_units: int, max_units: int, workers: int, eager: bool, total: int | None = None
-    ) -> None:
+    def __init__(self, job: Job, *, workers: int, eager: bool = False, total: int | None = None) -> None:
         """`eager` is for a consumer that waits for the first result, which should then be one unit."""
-        self._pace = pace
-        self._overlapping = min(min_units, max_units)
+        self._pace = job.pace
+        self._overlapping = min(job.min_units, job.max_units)
         # Calls that overlap take as long in a small task as in a full one, so the tail is not cut finer.
         self._round = _even_part(total, self._overlapping, workers) if total else self._overlapping
         self.min_units = 1
         """A floor that spreads a task's fixed cost. It yields to an even share of what remains."""
-        self._max_units = max_units
+        self._max_units = job.max_units
         self._workers = workers
         self._eager = eager
         self._ceiling = 1

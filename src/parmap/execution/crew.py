@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
+from parmap.errors import SerializationError
 from parmap.execution import serializers, worker
 from parmap.execution.backlog import Piece
 from parmap.execution.beacon import Beacon, Position
@@ -18,7 +19,7 @@ from parmap.execution.executor import Executor
 from parmap.execution.guards import Repair, plan_repair
 from parmap.execution.job import Job
 from parmap.execution.options import RunOptions
-from parmap.execution.planning import Plan
+from parmap.execution.planning import Plan, revise_plan
 from parmap.execution.replicas import ModulesDiffer
 from parmap.execution.worker import Bootstrap, Surroundings
 
@@ -95,7 +96,8 @@ class Crew:
         self.executor = plan.executor
         self.hands: dict[Any, Hand] = {}
         self._job = job
-        self._plan = plan
+        self._options = options
+        self.plan = plan
         self._process = os.getpid()
         self._attempt = 0
         self._load = worker.LOAD
@@ -112,19 +114,21 @@ class Crew:
 
     @property
     def reasons(self) -> list[str]:
-        return [] if self._probe is None or self._repair is None else [*self._repair.reasons, *self._probe.reasons]
+        return [reason for part in (self.plan, self._repair, self._probe) if part for reason in part.reasons]
 
     def doubt(self) -> str | None:
         return None if self._probe is None else self._probe.doubt()
 
-    def hire(self, rank: int, *, replacement: bool = False) -> Hand:
-        """Start a worker, or wake a warm one, and send it the job."""
-        plan = self._plan
-        if not plan.inherited and self._surroundings is None:
-            self._serialize()
-        if replacement:
-            # The parent may have imported torch, say, since the first workers started.
+    def hire(self, rank: int, *, look_again: bool = False) -> Hand:
+        """Start a worker, or wake a warm one, and send it the job.
+
+        `look_again` says that this process may have changed since the plan was made: it may have started CUDA.
+        """
+        if look_again:
             self._repair = self._plan_repair()
+            self._stop_forking_if_unsafe()
+        if not self.plan.inherited and self._surroundings is None:
+            self._serialize()
         hand = self._warm_hand(rank) or self._new_hand(rank)
         self.hands[hand.slot] = hand
         self._send_job(hand)
@@ -177,10 +181,10 @@ class Crew:
         if os.getpid() != self._process:
             return
         with contextlib.ExitStack() as finish:
-            if not self._plan.warm:
+            if not self.plan.warm:
                 finish.callback(self.executor.close)
             finish.callback(self._dismiss_all)
-            if self._plan.warm and not at_once:
+            if self.plan.warm and not at_once:
                 self._keep_warm()
             self._dismiss_all(lambda hand: at_once or hand.owed != 0)
             self._release()
@@ -213,7 +217,16 @@ class Crew:
         self._dismiss_all(lambda hand: hand.owed != 0)
 
     def _plan_repair(self) -> Repair:
-        return plan_repair(self._plan.workers) if self.executor._parmap_is_local() else Repair({})
+        return plan_repair(self.plan.workers) if self.executor._parmap_is_local() else Repair({})
+
+    def _stop_forking_if_unsafe(self) -> None:
+        plan = revise_plan(self.plan)
+        if self.plan.inherited and not plan.inherited:
+            try:
+                self._probe = _probe_job(self._job, self._options, plan)
+            except SerializationError:
+                return  # Only a fork can carry this job, and most hazards harm only some functions.
+        self.plan = plan
 
     def _serialize(self) -> None:
         assert self._probe is not None
@@ -240,8 +253,10 @@ class Crew:
 
     def _warm_hand(self, rank: int) -> Hand | None:
         idle = self.executor._parmap_idle()
+        # A hazard that rules out a new fork does no harm to a worker that was forked before it.
+        methods = (self.plan.start_method, "fork") if self.plan.method_is_free else (self.plan.start_method,)
         for hand in list(idle):
-            if hand.rank == rank and hand.start_method == self._plan.start_method:
+            if hand.rank == rank and hand.start_method in methods:
                 with contextlib.suppress(ValueError):  # Another thread took it.
                     idle.remove(hand)
                     found: Hand = hand
@@ -249,7 +264,7 @@ class Crew:
         return None
 
     def _new_hand(self, rank: int) -> Hand:
-        plan, beacon = self._plan, self.executor._parmap_new_beacon()
+        plan, beacon = self.plan, self.executor._parmap_new_beacon()
         assert self._repair is not None
         job = self._job if plan.inherited else None
         parent = self._process if self.executor._parmap_is_local() and not self.executor._parmap_ends_orphans else None
@@ -266,8 +281,8 @@ class Crew:
 class HomeCrew(Crew):
     """The caller's own process as the one worker. Messages stay objects, and exceptions rise as they are."""
 
-    def hire(self, rank: int, *, replacement: bool = False) -> Hand:
-        bootstrap: Any = self._job, self._plan.warm
+    def hire(self, rank: int, *, look_again: bool = False) -> Hand:
+        bootstrap: Any = self._job, self.plan.warm
         slot = self.executor.start(bootstrap, None)
         hand = self.hands[slot] = Hand(rank, slot, None, None, ready=True)
         return hand

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from parmap.alerts import warn
 from parmap.errors import ParmapError, TaskTimeoutError, WorkerDiedError
-from parmap.execution.backlog import Backlog, Piece
+from parmap.execution.backlog import Ledger, Piece
 from parmap.execution.beacon import Beacon, Position
 from parmap.execution.crew import Crew, Hand
+from parmap.execution.guards import cuda
 from parmap.execution.job import NO_CALL, Job
 from parmap.execution.options import RunOptions
 
@@ -25,11 +26,11 @@ _KILLS = {"SIGKILL", "SIGTERM"}
 class Faults:
     """Each handler dismisses the worker if need be, gives its work back, and returns the piece that is hopeless."""
 
-    def __init__(self, job: Job, options: RunOptions, crew: Crew, backlog: Backlog) -> None:
+    def __init__(self, job: Job, options: RunOptions, crew: Crew, ledger: Ledger) -> None:
         self._job = job
         self._options = options
         self._crew = crew
-        self._backlog = backlog
+        self._ledger = ledger
         self._failed_starts: dict[int, int] = {}
         self._warned = False
         self.retries = 0
@@ -125,7 +126,7 @@ class Faults:
             running = hand.assigned[0].piece
         for piece in (hand.reserved, *(assignment.piece for assignment in hand.assigned)):
             if piece is not None and piece is not running:
-                self._backlog.give_back(piece)
+                self._ledger.give_back(piece)
         return running
 
     def _again(self, piece: Piece) -> None:
@@ -133,7 +134,7 @@ class Faults:
         piece = replace(piece, deaths=piece.deaths + 1)
         step = piece.units if piece.deaths == 1 else -(-piece.units // _SPLIT)
         for start in range(piece.start, piece.stop, step):
-            self._backlog.give_back(replace(piece, start=start, stop=min(start + step, piece.stop)))
+            self._ledger.give_back(replace(piece, start=start, stop=min(start + step, piece.stop)))
 
     def _give_up(
         self, piece: Piece, mark: int, kind: type[ParmapError], text: str, rest: str
@@ -184,6 +185,8 @@ def _fate(code: int | None) -> str:
 
 
 def _hint(code: int | None) -> str:
+    if code == cuda.BROKEN_EXIT_CODE:
+        return " (as it does after an error that leaves CUDA unusable; its output has the error)"
     hints = {
         "SIGKILL": " (often the out-of-memory killer)",
         "SIGSEGV": " (a crash in native code)",

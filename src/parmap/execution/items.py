@@ -15,7 +15,7 @@ from parmap.execution.job import Job, Stopped, Task, Worker
 from parmap.execution.options import RunOptions
 from parmap.execution.planning import make_plan
 from parmap.execution.report import Report, RowError
-from parmap.execution.scheduler import Run
+from parmap.execution.running import Run
 from parmap.execution.sources import ItemSource
 from parmap.introspect import StateWatch
 
@@ -207,4 +207,4 @@ def explain(
     options = RunOptions(num_proc, backend, start_method, serializer, timeout=timeout)
     plan = make_plan(options)
     crew = Crew(_ItemJob(function, setup), options, plan)
-    return Report(plan.backend, plan.start_method, crew.serializer, plan.workers, [*plan.reasons, *crew.reasons])
+    return Report(plan.backend, plan.start_method, crew.serializer, plan.workers, crew.reasons)

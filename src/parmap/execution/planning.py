@@ -1,7 +1,7 @@
 """The choice of backend and start method, from the keywords, the environment and the guards."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from parmap.execution.executor import Executor, backend_class, backend_name
 from parmap.execution.guards import choose_start_method, find_hazards
@@ -19,6 +19,8 @@ class Plan:
     """The executor is the user's, so its workers outlive the run."""
     reasons: tuple[str, ...]
     warning: str | None = None
+    method_is_free: bool = False
+    """Nobody asked for the start method."""
 
     @property
     def inherited(self) -> bool:
@@ -45,7 +47,7 @@ def make_plan(options: RunOptions, units: int | None = None) -> Plan:
     if executor is None:
         executor, name = _built_in("multiprocessing"), "multiprocessing"
     method = _named_start_method(options, executor, name, reasons)
-    warning = None
+    warning, is_free = None, method is None
     if "fork" in executor.start_methods and method in (None, "fork"):
         choice = choose_start_method(find_hazards(), sys.platform)
         reasons += choice.reasons
@@ -59,9 +61,23 @@ def make_plan(options: RunOptions, units: int | None = None) -> Plan:
         elif automatic:
             executor, name = _built_in("loky"), "loky"
     if method is None:
-        method = next((other for other in ("spawn", "forkserver") if other in executor.start_methods), None)
+        method = _fresh_method(executor)
     warm = isinstance(options.backend, Executor)
-    return Plan(executor, name, method, workers, warm, (*reasons, *executor._parmap_reasons()), warning)
+    return Plan(executor, name, method, workers, warm, (*reasons, *executor._parmap_reasons()), warning, is_free)
+
+
+def revise_plan(plan: Plan) -> Plan:
+    """Return the plan for the workers that are yet to start, which differs if it is no longer safe to fork."""
+    if plan.start_method != "fork" or not plan.method_is_free or (method := _fresh_method(plan.executor)) is None:
+        return plan
+    choice = choose_start_method(find_hazards(), sys.platform)
+    if choice.fork:
+        return plan
+    return replace(plan, start_method=method, reasons=(*plan.reasons, *(f"later, {why}" for why in choice.reasons)))
+
+
+def _fresh_method(executor: Executor) -> str | None:
+    return next((method for method in ("spawn", "forkserver") if method in executor.start_methods), None)
 
 
 def _built_in(name: str) -> Executor:

@@ -1,34 +1,31 @@
 """A run whose caller hands in tasks one by one and asks for each result, as the steps of a stream do.
 
-The scheduler's handling of workers and faults stays as it is. Two things differ: a task may be tied to one worker,
-and a failure ends nothing, since it belongs to a result that may never be asked for.
+Unlike in a `Run`, a task may be tied to one worker, and a failure ends nothing, since it belongs to a result that may
+never be asked for.
 """
 
 import heapq
 from collections import defaultdict
-from typing import Any
+from types import TracebackType
+from typing import Any, Self
 
-from parmap.execution.backlog import Backlog, Cut, Piece
-from parmap.execution.faults import Faults
+from parmap.execution.backlog import Cut, Piece
+from parmap.execution.chunking import Pacer
 from parmap.execution.job import Job, Task
 from parmap.execution.options import RunOptions
-from parmap.execution.scheduler import Run
-from parmap.execution.sources import ItemSource
+from parmap.execution.planning import make_plan
+from parmap.execution.report import Report
+from parmap.execution.scheduler import Scheduler
 
 
-class _Tickets(Backlog):
-    """Each task is one unit, whose number is its ticket."""
+class _Tickets:
+    """The ledger of a queue. Each task is one unit, whose number is its ticket."""
 
     def __init__(self) -> None:
-        super().__init__(ItemSource(()), ordered=False, window=0)
         self.ranks: dict[int, int | None] = {}
         """The tickets whose results are wanted and have not come, with the worker that each is tied to."""
         self.results: dict[int, tuple[Any, BaseException | None]] = {}
         self.waiting: defaultdict[int | None, list[tuple[int, Piece]]] = defaultdict(list)
-
-    @property
-    def finished(self) -> bool:
-        return not self.ranks
 
     def give_back(self, piece: Piece) -> None:
         if piece.start in self.ranks:
@@ -41,20 +38,35 @@ class _Tickets(Backlog):
                 return piece
         return None
 
-    def complete(self, piece: Piece, reached: int, result: Any, error: BaseException | None = None) -> None:
+    def complete(self, piece: Piece, reached: int, result: Any) -> None:
+        self._settle(piece, result, None)
+
+    def fail(self, piece: Piece, error: BaseException) -> None:
+        self._settle(piece, None, error)
+
+    def _settle(self, piece: Piece, result: Any, error: BaseException | None) -> None:
         if piece.start in self.ranks:
             del self.ranks[piece.start]
             self.results[piece.start] = result, error
 
 
-class Queue(Run):
+class Queue:
     """Use it in a `with` block, with options that ask for one worker or more."""
 
     def __init__(self, job: Job, options: RunOptions) -> None:
-        super().__init__(job, ItemSource(iter(())), options)
-        self._backlog = self._tickets = _Tickets()
-        self._faults = Faults(job, options, self._crew, self._tickets)
+        plan = make_plan(options)
+        self._tickets = _Tickets()
+        self._scheduler = Scheduler(job, options, plan, self._tickets, Pacer(job, workers=max(plan.workers, 1)))
         self._issued = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
+        self._scheduler.close(kind)
+
+    def report(self) -> Report:
+        return self._scheduler.report()
 
     def submit(self, item: object, rank: int | None = None) -> int:
         """Queue a task of one item, for any worker or for the one of this rank, and return its ticket."""
@@ -90,26 +102,26 @@ class Queue(Run):
         self._tickets.ranks.pop(ticket, None)
         self._tickets.results.pop(ticket, None)
 
+    def _step(self, *, block: bool = True) -> None:
+        self._dispatch()
+        if self._tickets.ranks:
+            self._scheduler.listen(block=block)
+
     def _dispatch(self) -> None:
-        tickets = self._tickets
-        absent = [hand for hand in self._crew.hands.values() if not hand.ready]
-        late = [hand.rank for hand in absent if self._is_late(hand)]
+        tickets, scheduler = self._tickets, self._scheduler
+        absent = [hand for hand in scheduler.hands if not hand.ready]
+        late = [hand.rank for hand in absent if scheduler.is_late(hand)]
         stands_in_for = self._stand_ins(late) if late else {}
         # A second task would wait behind a slow first one, while a worker that is still starting could take it.
-        for hands in self._hungry if len(late) == len(absent) else self._hungry[:1]:
+        for hands in scheduler.hungry if len(late) == len(absent) else scheduler.hungry[:1]:
             for hand in list(hands):
                 if piece := tickets.take_for(hand.rank, *stands_in_for.get(hand.rank, ())):
-                    self._assign(hand, piece)
-        for rank in list(self._vacant):
-            if tickets.waiting[rank] or len(tickets.ranks) > len(self._crew.hands):
-                self._vacant.remove(rank)
-                self._crew.hire(rank, replacement=rank in self._hired)
-                self._hired.add(rank)
+                    scheduler.assign(hand, piece)
+        for rank in list(scheduler.vacant):
+            if tickets.waiting[rank] or len(tickets.ranks) > len(scheduler.hands):
+                scheduler.hire(rank)
 
     def _stand_ins(self, late: list[int]) -> dict[int, list[int]]:
         """Deal out the ranks of workers that may never start. Each stays with one worker, where its file is open."""
-        ready = sorted(hand.rank for hand in self._crew.hands.values() if hand.ready)
+        ready = sorted(hand.rank for hand in self._scheduler.hands if hand.ready)
         return {own: [rank for rank in late if rank % len(ready) == index] for index, own in enumerate(ready)}
-
-    def _fail(self, piece: Piece, error: BaseException) -> None:
-        self._tickets.complete(piece, piece.stop, None, error)

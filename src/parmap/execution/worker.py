@@ -28,7 +28,7 @@ from parmap.execution import serializers
 from parmap.execution.backends import lifeline
 from parmap.execution.beacon import MARK, NO_TASK, TASK, Beacon
 from parmap.execution.failures import Failure
-from parmap.execution.guards import Repair
+from parmap.execution.guards import Repair, cuda
 from parmap.execution.job import NO_CALL, Job, Stopped, Task, Worker, close_runner
 
 LOAD, RUN, ANSWER, RELEASE = b"L", b"T", b"A", b"X"
@@ -148,6 +148,8 @@ class Handler:
     def _release(self) -> bytes:
         run, self._run = self._run, None
         close_runner(run)
+        if self._bootstrap.warm and cuda.is_broken():
+            os._exit(cuda.BROKEN_EXIT_CODE)  # It would fail each later map.
         return encode(READY)
 
     def _prepare(self) -> memoryview:

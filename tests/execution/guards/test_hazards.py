@@ -1,5 +1,3 @@
-import subprocess
-
 import pytest
 
 from parmap.execution.guards import Hazard, choose_start_method
@@ -84,30 +82,6 @@ def test_a_settled_thread_is_not_read_again_and_is_forgotten_when_it_ends(observ
         """
     )
     assert seen == {"alive": [["tokio"]] * 5, "reads": 2, "forgotten": True}
-
-
-def test_a_started_cuda_driver_rules_fork_out_and_a_loaded_one_does_not(observe, tmp_path):
-    """The driver here is a stand-in with the real one's return codes: 3 until cuInit, then 0."""
-    source = """
-        static int started;
-        int cuInit(unsigned flags) { started = 1; return 0; }
-        int cuDeviceGetCount(int *count) { *count = started; return started ? 0 : 3; }
-    """
-    command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "libcuda.so.1"]
-    subprocess.run(command, input=source, text=True, check=True)
-    seen = observe(
-        """
-        import ctypes
-        from forking import plan
-        seen["absent"] = plan().backend
-        driver = ctypes.CDLL("./libcuda.so.1")
-        seen["loaded"] = plan().backend
-        driver.cuInit(0)
-        seen.update(started=plan().backend, reasons=" ".join(plan().reasons))
-        """
-    )
-    assert "CUDA" in seen.pop("reasons")
-    assert seen == {"absent": "multiprocessing", "loaded": "multiprocessing", "started": "loky"}
 
 
 def test_torchs_own_cuda_flag_rules_fork_out_and_transformers_does_not(observe, tokenizer_dir):

@@ -1,11 +1,11 @@
 """What in this process would harm a forked worker, and whether to fork all the same."""
 
-import ctypes
 import signal
 import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from parmap.execution.guards import cuda
 from parmap.execution.guards.libraries import Library, loaded_libraries
 from parmap.execution.guards.pools import tokenizers_may_hang
 from parmap.execution.guards.threads import native_runtimes, unknown_python_threads
@@ -54,19 +54,10 @@ def _incurable(libraries: Sequence[Library]) -> Iterator[Hazard]:
         yield Hazard("threads", f"{subject} {', '.join(threads[:3])}{more} may hold a lock that a worker needs", None)
     for runtime in native_runtimes():
         yield Hazard(runtime.lower(), f"{runtime} has started threads, which a forked worker would wait for", None)
-    if _cuda_is_started(libraries):
+    if cuda.is_started(libraries):
         yield Hazard("cuda", "CUDA is initialized, and a forked worker cannot use it", None)
     if getattr(sys.modules.get("torch.xpu"), "_initialized", False):
         yield Hazard("xpu", "torch's XPU runtime is initialized, and a forked worker cannot use it", None)
-
-
-def _cuda_is_started(libraries: Sequence[Library]) -> bool:
-    if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
-        return True
-    # torch.cuda.is_available(), CuPy and others start the driver without torch's flag. This call starts nothing,
-    # and succeeds only after cuInit.
-    count = ctypes.byref(ctypes.c_int())
-    return any(library.handle.cuDeviceGetCount(count) == 0 for library in libraries if library.kind == "cuda")
 
 
 def _curable(libraries: Sequence[Library]) -> Iterator[Hazard]:

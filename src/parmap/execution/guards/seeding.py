@@ -12,6 +12,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from parmap.execution.guards import cuda
+
 _LOW_32 = 0xFFFFFFFF
 _ODD = 0x9E3779B1
 
@@ -55,16 +57,10 @@ def _torch() -> Any:
     return torch if hasattr(torch, "default_generator") else None
 
 
-def _uses_cuda() -> bool:
-    return getattr(sys.modules.get("torch.cuda"), "_initialized", False)
-
-
 def _seed_torch(torch: Any, seed: int) -> None:
     # torch.manual_seed visits every kind of device, and costs a hundred times as much.
     torch.default_generator.manual_seed(seed)
-    if _uses_cuda():
-        for generator in torch.cuda.default_generators:
-            generator.manual_seed(seed)
+    cuda.seed_generators(seed)
 
 
 class _SeedTorchAtImport:
@@ -119,9 +115,7 @@ def reseed_from_entropy() -> None:
     if hasattr(numpy_random, "seed"):
         _reseed_numpy(numpy_random)
     if (torch := _torch()) is not None:
-        torch.default_generator.manual_seed(int.from_bytes(os.urandom(8)))
-        if _uses_cuda() and not torch.cuda._is_in_bad_fork():
-            torch.cuda.seed_all()
+        _seed_torch(torch, int.from_bytes(os.urandom(8)))
 
 
 def _reseed_numpy(numpy_random: Any) -> None:
@@ -137,17 +131,15 @@ def preserved_generators() -> Iterator[None]:
     """Put the global generators back as they were when the block ends."""
     numpy_random, torch = _numpy_random(), _torch()
     python_state, numpy_state = random.getstate(), numpy_random.get_state(legacy=False)
-    generators = [] if torch is None else [torch.default_generator]
-    if torch is not None and _uses_cuda():
-        generators += torch.cuda.default_generators
-    states = [generator.get_state() for generator in generators]
+    torch_state = None if torch is None else torch.default_generator.get_state()
     try:
-        yield
+        with cuda.preserved_generators():
+            yield
     finally:
         _late_torch.disarm()
         random.setstate(python_state)
         numpy_random.set_state(numpy_state)
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
-        if torch is None and (imported := _torch()) is not None:
+        if torch is not None:
+            torch.default_generator.set_state(torch_state)
+        elif (imported := _torch()) is not None:
             imported.default_generator.seed()
