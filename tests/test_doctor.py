@@ -49,7 +49,7 @@ def test_it_tells_of_torchs_pinning_in_words(doctor):
 def test_a_missing_extra_gets_its_install_line_and_is_no_problem(doctor, tmp_path):
     (tmp_path / "without_pathos.py").write_text("import sys\nsys.modules['pathos'] = None\n")
     done = doctor("--import", "without_pathos", "--backend", "pathos")
-    assert 'not installed  pip install "parmap-datasets[pathos]"' in done.stdout
+    assert "not installed  pip install pathos" in done.stdout
     assert done.returncode == 0
 
 
@@ -57,11 +57,13 @@ def test_a_missing_extra_gets_its_install_line_and_is_no_problem(doctor, tmp_pat
     ("args", "env", "words"),
     [
         (["--import", "no_such_module"], {}, "import no_such_module failed: ModuleNotFoundError"),
+        (["--import", "exits"], {}, "import exits failed: SystemExit: 2"),
         (["--backend", "lokey"], {}, "unknown backend 'lokey'"),
         ([], {"PARMAP_BACKEND": "lokey"}, "from the environment variable PARMAP_BACKEND"),
     ],
 )
-def test_a_problem_is_named_and_fails_the_command(doctor, args, env, words):
+def test_a_problem_is_named_and_fails_the_command(doctor, args, env, words, tmp_path):
+    (tmp_path / "exits.py").write_text("raise SystemExit(2)")
     done = doctor("--backend", "serial", *args, **env)
     assert words in done.stdout
     assert (done.returncode, "Traceback" in done.stderr) == (1, False)

@@ -91,7 +91,7 @@ def _import(module: str) -> str | None:
         sys.path.append(os.getcwd())
     try:
         import_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A script that parses its arguments as it is imported exits.
         return f"import {module} failed: {type(error).__name__}: {error}"
     return None
 

@@ -6,7 +6,7 @@ import pytest
 
 import parmap
 from parmap import explain, imap
-from parmap.execution import RunOptions, executor
+from parmap.execution import RunOptions, registry
 from parmap.execution.backends.loky import LokyExecutor
 from parmap.execution.guards import usable_cpus
 
@@ -88,7 +88,7 @@ def test_a_bad_keyword_is_named_at_the_call(keywords):
 @pytest.mark.parametrize("package", ["ray", "pathos"])
 def test_a_missing_extra_gives_its_install_line(package, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(ModuleNotFoundError, match=rf'pip install "parmap-datasets\[{package}\]"'):
+    with pytest.raises(ModuleNotFoundError, match=f"pip install {package}$"):
         imap(abs, [], backend=package)
 
 
@@ -100,7 +100,7 @@ def test_explain_calls_nothing_and_refuses_what_a_map_would(tmp_path):
 
 
 def test_a_registered_backend_is_used_and_reported_by_its_name(monkeypatch):
-    monkeypatch.setattr(executor, "_registered", {})
+    monkeypatch.setattr(registry, "_registered", {})
 
     class Counting(LokyExecutor):
         started = 0

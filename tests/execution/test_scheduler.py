@@ -239,6 +239,22 @@ def test_each_worker_gets_all_its_share_of_a_small_async_job_at_once():
         assert list(imap(company, range(101), **FORK | {"num_proc": 2})) == [50] * 50 + [51] * 51
 
 
+@pytest.mark.parametrize("num_proc", [None, 1])
+def test_a_task_that_an_async_function_left_running_gets_to_clean_up(num_proc, tmp_path):
+    async def upload(item):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0)
+            support.log(tmp_path / "closed", item)
+
+    async def start(item, tasks):
+        tasks.append(asyncio.create_task(upload(item)))
+
+    list(imap(start, [7], setup=lambda: {"tasks": []}, num_proc=num_proc))
+    assert support.logged(tmp_path / "closed") == [7]
+
+
 def test_async_calls_leave_the_collector_of_the_callers_process_alone():
     async def threshold(item):
         return gc.get_threshold()

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import parmap
-from parmap.execution.serializers import dumps_value, loads, loads_value, probe
+from parmap.execution.serializers import loads, probe
+from parmap.execution.values import dumps_value, loads_value
 
 
 def probed(fn, requested="auto", *, prefer_dill=False, inherited=False):

@@ -16,6 +16,7 @@ from parmap.execution.calls import MAX_CONCURRENT_CALLS, detached
 
 T = TypeVar("T")
 _UNFINISHED: Any = object()
+_TIDY_SECONDS = 5.0
 _YOUNG_OBJECTS = 100_000
 
 
@@ -35,7 +36,10 @@ class EventLoop:
             raise
 
     def close(self) -> None:
-        self._loop.close()
+        try:
+            self._finish(self._loop.create_task(_tidy_up()))
+        finally:
+            self._loop.close()
 
     def _finish(self, future: "asyncio.Future[T]") -> T:
         if not _loop_is_running():
@@ -47,6 +51,15 @@ class EventLoop:
             except KeyboardInterrupt:
                 self._loop.call_soon_threadsafe(future.cancel)
                 raise
+
+
+async def _tidy_up() -> None:
+    """Let the tasks and async generators that the function left behind run their `finally` blocks."""
+    if left := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in left:
+            task.cancel()
+        await asyncio.wait(left, timeout=_TIDY_SECONDS)
+    await asyncio.get_running_loop().shutdown_asyncgens()
 
 
 def _loop_is_running() -> bool:

@@ -21,7 +21,8 @@ from parmap.execution.job import Job
 from parmap.execution.options import RunOptions
 from parmap.execution.planning import Plan, revise_plan
 from parmap.execution.replicas import ModulesDiffer
-from parmap.execution.worker import Bootstrap, Surroundings
+from parmap.execution.surroundings import Surroundings
+from parmap.execution.worker import Bootstrap
 
 T = TypeVar("T")
 

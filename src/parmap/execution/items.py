@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple, Self
 
 from parmap.alerts import warn
 from parmap.errors import SerializationError
-from parmap.execution import serializers
 from parmap.execution.calls import Caller, Calls, is_async
 from parmap.execution.crew import Crew
 from parmap.execution.executor import Executor
@@ -17,6 +16,7 @@ from parmap.execution.planning import make_plan
 from parmap.execution.report import Report, RowError
 from parmap.execution.running import Run
 from parmap.execution.sources import ItemSource
+from parmap.execution.values import dumps_value, loads_value
 from parmap.introspect import StateWatch
 
 _ASYNC_ITEMS = 128
@@ -88,10 +88,10 @@ class _ItemRunner:
         outputs: Any = _without(calls.outputs, calls.failures)
         if self._sends:
             try:
-                outputs = serializers.dumps_value(outputs)
+                outputs = dumps_value(outputs)
             except SerializationError:
                 self._drop_unsendable(task.start, calls.outputs, calls.failures)
-                outputs = serializers.dumps_value(_without(calls.outputs, calls.failures))
+                outputs = dumps_value(_without(calls.outputs, calls.failures))
         errors = [RowError(task.start + offset, message) for offset, message in sorted(calls.failures.items())]
         return _Chunk(outputs, errors, None if self._watch is None else self._watch.changed())
 
@@ -101,7 +101,7 @@ class _ItemRunner:
     def _drop_unsendable(self, start: int, outputs: list[Any], failures: dict[int, str]) -> None:
         for offset, output in enumerate(outputs):
             try:
-                serializers.dumps_value(output)
+                dumps_value(output)
             except SerializationError as error:
                 text = f"the result for {_describe(start + offset)} cannot be sent from the worker. {error}"
                 if self._job.on_error != "skip":
@@ -155,7 +155,7 @@ def _outputs(job: _ItemJob, run: Run, errors: list[RowError]) -> Generator[Any, 
                 warn(text, RuntimeWarning)
             if isinstance(outputs, bytes):
                 try:
-                    outputs = serializers.loads_value(outputs)
+                    outputs = loads_value(outputs)
                 except Exception as error:
                     raise SerializationError(f"a result for {job.span(task)} cannot be unpickled: {error!r}") from error
             yield from outputs

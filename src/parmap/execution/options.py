@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Literal, NamedTuple
 
-from parmap.execution.executor import Executor, backend_class, check_backend_name
+from parmap.execution.executor import Executor
 from parmap.execution.guards import usable_cpus
+from parmap.execution.registry import backend_class, check_backend_name
 
 _VALUES = {
     "start_method": ("auto", "fork", "forkserver", "spawn"),

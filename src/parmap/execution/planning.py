@@ -3,9 +3,10 @@
 import sys
 from dataclasses import dataclass, replace
 
-from parmap.execution.executor import Executor, backend_class, backend_name
+from parmap.execution.executor import Executor
 from parmap.execution.guards import choose_start_method, find_hazards
 from parmap.execution.options import RunOptions
+from parmap.execution.registry import backend_class, backend_name
 from parmap.execution.worker import is_importing_in_worker
 
 

@@ -261,25 +261,6 @@ def _class_being_loaded(file: io.BytesIO) -> tuple[str, ...]:
     return ()
 
 
-def dumps_value(value: object) -> bytes:
-    """Serialize an item, a result or an exception with the first serializer that takes it."""
-    for serializer in SERIALIZERS:
-        file, packing = io.BytesIO(), Packing()
-        try:
-            dump(serializer, value, file, packing)
-        except Exception as error:
-            failure = error
-        else:
-            return file.getvalue()
-    culprit = f"a {type_name(type(packing.recent[-1]))}" if packing.recent else "a value"
-    raise SerializationError(f"{_sentence(culprit)} cannot travel between processes: {failure}") from failure
-
-
-def loads_value(data: bytes) -> Any:
-    """Load what `dumps_value` wrote."""
-    return pickle.loads(data)
-
-
 class _Sink:
     """A file that keeps nothing, so that trying out a large model takes no second copy of it."""
 

@@ -2,8 +2,8 @@
 
     parent                          worker
     LOAD  the job                   READY  | UNLOADABLE (the serializer's fault) | FAILED (setup's fault)
-    TASK  a run of units            DONE   | FAILED
-    RELEASE                         READY  (it closes the job; a warm worker stays)
+    RUN   a run of units            DONE   | FAILED
+    RELEASE                         READY  (it closes the job; only a warm worker stays)
 
 A worker without the parent's disk may first reply QUESTION, any number of times, and gets an ANSWER to each.
 """
@@ -30,6 +30,8 @@ from parmap.execution.beacon import MARK, NO_TASK, TASK, Beacon
 from parmap.execution.failures import Failure
 from parmap.execution.guards import Repair, cuda
 from parmap.execution.job import NO_CALL, Job, Stopped, Task, Worker, close_runner
+from parmap.execution.surroundings import Surroundings
+from parmap.execution.values import dumps_value, loads_value
 
 LOAD, RUN, ANSWER, RELEASE = b"L", b"T", b"A", b"X"
 READY, DONE, FAILED, UNLOADABLE, QUESTION = b"R", b"D", b"F", b"U", b"Q"
@@ -53,42 +55,11 @@ def _frames_of_this_job() -> Iterator[FrameType]:
 
 
 def encode(kind: bytes, body: object = None) -> bytes:
-    return kind + serializers.dumps_value(body)
+    return kind + dumps_value(body)
 
 
 def decode(message: bytes) -> Any:
-    return serializers.loads_value(message[1:])
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What a forked worker would have inherited, for one that started afresh, elsewhere or long ago."""
-
-    path: list[str]
-    folder: str | None
-    environment: dict[str, str] | None
-
-    @classmethod
-    def here(cls, *, with_environment: bool) -> "Surroundings":
-        try:
-            folder = os.getcwd()
-        except FileNotFoundError:
-            folder = None
-        path = [entry or folder or "" for entry in map(str, sys.path)]
-        return cls(path, folder, dict(os.environ) if with_environment else None)
-
-    def enter(self, earlier: "Surroundings | None") -> None:
-        """Adopt them. Only variables that changed since `earlier` are set, so the worker's own changes stay."""
-        # On another machine the worker's own packages come first.
-        sys.path[:] = dict.fromkeys([*sys.path, *self.path] if self.environment is None else [*self.path, *sys.path])
-        if self.folder is not None:
-            with contextlib.suppress(OSError):
-                os.chdir(self.folder)
-        if self.environment is not None and earlier is not None and earlier.environment is not None:
-            old, new = earlier.environment, self.environment
-            for name in old.keys() - new.keys():
-                os.environ.pop(name, None)
-            os.environ.update(new.items() - old.items())
+    return loads_value(message[1:])
 
 
 @dataclass(frozen=True)

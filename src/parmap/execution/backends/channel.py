@@ -67,7 +67,7 @@ class WorkerEnd:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(True)
         self._socket = connection
-        self._reader = connection.makefile("rb")
+        self._reader = open(connection.fileno(), "rb", closefd=False)  # noqa: SIM115
         self._sender: threading.Thread | None = None
 
     def receive(self) -> bytes | None:

@@ -18,7 +18,8 @@ from parmap.execution.backends import launching, lifeline
 from parmap.execution.backends.channel import ParentEnd, WorkerEnd
 from parmap.execution.beacon import Beacon, InheritedBeacon
 from parmap.execution.executor import Executor
-from parmap.execution.worker import Bootstrap, Surroundings
+from parmap.execution.surroundings import Surroundings
+from parmap.execution.worker import RELEASE, Bootstrap
 
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.2
@@ -49,14 +50,15 @@ class Passage:
 
 
 def _arrive(library: str, bootstrap: Bootstrap, duplicates: list[Any]) -> Passage:
-    return Passage(library, bootstrap, tuple(duplicate.detach() for duplicate in duplicates))
+    descriptors = tuple(duplicate.detach() for duplicate in duplicates)
+    return Passage(library, replace(bootstrap, beacon=InheritedBeacon(descriptors[-1])), descriptors)
 
 
 def serve(passage: Passage) -> None:
-    """Be a worker until the parent closes the socket. It never returns."""
+    """Be a worker until it is released or the parent closes the socket. It never returns."""
     code = 1
     try:
-        channel, pipe, beacon = passage.descriptors
+        channel, pipe, _ = passage.descriptors
         lifeline.die_with_parent(pipe)
         for descriptor in passage.descriptors:
             os.set_inheritable(descriptor, False)
@@ -64,13 +66,15 @@ def serve(passage: Passage) -> None:
         gc.freeze()
         if (surroundings := passage.bootstrap.surroundings) is not None:
             surroundings.enter(Surroundings.here(with_environment=True))  # A fork server's environment is old.
-        handle = replace(passage.bootstrap, beacon=InheritedBeacon(beacon))()
+        handle = passage.bootstrap()
         end = WorkerEnd(socket.socket(fileno=channel))
         # Ctrl-C reaches the whole process group, and the parent alone reports it. SIG_IGN would pass to subprocesses.
         signal.signal(signal.SIGINT, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
         while (message := end.receive()) is not None:
             end.send(handle(message))
+            if message == RELEASE and not passage.bootstrap.warm:
+                break
         # What setup opened gets to flush and close. The rest of the interpreter's shutdown is slow, and is skipped.
         del handle
         launching.run_exit_handlers(passage.library)
