@@ -28,7 +28,7 @@ from parmap.table.features import feature_from_arrow
 def test_every_fast_path_gives_what_arrow_gives(array):
     feature = feature_from_arrow(array.type)
     for part in (array, array[7:], array[:0], pa.chunked_array([array[:20], array[20:]])):
-        assert to_python(part, feature) == part.to_pylist()
+        assert repr(to_python(part, feature)) == repr(part.to_pylist())
 
 
 def test_json_is_parsed_at_any_depth_unless_decode_is_off():
@@ -54,6 +54,45 @@ def test_a_snapshot_notices_a_change_at_any_depth(beside, new):
     values = [{"a": [[0, 1]], "b": beside}]
     before = snapshot(values)
     values[0]["a"][0][1] = new
+    assert snapshot(values) != before
+
+
+def nested(value, depth):
+    return [nested(value, depth - 1)] if depth else value
+
+
+CHANGES = {
+    "a key is renamed": lambda row: row["chat"][0].update(body=row["chat"][0].pop("text")),
+    "a key moves to the next dict": lambda row: row["chat"][1].update(text=row["chat"][0].pop("text")),
+    "an item moves to the next list": lambda row: row["spans"][1].insert(0, row["spans"][0].pop()),
+    "items swap": lambda row: row["spans"][0].reverse(),
+    "an empty list is filled": lambda row: row["spans"][2].append(None),
+    "an empty list becomes a dict": lambda row: row["spans"].__setitem__(2, {}),
+    "a token becomes a float": lambda row: row["ids"].__setitem__(20, 20.0),
+    "a token is dropped": lambda row: row["ids"].pop(),
+    "children get their parent": lambda row: [message.update(parent=row) for message in row["chat"]],
+    "a list holds itself": lambda row: row["spans"].extend([row["spans"]] * 2),
+}
+
+
+@pytest.mark.parametrize("depth", [0, 3, 9])
+@pytest.mark.parametrize("first", ["chat", "ids"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_snapshot_notices_a_change_of_shape(change, first, depth):
+    row = {"chat": [{"role": "a", "text": "b"}, {"name": "c"}], "spans": [["x", "y"], ["z"], []], "ids": [*range(40)]}
+    values = nested([{first: row[first], **row}], depth)
+    before = snapshot(values)
+    assert snapshot(values) == before
+    CHANGES[change](row)
+    assert snapshot(values) != before
+
+
+@pytest.mark.parametrize("new", [20.0, 21, None, np.int64(20)], ids=repr)
+def test_a_snapshot_notices_one_token(new):
+    values = [list(range(40)), None, [], list(range(40))]
+    before = snapshot(values)
+    assert snapshot(values) == before
+    values[3][20] = new
     assert snapshot(values) != before
 
 

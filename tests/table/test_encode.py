@@ -96,6 +96,44 @@ def test_arrays_of_any_shape_keep_their_dtype():
     assert round_trip([np.ones(1, "f4"), np.ones(2, "f8"), [3]]) == (List(FLOAT), [[1], [1, 1], [3]])
 
 
+GRID = np.arange(24, dtype=np.float32).reshape(4, 6)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype"),
+    [
+        ([GRID[0], GRID[:, 1], GRID[1, ::-1], np.broadcast_to(GRID[2, 2], 3)], "float32"),
+        ([GRID, np.asfortranarray(GRID), GRID.T, GRID[:0]], "float32"),
+        ([GRID.T, GRID.T], "float32"),
+        (list(GRID.astype(">f4")), "float32"),
+        ([GRID[0], GRID[1].astype(">f4")], "float32"),
+        ([GRID[0], GRID[1].astype(np.int32)], "float32"),
+        ([GRID[0] > 2, None, GRID[1, :2] > 2], "bool"),
+    ],
+)
+def test_arrays_are_stored_by_value_whatever_their_layout(rows, dtype):
+    feature, read = round_trip(rows)
+    assert repr(Value(dtype)) in repr(feature)
+    assert read == [None if row is None else row.tolist() for row in rows]
+
+
+def kept_as(values, dtype):
+    piece = infer(values, column="x", previous=Value(dtype))
+    return resolve(piece.kind, column="x", previous=Value(dtype)) == Value(dtype)
+
+
+@pytest.mark.parametrize("wide", [np.float32, np.float64])
+def test_a_narrow_float_column_is_kept_only_if_it_holds_each_value(wide):
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    halves = np.append(halves[~np.isnan(halves)], np.nan).astype(wide)
+    assert kept_as(halves, "float16")
+    for stray in (2049, 65536, -1e38, 2**-25, 3 * 2**-25, 2**-140, 1 + 2**-11):
+        values = np.insert(halves, 5, stray)
+        assert not kept_as(values, "float16")
+        assert kept_as(values.astype(np.float32).astype(wide), "float32")
+    assert kept_as(np.insert(halves, 5, 0.1), "float32") == (wide is np.float32)
+
+
 def test_a_later_change_to_an_array_does_not_reach_the_piece():
     buffer = np.zeros(3)
     piece = infer(buffer, column="x")

@@ -7,6 +7,7 @@ from parmap.dataset.reading import Reader, Rows, TableReader
 from parmap.hf.disguise import Disguised
 from parmap.hf.info import DatasetInfo, as_info
 from parmap.table.decode import to_python
+from parmap.table.dicts import each_row
 from parmap.table.features import Features
 from parmap.table.formatting import Format
 from parmap.table.table import Table
@@ -76,7 +77,7 @@ class DatasetBase(Disguised):
         """Return the first rows as they are stored."""
         rows = range(min(count, len(self)))
         columns = {name: to_python(self._table.read(name, rows), feature) for name, feature in self._features().items()}
-        return [{name: values[row] for name, values in columns.items()} for row in rows]
+        return list(each_row(columns))
 
     def _new_reader(self, format: Format) -> Reader:
         return TableReader(self._table, format)

@@ -26,6 +26,7 @@ from parmap.dataset.row_methods import RowMethods, only_none
 from parmap.hf.convert import from_hf_dataset
 from parmap.hf.info import DatasetInfo
 from parmap.keywords import accept_defaults
+from parmap.table.dicts import each_row
 from parmap.table.features import Features
 from parmap.table.formatting import with_hf_schema
 from parmap.table.stores import digest_of
@@ -251,7 +252,7 @@ class Dataset(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, MapMeth
         batch = self[keys]
         if self._format.transform is None:
             # Iterating over a tensor costs less than indexing it for each row.
-            return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+            return list(each_row(batch))
         columns = list(batch.items())
         count = len(columns[0][1]) if columns else 0
         return [{name: values[index] for name, values in columns} for index in range(count)]

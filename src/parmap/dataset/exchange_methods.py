@@ -12,6 +12,7 @@ from parmap.dataset.exporting import Target, write_csv, write_json, write_parque
 from parmap.dataset.rewriting import Storing, flattened_rows
 from parmap.hf.convert import to_hf_dataset
 from parmap.table.decode import to_python
+from parmap.table.dicts import each_row
 from parmap.table.formatting import to_frame, with_hf_schema
 from parmap.table.orders import without_order
 
@@ -40,8 +41,7 @@ class ExchangeMethods(DatasetBase):
 
         >>> ds.to_list()[0]
         """
-        columns = self.to_dict()
-        return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        return list(each_row(self.to_dict()))
 
     def to_pandas(self, batch_size: int | None = None, batched: bool = False) -> Any:
         """Return a `pandas.DataFrame`, or with `batched` an iterator of them.

@@ -20,6 +20,7 @@ from parmap.dataset.batching import check_batch_size
 from parmap.errors import SchemaError
 from parmap.progress import Progress
 from parmap.table.decode import to_python
+from parmap.table.dicts import each_row
 from parmap.table.features import ClassLabel, Feature, Value
 from parmap.table.formatting import to_frame, with_hf_schema
 from parmap.table.table import Table
@@ -115,12 +116,10 @@ def _csv_cells(column: pa.ChunkedArray, feature: Feature) -> list[Any]:
 
 
 def _json_records(batch: pa.Table, table: Table, ensure_ascii: bool) -> list[str]:
-    names = table.column_names
-    columns = [to_python(batch.column(name), table.features[name]) for name in names]
+    rows = list(each_row({name: to_python(batch[name], feature) for name, feature in table.features.items()}))
     encode = json.JSONEncoder(
         ensure_ascii=ensure_ascii, allow_nan=False, separators=(",", ":"), default=_jsonable
     ).encode
-    rows = [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
     try:
         return list(map(encode, rows))
     except ValueError:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Iterator
-from itertools import chain, repeat
+from itertools import chain
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from parmap.dataset.cells import CellReader
 from parmap.table.decode import to_python
+from parmap.table.dicts import each_row
 from parmap.table.features import Feature
 from parmap.table.formatting import Format
 from parmap.table.media import decode_media, has_media
@@ -158,9 +159,8 @@ class TableReader:
         return chain.from_iterable(to_python(run.column(0), feature) for _, run in self._runs())
 
     def _plain_rows(self, count: int, run: pa.Table) -> Iterator[dict[str, Any]]:
-        columns = [to_python(run.column(name), self._features[name]) for name in self._names]
-        values = zip(*columns, strict=True) if columns else repeat((), count)
-        return map(dict, map(zip, repeat(self._names), values))
+        columns = {name: to_python(run.column(name), self._features[name]) for name in self._names}
+        return each_row(columns) if columns else ({} for _ in range(count))
 
     def _runs(self) -> Iterator[tuple[int, pa.Table]]:
         # Runs start short, since many loops stop after a row or two, and stay short where rows are large.

@@ -1,20 +1,16 @@
 """Stored columns as Python values."""
 
-import io
-import marshal
-import pickle
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
-from itertools import chain, pairwise, repeat
+from itertools import chain, pairwise
 from typing import Any
 
 import pyarrow as pa
-import xxhash
 
 from parmap.table.arrays import list_parts, numpy_dtype, raw_values, struct_parts, unwrap, validity
-from parmap.table.audio import AudioDecoder
+from parmap.table.dicts import each_row
 from parmap.table.features import ClassLabel, Feature, Json, LargeList, List, Value, contains
 from parmap.table.jsontext import parse_texts
-from parmap.table.plain import is_instance
+from parmap.table.snapshots import outline, pickled
 
 MIXED_NUMBERS: dict[str, Any] = {"parmap:number": Value("float64"), "parmap:is_int": Value("bool")}
 """How a chunk holds ints beside floats until the column's feature is known: should that be Json, 1 is still 1."""
@@ -33,7 +29,7 @@ def to_python(array: pa.Array | pa.ChunkedArray, feature: Feature) -> list[Any]:
     if contains(feature, _needs_care):
         return _careful(unwrap(array), feature)
     if len(array) >= _FEW and _holds_numbers(array.type) and not array.null_count:
-        return _numbers(array, feature)
+        return _numbers(array)
     return array.to_pylist()  # type: ignore[no-any-return]
 
 
@@ -43,30 +39,8 @@ def is_mutable(feature: Feature) -> bool:
 
 
 def snapshot(values: list[Any]) -> object:
-    """Return something that equals a later snapshot only if nothing in the values changed, at any depth."""
-    try:
-        # Later versions of the format record which objects are shared or interned, which changes with mere use.
-        return marshal.dumps(values, 2)
-    except ValueError:
-        pass
-    buffer = io.BytesIO()
-    pickler = _SnapshotPickler(buffer, pickle.HIGHEST_PROTOCOL)
-    pickler.fast = True
-    try:
-        pickler.dump(values)
-    except Exception:  # whatever this is, it was not read from a column
-        return object()
-    return buffer.getvalue()
-
-
-class _SnapshotPickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if is_instance(value, "PIL.Image", "Image"):
-            pixels = xxhash.xxh3_128_digest(value.tobytes())
-            return list, ((value.mode, value.size, pixels, value.getpalette(), value.info.get("transparency")),)
-        if isinstance(value, AudioDecoder):
-            return list, ((value._stored, xxhash.xxh3_128_digest(value._data), repr(value._feature)),)
-        return NotImplemented
+    """Return something that equals a later snapshot only if nothing changed, at any depth, in a column's values."""
+    return outline(values) or pickled(values)
 
 
 def _needs_care(feature: Feature) -> bool:
@@ -84,7 +58,7 @@ def _holds_numbers(type_: pa.DataType) -> bool:
     return numpy_dtype(type_) is not None
 
 
-def _numbers(array: pa.Array, feature: Feature) -> list[Any]:
+def _numbers(array: pa.Array) -> list[Any]:
     if numpy_dtype(array.type) is not None:
         return raw_values(array).tolist()  # type: ignore[no-any-return]
     offsets, items = list_parts(array)
@@ -106,10 +80,9 @@ def _careful(array: pa.Array, feature: Feature) -> list[Any]:
         values = [flat[start:stop] for start, stop in pairwise(offsets.tolist())]
     elif isinstance(feature, dict):
         fields = {name: to_python(part, feature[name]) for name, part in struct_parts(array).items()}
-        rows = zip(*fields.values(), strict=True)
         if feature.keys() == MIXED_NUMBERS.keys():
-            return [int(number) if is_int else number for number, is_int in rows]
-        values = list(map(dict, map(zip, repeat(tuple(fields)), rows)))
+            return [int(number) if is_int else number for number, is_int in zip(*fields.values(), strict=True)]
+        values = list(each_row(fields))
     else:
         zone, factor = _zone(array.type.tz), _MICROSECONDS[array.type.unit]
         return [

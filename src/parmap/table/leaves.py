@@ -28,6 +28,7 @@ _EPOCH = datetime(1970, 1, 1)
 _EPOCH_UTC = _EPOCH.replace(tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _SORT_OF_DTYPE = {"b": "bool", "i": "int", "u": "int", "f": "float"}
+_SAMPLE = 8
 _RECORDS = {int: (b"i", 5, "<i4", np.int64), float: (b"g", 9, "<f8", np.float64)}
 
 
@@ -81,22 +82,37 @@ def number_facts(data: NDArray[Any], row: int, types: frozenset[str]) -> Facts:
         return Facts(row)
     if data.dtype.kind != "f":
         return Facts(row, int(np.minimum.reduce(data)), int(np.maximum.reduce(data)), 0, types)
+    return Facts(row, 0, 0, _bits_needed(data), types)
+
+
+def _bits_needed(data: NDArray[Any]) -> int:
+    """Return the width of the narrowest float that holds all the values exactly."""
     bits = data.dtype.itemsize * 8
-    while bits > 16 and _survives(data, bits // 2):
-        bits //= 2
-    return Facts(row, 0, 0, bits, types)
+    # A few values settle it for almost all measured data. An odd step does not keep hitting the rows' padding.
+    sample = data[:: len(data) // _SAMPLE | 1].tolist()
+    if bits == 16 or not _survive(sample, "f" if bits == 64 else "e"):
+        return bits
+    with np.errstate(all="ignore"):
+        singles = data.astype(np.float32, copy=False)
+        if bits == 64 and not ((singles == data) | (data != data)).all():
+            return 64
+        return 16 if _survive(sample, "e") and _are_halves(singles) else 32
 
 
-def _survives(data: NDArray[Any], bits: int) -> bool:
-    # The last value alone settles it for almost all measured data.
-    code, last = "f" if bits == 32 else "e", float(data[-1])
+def _survive(values: list[float], code: str) -> bool:
     try:
-        if struct.unpack(code, struct.pack(code, last))[0] != last and last == last:
-            return False
+        return all(struct.unpack(code, struct.pack(code, value))[0] == value or value != value for value in values)
     except OverflowError:
         return False
-    with np.errstate(all="ignore"):
-        return bool(((data.astype(code) == data) | (data != data)).all())
+
+
+def _are_halves(singles: NDArray[np.float32]) -> bool:
+    """Tell whether float16 holds each value. NumPy converts to it in software, several times as slowly as this."""
+    # A finite half has 13 bits fewer in its fraction, is at most 65504, and is a whole multiple of 2**-24.
+    steps = np.abs(singles)
+    steps *= 2**24
+    exact = (singles.view(np.uint32) & 0x1FFF == 0) & (steps <= 65504 * 2**24) & (np.rint(steps) == steps)
+    return bool(exact.all() or (exact | ~np.isfinite(singles)).all())
 
 
 def int_type(low: int, high: int, types: frozenset[str]) -> str | None:

@@ -17,7 +17,11 @@ _KEPT = (np.number, np.bool_, np.datetime64, date, time, timedelta, Decimal)
 def is_instance(value: object, module: str, *names: str) -> bool:
     """Test for a class of a library that may not be imported, in which case no value is of that class."""
     loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(value, tuple(getattr(loaded, name, ()) for name in names))
+    if loaded is not None:
+        for name in names:
+            if isinstance(value, getattr(loaded, name, ())):
+                return True
+    return False
 
 
 def plain_value(value: Any) -> Any:
@@ -26,6 +30,8 @@ def plain_value(value: Any) -> Any:
         return value
     if isinstance(value, np.ndarray):
         return _plain_array(value)
+    if is_instance(value, "torch", "Tensor"):
+        return _plain_array(_tensor_to_numpy(value))
     if isinstance(value, np.datetime64 | np.timedelta64) and np.isnat(value):
         return None
     if (pandas := sys.modules.get("pandas")) is not None:
@@ -55,8 +61,6 @@ def plain_value(value: Any) -> Any:
         return value.as_py()
     if isinstance(value, pa.Array | pa.ChunkedArray):
         return value.to_pylist()
-    if is_instance(value, "torch", "Tensor"):
-        return _plain_array(_tensor_to_numpy(value))
     if hasattr(type(value), "__array__") and not isinstance(value, np.generic):
         return _plain_array(np.asarray(value))
     return value

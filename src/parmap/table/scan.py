@@ -15,7 +15,7 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import lru_cache, reduce
 from itertools import chain
-from operator import attrgetter, iadd, itemgetter
+from operator import attrgetter, countOf, iadd, itemgetter
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,7 @@ MAX_DEPTH = 60
 
 _NONE = type(None)
 _JSON = Json()
+_DTYPE, _NDIM = attrgetter("dtype"), attrgetter("ndim")
 _PLAIN_SORTS = {bool: "bool", int: "int", float: "float", str: "str", bytes: "bytes", list: "list", tuple: "list"}
 _PLAIN_SORTS |= {dict: "dict", date: "date", time: "time", timedelta: "timedelta", Decimal: "Decimal"}
 _BUILDERS: dict[str, Callable[[Sequence[Any], Mask, Place], Scanned]] = {
@@ -89,12 +90,14 @@ class Scanner:
 
     def _any(self, values: Sequence[Any], place: Place, guide: Feature | None) -> Scanned:
         types = set(map(type, values))
-        if types == {np.ndarray} and values[0].ndim and _alike(values):
-            return self._lists(values, None, place, guide, True)
+        if types == {np.ndarray} and _are_tensors(values, guide):
+            return _from_tensors(values, None, place)
         sorts = set(map(_sort_of_type, types - {_NONE}))
         if None in sorts:  # the type alone does not tell
             values = list(map(plain_value, values))
             types = set(map(type, values))
+            if types == {np.ndarray} and _are_tensors(values, guide):
+                return _from_tensors(values, None, place)
             if any(map(is_media_type, types)):
                 values = self._adopt(values, place, None)
             sorts = {_sort_of(value, place, index) for index, value in enumerate(values) if value is not None}
@@ -168,16 +171,13 @@ class Scanner:
         return Scanned(node, arrays.struct_array(fields, len(values), valid), MIXED_NUMBERS)
 
     def _lists(self, dense: Sequence[Any], valid: Mask, place: Place, guide: Feature | None, numpy: bool) -> Scanned:
-        plain = None if guide is None else layout(guide)
-        item_guide = plain.feature if isinstance(plain, List | LargeList) else None
-        if numpy and not is_file(item_guide) and _alike(dense):
-            shapes = np.array(list(map(attrgetter("shape"), dense)), np.int64)
-            return _tensors(shapes, np.concatenate(dense, axis=None), valid, place)
+        if numpy and set(map(type, dense)) == {np.ndarray} and _are_tensors(dense, guide):
+            return _from_tensors(dense, valid, place)
         lengths = arrays.lengths_of(dense)
         offsets = arrays.offsets_of(arrays.scatter(lengths, valid))
         # `list += ndarray` would be NumPy's addition.
         flat = list(chain.from_iterable(dense)) if numpy else reduce(iadd, dense, [])
-        items = self.scan(flat, place.items(offsets), item_guide) if flat else _null(0)
+        items = self.scan(flat, place.items(offsets), _item_guide(guide)) if flat else _null(0)
         if numpy:
             empty = (a for a in dense if isinstance(a, np.ndarray) and not len(a) and _is_numeric(a.dtype))
             hint = max(((array.ndim - 1, array.dtype.name) for array in empty), default=None)
@@ -283,10 +283,29 @@ def _is_numeric(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biuf" and dtype.itemsize <= 8
 
 
-def _alike(values: Sequence[Any]) -> bool:
-    if set(map(type, values)) != {np.ndarray}:
+def _item_guide(guide: Feature | None) -> Feature | None:
+    plain = None if guide is None else layout(guide)
+    return plain.feature if isinstance(plain, List | LargeList) else None
+
+
+def _are_tensors(values: Sequence[NDArray[Any]], guide: Feature | None) -> bool:
+    """Tell whether arrays are numbers of one dtype and one depth, and not stacks of pictures."""
+    dtype, ndim = values[0].dtype, values[0].ndim
+    if not ndim or not _is_numeric(dtype) or is_file(_item_guide(guide)):
         return False
-    return len(set(map(attrgetter("dtype", "ndim"), values))) == 1 and _is_numeric(values[0].dtype)
+    return countOf(map(_DTYPE, values), dtype) == countOf(map(_NDIM, values), ndim) == len(values)
+
+
+def _from_tensors(values: Sequence[Any], valid: Mask, place: Place) -> Scanned:
+    dtype, ndim = values[0].dtype, values[0].ndim
+    sizes = map(len, values) if ndim == 1 else chain.from_iterable(map(attrgetter("shape"), values))
+    shapes = np.fromiter(sizes, np.int64, len(values) * ndim).reshape(-1, ndim)
+    try:
+        # For each array this costs a third of what NumPy's own concatenation does.
+        data = np.frombuffer(b"".join(values), dtype)
+    except TypeError:  # one of them is not contiguous
+        data = np.concatenate(values, axis=None)
+    return _tensors(shapes, data, valid, place)
 
 
 def _null(count: int) -> Scanned:
