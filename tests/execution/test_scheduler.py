@@ -255,6 +255,38 @@ def test_a_task_that_an_async_function_left_running_gets_to_clean_up(num_proc, t
     assert support.logged(tmp_path / "closed") == [7]
 
 
+@pytest.mark.parametrize("num_proc", [None, 1])
+def test_a_call_that_awaits_something_cancelled_fails_like_any_other(num_proc):
+    async def wait(item):
+        future = asyncio.get_running_loop().create_future()
+        future.cancel() if item == 1 else future.set_result(item)
+        return await future
+
+    with pytest.warns(RuntimeWarning, match="item 1 was skipped: CancelledError"):
+        assert list(imap(wait, range(3), num_proc=num_proc, on_error="skip")) == [0, 2]
+    with pytest.raises(asyncio.CancelledError, match="failed at item 1"):
+        list(imap(wait, range(3), num_proc=num_proc))
+
+
+@pytest.mark.parametrize("num_proc", [None, 1])
+def test_an_exception_that_is_frozen_or_unprintable_is_not_replaced_by_another(num_proc):
+    @dataclass(frozen=True)
+    class OddError(Exception):
+        code: int
+
+        def __str__(self):
+            return self.code
+
+    def fail(item):
+        raise OddError(item)
+
+    with pytest.raises(OddError) as caught:
+        list(imap(fail, [4], num_proc=num_proc))
+    assert (caught.value.code, caught.value.__notes__) == (4, ["The function failed at item 0."])
+    with pytest.warns(RuntimeWarning, match="OddError: <its message cannot be printed>"):
+        assert list(imap(fail, [4], num_proc=num_proc, on_error="skip")) == []
+
+
 def test_async_calls_leave_the_collector_of_the_callers_process_alone():
     async def threshold(item):
         return gc.get_threshold()

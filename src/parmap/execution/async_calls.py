@@ -62,6 +62,11 @@ async def _tidy_up() -> None:
     await asyncio.get_running_loop().shutdown_asyncgens()
 
 
+def _is_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
+
+
 def _loop_is_running() -> bool:
     try:
         asyncio.get_running_loop()
@@ -132,9 +137,12 @@ class AsyncRun:
         for offset in offsets:
             try:
                 outputs[offset] = await self._call(offset)
-            except (Exception, SystemExit) as error:
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
                 if self._error is not None:
                     return
+                # A call that awaits something cancelled fails like any other. Only a cancelled lane ends with it.
+                if isinstance(error, asyncio.CancelledError) and _is_cancelled():
+                    raise
                 if self.fail(offset, error):
                     outputs[offset] = None
                 else:

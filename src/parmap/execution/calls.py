@@ -16,6 +16,7 @@ from itertools import islice
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from parmap.execution.failures import add_note, message_of
 from parmap.execution.guards import Seeder, cuda, preserved_generators
 
 if TYPE_CHECKING:
@@ -139,9 +140,9 @@ class Caller:
         if isinstance(error, _KnownFailureError):
             calls.failures[offset] = str(error)
         elif self._skips_errors and not cuda.is_broken():
-            calls.failures[offset] = f"{type(error).__name__}: {error}"
+            calls.failures[offset] = f"{type(error).__name__}: {message_of(error)}"
         else:
-            error.add_note(f"The function failed at {describe(marks[offset])}.")
+            add_note(error, f"The function failed at {describe(marks[offset])}.")
             if self._skips_errors:
                 self._refuse_to_skip(marks[offset], error)
         return offset in calls.failures
@@ -149,7 +150,7 @@ class Caller:
     def _refuse_to_skip(self, mark: int, error: BaseException) -> None:
         """Every later call here would fail and be dropped too. A worker ends, so that the row counts as a crash."""
         if self._in_callers_process:
-            error.add_note("It is not skipped: CUDA is now unusable in this process. Pass num_proc=1 to go on past it.")
+            add_note(error, "It is not skipped: CUDA is now unusable in this process. Pass num_proc=1 to get past it.")
             return
         self._mark[0] = mark
         print("".join(traceback.format_exception(error)), end="", file=sys.stderr, flush=True)

@@ -120,14 +120,19 @@ class Crew:
     def doubt(self) -> str | None:
         return None if self._probe is None else self._probe.doubt()
 
-    def hire(self, rank: int, *, look_again: bool = False) -> Hand:
-        """Start a worker, or wake a warm one, and send it the job.
+    def look_again(self) -> None:
+        """Call it before workers start: since the plan was made, this process may have started CUDA or a thread."""
+        self._repair = self._plan_repair()
+        plan = revise_plan(self.plan)
+        if self.plan.inherited and not plan.inherited:
+            try:
+                self._probe = _probe_job(self._job, self._options, plan)
+            except SerializationError:
+                return  # Only a fork can carry this job, and most hazards harm only some functions.
+        self.plan = plan
 
-        `look_again` says that this process may have changed since the plan was made: it may have started CUDA.
-        """
-        if look_again:
-            self._repair = self._plan_repair()
-            self._stop_forking_if_unsafe()
+    def hire(self, rank: int) -> Hand:
+        """Start a worker, or wake a warm one, and send it the job."""
         if not self.plan.inherited and self._surroundings is None:
             self._serialize()
         hand = self._warm_hand(rank) or self._new_hand(rank)
@@ -220,15 +225,6 @@ class Crew:
     def _plan_repair(self) -> Repair:
         return plan_repair(self.plan.workers) if self.executor._parmap_is_local() else Repair({})
 
-    def _stop_forking_if_unsafe(self) -> None:
-        plan = revise_plan(self.plan)
-        if self.plan.inherited and not plan.inherited:
-            try:
-                self._probe = _probe_job(self._job, self._options, plan)
-            except SerializationError:
-                return  # Only a fork can carry this job, and most hazards harm only some functions.
-        self.plan = plan
-
     def _serialize(self) -> None:
         assert self._probe is not None
         job, findings = self._job, self._job.findings
@@ -282,7 +278,10 @@ class Crew:
 class HomeCrew(Crew):
     """The caller's own process as the one worker. Messages stay objects, and exceptions rise as they are."""
 
-    def hire(self, rank: int, *, look_again: bool = False) -> Hand:
+    def look_again(self) -> None:
+        pass
+
+    def hire(self, rank: int) -> Hand:
         bootstrap: Any = self._job, self.plan.warm
         slot = self.executor.start(bootstrap, None)
         hand = self.hands[slot] = Hand(rank, slot, None, None, ready=True)

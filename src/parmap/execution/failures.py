@@ -33,7 +33,7 @@ class Failure:
     def of(cls, error: BaseException) -> "Failure":
         return cls(
             name=type(error).__qualname__,
-            message=_message(error),
+            message=message_of(error),
             notes=tuple(map(str, getattr(error, "__notes__", ()))),
             traceback="".join(traceback.format_exception(error)),
             whole=_try_dumps(error),
@@ -68,15 +68,21 @@ class Failure:
                 parts: Any = loads_value(self.parts)
                 kind, args, attributes = parts
                 copy = kind.__new__(kind, *args)
-                copy.args = args
+                object.__setattr__(copy, "args", args)
                 vars(copy).update(attributes)
                 copies.append(copy)
         copies = [copy for copy in copies if isinstance(copy, BaseException)]
         # Unpickling calls __init__ again, which garbles the message of a class that formats its own.
-        return min(copies, key=lambda copy: _message(copy) != self.message, default=None)
+        return min(copies, key=lambda copy: message_of(copy) != self.message, default=None)
 
 
-def _message(error: BaseException) -> str:
+def add_note(error: BaseException, note: str) -> None:
+    """Add a note, even to an exception that is a frozen dataclass."""
+    object.__setattr__(error, "__notes__", [*getattr(error, "__notes__", ()), note])
+
+
+def message_of(error: BaseException) -> str:
+    """Return an exception's message, even if its `__str__` fails."""
     try:
         return str(error)
     except Exception:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from parmap.execution.failures import add_note
 from parmap.introspect import Findings, function_name, walk
 
 NO_CALL = -1
@@ -91,7 +92,7 @@ def _run_setup(function: Callable[[], Any]) -> dict[str, Any]:
     try:
         keywords = function()
     except Exception as error:
-        error.add_note(f"Raised by setup={function_name(function)}, before the first call of the function.")
+        add_note(error, f"Raised by setup={function_name(function)}, before the first call of the function.")
         raise
     if keywords is not None and not isinstance(keywords, Mapping):
         raise TypeError(

@@ -119,7 +119,7 @@ class Queue:
                     scheduler.assign(hand, piece)
         for rank in list(scheduler.vacant):
             if tickets.waiting[rank] or len(tickets.ranks) > len(scheduler.hands):
-                scheduler.hire(rank)
+                scheduler.hire({rank: None})
 
     def _stand_ins(self, late: list[int]) -> dict[int, list[int]]:
         """Deal out the ranks of workers that may never start. Each stays with one worker, where its file is open."""

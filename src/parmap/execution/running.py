@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, Self
 
-from parmap.execution.backlog import Backlog
+from parmap.execution.backlog import Backlog, Piece
 from parmap.execution.chunking import Pacer
 from parmap.execution.job import Job, Task
 from parmap.execution.options import RunOptions
@@ -112,21 +112,22 @@ class Run:
             self._scheduler.assign(next(iter(idle or busy)), piece)
 
     def _fill_vacancies(self) -> None:
+        """Cut all the first tasks before any worker starts: a cut runs the source's code, which may rule out a fork."""
         backlog, scheduler = self._backlog, self._scheduler
-        while scheduler.vacant and backlog.has_work:
-            rank = scheduler.vacant[0]
+        firsts: dict[int, Piece | None] = {}
+        for rank in scheduler.vacant:
+            if not backlog.has_work or backlog.error_is_next:
+                break
             if rank in scheduler.hired:
-                if backlog.error_is_next:
-                    break
-                scheduler.hire(rank)
-            elif piece := backlog.take(self._first_share()):
-                scheduler.hire(rank, piece)
+                firsts[rank] = None
+            elif piece := backlog.take(self._first_share(len(scheduler.vacant) - len(firsts))):
+                firsts[rank] = piece
             else:
                 break
+        if firsts:
+            scheduler.hire(firsts)
 
-    def _first_share(self) -> int:
-        """Return the size of a new worker's first task, which leaves some work for each that is yet to start."""
+    def _first_share(self, workers: int) -> int:
+        """Return the size of a first task, which leaves some work for each of the workers that have none."""
         remaining = self._backlog.remaining
-        if remaining is None:
-            return self._first_units
-        return max(1, min(self._first_units, remaining // len(self._scheduler.vacant)))
+        return self._first_units if remaining is None else max(1, min(self._first_units, remaining // workers))

@@ -12,6 +12,7 @@ listen, and workers run ahead by the tasks they hold.
 import time
 import weakref
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -61,16 +62,17 @@ class Scheduler:
         if plan.warning:
             warn(plan.warning, RuntimeWarning)
 
-    def hire(self, rank: int, first: Piece | None = None) -> None:
-        """Fill a vacant rank. `first` is kept for that worker, unless it is late."""
-        self.vacant.remove(rank)
-        self.hired.add(rank)
-        # Only for a first task that is a bare range has none of the user's code run here since the plan was made.
-        hand = self._crew.hire(rank, look_again=first is None or first.cut.task.items is not None)
-        if hand.ready and first is not None:
-            self.assign(hand, first)
-        else:
-            hand.reserved = first
+    def hire(self, firsts: Mapping[int, Piece | None]) -> None:
+        """Fill these vacant ranks. A piece is kept as that worker's first task, unless the worker is late."""
+        self._crew.look_again()
+        for rank, first in firsts.items():
+            self.vacant.remove(rank)
+            self.hired.add(rank)
+            hand = self._crew.hire(rank)
+            if hand.ready and first is not None:
+                self.assign(hand, first)
+            else:
+                hand.reserved = first
 
     def listen(self, *, block: bool) -> float:
         """Take in the workers' news, and return the seconds that it took. `block` waits a moment for some."""
