@@ -208,8 +208,8 @@ def test_a_broken_or_missing_file_is_named(tmp_path, feature):
         read([tmp_path / "gone"], feature)
 
 
-@pytest.mark.parametrize(("module", "extra"), [("soundfile", "audio"), ("soxr", "audio"), ("PIL.Image", "image")])
-def test_a_missing_package_gives_the_install_line(monkeypatch, stereo, jpeg, module, extra):
+@pytest.mark.parametrize(("module", "package"), [("soundfile", "soundfile"), ("soxr", "soxr"), ("PIL.Image", "pillow")])
+def test_a_missing_package_gives_the_install_line(monkeypatch, stereo, jpeg, module, package):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=rf"pip install \"parmap-datasets\[{extra}\]\""):
-        read([jpeg], Image()) if extra == "image" else read([stereo], Audio(4000))[0]["array"]
+    with pytest.raises(ImportError, match=f"pip install {package}$"):
+        read([jpeg], Image()) if package == "pillow" else read([stereo], Audio(4000))[0]["array"]

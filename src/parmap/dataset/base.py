@@ -6,11 +6,17 @@ from typing import Any, Self
 from parmap.dataset.reading import Reader, Rows, TableReader
 from parmap.hf.disguise import Disguised
 from parmap.hf.info import DatasetInfo, as_info
+from parmap.keywords import accept_defaults
 from parmap.table.decode import to_python
 from parmap.table.dicts import each_row
 from parmap.table.features import Features
 from parmap.table.formatting import Format
 from parmap.table.table import Table
+
+
+def only_none(where: str, **keywords: object) -> None:
+    """Refuse HF's keywords for its own cache files and fingerprints, unless they are None."""
+    accept_defaults(where, keywords, dict.fromkeys(keywords))
 
 
 class DatasetBase(Disguised):

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from parmap.dataset.base import only_none
 from parmap.dataset.batching import check_batch_size
 from parmap.dataset.casting import cast_table
 from parmap.dataset.column import Column
@@ -22,7 +23,7 @@ from parmap.dataset.format_methods import FormatMethods
 from parmap.dataset.map_methods import MapMethods
 from parmap.dataset.reading import TableReader, as_index, position, positions
 from parmap.dataset.rewriting import Storing
-from parmap.dataset.row_methods import RowMethods, only_none
+from parmap.dataset.row_methods import RowMethods
 from parmap.hf.convert import from_hf_dataset
 from parmap.hf.info import DatasetInfo
 from parmap.keywords import accept_defaults

@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from parmap.dataset.dataset import Dataset
+from parmap.dataset.saving import save_splits
 from parmap.hf.convert import import_hf
 from parmap.hf.disguise import Disguised, is_hf
 
@@ -81,8 +82,6 @@ class DatasetDict(Disguised, dict[str, Dataset]):
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         """Save all splits or none, as in `splits.save_to_disk("prepared", num_shards={"train": 8})`."""
-        from parmap.dataset.disk import save_splits
-
         save_splits(self._splits(), dataset_dict_path, max_shard_size, num_shards, storage_options)
 
     @property

@@ -10,6 +10,7 @@ from parmap.dataset.base import DatasetBase
 from parmap.dataset.batching import check_batch_size
 from parmap.dataset.exporting import Target, write_csv, write_json, write_parquet
 from parmap.dataset.rewriting import Storing, flattened_rows
+from parmap.dataset.saving import save_dataset
 from parmap.hf.convert import to_hf_dataset
 from parmap.table.decode import to_python
 from parmap.table.dicts import each_row
@@ -112,8 +113,6 @@ class ExchangeMethods(DatasetBase):
 
         >>> ds.save_to_disk("prepared", max_shard_size="1GB")
         """
-        from parmap.dataset.disk import save_dataset
-
         save_dataset(self, dataset_path, max_shard_size, num_shards, storage_options)
 
     def to_iterable_dataset(self, num_shards: int = 1) -> "IterableDataset":

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from parmap.dataset.base import DatasetBase
+from parmap.dataset.base import DatasetBase, only_none
 from parmap.dataset.batching import batched
 from parmap.dataset.casting import cast_table
 from parmap.dataset.columns import existing
@@ -22,11 +22,6 @@ from parmap.table.features import as_features
 
 if TYPE_CHECKING:
     from parmap.dataset.dataset_dict import DatasetDict
-
-
-def only_none(where: str, **keywords: object) -> None:
-    """Refuse HF's keywords for its own cache files and fingerprints, unless they are None."""
-    accept_defaults(where, keywords, dict.fromkeys(keywords))
 
 
 class RowMethods(DatasetBase):

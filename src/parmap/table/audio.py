@@ -4,25 +4,14 @@ import io
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from parmap.errors import DataFileError
+from parmap.table.codecs import import_codec
 from parmap.table.features import Audio
-
-
-def import_extra(module: str, extra: str) -> Any:
-    """Import a package that media needs, or say how to install it."""
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"{extra.capitalize()} columns need the package {module.partition('.')[0]!r}. "
-            f'Install it with: pip install "parmap-datasets[{extra}]"'
-        ) from error
 
 
 @dataclass(frozen=True)
@@ -121,7 +110,7 @@ class AudioDecoder:
         return feature.sampling_rate or self.metadata.sample_rate, feature.num_channels or self.metadata.num_channels
 
     def _open(self) -> Any:
-        soundfile = import_extra("soundfile", "audio")
+        soundfile = import_codec("soundfile")
         try:
             return soundfile.SoundFile(io.BytesIO(self._data))
         except soundfile.LibsndfileError as error:
@@ -147,9 +136,7 @@ class AudioDecoder:
                     raise DataFileError(f"{self!r} has {have} channels. They can be mixed to 1, but not to {want}.")
                 frames = frames.mean(axis=1, keepdims=True).repeat(want, axis=1)
             if self["sampling_rate"] != self.metadata.sample_rate:
-                frames = import_extra("soxr", "audio").resample(
-                    frames, self.metadata.sample_rate, self["sampling_rate"]
-                )
+                frames = import_codec("soxr").resample(frames, self.metadata.sample_rate, self["sampling_rate"])
             self._samples = np.ascontiguousarray(frames.T)
         return self._samples
 

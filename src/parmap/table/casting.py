@@ -29,8 +29,8 @@ from parmap.table.features import (
 from parmap.table.jsontext import json_array
 from parmap.table.leaves import value_of
 from parmap.table.place import Place
-from parmap.table.scan import Scanner, group_by_sort
-from parmap.table.survey import sort_of_value
+from parmap.table.scan import Scanner
+from parmap.table.sorts import group_by_sort, sort_of_feature
 
 _ARROW_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 _AS_LARGE = dict.fromkeys((pa.large_string(), pa.string_view()), pa.large_string())
@@ -93,7 +93,7 @@ class Caster:
         if isinstance(target, Json):
             return _flat(self._to_json(array, source, place), pa.string(), place)
         if isinstance(source, dict) and source.keys() == MIXED_NUMBERS.keys():
-            if isinstance(target, Value) and sort_of_value(target) == "float":
+            if isinstance(target, Value) and sort_of_feature(target) == "float":
                 return _flat(array.flatten()[0], target.pa_type, place)
             return self._from_values(to_python(array, source), target, place)
         if isinstance(source, Json) and source.decode:
@@ -119,8 +119,8 @@ class Caster:
         return json_array(to_python(array, source), place, texts_pass=not self.exact)
 
     def _to_files(self, array: pa.Array, source: Feature, target: Feature, place: Place) -> pa.Array:
-        if isinstance(source, Value) and sort_of_value(source) in ("str", "bytes"):
-            name = "path" if sort_of_value(source) == "str" else "bytes"
+        if isinstance(source, Value) and sort_of_feature(source) in ("str", "bytes"):
+            name = "path" if sort_of_feature(source) == "str" else "bytes"
             files = arrays.struct_array({name: array}, len(array), arrays.validity(array))
             return self._structs(files, {name: source}, FILE_LAYOUT, place)
         node, files, form = Scanner(declared=True).scan(to_python(array, source), place, target)
@@ -177,7 +177,7 @@ class Caster:
         return _lists(offsets, items, valid, target, place)
 
     def _flat_values(self, values: list[Any], groups: dict[str, list[int]], target: Feature, place: Place) -> pa.Array:
-        to_text = isinstance(target, Value) and sort_of_value(target) == "str"
+        to_text = isinstance(target, Value) and sort_of_feature(target) == "str"
         parts = []
         for sort, where in groups.items():
             some, inner = [values[index] for index in where], place.subset(where)
@@ -222,7 +222,7 @@ def _check_lengths(offsets: arrays.Offsets, valid: arrays.Mask, size: int, targe
 
 def _labels(array: pa.Array, source: Value, target: ClassLabel, place: Place) -> pa.Array:
     valid = arrays.validity(array)
-    if sort_of_value(source) == "str":
+    if sort_of_feature(source) == "str":
         names = array.to_pylist()
         numbers, positions = {None: 0}, target._positions()
         for name in dict.fromkeys(names):

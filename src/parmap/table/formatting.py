@@ -11,7 +11,7 @@ from parmap.alerts import warn
 from parmap.table.decode import to_python
 from parmap.table.encode import encode_column
 from parmap.table.features import Feature, Features, contains
-from parmap.table.media import decode_media, has_media
+from parmap.table.media import has_media, python_values
 from parmap.table.tensors import NumpyConverter, TorchConverter, holds_json
 
 _ALIASES = {
@@ -174,12 +174,6 @@ class Format:
 
     def _transformed(self, batch: dict[str, Any]) -> Any:
         return batch if self.transform is None else self.transform(batch)
-
-
-def python_values(array: pa.Array | pa.ChunkedArray, feature: Feature) -> list[Any]:
-    """Return a column as the user sees it without a format: media are fetched and decoded."""
-    values = to_python(array, feature)
-    return decode_media(values, feature) if has_media(feature) else values
 
 
 def first_row(batch: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from parmap.errors import DataFileError
-from parmap.table.audio import import_extra
+from parmap.table.codecs import import_codec
 from parmap.table.features import Image
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
@@ -17,7 +17,7 @@ _ORIENTATION = 0x0112
 
 def decode_image(stored: dict[str, Any], data: bytes, feature: Image) -> Any:
     """Decode a file, upright and in the feature's mode."""
-    pil = import_extra("PIL.Image", "image")
+    pil = import_codec("PIL.Image")
     try:
         image = pil.open(io.BytesIO(data))
         image.load()
@@ -30,7 +30,7 @@ def decode_image(stored: dict[str, Any], data: bytes, feature: Image) -> Any:
     if stored["bytes"] is None:
         image.filename = stored["path"]
     if image.getexif().get(_ORIENTATION, 1) != 1:
-        image = import_extra("PIL.ImageOps", "image").exif_transpose(image)
+        image = import_codec("PIL.ImageOps").exif_transpose(image)
     if feature.mode and feature.mode != image.mode:
         image = image.convert(feature.mode)
     image._parmap_source = stored, data
@@ -82,7 +82,7 @@ def image_from_array(pixels: Any) -> Any:
         if dtype != "float32" and (narrow != array).any():
             raise ValueError(f"the pixels of an image of shape {array.shape} must be whole numbers that fit {dtype}")
         array = narrow
-    return import_extra("PIL.Image", "image").fromarray(array)
+    return import_codec("PIL.Image").fromarray(array)
 
 
 def _looks(image: Any) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ from parmap.files.fetch import concurrently, fetch_many
 from parmap.table import arrays
 from parmap.table.audio import AudioDecoder
 from parmap.table.casting import Caster
+from parmap.table.decode import to_python
 from parmap.table.features import (
     Audio,
     Feature,
@@ -33,6 +34,12 @@ _WORTH_THREADS = 200_000  # bytes of images
 def has_media(feature: Feature) -> bool:
     """Tell whether a feature holds, at any depth, files that are decoded when read."""
     return contains(feature, _is_decoded)
+
+
+def python_values(array: pa.Array | pa.ChunkedArray, feature: Feature) -> list[Any]:
+    """Return a column as the user sees it without a format: media are fetched and decoded."""
+    values = to_python(array, feature)
+    return decode_media(values, feature) if has_media(feature) else values
 
 
 def decode_media(values: list[Any], feature: Feature) -> list[Any]:

@@ -13,7 +13,7 @@ from parmap.table.feature_types import ClassLabel, Feature, Json, LargeList, Lis
 from parmap.table.features import array_shape, feature_from_dict, is_file, layout
 from parmap.table.kinds import EMPTY, MAX_FIELDS, Facts, Node, by_first_row, media_name
 from parmap.table.place import name_place
-from parmap.table.survey import sort_of_value
+from parmap.table.sorts import sort_of_feature
 
 _EXACT_INTS = {16: 2**11, 32: 2**24, 64: 2**53}
 _TOKEN_WIDTHS = {
@@ -59,7 +59,7 @@ def can_undo(form: Feature, feature: Feature) -> bool:
         return isinstance(feature, Json)
     have, want = layout(form), layout(feature)
     if isinstance(have, Value):
-        return have.dtype == "null" or (isinstance(want, Value) and sort_of_value(have) == sort_of_value(want))
+        return have.dtype == "null" or (isinstance(want, Value) and sort_of_feature(have) == sort_of_feature(want))
     if isinstance(have, dict):
         return isinstance(want, dict) and list(have) == list(want) and all(map(can_undo, have.values(), want.values()))
     return isinstance(want, List | LargeList) and can_undo(have.feature, want.feature)
@@ -75,7 +75,7 @@ def _has_shape(node: Node, shape: Sequence[int | None]) -> bool:
 
 
 def _fits_value(node: Node, feature: Value) -> bool:
-    sort, type_ = sort_of_value(feature), feature.pa_type
+    sort, type_ = sort_of_feature(feature), feature.pa_type
     if sort == "float":
         ints, floats = node.sorts.get("int"), node.sorts.get("float")
         if not node.sorts.keys() <= {"int", "float"} or (floats and floats.precision > type_.bit_width):

@@ -4,35 +4,30 @@ The pass goes a level at a time, not a value at a time: all items of all lists a
 field of all dicts. So the loops over values are those of C.
 """
 
-import enum
 import json
-import reprlib
 import struct
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
-from functools import lru_cache, reduce
+from functools import reduce
 from itertools import chain
 from operator import attrgetter, countOf, iadd, itemgetter
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from parmap.table import arrays, leaves
+from parmap.table import arrays, branches, leaves
 from parmap.table.arrays import Mask
 from parmap.table.decode import MIXED_NUMBERS
 from parmap.table.features import Feature, Json, LargeList, List, is_file, layout
 from parmap.table.jsontext import json_array
-from parmap.table.kinds import EMPTY, MAX_FIELDS, Facts, Node, dict_node, join_nodes, leaf, list_node, media_name
-from parmap.table.leaves import Scanned, value_of
-from parmap.table.media_encoding import MediaFile, as_media_file, file_array, is_media_type
+from parmap.table.kinds import MAX_FIELDS, Facts, Node, dict_node, join_nodes, leaf, media_name
+from parmap.table.leaves import Scanned
+from parmap.table.media_encoding import as_media_file, file_array, is_media_type
 from parmap.table.place import Place
 from parmap.table.plain import plain_value
 from parmap.table.rules import joins_as_float, no_common_type
+from parmap.table.sorts import group_by_sort, is_numeric, sort_of, sort_of_type
 
 MAX_DEPTH = 60
 """Arrow's readers refuse types that nest deeper than 64."""
@@ -40,8 +35,6 @@ MAX_DEPTH = 60
 _NONE = type(None)
 _JSON = Json()
 _DTYPE, _NDIM = attrgetter("dtype"), attrgetter("ndim")
-_PLAIN_SORTS = {bool: "bool", int: "int", float: "float", str: "str", bytes: "bytes", list: "list", tuple: "list"}
-_PLAIN_SORTS |= {dict: "dict", date: "date", time: "time", timedelta: "timedelta", Decimal: "Decimal"}
 _BUILDERS: dict[str, Callable[[Sequence[Any], Mask, Place], Scanned]] = {
     "bool": leaves.from_bools,
     "float": leaves.from_floats,
@@ -62,7 +55,7 @@ class Scanner:
     def scan(self, values: Any, place: Place, guide: Feature | None) -> Scanned:
         """Scan a list, tuple or NumPy array. `guide` says where media and Json are expected."""
         if not len(values):
-            return _null(0)
+            return branches.from_nulls(0)
         if place.depth > 3:
             _check_depth(values, place)
         if guide is not None:
@@ -73,10 +66,9 @@ class Scanner:
                 if node.opaque is None:
                     return self._json(node, values, place, texts_pass=self.declared)
         if isinstance(values, np.ndarray):
-            if _is_numeric(values.dtype):
-                return _tensors(
-                    np.array([values.shape[1:]], np.int64).repeat(len(values), 0), values.flatten(), None, place
-                )
+            if is_numeric(values.dtype):
+                shapes = np.array([values.shape[1:]], np.int64).repeat(len(values), 0)
+                return branches.from_shapes(shapes, values.flatten(), None, place)
             values = list(values)
         first = type(values[0])
         if first is str:
@@ -90,19 +82,19 @@ class Scanner:
 
     def _any(self, values: Sequence[Any], place: Place, guide: Feature | None) -> Scanned:
         types = set(map(type, values))
-        if types == {np.ndarray} and _are_tensors(values, guide):
-            return _from_tensors(values, None, place)
-        sorts = set(map(_sort_of_type, types - {_NONE}))
+        if types == {np.ndarray} and _are_alike(values, guide):
+            return branches.from_arrays(values, None, place)
+        sorts = set(map(sort_of_type, types - {_NONE}))
         if None in sorts:  # the type alone does not tell
             values = list(map(plain_value, values))
             types = set(map(type, values))
-            if types == {np.ndarray} and _are_tensors(values, guide):
-                return _from_tensors(values, None, place)
+            if types == {np.ndarray} and _are_alike(values, guide):
+                return branches.from_arrays(values, None, place)
             if any(map(is_media_type, types)):
                 values = self._adopt(values, place, None)
-            sorts = {_sort_of(value, place, index) for index, value in enumerate(values) if value is not None}
+            sorts = {sort_of(value, place, index) for index, value in enumerate(values) if value is not None}
         if not sorts:
-            return _null(len(values))
+            return branches.from_nulls(len(values))
         if len(sorts) > 1:
             return self._mixed(values, place, guide)
         dense, valid = arrays.split_nulls(values) if _NONE in types else (values, None)
@@ -136,7 +128,7 @@ class Scanner:
 
     def _json(self, node: Node, values: Sequence[Any], place: Place, *, texts_pass: bool = False) -> Scanned:
         if self.facts_only:
-            return _null(len(values))._replace(node=node)
+            return branches.from_nulls(len(values))._replace(node=node)
         return Scanned(node, json_array(values, place, texts_pass=texts_pass), _JSON)
 
     def _ints(
@@ -171,18 +163,18 @@ class Scanner:
         return Scanned(node, arrays.struct_array(fields, len(values), valid), MIXED_NUMBERS)
 
     def _lists(self, dense: Sequence[Any], valid: Mask, place: Place, guide: Feature | None, numpy: bool) -> Scanned:
-        if numpy and set(map(type, dense)) == {np.ndarray} and _are_tensors(dense, guide):
-            return _from_tensors(dense, valid, place)
+        if numpy and set(map(type, dense)) == {np.ndarray} and _are_alike(dense, guide):
+            return branches.from_arrays(dense, valid, place)
         lengths = arrays.lengths_of(dense)
         offsets = arrays.offsets_of(arrays.scatter(lengths, valid))
         # `list += ndarray` would be NumPy's addition.
         flat = list(chain.from_iterable(dense)) if numpy else reduce(iadd, dense, [])
-        items = self.scan(flat, place.items(offsets), _item_guide(guide)) if flat else _null(0)
+        items = self.scan(flat, place.items(offsets), _item_guide(guide)) if flat else branches.from_nulls(0)
         if numpy:
-            empty = (a for a in dense if isinstance(a, np.ndarray) and not len(a) and _is_numeric(a.dtype))
+            empty = (a for a in dense if isinstance(a, np.ndarray) and not len(a) and is_numeric(a.dtype))
             hint = max(((array.ndim - 1, array.dtype.name) for array in empty), default=None)
             items = items._replace(node=join_nodes(items.node, Node({}, hint=hint)))
-        return _as_lists(items, lengths, offsets, valid, place)
+        return branches.from_items(items, lengths, offsets, valid, place)
 
     def _dicts(
         self, values: Sequence[Any], dense: Sequence[Any], valid: Mask, place: Place, guide: Feature | None
@@ -199,7 +191,7 @@ class Scanner:
             # keys, which would show if another chunk made the column Json.
             if not fields or not (self.declared or node.opaque or _in_one_order(dense)):
                 return self._json(node, values, place)
-            return _as_structs(node, fields, len(values), valid)
+            return branches.from_fields(node, fields, len(values), valid)
         node = self._ragged(values, row, place, guides)
         if not node.opaque:
             return self._json(node, values, place)
@@ -207,7 +199,7 @@ class Scanner:
             raise no_common_type(node, place.column, place.path)
         # Json cannot hold these, so they are of use only where missing keys may become None.
         filled = {name: [value.get(name) if value else None for value in values] for name in node.fields}
-        return _as_structs(node, self._fields(filled, place, guides), len(values), valid)
+        return branches.from_fields(node, self._fields(filled, place, guides), len(values), valid)
 
     def _fields(self, columns: dict[str, list[Any]], place: Place, guides: dict[str, Any]) -> dict[str, Scanned]:
         return {
@@ -235,108 +227,17 @@ class Scanner:
         return dict_node(row, fields, ragged=True)
 
 
-def group_by_sort(values: Sequence[Any], place: Place) -> dict[str, list[int]]:
-    """Return the positions of the values of each sort."""
-    groups = defaultdict(list)
-    for index, value in enumerate(values):
-        if value is not None:
-            groups[_PLAIN_SORTS.get(type(value)) or _sort_of(value, place, index)].append(index)
-    return groups
-
-
-@lru_cache(256)
-def _sort_of_type(type_: type) -> str | None:
-    if issubclass(type_, np.generic) and _is_numeric(dtype := np.dtype(type_)):
-        return {"b": "bool", "f": "float"}.get(dtype.kind, "int")
-    return _PLAIN_SORTS.get(type_)
-
-
-def _sort_of(value: Any, place: Place, index: int) -> str:
-    if isinstance(value, np.ndarray):
-        return "list"
-    if sort := _sort_of_type(type(value)):  # type: ignore[arg-type]
-        return sort
-    if isinstance(value, MediaFile):
-        return value.feature._type
-    if isinstance(value, datetime):
-        return "datetime" if value.utcoffset() is None else "datetime with a time zone"
-    if isinstance(value, np.datetime64):
-        return "date" if np.datetime_data(value.dtype)[0] in ("Y", "M", "W", "D") else "datetime"
-    if isinstance(value, np.timedelta64):
-        return "timedelta"
-    for base in (date, time, timedelta, Decimal):
-        if isinstance(value, base):
-            return _PLAIN_SORTS[base]
-    advice = "Convert it to numbers, text, bytes, dates, or lists and dicts of those"
-    if isinstance(value, enum.Enum):
-        advice = "Use its .value or its .name"
-    elif hasattr(value, "__next__"):
-        advice = "Make it a list"
-    elif hasattr(value, "__fspath__"):
-        advice = "Make it a str"
-    raise place.error(
-        index, f"no feature holds a value of type {type(value).__name__}: {reprlib.repr(value)}. {advice}"
-    )
-
-
-def _is_numeric(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biuf" and dtype.itemsize <= 8
-
-
 def _item_guide(guide: Feature | None) -> Feature | None:
     plain = None if guide is None else layout(guide)
     return plain.feature if isinstance(plain, List | LargeList) else None
 
 
-def _are_tensors(values: Sequence[NDArray[Any]], guide: Feature | None) -> bool:
+def _are_alike(values: Sequence[NDArray[Any]], guide: Feature | None) -> bool:
     """Tell whether arrays are numbers of one dtype and one depth, and not stacks of pictures."""
     dtype, ndim = values[0].dtype, values[0].ndim
-    if not ndim or not _is_numeric(dtype) or is_file(_item_guide(guide)):
+    if not ndim or not is_numeric(dtype) or is_file(_item_guide(guide)):
         return False
     return countOf(map(_DTYPE, values), dtype) == countOf(map(_NDIM, values), ndim) == len(values)
-
-
-def _from_tensors(values: Sequence[Any], valid: Mask, place: Place) -> Scanned:
-    dtype, ndim = values[0].dtype, values[0].ndim
-    sizes = map(len, values) if ndim == 1 else chain.from_iterable(map(attrgetter("shape"), values))
-    shapes = np.fromiter(sizes, np.int64, len(values) * ndim).reshape(-1, ndim)
-    try:
-        # For each array this costs a third of what NumPy's own concatenation does.
-        data = np.frombuffer(b"".join(values), dtype)
-    except TypeError:  # one of them is not contiguous
-        data = np.concatenate(values, axis=None)
-    return _tensors(shapes, data, valid, place)
-
-
-def _null(count: int) -> Scanned:
-    return Scanned(EMPTY, pa.nulls(count), value_of(pa.null()))
-
-
-def _tensors(shapes: NDArray[np.int64], data: NDArray[Any], valid: Mask, place: Place) -> Scanned:
-    """Store arrays, one for each row of `shapes`, whose numbers lie end to end in `data`."""
-    if not shapes.shape[1]:
-        return leaves.from_numbers(data, valid, place)
-    lengths = shapes[:, 0]
-    offsets = arrays.offsets_of(arrays.scatter(lengths, valid))
-    if not offsets[-1]:
-        items = _null(0)._replace(node=Node({}, hint=(shapes.shape[1] - 1, data.dtype.name)))
-    elif shapes.shape[1] == 1:
-        items = leaves.from_numbers(data, None, place.items(offsets))
-    else:
-        items = _tensors(shapes[:, 1:].repeat(lengths, 0), data, None, place.items(offsets))
-    return _as_lists(items, lengths, offsets, valid, place)
-
-
-def _as_lists(items: Scanned, lengths: NDArray[Any], offsets: arrays.Offsets, valid: Mask, place: Place) -> Scanned:
-    array = arrays.list_array(offsets, items.array, valid)
-    facts = Facts(place.present(valid).row_of(0), int(np.minimum.reduce(lengths)), int(np.maximum.reduce(lengths)))
-    form = LargeList(items.form) if pa.types.is_large_list(array.type) else List(items.form)
-    return Scanned(list_node(facts, items.node), array, form)
-
-
-def _as_structs(node: Node, fields: dict[str, Scanned], count: int, valid: Mask) -> Scanned:
-    array = arrays.struct_array({name: field.array for name, field in fields.items()}, count, valid)
-    return Scanned(node, array, {name: field.form for name, field in fields.items()})
 
 
 def _columns(values: Sequence[Any], dense: Sequence[Any], valid: Mask) -> dict[str, list[Any]] | None:

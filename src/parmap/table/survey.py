@@ -7,6 +7,7 @@ from parmap.table import arrays, leaves
 from parmap.table.features import Feature, Json, LargeList, List, Value, is_file, layout
 from parmap.table.kinds import EMPTY, Facts, Node, dict_node, leaf, list_node, media_name
 from parmap.table.place import Place
+from parmap.table.sorts import sort_of_feature
 
 
 def survey(array: pa.Array, feature: Feature, place: Place) -> Node:
@@ -32,7 +33,7 @@ def survey(array: pa.Array, feature: Feature, place: Place) -> Node:
 
 
 def _flat(array: pa.Array, feature: Value, row: int) -> Node:
-    type_, sort = array.type, sort_of_value(feature)
+    type_, sort = array.type, sort_of_feature(feature)
     if sort in ("int", "float"):
         return leaf(sort, leaves.number_facts(arrays.present_values(array), row, frozenset([f"{sort}64"])))
     if sort == "bytes":
@@ -47,15 +48,3 @@ def _flat(array: pa.Array, feature: Value, row: int) -> Node:
     if sort in ("bool", "str", "date"):
         return leaf(sort, Facts(row))
     return leaf(sort, leaves.moment_facts(arrays.present_values(array), type_, row, frozenset([feature.dtype])))
-
-
-def sort_of_value(feature: Value) -> str:
-    """Return the sort of the Python values that a flat feature is read as."""
-    dtype = feature.dtype
-    if dtype.startswith(("time", "duration")):
-        return leaves.moment_sort(feature.pa_type)
-    return next(sort for part, sort in _SORTS.items() if part in dtype)
-
-
-_SORTS = {"int": "int", "float": "float", "string": "str", "utf8": "str", "bool": "bool", "binary": "bytes"}
-_SORTS |= {"date": "date", "decimal": "Decimal", "null": "null"}

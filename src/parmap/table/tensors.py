@@ -10,9 +10,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from parmap.table.arrays import arrow_to_numpy, list_parts, raw_values, validity
-from parmap.table.decode import to_python
 from parmap.table.features import Feature, Json, arrow_type, contains
-from parmap.table.media import decode_media, has_media
+from parmap.table.media import python_values
 from parmap.table.plain import is_instance
 
 _WIDTHS = {"i": np.int64, "u": np.int64, "f": np.float32}
@@ -33,12 +32,12 @@ class Converter(ABC):
         """Convert a column of any number of rows."""
         if _holds_numbers(array.type):
             return self._numbers(_single(array))
-        return self.values(_decoded(array, feature), feature)
+        return self.values(python_values(array, feature), feature)
 
     def cell(self, array: pa.ChunkedArray, feature: Feature) -> Any:
         """Convert the value in a column of one row."""
         if not _holds_numbers(array.type):
-            return self.value(_decoded(array, feature)[0], feature)
+            return self.value(python_values(array, feature)[0], feature)
         if _is_list(array.type):
             return self._row_of_lists(array[0])
         flat = _even(_single(array))
@@ -231,11 +230,6 @@ def _alike(items: list[Any], kind: Any) -> bool:
     return bool(items) and all(
         isinstance(item, kind) and item.shape == items[0].shape and item.dtype == items[0].dtype for item in items
     )
-
-
-def _decoded(array: pa.ChunkedArray, feature: Feature) -> list[Any]:
-    values = to_python(array, feature)
-    return decode_media(values, feature) if has_media(feature) else values
 
 
 def _single(array: pa.ChunkedArray) -> pa.Array:
