@@ -1,4 +1,5 @@
 import os
+from collections import defaultdict
 
 import datasets
 import duckdb
@@ -118,6 +119,30 @@ def test_a_generator_s_shards_come_in_order_for_any_num_proc(num_proc, cache_dir
 def test_a_generator_s_late_keys_and_wider_types_are_joined():
     ds = Dataset.from_generator(lambda: [{"n": 1}] * 5000 + [{"n": 0.5, "late": "x"}])
     assert (ds[0], ds[-1]) == ({"n": 1.0, "late": None}, {"n": 0.5, "late": "x"})
+
+
+def test_a_generator_may_fill_the_same_containers_again():
+    def packed():
+        row, ids, vector = defaultdict(dict), [], np.zeros(2)
+        for n in range(200):
+            ids[:], vector[:] = [n], n
+            row.update(ids=ids, vector=vector)
+            row["meta"]["n"] = n
+            yield row
+
+    expected = [{"ids": [n], "vector": [n, n], "meta": {"n": n}} for n in range(200)]
+    assert Dataset.from_generator(packed).to_list() == expected
+
+
+@pytest.mark.parametrize("num_proc", [None, 2])
+def test_a_generator_s_rows_without_keys_are_kept(num_proc):
+    def sparse(shards):
+        for shard in shards:
+            yield from [{}] * 20 + [{"n": shard}] * (shard % 2) + [{}] * 200
+
+    ds = Dataset.from_generator(sparse, gen_kwargs={"shards": [0, 1, 2]}, num_proc=num_proc)
+    assert ds["n"] == [None] * 240 + [1] + [None] * 420
+    assert len(Dataset.from_generator(lambda: [{}] * 3)) == 0
 
 
 def test_a_generator_is_encoded_to_its_features_even_if_it_yields_nothing():

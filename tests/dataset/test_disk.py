@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import datasets
+import fsspec
 import pytest
 
 import parmap
@@ -206,3 +207,15 @@ def test_what_cannot_be_saved_is_refused_before_anything_is_written(tmp_path):
     with pytest.raises(ValueError, match="folder"):
         DatasetDict({"../up": ds}).save_to_disk(tmp_path / "saved")
     assert names_in(tmp_path) == []
+
+
+def test_a_url_behind_a_file_cache_is_not_taken_for_a_local_path(tmp_path):
+    url, ds = f"memory://{tmp_path}/remote", Dataset.from_dict({"n": [1, 2]})
+    storage = {"filecache": {"cache_storage": str(tmp_path / "cache")}}
+    ds.save_to_disk(f"filecache::{url}/saved", storage_options=storage)
+    ds.to_json(f"filecache::{url}/rows.jsonl", storage_options=storage)
+    assert not (tmp_path / "remote").exists()
+    assert load_from_disk(f"{url}/saved")["n"] == [1, 2]
+    assert load_from_disk(f"filecache::{url}/saved", storage_options=storage)["n"] == [1, 2]
+    with fsspec.open(f"{url}/rows.jsonl") as file:
+        assert file.read() == b'{"n":1}\n{"n":2}\n'

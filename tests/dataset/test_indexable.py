@@ -149,3 +149,12 @@ def test_items_may_hold_what_no_column_can():
 def test_what_cannot_be_indexed_is_refused():
     with pytest.raises(TypeError, match="from_generator"):
         Dataset.from_indexable(iter([1]))
+
+
+def test_a_key_that_the_first_item_lacks_outlives_dropping_and_renaming():
+    ds = Dataset.from_indexable([{"a": 0, "b": 0}, {"a": 1, "b": 1, "late": "x"}])
+    assert ds.remove_columns("b").rename_column("a", "z").to_dict() == {"z": [0, 1], "late": [None, "x"]}
+    assert ds.rename_column("a", "z").remove_columns("b")[1] == {"z": 1, "late": "x"}
+    assert ds.select_columns(["a", "b"]).remove_columns("b").to_dict() == {"a": [0, 1]}
+    with pytest.raises(ValueError, match="Item 1 has the key 'late'"):
+        ds.rename_column("a", "late")[1]

@@ -87,3 +87,8 @@ def test_splits_convert_both_ways_and_the_wrong_class_is_named():
     assert_same(ours, ours.to_hf())
     with pytest.raises(TypeError, match=r"DatasetDict\.from_hf"):
         Dataset.from_hf(theirs)
+
+
+@pytest.mark.parametrize("name", ["train", "dev-set"])
+def test_any_name_of_a_split_reaches_hf(name):
+    assert str(Dataset.from_dict({"n": [1]}, split=name).to_hf().split) == name

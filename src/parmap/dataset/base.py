@@ -1,6 +1,6 @@
 """The state of a `Dataset`, and the few steps that all of its methods are made of."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 from parmap.dataset.reading import Reader, Rows, TableReader
@@ -60,6 +60,9 @@ class DatasetBase(Disguised):
 
     def _project(self, names: Sequence[str]) -> Self:
         return self._derive(self._table.project(names))
+
+    def _drop(self, names: Collection[str]) -> Self:
+        return self._project([name for name in self._names() if name not in names])
 
     def _rename(self, mapping: Mapping[str, str]) -> Self:
         dataset = self._derive(self._table.rename(mapping))

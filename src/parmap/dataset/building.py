@@ -94,15 +94,14 @@ class _Reader:
             while commit.stop < task.stop and room and (commit.stop == task.start or perf_counter() < deadline):
                 self.worker.mark[0] = commit.stop
                 for chunk in self.work.read(self.work.parts[commit.stop]):
-                    pieces = self._pieces(chunk)
-                    count = next((len(piece.array) for piece in pieces.values()), 0)
-                    room = emit(Output(0, 0, count, pieces))
+                    count = _row_count(chunk)
+                    room = emit(Output(0, 0, count, self._pieces(chunk, count)))
                 self.worker.mark[0] = -1
                 commit.stop += 1
         commit.warnings = [(warning.category, str(warning.message)) for warning in caught or ()]
         return commit
 
-    def _pieces(self, chunk: Any) -> dict[str, Piece]:
+    def _pieces(self, chunk: Any, count: int) -> dict[str, Piece]:
         if isinstance(chunk, pa.Table):
             own = Features.from_arrow_schema(chunk.schema)
             chunk = {name: stored(chunk[name], feature, column=name) for name, feature in own.items()}
@@ -111,7 +110,7 @@ class _Reader:
             return dict(chunk)
         if extra := [name for name in chunk if name not in declared]:
             raise SchemaError(f"The data has the columns {extra}, but features= lists only {list(declared)}.")
-        count, pieces = next((len(piece.array) for piece in chunk.values()), 0), {}
+        pieces = {}
         for name, feature in declared.items():
             if (piece := chunk.get(name)) is None:
                 array = nulls(count, arrow_type(feature))
@@ -124,3 +123,9 @@ class _Reader:
 
     def close(self) -> None:
         """A reader holds nothing between parts."""
+
+
+def _row_count(chunk: pa.Table | Mapping[str, Piece]) -> int:
+    if isinstance(chunk, pa.Table):
+        return int(chunk.num_rows)
+    return next((len(piece.array) for piece in chunk.values()), 0)

@@ -31,8 +31,7 @@ class ColumnMethods(DatasetBase):
         >>> ds = ds.remove_columns(["title", "url"])
         """
         only_none("remove_columns", new_fingerprint=new_fingerprint)
-        dropped = existing(column_names, self._names())
-        return self._project([name for name in self._names() if name not in dropped])
+        return self._drop(existing(column_names, self._names()))
 
     def select_columns(self, column_names: str | Iterable[str], new_fingerprint: None = None) -> Self:
         """Keep only these columns, in this order.

@@ -202,11 +202,12 @@ def _opened(target: Target, compression: str | None, storage: Mapping[str, Any] 
         yield target
         return
     from fsspec.core import OpenFile, get_compression, url_to_fs
+    from fsspec.implementations.local import LocalFileSystem
 
     name = os.fsdecode(target)
     system, path = url_to_fs(name, **(storage or {}))
     compression = get_compression(name, compression)
-    if "file" not in system.protocol or (os.path.exists(path) and not os.path.isfile(path)):
+    if not isinstance(system, LocalFileSystem) or (os.path.exists(path) and not os.path.isfile(path)):
         with OpenFile(system, path, "wb", compression) as file:
             yield file
         return

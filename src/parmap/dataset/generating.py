@@ -9,6 +9,8 @@ from itertools import chain, islice
 from operator import add
 from typing import Any
 
+import pyarrow as pa
+
 from parmap import config
 from parmap.alerts import warn
 from parmap.dataset.building import build_table
@@ -17,12 +19,14 @@ from parmap.dataset.ordering import shard_rows
 from parmap.errors import SchemaError
 from parmap.execution import RunOptions
 from parmap.introspect import walk
+from parmap.table.arrays import struct_array
 from parmap.table.encode import Piece, encode, infer
 from parmap.table.features import Features
 from parmap.table.mapped import file_identity
 from parmap.table.output import declared_piece
 from parmap.table.stores import digest_of
 from parmap.table.table import Table
+from parmap.transform.reuse import _copy
 
 _PARTS_PER_WORKER = 8
 _CHUNK_ROWS = 4096
@@ -99,13 +103,14 @@ class _Generate:
     keywords: dict[str, Any]
     features: Features | None
 
-    def __call__(self, shards: range) -> Iterator[dict[str, Piece]]:
+    def __call__(self, shards: range) -> Iterator[pa.Table | dict[str, Piece]]:
         rows = chain.from_iterable(map(self._shard, shards))
         done, count = 0, 16
-        # Each row is copied at once, since a generator may fill the same dict again.
-        while chunk := [row.copy() if type(row) is dict else row for row in islice(rows, count)]:
+        # Each row is copied at once, since a generator may fill the same dict, list or array again.
+        while chunk := [_copy(row) if isinstance(row, Mapping) else row for row in islice(rows, count)]:
             pieces = self._pieces(columns_of_rows(chunk, done), len(chunk), partial(add, done))
-            yield pieces
+            # Rows without a key are rows too, and only a table can tell their number.
+            yield pieces or pa.Table.from_struct_array(struct_array({}, len(chunk)))
             done += len(chunk)
             size = sum(piece.array.nbytes for piece in pieces.values())
             count = max(1, min(_CHUNK_ROWS, count * 8, count * _CHUNK_BYTES // max(size, 1)))

@@ -4,7 +4,7 @@ A map or filter runs on a table of those positions, with a function that first r
 promise of the engine, and the object is read in the workers. What needs whole columns stores the rows first, once.
 """
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -32,10 +32,13 @@ _POSITION = "parmap:position"
 
 @dataclass(frozen=True)
 class _Items:
-    """Reads an object's items as rows. `keys` has the item's key for each column, once some are dropped or renamed."""
+    """Reads an object's items as rows."""
 
     obj: Any
     keys: Mapping[str, str] | None = None
+    """The item's key for each column, once some are selected, dropped or renamed."""
+    known: frozenset[str] | None = None
+    """The keys that were kept or dropped. Others, which the first item lacks, are columns too. None after a select."""
 
     def row(self, position: int) -> dict[str, Any]:
         item = self.obj[position]
@@ -45,7 +48,15 @@ class _Items:
             row = dict(zip(getattr(item, "_fields", map(str, range(len(item)))), item, strict=True))
         else:
             row = {"item": item}
-        return row if self.keys is None else {name: row.get(key) for name, key in self.keys.items()}
+        if self.keys is None:
+            return row
+        named = {name: row.get(key) for name, key in self.keys.items()}
+        if self.known is None or self.known.issuperset(row):
+            return named
+        late = {key: value for key, value in row.items() if key not in self.known}
+        if taken := [key for key in late if key in named]:
+            raise SchemaError(f"Item {position:,} has the key {taken[0]!r}, which another column was renamed to.")
+        return named | late
 
     def batch(self, positions: Sequence[int]) -> dict[str, list[Any]]:
         return columns_of_rows(map(self.row, positions))
@@ -105,8 +116,12 @@ class IndexedDataset(Dataset):
         return self._changed(self._items, RowOrder(self._order.pick(rows)), self._format)
 
     def _project(self, names: Sequence[str]) -> Self:
-        items = self._items_named({name: name for name in names})
+        items = replace(self._items_named({name: name for name in names}), known=None)
         return self._changed(items, self._order, self._format.carried(self._names(), names))
+
+    def _drop(self, names: Collection[str]) -> Self:
+        kept = {name: name for name in self._names() if name not in names}
+        return self._changed(self._items_named(kept), self._order, self._format.carried(self._names(), kept))
 
     def _rename(self, mapping: Mapping[str, str]) -> Self:
         items = self._items_named({mapping.get(name, name): name for name in self._names()})
@@ -114,7 +129,8 @@ class IndexedDataset(Dataset):
 
     def _items_named(self, names: Mapping[str, str]) -> _Items:
         keys = self._items.keys or {}
-        return _Items(self._items.obj, {new: keys.get(old, old) for new, old in names.items()})
+        known = frozenset(self._names()) if self._items.keys is None else self._items.known
+        return _Items(self._items.obj, {new: keys.get(old, old) for new, old in names.items()}, known)
 
     def _columns(self, names: Sequence[str]) -> Table:
         return self._table if "_table" in vars(self) else self._project(names)._table

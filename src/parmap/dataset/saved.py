@@ -28,9 +28,10 @@ def locate(location: Location, storage: Storage) -> tuple[Any, str]:
     if "://" not in name:
         return None, os.path.expanduser(name)
     from fsspec.core import url_to_fs
+    from fsspec.implementations.local import LocalFileSystem
 
     system, path = url_to_fs(name, **(storage or {}))
-    return None if "file" in system.protocol else system, path.rstrip("/")
+    return None if isinstance(system, LocalFileSystem) else system, path.rstrip("/")
 
 
 def read_json(path: Path, *required: str) -> dict[str, Any]:

@@ -33,13 +33,20 @@ def to_hf_dataset(table: Table, order: Positions | None, info: DatasetInfo, spli
     dataset = datasets.Dataset(
         with_hf_schema(table.to_arrow(), table.features),
         info=datasets.DatasetInfo.from_dict(info_to_json(replace(info, features=table.features))),
-        split=None if split is None else datasets.NamedSplit(split),
+        split=None if split is None else _named_split(split),
         indices_table=indices,
         # Without one, HF pickles all the rows to hash them.
         fingerprint=os.urandom(8).hex(),
     )
     dataset.set_format(**format.as_keywords())
     return dataset
+
+
+def _named_split(name: str) -> Any:
+    try:
+        return import_hf().NamedSplit(name)
+    except ValueError:  # the class refuses a name such as "dev-set", which a dataset takes as a string
+        return name
 
 
 def from_hf_dataset(dataset: Any) -> tuple[Table, Format]:
