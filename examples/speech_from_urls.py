@@ -3,7 +3,7 @@
     python examples/speech_from_urls.py clips.jsonl --resume-at 100
 
 Each line of the manifest is `{"audio": URL or path, "text": ..., "seconds": ...}`. No clip is written to disk.
-Needs `pip install "parmap-datasets[audio]" torch accelerate`.
+Needs `pip install soundfile soxr torch accelerate`.
 """
 
 import argparse

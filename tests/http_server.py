@@ -35,6 +35,7 @@ class Server:
         """Change how the server answers.
 
         ignore_range: always send the whole file. etag, length: False leaves that header out.
+        chunked: without a length, send chunks, and do not end an answer by closing the connection.
         false_range: send the whole file, but say that it is the range.
         longest_range: send at most so many bytes of a range. authorization: demand this header.
         drop_always: break every answer after so many bytes. together: hold requests until so many have come.
@@ -98,6 +99,7 @@ _state = {
     "false_range": False,
     "etag": True,
     "length": True,
+    "chunked": False,
     "longest_range": None,
     "authorization": None,
     "drop_always": None,
@@ -176,22 +178,27 @@ class _Handler(BaseHTTPRequestHandler):
                 status, headers["Content-Range"] = 206, f"bytes {start}-{stop - 1}/{facts.st_size}"
                 if _state["false_range"]:
                     start, stop = 0, facts.st_size
-            headers.update({"Content-Length": stop - start} if _state["length"] else {"Connection": "close"})
+            in_chunks = _state["chunked"] and not _state["length"]
+            ending = {"Transfer-Encoding": "chunked"} if in_chunks else {"Connection": "close"}
+            headers.update({"Content-Length": stop - start} if _state["length"] else ending)
             self._start(entry, status, headers)
             if self.command == "GET":
                 file.seek(start)
-                self._send(file, stop - start, entry)
+                self._send(file, stop - start, entry, in_chunks)
 
-    def _send(self, file, size, entry):
+    def _send(self, file, size, entry, in_chunks):
         limit = _state["drop_always"]
         if size > _state["drop_after"] and self._use("drops"):
             limit = _state["drop_after"]
-        if limit is not None and limit < size:
+        breaks = limit is not None and limit < size
+        if breaks:
             size, self.close_connection = limit, True
         while data := file.read(min(size - entry["bytes"], 1 << 16)):
             # Counted first, so that a client never holds bytes that the log lacks.
             entry["bytes"] += len(data)
-            self.wfile.write(data)
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data) if in_chunks else data)
+        if in_chunks and not breaks:
+            self.wfile.write(b"0\r\n\r\n")
 
     def _use(self, fault):
         with _changed:

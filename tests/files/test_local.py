@@ -46,6 +46,14 @@ def test_a_file_that_only_its_name_calls_compressed_is_read_as_it_is(tmp_path, t
     assert content_of(*resolve([tmp_path / "data.gz"])) == text
 
 
+def test_a_name_that_an_archive_lists_twice_is_one_file_with_the_later_content(tmp_path):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.writestr("a.txt", "old")
+        with pytest.warns(UserWarning, match="Duplicate"):
+            archive.writestr("a.txt", "new")
+    assert [content_of(file) for file in resolve([tmp_path / "all.zip"])] == [b"new"]
+
+
 def test_a_zip_archive_stands_for_its_files(tmp_path):
     with zipfile.ZipFile(tmp_path / "all.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         for name in ("b.txt", "in/a.txt", "__MACOSX/._b.txt", "README.md"):

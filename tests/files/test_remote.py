@@ -176,11 +176,61 @@ def test_other_file_systems_are_globbed_retried_and_checked_through_fsspec(waits
         open_stored(second).read()
 
 
-def test_a_break_is_not_taken_for_the_end_of_a_file_of_unknown_size(server):
-    server.set(ignore_range=True, length=False)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("after", [0, 100_000])
+@pytest.mark.parametrize("ignore_range", [True, False])
+@pytest.mark.parametrize("chunked", [True, False])
+@pytest.mark.parametrize("etag", [True, False])
+def test_a_break_is_not_taken_for_the_end_of_a_file_of_unknown_size(server, etag, chunked, ignore_range, after):
+    server.set(ignore_range=ignore_range, length=False, etag=etag, chunked=chunked)
     (file,) = resolve([server.url("data")])
-    server.drop(times=1, after=100_000)
+    server.drop(times=1, after=max(after, 1))
     with open_stored(file) as stored:
         assert stored.read() == DATA
-    server.drop(times=1, after=100_000)
+    server.drop(times=1, after=after)
     assert fetch_many([server.url("data")]) == [DATA]
+
+
+def test_a_file_that_comes_in_chunks_is_fetched_once(server):
+    server.set(ignore_range=True, length=False, etag=False, chunked=True)
+    assert fetch_many([server.url("data")]) == [DATA]
+    assert server.request_count == 1
+
+
+@pytest.mark.parametrize("ignore_range", [True, False])
+def test_a_server_may_state_the_size_only_in_a_later_answer(server, ignore_range):
+    server.set(ignore_range=True, length=False, chunked=True)
+    (file,) = resolve([server.url("data")])
+    server.set(ignore_range=ignore_range, length=True)
+    assert open_stored(file).read() == DATA
+
+
+def half_read(server, size):
+    """A reader whose answer ends at the byte that it has reached."""
+    (file,) = resolve([server.url("data")])
+    server.drop(times=1, after=size)
+    stored = open_stored(file)
+    assert stored.read(size) == DATA[:size]
+    return stored
+
+
+@pytest.mark.parametrize("new", [DATA[::-1], DATA[:500]], ids=["other", "shorter"])
+@pytest.mark.parametrize("length", [True, False])
+def test_two_contents_of_a_file_without_a_version_are_not_joined(server, tmp_path, length, new):
+    server.set(ignore_range=True, etag=False, length=length, chunked=True)
+    stored = half_read(server, 1000)
+    (tmp_path / "data").write_bytes(new)
+    with pytest.raises(DataFileError, match="data changed while it was in use"):
+        stored.read()
+
+
+@pytest.mark.parametrize("new", [DATA[::-1], DATA[:500], None], ids=["other", "shorter", "gone"])
+def test_an_end_that_is_not_marked_and_cannot_be_confirmed_gets_a_warning(server, tmp_path, new):
+    server.set(ignore_range=True, etag=False, length=False)
+    stored = half_read(server, 1000)
+    (tmp_path / "data").unlink()
+    if new:
+        (tmp_path / "data").write_bytes(new)
+    with pytest.warns(UserWarning, match="data may be cut short after 1,000 bytes") as caught:
+        assert (stored.read(), stored.read()) == (b"", b"")
+    assert len(caught) == 1

@@ -1,5 +1,6 @@
 """One version of one file."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,12 @@ class DataFile:
     seekable: bool = field(default=True, compare=False)
     """False where a read from the middle costs all the bytes before it, as on a server that ignores Range."""
     storage_options: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    listing: bytes = field(default=b"", repr=False)
+    """Sets each listing of a file without a version apart, so that what was learnt of one does not serve the next."""
+
+    def __post_init__(self) -> None:
+        if not self.version and not self.listing:
+            object.__setattr__(self, "listing", os.urandom(8))
 
     @property
     def is_local(self) -> bool:
@@ -37,6 +44,13 @@ class DataFile:
         """The file's identity, without credentials."""
         return {"name": self.name, "size": self.size, "version": self.version, "inode": self.inode}
 
+    def check(self, size: int | None, version: str = "") -> None:
+        """Refuse what a later look found, if it differs. Two kinds of version, as ETag and time, do not compare."""
+        if version != self.version and version.partition(" ")[0] == self.version.partition(" ")[0]:
+            raise self.changed(f"it had {self.version} and now has {version}")
+        if None not in (size, self.size) and size != self.size:
+            raise self.changed(f"it had {self.size:,} bytes and now has {size:,}")
+
     def changed(self, how: str) -> DataFileError:
         return DataFileError(
             f"{self.name} changed while it was in use: {how}. Call load_dataset again to read it as it is now."
@@ -45,6 +59,10 @@ class DataFile:
 
 def is_url(location: str) -> bool:
     return "://" in location and not location.startswith("/")
+
+
+def is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
 
 
 def public_name(url: str) -> str:

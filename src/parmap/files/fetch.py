@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from parmap.files.datafile import is_url
+from parmap.files.datafile import is_http, is_url
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -22,7 +22,7 @@ def fetch_many(locations: Iterable[str | os.PathLike[str]]) -> list[bytes]:
 
 
 def fetch(location: str) -> bytes:
-    if location.startswith(("http://", "https://")):
+    if is_http(location):
         from parmap.files import http
 
         return http.download(location)

@@ -46,11 +46,7 @@ def request(file: DataFile, start: int, stop: int | None) -> Body:
         with suppress(NotImplementedError):
             filesystem.invalidate_cache(path)
         info = filesystem.info(path)
-    if info["size"] != file.size:
-        raise file.changed(f"it had {file.size} bytes and now has {info['size']}")
-    version = _version(info)
-    if version.partition(" ")[0] == file.version.partition(" ")[0] and version != file.version:
-        raise file.changed(f"it had {file.version} and now has {version}")
+    file.check(info["size"], _version(info))
     if stop is not None and len(data) > stop - start:
         if len(data) != file.size:
             raise TransientError(f"{len(data):,} bytes came when {stop - start:,} were asked for", tries=2)
@@ -64,7 +60,7 @@ def request(file: DataFile, start: int, stop: int | None) -> Body:
         part, data = data[:size], data[size:]
         return bytes(part)
 
-    return Body(read, lambda: None, start, None if stop is None else last)
+    return Body(read, lambda: None, start, None if stop is None else last, file.size)
 
 
 def download(url: str) -> bytes:

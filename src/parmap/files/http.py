@@ -44,25 +44,20 @@ def request(file: DataFile, start: int, stop: int | None) -> Body:
     response = _get(file.url, file.storage_options, wanted)
     try:
         first, last, size = _extent(response)
-        version = _version(response)
-        if version and file.version and version.partition(" ")[0] == file.version.partition(" ")[0]:  # noqa: SIM102
-            if version != file.version:
-                raise file.changed(f"it had {file.version} and now has {version}")
-        if None not in (size, file.size) and size != file.size:
-            raise file.changed(f"it had {file.size:,} bytes and now has {size:,}")
+        file.check(size, _version(response))
         if first > start or (last is not None and last <= start < (size or 0)):
             raise TransientError(f"the server sent {response.headers.get('Content-Range')} when asked for {wanted}")
     except BaseException:
         _close(response)
         raise
-    return _body(response, first, file.size if last is None else last)
+    return _body(response, first, file.size if last is None else last, size)
 
 
 def download(url: str) -> bytes:
     """Return a whole file, with one request if nothing breaks."""
     response = with_retries(lambda: _get(url, {}, None), public_name(url))
     size = _extent(response)[2]
-    opened = [_body(response, 0, size)]
+    opened = [_body(response, 0, size, size)]
 
     def first_or_next(file: DataFile, start: int, stop: int | None) -> Body:
         return opened.pop() if opened else request(file, start, stop)
@@ -167,13 +162,13 @@ def _version(response: urllib3.BaseHTTPResponse) -> str:
     return ""
 
 
-def _body(response: urllib3.BaseHTTPResponse, start: int, stop: int | None) -> Body:
-    def read(size: int) -> bytes:
+def _body(response: urllib3.BaseHTTPResponse, start: int, stop: int | None, size: int | None) -> Body:
+    def read(most: int) -> bytes:
         # read1 hands over what has come, where read would lose it when the connection breaks.
         with _transient(response.url or ""):
-            return response.read1(min(size, 1 << 20), decode_content=False)
+            return response.read1(min(most, 1 << 20), decode_content=False)
 
-    return Body(read, lambda: _close(response), start, stop, marks_end=bool(getattr(response, "chunked", False)))
+    return Body(read, lambda: _close(response), start, stop, size, marks_end=bool(getattr(response, "chunked", False)))
 
 
 def _close(response: urllib3.BaseHTTPResponse) -> None:

@@ -5,7 +5,7 @@ import stat
 
 from parmap.errors import DataFileError
 from parmap.files.datafile import DataFile
-from parmap.files.remote import PositionedReader
+from parmap.files.positioned import PositionedReader
 
 
 def describe(path: str) -> DataFile:
@@ -16,8 +16,7 @@ def describe(path: str) -> DataFile:
 
 
 def check_unchanged(file: DataFile, status: os.stat_result) -> None:
-    if status.st_size != file.size:
-        raise file.changed(f"it had {file.size:,} bytes and now has {status.st_size:,}")
+    file.check(status.st_size)
     if _version(status) != file.version:
         raise file.changed("it was written to, replaced, or given other attributes")
 

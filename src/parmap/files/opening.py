@@ -8,9 +8,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 from parmap.errors import DataFileError
-from parmap.files.datafile import DataFile
+from parmap.files.datafile import DataFile, is_http
 from parmap.files.local import LocalReader
-from parmap.files.remote import PositionedReader, RemoteReader
+from parmap.files.positioned import PositionedReader
+from parmap.files.remote import RemoteReader
 
 FIRST_READ = 64 << 10
 
@@ -26,10 +27,6 @@ _SIGNATURES = {
 
 class Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
-
-
-def is_http(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
 
 
 def open_stored(file: DataFile, start: int = 0, until: int | None = None) -> PositionedReader:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from parmap.files import local
-from parmap.files.datafile import DataFile, is_url, public_name
+from parmap.files.datafile import DataFile, is_http, is_url, public_name
 from parmap.files.fetch import concurrently
-from parmap.files.opening import is_http, open_zip
+from parmap.files.opening import open_zip
 
 # What a dataset's folder holds beside its data. A wildcard passes over these, as in HF.
 _COMPANIONS = {"README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
@@ -87,7 +87,8 @@ def _members(file: DataFile) -> list[DataFile]:
     if not file.name.lower().endswith(".zip") or file.url.startswith("zip://"):
         return [file]
     with open_zip(file) as archive:
-        names = sorted(name for name in archive.namelist() if not name.endswith("/") and _is_wanted(name, ""))
+        # An archive that was appended to can list a name twice. Only its last content can be opened.
+        names = sorted({name for name in archive.namelist() if not name.endswith("/") and _is_wanted(name, "")})
     if not names:
         raise FileNotFoundError(f"The archive {file.name} holds no data files")
     return [replace(file, member=name) for name in names]

@@ -1,62 +1,18 @@
 """A remote file that outlives its connections: after a break, or a fork, it goes on from the byte it had reached."""
 
-import io
 import os
-from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import xxhash
+
+from parmap.alerts import warn
+from parmap.errors import DataFileError
 from parmap.files.datafile import DataFile
+from parmap.files.positioned import PositionedReader
 from parmap.files.retry import TransientError, with_retries
 
 _LONGEST_REQUEST = 64 << 20
-
-
-class PositionedReader(io.RawIOBase):
-    """A reader that keeps its own position, which a forked child therefore does not share."""
-
-    def __init__(self, file: DataFile) -> None:
-        self.file = file
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return self.file.size is not None
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self.file.size or 0)[whence]
-        if position < 0:
-            raise OSError(f"cannot seek before the start of {self.file.name}")
-        self._position = position
-        return position
-
-    def read(self, size: int | None = -1) -> bytes:
-        """Return `size` bytes, and fewer only at the end of the file."""
-        wanted = None if size is None or size < 0 else self._position + size
-        ends = [end for end in (wanted, self.file.size) if end is not None]
-        parts = []
-        while not ends or self._position < min(ends):
-            part = self._read_some(min(ends) - self._position if ends else 1 << 20)
-            if not part:
-                break
-            parts.append(part)
-            self._position += len(part)
-        return b"".join(parts)
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")
-        data = self.read(len(view))
-        view[: len(data)] = data
-        return len(data)
-
-    @abstractmethod
-    def _read_some(self, size: int) -> bytes:
-        """Return at most `size` bytes from the position, and none only at the end."""
 
 
 class Body(NamedTuple):
@@ -66,11 +22,41 @@ class Body(NamedTuple):
     close: Callable[[], None]
     start: int
     stop: int | None
+    size: int | None
+    """That of the whole file, if this answer states it."""
     marks_end: bool = True
     """False where only the closing of the connection ends the body, so that a break looks the same."""
 
 
 Request = Callable[[DataFile, int, int | None], Body]
+
+
+class _Beginning:
+    """The longest beginning of a file that any answer has given, as a digest.
+
+    Where the server gives no version, only this shows that two answers are of one file and may be joined.
+    """
+
+    def __init__(self, file: DataFile) -> None:
+        self._file = file
+        self._length, self._digest = 0, xxhash.xxh3_64_digest(b"")
+        self._given, self._hasher = 0, xxhash.xxh3_64()
+
+    def add(self, offset: int, data: bytes) -> None:
+        """Take the next bytes of an answer, and raise if they differ from an earlier answer's."""
+        if not offset:
+            self._given = 0
+            self._hasher.reset()
+        if offset != self._given:
+            return
+        again = max(0, self._length - offset)
+        self._hasher.update(data[:again])
+        self._given += len(data)
+        if self._given >= self._length:
+            if again and self._hasher.digest() != self._digest:
+                raise self._file.changed(f"its first {self._length:,} bytes were others when they were sent again")
+            self._hasher.update(data[again:])
+            self._length, self._digest = self._given, self._hasher.digest()
 
 
 class RemoteReader(PositionedReader):
@@ -83,7 +69,11 @@ class RemoteReader(PositionedReader):
         self._body: Body | None = None
         self._body_position = 0
         self._run = 0
-        self._seeming_end = -1
+        """How many bytes were read since the last seek."""
+        self._size = file.size
+        self._furthest = 0
+        self._seeming_end: int | None = None
+        self._beginning = None if file.version else _Beginning(file)
         self._pid = os.getpid()
 
     def close(self) -> None:
@@ -97,7 +87,20 @@ class RemoteReader(PositionedReader):
         self._pid = os.getpid()
 
     def _read_some(self, size: int) -> bytes:
-        return with_retries(lambda: self._attempt(size), self.file.name)
+        if self._size is not None and self._position >= self._size:
+            return b""
+        try:
+            return with_retries(lambda: self._attempt(size), self.file.name)
+        except (DataFileError, OSError) as error:
+            # The link may work only once, or make other content at each request. What came may well be whole.
+            if self.file.version or self._position != self._seeming_end:
+                raise
+            self._size = self._position
+            warn(
+                f"{self.file.name} may be cut short after {self._position:,} bytes. Its server marks no end, and "
+                f"asking again did not confirm this one: {error}"
+            )
+            return b""
 
     def _attempt(self, size: int) -> bytes:
         if self._position != self._body_position:
@@ -110,6 +113,10 @@ class RemoteReader(PositionedReader):
             if self._body is None:
                 self._body = self._request(self.file, self._position, self._stop_of_request(size))
                 self._body_position = self._body.start
+                if self._body.size is not None:
+                    self._ends_at(self._body.size)
+                    if self._position >= self._body.size:
+                        return b""
             body = self._body
             # A server that ignores Range answers from the first byte.
             while self._body_position < self._position:
@@ -126,14 +133,29 @@ class RemoteReader(PositionedReader):
 
     def _take(self, body: Body, size: int) -> bytes:
         data = body.read(size if body.stop is None else min(size, body.stop - self._body_position))
-        if not data and body.stop is not None:
-            raise TransientError(f"the connection ended at byte {self._body_position:,}")
-        # Such an end is believed the second time. Without a version, a second answer might be another file.
-        if not data and not body.marks_end and self.file.version and self._body_position != self._seeming_end:
-            self._seeming_end = max(self._seeming_end, self._body_position)
-            raise TransientError(f"the connection ended at byte {self._body_position:,} of a file of unknown size")
+        if not data:
+            self._check_end(body)
+        elif self._beginning is not None:
+            self._beginning.add(self._body_position, data)
         self._body_position += len(data)
+        self._furthest = max(self._furthest, self._body_position)
         return data
+
+    def _check_end(self, body: Body) -> None:
+        """Raise unless the end of this body is that of the file. One that is not marked is believed the second time."""
+        end = self._body_position
+        if body.stop is not None:
+            raise TransientError(f"the connection ended at byte {end:,}")
+        if not body.marks_end and (end != self._seeming_end or end < self._furthest):
+            self._seeming_end = self._furthest
+            tries = None if self.file.version else 4
+            raise TransientError(f"the connection ended at byte {end:,} of a file of unknown size", tries=tries)
+        self._ends_at(end)
+
+    def _ends_at(self, size: int) -> None:
+        if size < self._furthest:
+            raise self.file.changed(f"it had at least {self._furthest:,} bytes and now has {size:,}")
+        self._size = size
 
     def _stop_of_request(self, size: int) -> int | None:
         """Ask for more, the longer reading has gone straight on: a glance costs few bytes, a scan few requests."""

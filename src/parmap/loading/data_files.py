@@ -22,13 +22,16 @@ _IN_FOLDER_NAME = ("(^|/){0}/", "(^|/){0}{1}[^/]*/", "{1}{0}/", "{1}{0}{1}[^/]*/
 _IN_FILE_NAME = ("(^|/){0}{1}[^/]*$", "{1}{0}{1}[^/]*$")
 
 Patterns = Sequence[str | DataFile]
+"""A split's paths, globs and URLs, or its files where a folder had to be listed to find the splits."""
 
 
-def patterns_by_split(data_files: Any, base: str, storage_options: Mapping[str, Any]) -> Mapping[str, Patterns]:
+def patterns_by_split(
+    data_files: Any, base: str, storage_options: Mapping[str, Any], token: object
+) -> Mapping[str, Patterns]:
     if data_files is None:
         if not base:
             raise ValueError('Say which files to load, as in data_files="train-*.jsonl" or data_dir="corpus".')
-        return _splits_of_folder(base, storage_options)
+        return _splits_of_folder(base, storage_options, token)
     if not isinstance(data_files, Mapping):
         listed = _listed(data_files)
         described = listed and all(isinstance(entry, Mapping) and entry.keys() == {"split", "path"} for entry in listed)
@@ -65,12 +68,12 @@ def _as_text(entry: object) -> str:
     return os.fsdecode(entry)
 
 
-def _splits_of_folder(base: str, storage_options: Mapping[str, Any]) -> dict[str, list[DataFile]]:
+def _splits_of_folder(base: str, storage_options: Mapping[str, Any], token: object) -> dict[str, list[DataFile]]:
     """Tell the splits by the names of shards, else of folders, else of files. Without any, all files are "train"."""
     if not is_url(base):
         base = os.path.realpath(os.path.expanduser(base))
     root = base.partition("://")[2].strip("/") if is_url(base) else base.rstrip("/")
-    files = [(file.url.partition(root + "/")[2], file) for file in resolve(["**"], base, storage_options)]
+    files = [(file.url.partition(root + "/")[2], file) for file in find_files(["**"], base, storage_options, token)]
     shards: dict[str, list[DataFile]] = {}
     for name, file in files:
         if match := _SHARD.fullmatch(name):

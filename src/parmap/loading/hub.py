@@ -47,8 +47,6 @@ def _as_ours(loaded: Any, streaming: bool) -> Any:
         return type(loaded)(_as_ours(item, streaming) for item in loaded)
     if not streaming:
         return DatasetDict.from_hf(loaded) if isinstance(loaded, dict) else Dataset.from_hf(loaded)
-    from parmap.stream import IterableDatasetDict, stream_from_hf
+    from parmap.stream import IterableDataset, IterableDatasetDict
 
-    if isinstance(loaded, dict):
-        return IterableDatasetDict({str(name): stream_from_hf(stream) for name, stream in loaded.items()})
-    return stream_from_hf(loaded)
+    return IterableDatasetDict.from_hf(loaded) if isinstance(loaded, dict) else IterableDataset.from_hf(loaded)

@@ -62,10 +62,10 @@ def load_dataset(
     config_kwargs.pop("trust_remote_code", None)
     mode = getattr(download_mode, "value", download_mode) or _REUSE
     check_choice("download_mode", mode, _DOWNLOAD_MODES)
-    RunOptions(num_proc)
+    RunOptions(num_proc)  # Refuses a bad value before any file is listed.
     format = get_format(path, None if features is None else as_features(features), **config_kwargs)
     base = "" if data_dir is None else os.fspath(data_dir)
-    patterns = patterns_by_split(data_files, base, storage_options or {})
+    patterns = patterns_by_split(data_files, base, storage_options or {}, token)
     for spec in _specs(split):
         parse_split(spec, list(patterns))
 

@@ -90,7 +90,8 @@ def _share_out(files: Sequence[DataFile], num_proc: int | None) -> tuple[RunOpti
         num_proc = min(sum(file.size or 0 for file in files) // _BYTES_FOR_A_WORKER, usable_cpus(), _MOST_WORKERS)
         # A remote file keeps a thread waiting, not busy.
         threads = min(usable_cpus(), _MOST_THREADS) if all(file.is_local for file in files) else _MOST_THREADS
-        num_proc *= num_proc > 1
+        num_proc = num_proc if num_proc > 1 else 0
+    # These files exist only in this process.
     if any("memory://" in file.url for file in files):
         num_proc = 0
     # A cluster that the environment names for maps may not see these files.
