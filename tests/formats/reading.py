@@ -6,7 +6,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from parmap.files.patterns import resolve
-from parmap.formats import Block, chunks
+from parmap.formats import Block, chunks, textfiles
 from parmap.table.decode import to_python
 
 
@@ -20,7 +20,8 @@ def temporary_file(data):
 
 @contextmanager
 def tiny_chunks(size):
-    with patch.multiple(chunks, BLOCK_BYTES=size, OVERHANG=size, FIRST_READ=max(size, 4)):
+    sizes = {"BLOCK_BYTES": size, "OVERHANG": size, "FIRST_READ": max(size, 4)}
+    with patch.multiple(chunks, **sizes), patch.multiple(textfiles, **sizes):
         yield
 
 

@@ -101,7 +101,7 @@ class ParquetFormat(Format):
             metadata = parquet.metadata
             groups = range(metadata.num_row_groups)[block.start : block.stop]
             row = first = _rows_before(file)[block.start] if block.start else 0
-            for batch in self._batches(parquet, groups, threads=bool(block.context)):
+            for batch in self._batches(parquet, groups, loading=bool(block.context)):
                 # Arrow does not check that a damaged file's text is UTF-8.
                 batch.validate(full=True)
                 kept = batch if self._filter is None else self._filtered(batch, file)
@@ -110,11 +110,11 @@ class ParquetFormat(Format):
             if row == first:
                 yield batch_pieces(no_rows(parquet.schema_arrow), own, self.features, file, 0, first_row)
 
-    def _batches(self, parquet: pq.ParquetFile, groups: range, threads: bool) -> Iterator[pa.RecordBatch]:
+    def _batches(self, parquet: pq.ParquetFile, groups: range, loading: bool) -> Iterator[pa.RecordBatch]:
         """Size each batch by the last. Repeated values take no room in the file, so its sizes say little."""
-        size, goal = self._batch_size or _FIRST_BATCH, 2 * PART_BYTES if threads else BLOCK_BYTES
+        size, goal = self._batch_size or _FIRST_BATCH, 2 * PART_BYTES if loading else BLOCK_BYTES
         columns = self._columns_to_read(parquet.schema_arrow)
-        for batch in parquet.iter_batches(size, groups, columns, use_threads=threads) if groups else ():
+        for batch in parquet.iter_batches(size, groups, columns, use_threads=loading) if groups else ():
             if self._batch_size is None:
                 size = min(goal * batch.num_rows // (batch.nbytes + 1) + 1, 16 * size, _LARGEST_BATCH)
                 parquet.reader.set_batch_size(size)

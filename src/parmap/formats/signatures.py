@@ -17,9 +17,9 @@ _OTHERS = {
 _WEB_PAGE = re.compile(rb"\s*<(?:!doctype html|html[ >])", re.IGNORECASE)
 
 
-def refuse_other_formats(file: DataFile, head: bytes, *, web_pages: bool = True) -> None:
+def refuse_other_formats(file: DataFile, head: bytes, *, may_be_html: bool = False) -> None:
     for signature, what in _OTHERS.items():
         if re.match(signature, head, re.DOTALL):
             raise DataFileError(f"{file.name} is {what}.")
-    if web_pages and _WEB_PAGE.match(head):
+    if not may_be_html and _WEB_PAGE.match(head):
         raise DataFileError(f"{file.name} is a web page and not the data. Use the link to the raw file.")

@@ -1,16 +1,16 @@
 """Plain text: a row for each line, paragraph or file."""
 
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
 
 from parmap.files import DataFile
 from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, ByteRanges, Columns, Format, check_choice
-from parmap.formats.chunks import LONGEST_RECORD, Anywhere, Chunk, Lines, Place, plain_head, read_chunks
+from parmap.formats.chunks import LONGEST_RECORD, Anywhere, Chunk, Lines, Place
 from parmap.formats.encodings import Decoding
 from parmap.formats.pieces import strings, to_pieces
+from parmap.formats.textfiles import open_text, plain_head
 from parmap.keywords import accept_defaults
 from parmap.table.features import Features
 
@@ -47,8 +47,8 @@ class TextFormat(Format):
 
     def read(self, block: Block, first_row: int = 0) -> Generator[Columns, None, None]:
         by_line = self._sample_by == "line"
-        with closing(read_chunks(block, self._decoding, Lines() if by_line else Anywhere())) as chunks:
-            rows = 0
+        with open_text(block, self._decoding, may_be_html=True) as text:
+            chunks, rows = text.chunks(Lines() if by_line else Anywhere()), 0
             for place, column in self._lines(chunks) if by_line else self._passages(chunks, Place(block.file)):
                 yield to_pieces({self._column: column}, self.features, first_row + rows, place.after)
                 rows += len(column)

@@ -15,12 +15,13 @@ from parmap.alerts import warn
 from parmap.files import DataFile
 from parmap.files.opening import open_stored
 from parmap.formats.base import Block
-from parmap.formats.chunks import OVERHANG, Chunk, Place, cut, open_text
+from parmap.formats.chunks import OVERHANG, Chunk, Place, cut
 from parmap.formats.csv.dialect import Dialect, Record, Records
 from parmap.formats.csv.layout import Layout, quoting_error
 from parmap.formats.csv.options import CsvOptions
 from parmap.formats.csv.values import lengths
 from parmap.formats.pieces import strings
+from parmap.formats.textfiles import open_text
 from parmap.table.arrays import numpy_to_arrow
 
 _ONLY_SPACES = re.compile(rb"[\r\n][ \t]+(?:[\r\n]|\Z)")

@@ -15,9 +15,10 @@ from parmap.alerts import warn
 from parmap.errors import DataFileError
 from parmap.files import DataFile
 from parmap.formats.base import BLOCK_BYTES, Block
-from parmap.formats.chunks import Chunk, Lines, Place, open_text
+from parmap.formats.chunks import Chunk, Lines, Place
 from parmap.formats.csv.dialect import Dialect, Record
 from parmap.formats.csv.options import CsvOptions
+from parmap.formats.textfiles import open_text
 
 _SEPARATORS = (b",", b"\t", b";", b"|")
 _SAMPLE_RECORDS = 100
@@ -32,7 +33,7 @@ _logger = logging.getLogger(__name__)
 class Layout:
     dialect: Dialect
     names: tuple[str, ...]
-    """None at all for a file without records."""
+    """Empty for a file without records."""
     width: int = 0
     """The number of fields in a record. Those past the names are empty."""
     header: tuple[bytes, ...] = ()

@@ -16,7 +16,7 @@ from parmap.errors import DataFileError
 from parmap.files import DataFile
 from parmap.files.opening import FIRST_READ
 from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, ByteRanges, Columns, Format, Mapper, NeedsSurveyError
-from parmap.formats.chunks import Place, plain_head
+from parmap.formats.chunks import Place
 from parmap.formats.csv.cells import Cells, read_cells
 from parmap.formats.csv.deciding import Decision, Setting, decide
 from parmap.formats.csv.declared import prepare
@@ -24,6 +24,7 @@ from parmap.formats.csv.layout import Layout, layout_of
 from parmap.formats.csv.options import parse_options
 from parmap.formats.csv.values import NO_FORM, Column, Form, Type
 from parmap.formats.pieces import strings, to_pieces
+from parmap.formats.textfiles import plain_head
 from parmap.table.features import Features
 
 _SPELLING = ", or say how its cells are spelled with decimal=, thousands=, na_values= or true_values="

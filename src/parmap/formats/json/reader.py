@@ -13,11 +13,12 @@ import pyarrow as pa
 from parmap.files import DataFile
 from parmap.files.opening import open_content
 from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, ByteRanges, Columns, Format, check_choice
-from parmap.formats.chunks import Anywhere, Chunk, Lines, Place, open_text, plain_head
+from parmap.formats.chunks import Anywhere, Chunk, Lines, Place
 from parmap.formats.encodings import Decoding
 from parmap.formats.json.exact import Mark, Scanner
 from parmap.formats.json.fast import FastReader
 from parmap.formats.pieces import refuse_undeclared, to_pieces
+from parmap.formats.textfiles import open_text, plain_head
 from parmap.keywords import accept_defaults
 from parmap.table.features import Features, Value
 
