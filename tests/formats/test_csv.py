@@ -77,6 +77,22 @@ def test_a_title_above_a_table_of_words_is_passed_with_a_warning(load):
         assert load("csv", "Our towns\nname;land\nOslo;NO\nRome;IT\n")["land"] == ["NO", "IT"]
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_title_as_wide_as_the_table_gets_a_warning_where_numbers_give_it_away(load):
+    content = "Sales,by town\nname,amount\nAnn,1\nBob,NA\nCy,3\n"
+    with pytest.warns(UserWarning, match=r"line 1 was read as the header.*'amount'.*skiprows=1;"):
+        assert load("csv", content)["by town"] == ["amount", "1", "NA", "3"]
+    assert load("csv", content, skiprows=1)["amount"] == [1, None, 3]
+    assert load("csv", content, skiprows=[1])["by town"] == [1, None, 3]
+    assert len(load("csv", content, header=0)) == 4
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("cells", ["NA 1 2", "none 1 2 none", "A7 1", "x y z"])
+def test_a_first_row_that_may_well_be_data_gets_no_warning(load, cells):
+    assert len(load("csv", "key,value\n" + "".join(f"k,{cell}\n" for cell in cells.split()))) == len(cells.split())
+
+
 @pytest.mark.filterwarnings("ignore:.*Windows-1252")
 @pytest.mark.parametrize(
     "text", ["café", "où à l’école", "São João, ações", "Größe: 5 m² für 3 €", "¿Qué año?", "“päättää” – Øre", "SÃO"]
@@ -186,6 +202,34 @@ def test_a_late_file_of_another_split_decides_the_type_of_all(write):
 def test_a_late_row_settles_whether_a_comma_is_decimal(load):
     dataset = load("csv", "pad;a\n" + f"{'x' * 995};1,250\n" * 100 + "x;0,5\n")
     assert list(dataset["a"]) == [1.25] * 100 + [0.5]
+
+
+PRICES = Features({"pad": Value("string"), "price": Value("float64")})
+
+
+@pytest.mark.parametrize("keywords", [{"sep": ";"}, {"features": PRICES}], ids=["sep", "features"])
+def test_points_are_not_read_in_two_ways_when_a_decimal_comma_comes_late(write, keywords):
+    path = write("pad;price\n" + f"{'x' * 993};1.234\n" * 5500 + "x;1,5\nx;1.234\n")
+    assert set(load_dataset("csv", data_files=path, split="train", **keywords)["price"]) == {1234, 1.5}
+    with pytest.raises(DataFileError, match=r"line 5502: '1,5' .* has a decimal comma.*thousands="):
+        list(load_dataset("csv", data_files=path, split="train", streaming=True, **keywords))
+    settled = load_dataset("csv", data_files=path, split="train", streaming=True, thousands=".", **keywords)
+    assert {row["price"] for row in settled} == {1234, 1.5}
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1,5", "1.234", "2,500"], [1.5, 1234, 2.5]),
+        (["1.234", "1,5"], [1234, 1.5]),
+        (["1.234", "1.5"], [1.234, 1.5]),
+        (["1.5", "2,5"], [1.5, 2.5]),
+    ],
+)
+def test_a_declared_column_has_the_decimal_mark_that_its_other_files_show(load, cells, values, streaming):
+    rows = load("csv", *(f"pad;price\nx;{cell}\n" for cell in cells), features=PRICES, streaming=streaming)
+    assert [row["price"] for row in rows] == values
 
 
 def test_a_stream_stops_with_the_line_where_its_first_rows_misled_it(write):

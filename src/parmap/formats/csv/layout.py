@@ -18,6 +18,7 @@ from parmap.formats.base import BLOCK_BYTES, Block
 from parmap.formats.chunks import Chunk, Lines, Place
 from parmap.formats.csv.dialect import Dialect, Record
 from parmap.formats.csv.options import CsvOptions
+from parmap.formats.csv.values import NA_WORDS
 from parmap.formats.textfiles import open_text
 
 _SEPARATORS = (b",", b"\t", b";", b"|")
@@ -208,7 +209,7 @@ class _Head:
                 )
 
     def _check_header(self, reading: _Reading) -> None:
-        """Refuse a first row that is more likely data than names."""
+        """Refuse a first row that is more likely data or a title than names, and warn where it may be a title."""
         header, *body = (row.fields for row in reading.rows[reading.start :])
         numeric = _numeric_columns(body, len(header))
         cells = [header[index].strip() for index in numeric if header[index]]
@@ -230,6 +231,12 @@ class _Head:
             raise self._at(reading).error(
                 "this may be a title or a row of group names, since the next row looks like the header. "
                 f"If so, pass skiprows={following}. If this line is the header, pass header=0."
+            )
+        if (word := _name_above_numbers(body)) is not None:
+            warn(
+                f"{self._at(reading)} was read as the header, but the next row has {word.decode()[:40]!r} above a "
+                f"column of numbers. If that row is the header, pass skiprows={following}; "
+                f"if it holds units, skiprows=[{following}]; if it is a row like the others, header=0."
             )
 
     def _at(self, reading: _Reading) -> Place:
@@ -275,6 +282,16 @@ def _used(fields: Sequence[bytes]) -> int:
 def _numeric_columns(rows: Sequence[Sequence[bytes]], width: int) -> list[int]:
     columns = ([fields[index] for fields in rows[:20] if any(fields[index : index + 1])] for index in range(width))
     return [index for index, cells in enumerate(columns) if cells and all(map(_NUMBER.fullmatch, cells))]
+
+
+def _name_above_numbers(rows: Sequence[Sequence[bytes]]) -> bytes | None:
+    """Return a word of the first row, if it is the only one in its column and two numbers or more follow it."""
+    for index, word in enumerate(rows[0]):
+        cells = [fields[index].strip() for fields in rows[1:] if index < len(fields)]
+        values = [cell for cell in cells if cell and cell.decode() not in NA_WORDS]
+        if word.strip().decode() not in ("", *NA_WORDS) and len(values) > 1 and all(map(_NUMBER.fullmatch, values)):
+            return word
+    return None
 
 
 def _are_labels(cells: list[bytes], alone: bool) -> bool:

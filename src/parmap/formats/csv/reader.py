@@ -19,7 +19,7 @@ from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, ByteRanges, Colu
 from parmap.formats.chunks import Place
 from parmap.formats.csv.cells import Cells, read_cells
 from parmap.formats.csv.deciding import Decision, Setting, decide
-from parmap.formats.csv.declared import prepare
+from parmap.formats.csv.declared import has_decimal_comma, holds_fractions, prepare
 from parmap.formats.csv.layout import Layout, layout_of
 from parmap.formats.csv.options import parse_options
 from parmap.formats.csv.values import NO_FORM, Column, Form, Type
@@ -56,7 +56,7 @@ class CsvFormat(Format):
 
     def parts(self, files: Sequence[DataFile]) -> Sequence[Block]:
         plan, sample = self._sampled(files, FIRST_READ // 2)
-        if any(decide(forms, plan.setting).doubt for forms in plan.forms.values()):
+        if self.features is None and any(decide(forms, plan.setting).doubt for forms in plan.forms.values()):
             raise NeedsSurveyError(f"The first rows of {sample[0].file.name} leave the type of a column open.")
         return self._parts(files, plan)
 
@@ -137,7 +137,8 @@ class CsvFormat(Format):
                 setting = Setting(layout.dialect.sep, self._options.sep is not None)
                 plan = _Plan(file, tuple(self._names(file, layout, plan)), setting)
             sample.append(Block(file))
-            if self.features is not None:
+            # Declared types leave only the decimal mark open, and only between semicolons.
+            if self.features is not None and layout.dialect.sep != b";":
                 break
             # A fault in these rows is raised when their turn comes.
             with suppress(DataFileError):
@@ -163,7 +164,7 @@ class CsvFormat(Format):
                 forms[name] = known | Column(cells.columns[name], name, self._options).forms()
 
     def _report_doubts(self, plan: _Plan, blocks: Sequence[Block]) -> None:
-        for name, forms in plan.forms.items():
+        for name, forms in plan.forms.items() if self.features is None else ():
             decision = decide(forms, plan.setting)
             if decision.doubt:
                 examples = (example for block in blocks for example in self._examples(block, name, decision.doubt))
@@ -181,13 +182,20 @@ class CsvFormat(Format):
 
     def _typed(self, raw: pa.Array, name: str, plan: _Plan, layout: Layout, cells: Cells | None) -> pa.Array:
         column = Column(raw, name, self._options)
-        if self.features is not None:
-            return prepare(column, self.features[name], self._options, layout.dialect.sep)
         known = plan.forms.get(name, NO_FORM)
+        if self.features is not None:
+            feature, comma = self.features[name], False
+            if cells is not None and layout.dialect.sep == b";" and holds_fractions(feature):
+                comma = has_decimal_comma(column.forms(), known)
+                if comma:
+                    _check_late_comma(column, name, plan, cells)
+            return prepare(column, feature, self._options, comma)
         if Form.TEXT in known:
             return column.text
         forms = column.forms()
         before, now = decide(known, plan.setting), decide(known | forms, plan.setting)
+        if cells is not None and (before.type, now.type) == (Type.FLOAT, Type.COMMA_FLOAT) and Form.COMMA in forms:
+            _check_late_comma(column, name, plan, cells)
         if cells is not None and not _may_follow(before, now, plan):
             example = _example(column, name, now.doubt or _novelty(forms, known), cells)
             if now.type is None:
@@ -198,6 +206,16 @@ class CsvFormat(Format):
                 f'A stream cannot go back, so declare the columns with features=, this one as Value("string").'
             )
         return column.convert(now.type or Type.TEXT)
+
+
+def _check_late_comma(column: Column, name: str, plan: _Plan, cells: Cells) -> None:
+    """A decimal comma that the first rows lack turns an earlier 1.234 into 1234. A load can look; a stream cannot."""
+    known = plan.forms.get(name, NO_FORM)
+    if not known & (Form.COMMA | Form.POINT | Form.TEXT) and (Form.POINT_OR_GROUP in known or not plan.streaming):
+        raise NeedsSurveyError(
+            f"{_example(column, name, Form.COMMA, cells)} has a decimal comma, but the points in the first rows were "
+            'read as decimal points. Pass decimal="," and thousands=".".'
+        )
 
 
 def _may_follow(before: Decision, now: Decision, plan: _Plan) -> bool:

@@ -16,7 +16,8 @@ import pyarrow.compute as pc
 from parmap.formats.csv.options import CsvOptions
 from parmap.table.arrays import arrow_to_numpy, nulls, numpy_to_arrow, present_values, text_array, validity
 
-_NA_WORDS = "#N/A|#N/A N/A|#NA|-1.#IND|-1.#QNAN|-NaN|-nan|1.#IND|1.#QNAN|<NA>|N/A|NA|NULL|NaN|None|n/a|nan|null"
+_NA_SPELLINGS = "#N/A|#N/A N/A|#NA|-1.#IND|-1.#QNAN|-NaN|-nan|1.#IND|1.#QNAN|<NA>|N/A|NA|NULL|NaN|None|n/a|nan|null"
+NA_WORDS = tuple(_NA_SPELLINGS.split("|"))
 _WHOLE = r"(?:0|[1-9]\d*)"
 _EXPONENT = r"(?:[eE][+-]?\d+)"
 _SPACES = r" \x{a0}\x{202f}"
@@ -112,7 +113,7 @@ class Column:
     def __init__(self, cells: pa.Array, name: str, options: CsvOptions) -> None:
         self._options = options
         by_default = options.na_filter and options.keep_default_na
-        self._na_words = tuple(_NA_WORDS.split("|")) if by_default else ()
+        self._na_words = NA_WORDS if by_default else ()
         given = tuple(word for key, words in options.na_values if key in (None, name) for word in words)
         self._given = given if options.na_filter else ()
         missing = _among(cells, self._given)
