@@ -13,12 +13,12 @@ from parmap.hf.disguise import Disguised, hf_class
 from parmap.hf.info import DatasetInfo
 from parmap.introspect import walk as walk_objects
 from parmap.stream import state as states
+from parmap.stream.arguments import whole_number
 from parmap.stream.iteration import Iteration, Progress
 from parmap.stream.job import named_roots
 from parmap.stream.loaders import Epoch, loader_share, register_with_torch
 from parmap.stream.media import decoded_column
 from parmap.stream.plan import Step, walk
-from parmap.stream.randomness import whole_number
 from parmap.stream.rows import Row, Rows, Stored, as_columns
 from parmap.stream.sources.source import Source
 from parmap.stream.stage import Apply

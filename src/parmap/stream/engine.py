@@ -1,7 +1,6 @@
 """What one iteration owns: its workers or its kernels, and what it has to tell the user."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -11,15 +10,18 @@ from typing import Any
 from parmap.alerts import warn
 from parmap.execution import Report, RowError, RunOptions, Worker
 from parmap.execution.queueing import Queue
-from parmap.stream.cursor import MOST_ROWS, NotYet
-from parmap.stream.job import Process, Processed, Read, StreamJob, Stretch
+from parmap.stream.cursor import NotYet
+from parmap.stream.job import Process, Processed, Read, StreamJob
 from parmap.stream.operation import Kernel, Operation, Outcome, Terms, run_in_turn
 from parmap.stream.plan import Step, walk
 from parmap.stream.rows import Rows
 from parmap.stream.sources.source import Chunks, LocalChunks, Reader, Source
-from parmap.stream.stage import TASK_SECONDS, Apply
+from parmap.stream.stage import Apply
+from parmap.stream.stage_cursor import TASK_SECONDS
+from parmap.stream.steps.deal import unequal_ranks
 from parmap.stream.steps.function import FunctionOperation
 from parmap.stream.steps.map import Map
+from parmap.stream.worker_chunks import WorkerChunks
 
 _FIRST_READ = 16
 
@@ -160,64 +162,4 @@ class Engine:
         workers, handle = self._workers(), next(self._handles)
         request = Read(handle, self._numbers[reader], block, start, epoch, _FIRST_READ, reader.needs_disk(block), ())
         rank = handle % self.num_workers
-        return _RemoteChunks(workers, self.wait_for, rank, self._abandoned[rank], reader, request)
-
-
-def unequal_ranks(step: str) -> str:
-    return (
-        f"{step} comes after split_dataset_by_node and changes the number of rows. Ranks may get "
-        "unequal numbers, and the others then wait for ever for the first that ends. Split after this step."
-    )
-
-
-class _RemoteChunks(Chunks):
-    """A block that is open in one worker, which reads one stretch ahead."""
-
-    def __init__(
-        self,
-        workers: Queue,
-        wait_for: Callable[[int], None],
-        rank: int,
-        abandoned: list[int],
-        reader: Reader,
-        request: Read,
-    ) -> None:
-        self._workers, self._wait_for, self._rank, self._abandoned = workers, wait_for, rank, abandoned
-        self._reader, self._request = reader, request
-        self._chunks: deque[Any] = deque()
-        self._local: LocalChunks | None = None
-        self._error: BaseException | None = None
-        self._ticket: int | None = self._ask()
-
-    def _ask(self) -> int:
-        abandoned = tuple(self._abandoned)
-        self._abandoned.clear()
-        return self._workers.submit(self._request._replace(abandoned=abandoned), self._rank)
-
-    def next(self, want: int) -> Any:
-        while not self._chunks and self._ticket is not None:
-            self._wait_for(self._ticket)
-            ticket, self._ticket, request = self._ticket, None, self._request
-            stretch: Stretch | None = self._workers.result(ticket)
-            if stretch is None:
-                self._local = LocalChunks(self._reader, request.block, request.start, request.epoch)
-                break
-            self._chunks.extend(stretch.chunks)
-            self._error = stretch.failure.rebuild() if stretch.failure else None
-            if not stretch.is_last:
-                start = request.start + sum(map(len, stretch.chunks))
-                self._request = request._replace(start=start, want=min(2 * request.want, MOST_ROWS))
-                self._ticket = self._ask()
-        if self._chunks:
-            return self._chunks.popleft()
-        if self._error is not None:
-            raise self._error
-        return self._local and self._local.next(want)
-
-    def close(self) -> None:
-        if self._ticket is not None:
-            self._workers.cancel(self._ticket)
-            self._abandoned.append(self._request.handle)
-            self._ticket = None
-        if self._local is not None:
-            self._local.close()
+        return WorkerChunks(workers, self.wait_for, rank, self._abandoned[rank], reader, request)

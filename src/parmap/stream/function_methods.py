@@ -4,15 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from parmap.alerts import warn
 from parmap.execution import Executor, RunOptions
 from parmap.stream.base import StreamBase
-from parmap.stream.engine import unequal_ranks
 from parmap.stream.plan import Step, rewrite
 from parmap.stream.signature import sign
 from parmap.stream.stage import Apply, applied
 from parmap.stream.steps.cast import Cast
-from parmap.stream.steps.deal import is_among_nodes
+from parmap.stream.steps.deal import check_ranks
 from parmap.stream.steps.filter import Filter
 from parmap.stream.steps.function import FunctionOperation
 from parmap.stream.steps.map import Map
@@ -22,6 +20,7 @@ from parmap.transform.spec import Spec, as_names
 NumProc = int | Literal["auto"] | None
 
 
+# States hold the names and the code of these two.
 def unchanged(*_: Any, **__: Any) -> None:
     return None
 
@@ -172,9 +171,3 @@ def with_pinned_seeds(plan: Step) -> Step:
         return step
 
     return rewrite(plan, pin)
-
-
-def check_ranks(step: Step) -> Step:
-    if step.drops_rows and is_among_nodes(step):
-        warn(unequal_ranks(step.describe()), RuntimeWarning)
-    return step

@@ -13,12 +13,13 @@ from parmap.hf.convert import import_hf
 from parmap.hf.disguise import is_hf
 from parmap.hf.info import as_info, info_to_json
 from parmap.stream import splitting
+from parmap.stream.arguments import whole_number
 from parmap.stream.base import Recipe
-from parmap.stream.function_methods import FunctionMethods, check_ranks, with_pinned_seeds
+from parmap.stream.function_methods import FunctionMethods, with_pinned_seeds
 from parmap.stream.media import Encoded, decoded_column
 from parmap.stream.operation import Operation
 from parmap.stream.plan import Step
-from parmap.stream.randomness import choose_seed, whole_number
+from parmap.stream.randomness import choose_seed
 from parmap.stream.rows import Row
 from parmap.stream.sources.files import FileReader
 from parmap.stream.sources.generator import GeneratorReader
@@ -29,6 +30,7 @@ from parmap.stream.stage import applied
 from parmap.stream.steps.batch import Batch, Group
 from parmap.stream.steps.cast import Cast
 from parmap.stream.steps.columns import AddColumn, RemoveColumns, RenameColumns, SelectColumns
+from parmap.stream.steps.deal import check_ranks
 from parmap.stream.steps.repeat import Repeat
 from parmap.stream.steps.shuffle import Shuffle
 from parmap.stream.steps.skip import Skip

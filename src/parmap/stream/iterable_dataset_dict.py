@@ -120,6 +120,7 @@ class IterableDatasetDict(Disguised, dict[str, IterableDataset]):
         return self._each("cast", features)
 
 
+# States hold the names and the code of these two.
 def _call_with_split(function: Callable[..., Any], split: str, /, *args: Any, **keywords: Any) -> Any:
     return function(*args, split, **keywords)
 

@@ -13,7 +13,8 @@ from parmap.stream.engine import Account, Engine
 from parmap.stream.plan import Context, Step
 from parmap.stream.rows import Rows
 from parmap.stream.splitting import for_loader_worker, repeated_functions
-from parmap.stream.stage import TASK_SECONDS, Share, applied, open_last
+from parmap.stream.stage import Share, applied, open_last
+from parmap.stream.stage_cursor import TASK_SECONDS
 from parmap.stream.state import Checkpoint
 from parmap.stream.steps.decode import Decode
 

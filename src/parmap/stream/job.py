@@ -13,7 +13,7 @@ from parmap.stream.media import borrow_files
 from parmap.stream.operation import Kernel, Operation, Outcome, Terms, run_in_turn
 from parmap.stream.rows import Rows
 from parmap.stream.sources.source import LocalChunks, Reader
-from parmap.stream.stage import TASK_SECONDS
+from parmap.stream.stage_cursor import TASK_SECONDS
 from parmap.stream.steps.function import FunctionOperation
 
 _READ_BYTES = 2 << 20

@@ -16,6 +16,8 @@ EVERYTHING = sys.maxsize
 
 
 class Terms(NamedTuple):
+    """What the scheduler asks of one task."""
+
     failed_before: Mapping[int, str] = {}
     """The marks of calls that crashed or timed out, with the cause."""
     deadline: float = math.inf
@@ -139,12 +141,17 @@ class RowOperation(Operation, Kernel):
     def run(self, rows: Rows, attempt: Attempt) -> Outcome:
         if (result := self.on_run(rows, attempt.positions)) is not None:
             return Outcome(result, len(rows))
-        done: list[Row] = []
-        try:
-            done.extend(self.each(as_dicts(rows), attempt.positions))
-        except Exception as error:
-            return Outcome(done, len(done), error=error)
-        return Outcome(done, len(done))
+        return until_error(self.each(as_dicts(rows), attempt.positions))
+
+
+def until_error(rows: Iterable[Row]) -> Outcome:
+    """Gather the rows of a one-to-one operation, and keep those that came before an exception."""
+    done: list[Row] = []
+    try:
+        done.extend(rows)
+    except Exception as error:
+        return Outcome(done, len(done), error=error)
+    return Outcome(done, len(done))
 
 
 def run_in_turn(

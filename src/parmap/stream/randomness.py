@@ -5,12 +5,13 @@ So everything here is computed from PCG64's raw words.
 """
 
 import copy
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from parmap.stream.arguments import whole_number
 
 
 @dataclass(frozen=True)
@@ -34,16 +35,6 @@ def choose_seed(seed: Any, generator: Any = None) -> Seed:
         # From NumPy's global state, as for a Dataset: ranks that called set_seed agree.
         return Seed(int(np.random.randint(1 << 53, dtype=np.int64)), is_drawn=True)
     return Seed(whole_number("seed", seed))
-
-
-def whole_number(name: str, value: Any, least: int = 0) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {value!r}.") from None
-    if number < least:
-        raise ValueError(f"{name} must be at least {least}, not {number}.")
-    return number
 
 
 def _bits(seed: int, key: Sequence[int]) -> np.random.PCG64:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from parmap.stream.plan import Step, walk
-from parmap.stream.sources.source import Source
+from parmap.stream.sources.source import Source, even_part
 from parmap.stream.stage import Share, before_plain_maps
 from parmap.stream.state import signature_of
 from parmap.stream.steps.deal import Deal
@@ -14,10 +14,7 @@ from parmap.stream.steps.repeat import Repeat
 def shard(plan: Step, count: int, index: int, contiguous: bool) -> Step:
     if not all(step.shards_by_block for step in walk(plan)) or (blocks := plan.num_blocks) < count:
         return deal(plan, count, index, to_nodes=False)
-    if not contiguous:
-        return _with_blocks(plan, range(index, blocks, count))
-    each, extra = divmod(blocks, count)
-    return _with_blocks(plan, range(each * index + min(index, extra), each * (index + 1) + min(index + 1, extra)))
+    return _with_blocks(plan, even_part(blocks, count, index) if contiguous else range(index, blocks, count))
 
 
 def deal(plan: Step, count: int, index: int, *, to_nodes: bool) -> Step:

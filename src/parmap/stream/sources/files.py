@@ -114,6 +114,7 @@ class FileReader(Reader):
             raise shorter_than_before(part.file.name)
 
     def first_features(self, first: _Chunk | None = None) -> Features:
+        """Return those of the stream's first chunk, which is read unless the caller has it."""
         if self._first_features is None:
             for block in range(self.num_blocks):
                 if first is not None:
@@ -124,6 +125,7 @@ class FileReader(Reader):
         return self._first_features
 
     def typed(self, chunk: _Chunk, usual: Features) -> Stored:
+        """Give a chunk the `usual` columns, with those features where its values fit."""
         features, columns = Features(usual), {}
         for name in chunk.table.column_names:
             piece = chunk.piece(name)

@@ -8,7 +8,7 @@ from parmap.stream.cursor import MOST_ROWS
 from parmap.stream.media import local_files
 from parmap.stream.rows import Stored
 from parmap.stream.signature import digest
-from parmap.stream.sources.source import Reader
+from parmap.stream.sources.source import Reader, even_part
 from parmap.table.decode import to_python
 from parmap.table.features import Features
 from parmap.table.table import Table
@@ -50,8 +50,7 @@ class TableReader(Reader):
         return [os.path.abspath(media["path"]) for media in local_files(first)]
 
     def read(self, block: int, start: int, epoch: int, want: Callable[[], int]) -> Generator[Any, None, None]:
-        each, extra = divmod(self._table.num_rows, self._num_blocks)
-        rows = range(each * block + min(block, extra), each * (block + 1) + min(block + 1, extra))[start:]
+        rows = even_part(self._table.num_rows, self._num_blocks, block)[start:]
         size = 1
         while rows:
             chunk = self._table.to_arrow(rows[:size])

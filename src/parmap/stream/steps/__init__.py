@@ -1,1 +1,1 @@
-"""What can be done to a stream, one step a file."""
+"""What can be done to a stream, a kind of step or operation a file."""

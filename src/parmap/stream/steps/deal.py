@@ -5,6 +5,7 @@ Its state is its input's at the end of a round, which is the same for all hands 
 
 from dataclasses import dataclass
 
+from parmap.alerts import warn
 from parmap.stream.cursor import Cursor, Span, State
 from parmap.stream.plan import Context, Step, walk
 
@@ -26,6 +27,19 @@ class Deal(Step):
 
 def is_among_nodes(plan: Step) -> bool:
     return any(isinstance(step, Deal) and step.to_nodes and step.hands > 1 for step in walk(plan))
+
+
+def check_ranks(step: Step) -> Step:
+    if step.drops_rows and is_among_nodes(step):
+        warn(unequal_ranks(step.describe()), RuntimeWarning)
+    return step
+
+
+def unequal_ranks(step: str) -> str:
+    return (
+        f"{step} comes after split_dataset_by_node and changes the number of rows. Ranks may get "
+        "unequal numbers, and the others then wait for ever for the first that ends. Split after this step."
+    )
 
 
 class _DealCursor(Cursor):

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import ClassVar
 
 from parmap.stream.media import decode_cells, decoded_row
-from parmap.stream.operation import Attempt, Outcome, RowOperation
+from parmap.stream.operation import Attempt, Outcome, RowOperation, until_error
 from parmap.stream.rows import Row, Rows, as_dicts
 
 _ROWS_AT_ONCE = 16
@@ -33,12 +33,7 @@ class Decode(RowOperation):
             raise
 
     def run(self, rows: Rows, attempt: Attempt) -> Outcome:
-        done: list[Row] = []
-        try:
-            done.extend(self.each(_fetched_together(as_dicts(rows), attempt.terms.deadline), attempt.positions))
-        except Exception as error:
-            return Outcome(done, len(done), error=error)
-        return Outcome(done, len(done))
+        return until_error(self.each(_fetched_together(as_dicts(rows), attempt.terms.deadline), attempt.positions))
 
 
 def _fetched_together(rows: Iterable[Row], deadline: float) -> Iterator[Row]:
