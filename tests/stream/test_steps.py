@@ -348,6 +348,58 @@ def test_a_format_holds_for_the_rows_and_for_functions_added_after_it():
     assert list(stream.filter(lambda b: b["ids"].sum(axis=1) > 3, batched=True).with_format(None)) == [{"ids": [3, 4]}]
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda table, _: table.with_format("numpy"),
+        lambda table, _: table.with_format("numpy").map(lambda row: {"next": row["n"] + 1}),
+        lambda table, _: table.with_format("numpy").map(lambda batch: {"next": batch["n"] + 1}, batched=True),
+        lambda table, _: table.map(lambda row: {"next": row["n"] + 1}).with_format("numpy"),
+        lambda _, generator: generator.with_format("numpy"),
+    ],
+)
+def test_numbers_under_the_numpy_format_are_scalars_or_arrays_as_in_hf(hf, build):
+    rows, kinds = [{"n": 1, "x": 0.5, "flag": True}], []
+    for library in (parmap, hf):
+        table = library.Dataset.from_list(rows).to_iterable_dataset()
+        (row,) = build(table, library.IterableDataset.from_generator(lambda: iter(rows)))
+        kinds.append({name: (isinstance(value, np.ndarray), value.item()) for name, value in row.items()})
+    assert kinds[0] == kinds[1]
+
+
+@pytest.mark.parametrize("source", [lambda: numbers(4), lambda: generated(4)])
+def test_a_function_that_edits_the_lists_of_its_batch_loses_no_row(source):
+    def drain(batch):
+        return [batch["n"].pop(0) % 2 for _ in range(4)]
+
+    def drop_first(batch):
+        del batch["n"][0]
+
+    assert ns(source().filter(drain, batched=True)) == [1, 3]
+    assert ns(source().map(drop_first, batched=True)) == [1, 2, 3]
+    assert ns(source().map(lambda batch: {"n": drain(batch)}, batched=True)) == [0, 1, 0, 1]
+    with pytest.raises(SchemaError, match="'odd' has 4, 'n' has 0"):
+        list(source().map(lambda batch: {"odd": drain(batch)}, batched=True))
+
+
+@pytest.mark.parametrize("kind", [pa.table, lambda columns: pa.table(columns).to_pandas()])
+def test_a_table_that_is_returned_as_one_column_is_refused(kind):
+    stream = numbers(2).map(lambda batch: {"pair": kind({"a": [1, 2], "b": [3, 4]})}, batched=True)
+    with pytest.raises(SchemaError, match="for the column 'pair'"):
+        list(stream)
+
+
+def test_an_added_column_is_the_same_in_each_pass_though_a_map_changes_it_in_place():
+    stream = numbers(2).add_column("ids", [[1], [2]]).map(lambda row: row["ids"].append(0))
+    assert [row["ids"] for row in stream.repeat(2)] == [[1, 0], [2, 0]] * 2
+
+
+def test_a_run_of_nans_is_one_group_as_in_a_dataset():
+    dataset = Dataset.from_dict({"key": [0.5, float("nan"), float("nan"), None], "n": [0, 1, 2, 3]})
+    assert ns(dataset.to_iterable_dataset().batch(by_column="key")) == [[0], [1, 2], [3]]
+    assert ns(dataset.batch(by_column="key")) == [[0], [1, 2], [3]]
+
+
 @pytest.mark.parametrize("source", [lambda: numbers(5), lambda: generated(5)])
 def test_functions_take_and_return_tables_under_a_table_format(source):
     arrow = source().with_format("arrow").map(lambda t: t.append_column("m", t["n"]).slice(1), batched=True)

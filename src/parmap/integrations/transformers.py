@@ -138,7 +138,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             size //= ranks
         collator = self._get_collator_with_removed_columns(self.data_collator, description="Training")
         seed = (args.seed if args.data_seed is None else args.data_seed) * _RANK_SEEDS + rank
-        plan = collated(plan, recipe.format, collator, size, args.dataloader_drop_last, seed)
+        plan = collated(plan, recipe.presenter(), collator, size, args.dataloader_drop_last, seed)
         options = recipe.options
         if options.num_proc is None and args.dataloader_num_workers:
             options = replace(options, num_proc=args.dataloader_num_workers)

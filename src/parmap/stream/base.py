@@ -1,9 +1,8 @@
 """What a stream holds, and all that concerns iterating over it: epoch, position, pickling."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from multiprocessing.context import get_spawning_popen
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
@@ -17,12 +16,14 @@ from parmap.stream.arguments import whole_number
 from parmap.stream.iteration import Iteration, Progress
 from parmap.stream.job import named_roots
 from parmap.stream.loaders import Epoch, loader_share, register_with_torch
-from parmap.stream.media import decoded_column
 from parmap.stream.plan import Step, walk
-from parmap.stream.rows import Row, Rows, Stored, as_columns
+from parmap.stream.presenting import Presenter
+from parmap.stream.rows import Row
+from parmap.stream.sources.generator import GeneratorReader
 from parmap.stream.sources.source import Source
 from parmap.stream.stage import Apply
 from parmap.stream.state import Checkpoint
+from parmap.stream.steps.map import Map
 from parmap.table.features import Features
 from parmap.table.formatting import Format
 from parmap.table.mapped import pickling_for_workers
@@ -44,6 +45,17 @@ class Recipe:
         steps = [step for step in walk(self.plan) if isinstance(step, Apply | Source)]
         roots = named_roots([step.operation if isinstance(step, Apply) else step.reader for step in steps])
         return roots | ({"format": self.format.transform} if self.format.transform else {})
+
+    def presenter(self) -> Presenter:
+        plan, format = self.plan, self.format
+        has_scalars = format.type == "numpy" and not any(map(_gives_python_values, walk(plan)))
+        return Presenter(format, None if format.is_plain else plan.features(peek=False), plan.has_media, has_scalars)
+
+
+def _gives_python_values(step: Step) -> bool:
+    if isinstance(step, Apply) and isinstance(step.operation, Map):
+        return step.operation.presenter.format.type not in ("numpy", "arrow", "pandas")
+    return isinstance(step, Source) and isinstance(step.reader, GeneratorReader)
 
 
 class StreamBase(Disguised):
@@ -144,7 +156,7 @@ class StreamBase(Disguised):
         self._epoch.set(whole_number("epoch", epoch))
 
     def __iter__(self) -> Iterator[Any]:
-        return self._iterate().rows(self._row_format())
+        return self._iterate().rows(None if self._recipe.format.is_plain else self._recipe.presenter().row)
 
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
         """Iterate over batches, each a dict of lists.
@@ -153,8 +165,7 @@ class StreamBase(Disguised):
         ...     predict(batch["text"])
         """
         size = whole_number("batch_size", batch_size, least=1)
-        present = partial(_formatted_batch, self._recipe.format, self._recipe.plan)
-        return self._iterate().batches(size, drop_last_batch, present)
+        return self._iterate().batches(size, drop_last_batch, self._recipe.presenter().batch)
 
     def _iterate(self) -> Iteration:
         share, start = loader_share(), self._start()
@@ -168,10 +179,6 @@ class StreamBase(Disguised):
         if self._progress and self._progress.is_finished and self._progress.start is self._loaded:
             self._loaded = None
         return self._loaded if self._loaded and self._loaded.epoch == self.epoch else Checkpoint(self.epoch)
-
-    def _row_format(self) -> Callable[[Row], Any] | None:
-        format = self._recipe.format
-        return None if format.is_plain else partial(format.row_values, features=self._recipe.plan.features(peek=False))
 
     def _stored_rows(self, *, is_peek: bool = False) -> Generator[Row, None, None]:
         """Iterate over the whole epoch with media still encoded, and leave the stream's position alone."""
@@ -251,15 +258,6 @@ class StreamBase(Disguised):
         self._recipe = serializers.loads(state["recipe"])  # type: ignore[assignment]
         self._epoch, self._loaded, self._description = state["epoch"], state["start"], None
         self._progress = state["latest"] and Progress(state["latest"])
-
-
-def _formatted_batch(format: Format, plan: Step, rows: Rows) -> Any:
-    if isinstance(rows, Stored):
-        return format.batch(rows.table, rows.features)
-    columns = as_columns(rows)
-    if plan.has_media:
-        columns = {name: decoded_column(cells) for name, cells in columns.items()}
-    return columns if format.is_plain else format.values(columns, plan.features(peek=False))
 
 
 class Column:

@@ -154,11 +154,8 @@ class FunctionMethods(StreamBase):
     def _with_function(self, kind: type[Map | Filter], spec: Spec, on_error: str | None) -> Step:
         recipe = self._recipe
         skips = RunOptions(on_error=recipe.options.on_error if on_error is None else on_error).on_error == "skip"
-        features = None if recipe.format.is_plain else recipe.plan.features(peek=False)
         signature = sign(spec.function, spec.fn_kwargs)
-        return check_ranks(
-            applied(recipe.plan, kind(spec, signature, skips, recipe.format, features, recipe.plan.has_media))
-        )
+        return check_ranks(applied(recipe.plan, kind(spec, signature, skips, recipe.presenter())))
 
 
 def with_pinned_seeds(plan: Step) -> Step:

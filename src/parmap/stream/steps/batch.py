@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from parmap.execution import Worker
 from parmap.stream.cursor import MOST_ROWS, Bookmark, Cursor, Span, State
 from parmap.stream.media import Encoded, decoded_column
@@ -10,6 +12,9 @@ from parmap.stream.operation import Attempt, Kernel, Operation, Outcome
 from parmap.stream.plan import Context, Step
 from parmap.stream.rows import Row, Rows, as_columns, as_dicts
 from parmap.table.features import Features, List
+
+_NAN = object()
+"""Stands for NaN in a key. Lists compare by identity first, so NaNs would be equal only until a worker copied them."""
 
 
 def _listed(features: Features | None) -> Features | None:
@@ -96,7 +101,10 @@ class _GroupCursor(Cursor):
     def _key(self, row: Row) -> list[object]:
         if missing := [name for name in self._columns if name not in row]:
             raise ValueError(f"by_column names {missing}, but the stream's columns are {list(row)}.")
-        return [row[name] for name in self._columns]
+        return [
+            _NAN if isinstance(row[name], float | np.floating) and np.isnan(row[name]) else row[name]
+            for name in self._columns
+        ]
 
     def _produce(self, want: int) -> Span | None:
         groups: list[list[Row]] = []

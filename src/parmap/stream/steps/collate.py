@@ -7,12 +7,12 @@ from typing import Any
 
 from parmap.stream.media import decode_cells, decoded_row
 from parmap.stream.plan import Step
+from parmap.stream.presenting import Presenter
 from parmap.stream.rows import as_dicts
 from parmap.stream.signature import Signature
 from parmap.stream.stage import applied
 from parmap.stream.steps.function import FunctionOperation, Shown
 from parmap.table.features import Features
-from parmap.table.formatting import Format
 from parmap.transform.spec import Spec
 
 COLUMN = "batch"
@@ -37,11 +37,11 @@ class Collate(FunctionOperation):
 
     def show(self, source: Any, position: int) -> Shown:
         rows = as_dicts(source)
-        if self.sees_media:
+        if self.presenter.has_media:
             decode_cells(chain.from_iterable(row.values() for row in rows))
             rows = list(map(decoded_row, rows))
-        if not self.format.is_plain:
-            rows = [self.format.row_values(row, self.input_features) for row in rows]
+        if not self.presenter.format.is_plain:
+            rows = list(map(self.presenter.row, rows))
         return Shown(source, {}, (rows,), position)
 
     def finish(self, shown: Shown, output: Any) -> Any:
@@ -49,8 +49,7 @@ class Collate(FunctionOperation):
 
 
 def collated(
-    plan: Step, format: Format, collator: Callable[[list[Any]], Any], size: int, drops_last: bool, seed: int
+    plan: Step, presenter: Presenter, collator: Callable[[list[Any]], Any], size: int, drops_last: bool, seed: int
 ) -> Step:
     spec = Spec(collator, batched=True, batch_size=size, drop_last_batch=drops_last, seed=seed)
-    features = plan.features(peek=False)
-    return applied(plan, Collate(spec, Signature("collate", "", ""), False, format, features, plan.has_media))
+    return applied(plan, Collate(spec, Signature("collate", "", ""), False, presenter))

@@ -1,8 +1,11 @@
 """Adding, removing, renaming and selecting columns. Rows in Arrow form stay in it."""
 
 from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, ClassVar
+
+import numpy as np
 
 from parmap.stream.operation import RowOperation
 from parmap.stream.rows import Row, Rows, Stored
@@ -97,7 +100,9 @@ class AddColumn(RowOperation):
             raise ValueError(f"add_column cannot add {self.name!r}: the stream already has that column.")
         if position >= len(self.values):
             raise ValueError(f"add_column has {len(self.values):,} values for {self.name!r}, but the stream is longer.")
-        return {**row, self.name: self.values[position]}
+        value = self.values[position]
+        # A later function may change it in place, and the next epoch needs it as it was.
+        return {**row, self.name: deepcopy(value) if isinstance(value, list | dict | np.ndarray) else value}
 
 
 @dataclass(frozen=True, eq=False)

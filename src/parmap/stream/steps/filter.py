@@ -26,7 +26,7 @@ class Filter(FunctionOperation):
             mask = batch_mask(output, len(shown.source), self.where(shown))
             is_converted = shown.cells and not isinstance(shown.source, list)
             return list(compress(from_columns(shown.cells) if is_converted else as_dicts(shown.source), mask.tolist()))
-        if self.format.is_table and hasattr(output, "__len__"):
+        if self.presenter.format.is_table and hasattr(output, "__len__"):
             keep = batch_mask(output, 1, self.where(shown))[0]
         else:
             keep = truths([output], lambda _: self.where(shown))[0]

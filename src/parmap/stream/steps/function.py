@@ -8,12 +8,11 @@ from typing import Any, ClassVar, NamedTuple
 
 from parmap.execution import Worker
 from parmap.execution.calls import Caller, is_async
-from parmap.stream.media import MediaBatch, MediaRow, decoded_column, decoded_row
+from parmap.stream.media import MediaBatch, MediaRow, decoded_row
 from parmap.stream.operation import EVERYTHING, Attempt, Kernel, Operation, Outcome
+from parmap.stream.presenting import Presenter
 from parmap.stream.rows import Row, Rows, Stored, as_columns, as_dicts, joined
 from parmap.stream.signature import Signature
-from parmap.table.features import Features
-from parmap.table.formatting import Format
 from parmap.transform.spec import Spec
 
 Call = Callable[[Any, int], Any]
@@ -38,9 +37,7 @@ class FunctionOperation(Operation):
     spec: Spec
     signature: Signature
     skips_errors: bool
-    format: Format
-    input_features: Features | None
-    sees_media: bool
+    presenter: Presenter
     is_pinned: bool = False
     """It comes before a `take` or `skip`, so its seed gives the numbers of epoch 0 in every epoch."""
 
@@ -61,7 +58,7 @@ class FunctionOperation(Operation):
             "function": spec.function,
             "fn_kwargs": spec.fn_kwargs or None,
             "setup": spec.setup,
-            "transform": self.format.transform,
+            "transform": self.presenter.format.transform,
         }
         return {name: root for name, root in roots.items() if root is not None}
 
@@ -115,8 +112,8 @@ class FunctionOperation(Operation):
     def show(self, source: Any, position: int) -> Shown:
         spec = self.spec
         cells: dict[str, Any] = {}
-        if spec.batched and isinstance(source, Stored) and self.format.is_table:
-            view = self.format.batch(source.table, source.features)
+        if spec.batched and isinstance(source, Stored) and self.presenter.format.is_table:
+            view = self.presenter.batch(source)
         else:
             cells = as_columns(source) if spec.batched else source
             view = self._view(cells)
@@ -126,12 +123,13 @@ class FunctionOperation(Operation):
         return Shown(source, cells, arguments, position)
 
     def _view(self, cells: dict[str, Any]) -> Any:
-        batched = self.spec.batched
-        if self.format.is_plain:
-            return (dict if not self.sees_media else MediaBatch if batched else MediaRow)(cells)
-        if batched:
-            return self.format.values({name: decoded_column(cells[name]) for name in cells}, self.input_features)
-        return self.format.row_values(decoded_row(cells), self.input_features)
+        presenter, batched = self.presenter, self.spec.batched
+        if batched and self.spec.is_filter:
+            # The kept rows are made from the cells, so the function must not be able to sort or shorten those.
+            cells = {name: list(values) for name, values in cells.items()}
+        if not presenter.format.is_plain:
+            return presenter.columns(cells) if batched else presenter.row(decoded_row(cells))
+        return (dict if not presenter.has_media else MediaBatch if batched else MediaRow)(cells)
 
     def _picked(self, view: Any, names: Iterable[str]) -> tuple[Any, ...]:
         present = getattr(view, "column_names", view)
@@ -164,7 +162,8 @@ class _FunctionKernel(Kernel):
             shown = show(source, position)
             return finish(shown, function(*shown.arguments))
 
-        is_plain = operation.format.is_plain and not (operation.sees_media or spec.batched or spec.with_indices)
+        presenter = operation.presenter
+        is_plain = presenter.format.is_plain and not (presenter.has_media or spec.batched or spec.with_indices)
         self._call = (is_plain and spec.input_columns is None and operation.plain_call(function)) or call
         return self._call
 

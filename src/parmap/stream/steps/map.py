@@ -51,15 +51,24 @@ class Map(FunctionOperation):
             return cells
         where = self.where(shown)
         lengths = {name: column_length(name, values, where) for name, values in output.items()}
-        common_length(lengths, [name for name in cells if name not in output], len(shown.source), where)
+        # The function was given these very lists, and may have shortened some.
+        size = len(shown.source)
+        lengths |= {name: len(values) for name, values in cells.items() if name not in output and len(values) != size}
+        common_length(lengths, [name for name in cells if name not in lengths], size, where)
         for name, values in output.items():
+            # A loop over a table gives its columns, or their names.
+            if type(values) is not list and as_table(values) is not None:
+                raise SchemaError(
+                    f"The function returned a table for the column {name!r} at {where}. Return the table itself, or a "
+                    "list with a dict for each row."
+                )
             cells[name] = values.to_pylist() if isinstance(values, pa.Array | pa.ChunkedArray) else values
         return from_columns(cells)
 
     def _from_table(self, shown: Shown, output: Any) -> Row | Rows:
         if (arrow := as_table(output)) is None:
             raise not_a_row(output, self.where(shown))
-        if not self.format.is_table:
+        if not self.presenter.format.is_table:
             table = Table.from_arrow(arrow)
             columns = as_columns(Stored(table.to_arrow(), table.features))
             if self.spec.batched:
