@@ -87,6 +87,11 @@ def test_a_title_as_wide_as_the_table_gets_a_warning_where_numbers_give_it_away(
     assert len(load("csv", content, header=0)) == 4
 
 
+def test_a_row_of_units_gets_a_warning(load):
+    with pytest.warns(UserWarning, match=r"'kg'.*skiprows=\[1\]"):
+        assert load("csv", "name,town,weight\n,,kg\nAnn,Oslo,61\nBob,Rome,82\n")["weight"] == ["kg", "61", "82"]
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("cells", ["NA 1 2", "none 1 2 none", "A7 1", "x y z"])
 def test_a_first_row_that_may_well_be_data_gets_no_warning(load, cells):

@@ -164,6 +164,7 @@ class _Head:
             return Layout(reading.dialect, names, len(names), tuple(map(str.encode, options.names or ())), number)
         if options.header == "infer":
             self._check_header(reading)
+            self._warn_of_second_header(reading)
         if reading.is_doubtful:
             warn(
                 f"{self.chunk.at(record.start)} was read as the header, and what is above it as a title. "
@@ -209,7 +210,7 @@ class _Head:
                 )
 
     def _check_header(self, reading: _Reading) -> None:
-        """Refuse a first row that is more likely data or a title than names, and warn where it may be a title."""
+        """Refuse a first row that is more likely data or a title than names."""
         header, *body = (row.fields for row in reading.rows[reading.start :])
         numeric = _numeric_columns(body, len(header))
         cells = [header[index].strip() for index in numeric if header[index]]
@@ -232,7 +233,11 @@ class _Head:
                 "this may be a title or a row of group names, since the next row looks like the header. "
                 f"If so, pass skiprows={following}. If this line is the header, pass header=0."
             )
-        if (word := _name_above_numbers(body)) is not None:
+
+    def _warn_of_second_header(self, reading: _Reading) -> None:
+        """A title as wide as the table looks like a header above units, or above a row with a word for a number."""
+        if (word := _name_above_numbers([row.fields for row in reading.rows[reading.start + 1 :]])) is not None:
+            following = reading.numbers[reading.start + 1]
             warn(
                 f"{self._at(reading)} was read as the header, but the next row has {word.decode()[:40]!r} above a "
                 f"column of numbers. If that row is the header, pass skiprows={following}; "
@@ -285,7 +290,9 @@ def _numeric_columns(rows: Sequence[Sequence[bytes]], width: int) -> list[int]:
 
 
 def _name_above_numbers(rows: Sequence[Sequence[bytes]]) -> bytes | None:
-    """Return a word of the first row, if it is the only one in its column and two numbers or more follow it."""
+    """If the first row has no number, return a word of it that has only numbers below it, two at least."""
+    if not rows or any(map(_NUMBER.fullmatch, rows[0])):
+        return None
     for index, word in enumerate(rows[0]):
         cells = [fields[index].strip() for fields in rows[1:] if index < len(fields)]
         values = [cell for cell in cells if cell and cell.decode() not in NA_WORDS]
