@@ -181,15 +181,17 @@ class _Handler(BaseHTTPRequestHandler):
             in_chunks = _state["chunked"] and not _state["length"]
             ending = {"Transfer-Encoding": "chunked"} if in_chunks else {"Connection": "close"}
             headers.update({"Content-Length": stop - start} if _state["length"] else ending)
+            # Before the client hears anything, or this answer could use up a drop that it then sets for the next.
+            limit = self._limit(stop - start)
             self._start(entry, status, headers)
             if self.command == "GET":
                 file.seek(start)
-                self._send(file, stop - start, entry, in_chunks)
+                self._send(file, stop - start, limit, entry, in_chunks)
 
-    def _send(self, file, size, entry, in_chunks):
-        limit = _state["drop_always"]
-        if size > _state["drop_after"] and self._use("drops"):
-            limit = _state["drop_after"]
+    def _limit(self, size):
+        return _state["drop_after"] if size > _state["drop_after"] and self._use("drops") else _state["drop_always"]
+
+    def _send(self, file, size, limit, entry, in_chunks):
         breaks = limit is not None and limit < size
         if breaks:
             size, self.close_connection = limit, True
