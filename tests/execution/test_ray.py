@@ -265,6 +265,17 @@ def test_a_lost_node_with_many_idle_workers_is_one_fault_for_a_task(name):
 
 
 @on_cluster
+def test_a_node_that_is_lost_with_its_parked_actor_costs_the_next_map_nothing(name):
+    doomed = ray_driver.cluster.add_node(num_cpus=1)
+    with mock.patch("parmap.execution.scheduler._LATE_SECONDS", 100):
+        assert doomed.node_id in set(imap(node_id, range(3), num_proc=3, backend="ray"))
+    ray_driver.cluster.remove_node(doomed, allow_graceful=False)
+
+    results = imap(node_id, range(3), num_proc=2, backend="ray", retries=0)
+    assert len([node for node in results if node != doomed.node_id]) == 3 and results.report.retries == 0
+
+
+@on_cluster
 def test_a_warm_worker_that_is_not_needed_makes_room_for_one_that_is(name):
     with parmap.get_executor("ray", num_cpus=0, resources={"left": 1}) as executor:
         with Queue(NodeJob(), RunOptions(2, executor)) as queue:

@@ -1,69 +1,29 @@
-"""Ray: an actor for each worker, on any node of the cluster."""
+"""Ray: an actor for each worker, on any node of the cluster.
 
-import contextlib
+ray_session.py    the connection, to the user's Ray or to one that ray_embedded.py starts under ray_keeper.py
+ray_slots.py      one worker, as the driver knows it; ray_resources.py tells how many fit
+ray_actor.py      the same worker, on its node
+ray_parking.py    actors between two maps; ray_residue.py tells which may be used again
+"""
+
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, TypeVar
 
-from parmap.errors import WorkerDiedError
-from parmap.execution.backends import ray_session
+from parmap.execution.backends import ray_resources, ray_session
+from parmap.execution.backends.ray_resources import Resources, describe
+from parmap.execution.backends.ray_slots import ActorSlot, ParkingSlot, Slot
 from parmap.execution.executor import Executor, require
 from parmap.execution.guards import usable_cpus
 from parmap.execution.worker import LOAD, Bootstrap
 
 T = TypeVar("T")
 
-_BESIDE_SECONDS = 30.0
 _LEAVE_SECONDS = 5.0
 # Ray sends a smaller argument inside the call.
 _INLINE_BYTES = 100_000
 _OURS = ("max_restarts", "max_task_retries", "max_concurrency", "name", "lifetime", "get_if_exists")
-_RESOURCES = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
-
-
-class ParmapWorker:
-    """The actor. Ray shows this name in its logs."""
-
-    def __init__(self, bootstrap: Bootstrap, variables: dict[str, str | None]) -> None:
-        ray_session.set_variables(variables)
-        self._beacon = bootstrap.beacon
-        self._handle = bootstrap()
-
-    def node(self) -> str:
-        import ray
-
-        return str(ray.get_runtime_context().get_node_id())
-
-    def handle(self, message: bytes) -> bytes:
-        return self._handle(message)
-
-    def leave(self) -> None:
-        self._beacon.remove()
-        del self._handle
-
-
-def _call(function: Callable[[], T]) -> T:
-    return function()
-
-
-@cache
-def _remote(target: Any) -> Any:
-    import ray
-
-    return ray.remote(target)
-
-
-@dataclass(eq=False)
-class _Slot:
-    session: ray_session.Session
-    actor: Any
-    node: Any
-    """A reference to the id of its node, or None once there is no more to ask there."""
-    replies: deque[Any] = field(default_factory=deque)
 
 
 class RayExecutor(Executor):
@@ -86,7 +46,8 @@ class RayExecutor(Executor):
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._session: ray_session.Session | None = None
-        self._slots: set[_Slot] = set()
+        self._slots: set[Slot] = set()
+        self._parked_on: list[str] = []
         self._job: tuple[bytes, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -96,21 +57,21 @@ class RayExecutor(Executor):
         vars(self).update(state)
         self._reset()
 
-    def start(self, bootstrap: Callable[[], Callable[[bytes], bytes]], start_method: str | None) -> _Slot:
+    def start(self, bootstrap: Callable[[], Callable[[bytes], bytes]], start_method: str | None) -> Slot:
+        assert isinstance(bootstrap, Bootstrap)
         session = self._connect()
-        if not self._slots and not self._wait_for_nodes and not self._room():
-            raise ValueError(
-                f"no node of the Ray cluster has {self._needs()}, which each worker needs. The nodes have: "
-                f"{'; '.join(dict.fromkeys(map(_describe, _nodes())))}. Ask for less, or pass wait_for_nodes=True to "
-                "get_executor if the cluster scales up."
-            )
-        options = {"scheduling_strategy": "SPREAD", **self._actor_options()}
-        actor = _remote(ParmapWorker).options(**options).remote(bootstrap, session.worker_variables)
-        slot = _Slot(session, actor, actor.node.remote())
+        if not self._slots:
+            self._check_room()
+            self._parked_on = session.lot.nodes()
+        slot: Slot
+        if session.can_park and not bootstrap.warm and not self._options:
+            slot = ParkingSlot(session, bootstrap, self._parked_on.pop() if self._parked_on else None)
+        else:
+            slot = ActorSlot(session, bootstrap, self._actor_options())
         self._slots.add(slot)
         return slot
 
-    def send(self, slot: _Slot, message: bytes) -> None:
+    def send(self, slot: Slot, message: bytes) -> None:
         if not slot.session.is_open():
             return
         import ray
@@ -122,75 +83,59 @@ class RayExecutor(Executor):
             if job is None or job[0] is not message:
                 job = self._job = message, ray.put(message)
             argument = job[1]
-        slot.replies.append(slot.actor.handle.remote(argument))
+        slot.post(argument)
 
-    def wait(self, slots: Sequence[_Slot], timeout: float) -> Iterable[tuple[_Slot, bytes | int | None]]:
+    def wait(self, slots: Sequence[Slot], timeout: float) -> Iterable[tuple[Slot, bytes | int | None]]:
         if gone := [(slot, None) for slot in slots if not slot.session.is_open()]:
             return gone
         import ray
 
-        heads = {slot.replies[0]: slot for slot in slots if slot.replies}
-        ready, rest = ray.wait(list(heads), timeout=timeout)
+        awaited = {reference: slot for slot in slots if (reference := slot.awaited()) is not None}
+        ready, rest = ray.wait(list(awaited), timeout=timeout)
         if ready and rest:
             ready += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
-        news: list[tuple[_Slot, bytes | int | None]] = []
-        for slot in map(heads.__getitem__, ready):
+        news: list[tuple[Slot, bytes | int | None]] = []
+        for slot in map(awaited.__getitem__, ready):
             try:
-                news.append((slot, ray.get(slot.replies.popleft())))
+                if (reply := slot.collect()) is not None:
+                    news.append((slot, reply))
             except ray.exceptions.RayError as error:
-                cannot_start = ray.exceptions.RuntimeEnvSetupError, ray.exceptions.ActorUnschedulableError
-                if isinstance(error, cannot_start) or getattr(error, "actor_init_failed", False):
-                    raise WorkerDiedError(f"Ray cannot start a worker: {error}") from None
+                slot.check_start(error)
                 news.append((slot, None))
         dead = [slot for slot, reply in news if reply is None]
         return [*news, *((slot, None) for slot in self._lost_with(dead, slots))] if dead else news
 
-    def _lost_with(self, dead: list[_Slot], slots: Sequence[_Slot]) -> list[_Slot]:
+    def _lost_with(self, dead: list[Slot], slots: Sequence[Slot]) -> list[Slot]:
         """Return the other workers of the nodes that are gone.
 
         An idle actor's death shows only once it is called. A task would go from one such worker to the next, and be
         blamed for each death.
         """
-        by_node = {_node_id(slot): slot for slot in dead}
-        lost = {node for node, slot in by_node.items() if node and not self.beside(slot, os.getpid) and not slot.node}
-        gone = [slot for slot in slots if _node_id(slot) in lost] if lost else []
+        by_node = {slot.node(): slot for slot in dead}
+        lost = {node for node, slot in by_node.items() if not self.beside(slot, os.getpid) and slot.is_out_of_reach}
+        gone = [slot for slot in slots if slot.node() in lost] if lost else []
         for slot in gone:
-            slot.node = None
+            slot.is_out_of_reach = True
         return [slot for slot in gone if slot not in dead]
 
-    def beside(self, slot: _Slot, function: Callable[[], T]) -> T | None:
+    def beside(self, slot: Slot, function: Callable[[], T]) -> T | None:
         if slot.session.embedded:
             return function()
-        if not slot.session.is_open() or (node := _node_id(slot)) is None:
-            return None
-        import ray
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+        return slot.beside(function) if slot.session.is_open() else None
 
-        try:
-            there = NodeAffinitySchedulingStrategy(node, soft=False)
-            call = _remote(_call).options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(function)
-            result: T = ray.get(call, timeout=_BESIDE_SECONDS)
-        except ray.exceptions.GetTimeoutError:
-            return None
-        except ray.exceptions.RayError:
-            slot.node = None
-            return None
-        return result
-
-    def kill(self, slot: _Slot) -> None:
+    def kill(self, slot: Slot) -> None:
         self._slots.discard(slot)
-        slot.replies.clear()
         if slot.session.is_open():
-            import ray
-
-            with contextlib.suppress(ray.exceptions.RayError, ValueError):
-                ray.kill(slot.actor)
+            slot.end()
 
     def close(self) -> None:
         if self._process != os.getpid():
             return
         try:
             super().close()
+            # Ctrl-C can come before the crew has noted a slot, whose CPU would then be held for the driver's life.
+            for slot in [slot for slot in list(self._slots) if isinstance(slot, ParkingSlot)]:
+                self.kill(slot)
         finally:
             with self._lock:
                 session, self._session, self._job = self._session, None, None
@@ -200,14 +145,11 @@ class RayExecutor(Executor):
     def _parmap_is_in_use(self) -> bool:
         return getattr(self, "_session", None) is not None
 
-    def _parmap_retire(self, slots: Sequence[_Slot]) -> None:
-        if not (slots := [slot for slot in slots if slot.session.is_open()]):
-            return
-        import ray
+    def _parmap_retire(self, slots: Sequence[Slot]) -> None:
+        if leaving := [reference for slot in slots if slot.session.is_open() for reference in slot.leave()]:
+            import ray
 
-        leaving = {slot.actor.leave.remote(): slot for slot in slots}
-        for done in ray.wait(list(leaving), num_returns=len(leaving), timeout=_LEAVE_SECONDS)[0]:
-            leaving[done].node = None
+            ray.wait(leaving, num_returns=len(leaving), timeout=_LEAVE_SECONDS)
 
     def _connect(self) -> ray_session.Session:
         with self._lock:
@@ -222,27 +164,25 @@ class RayExecutor(Executor):
         # On our own Ray nothing competes for CPUs, and num_proc may exceed them as on any other backend.
         return {"num_cpus": 0 if self._parmap_is_local() else 1, **self._options}
 
-    def _request(self) -> dict[str, float]:
-        options = self._actor_options()
-        request = {resource: options.get(name) for name, resource in _RESOURCES.items()}
-        return {name: amount for name, amount in {**request, **(options.get("resources") or {})}.items() if amount}
+    def _request(self) -> Resources:
+        return ray_resources.requested_by(self._actor_options())
 
-    def _needs(self) -> str:
-        return _describe(self._request())
-
-    def _room(self) -> int:
-        """Return how many workers the living nodes could hold."""
-        request = self._request()
-        return sum(
-            min((int(node.get(name, 0) / amount + 1e-9) for name, amount in request.items()), default=usable_cpus())
-            for node in _nodes()
-        )
+    def _check_room(self) -> None:
+        if self._wait_for_nodes:
+            return
+        request, nodes = self._request(), ray_resources.of_living_nodes()
+        if not ray_resources.room_for(request, nodes):
+            raise ValueError(
+                f"no node of the Ray cluster has {describe(request)}, which each worker needs. The nodes have: "
+                f"{'; '.join(dict.fromkeys(map(describe, nodes)))}. Ask for less, or pass wait_for_nodes=True to "
+                "get_executor if the cluster scales up."
+            )
 
     def _parmap_capacity(self) -> int:
         if self._parmap_is_local() and not self._request():
             return usable_cpus()
         self._connect()
-        return max(1, self._room())
+        return max(1, ray_resources.room_for(self._request(), ray_resources.of_living_nodes()))
 
     def _parmap_reasons(self) -> list[str]:
         if self._parmap_is_local():
@@ -252,26 +192,5 @@ class RayExecutor(Executor):
     def _parmap_why_waiting(self) -> str:
         import ray
 
-        free = _describe(ray.available_resources())
-        return f"Each Ray worker needs {self._needs()}, and the cluster has {free} free."
-
-
-def _node_id(slot: _Slot) -> str | None:
-    """Return the id of a worker's node, if the worker has started and the node is not known to be lost."""
-    import ray
-
-    if slot.node is not None and ray.wait([slot.node], timeout=0)[0]:
-        with contextlib.suppress(ray.exceptions.RayError):
-            return str(ray.get(slot.node))
-    return None
-
-
-def _nodes() -> list[dict[str, float]]:
-    import ray
-
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
-
-
-def _describe(resources: dict[str, float]) -> str:
-    shown = {name: amount for name, amount in resources.items() if not name.startswith(("node:", "object_store"))}
-    return ", ".join(f"{name}={amount:g}" for name, amount in sorted(shown.items())) or "no resources"
+        free = describe(ray.available_resources())
+        return f"Each Ray worker needs {describe(self._request())}, and the cluster has {free} free."

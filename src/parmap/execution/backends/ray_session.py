@@ -9,36 +9,31 @@ import faulthandler
 import logging
 import os
 import signal
-import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import lru_cache
 
-from parmap.errors import WorkerDiedError
-from parmap.execution.backends import lifeline
-from parmap.execution.guards import usable_cpus
-
-# With the file that the keeper puts in HOME, these keep Ray from reporting usage and from asking a cloud where it is.
-LOOPBACK_ONLY = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-}
-_LIKE_OTHER_BACKENDS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}  # A worker that asks for no GPU still sees them.
+from parmap.execution.backends import ray_embedded
+from parmap.execution.backends.ray_parking import Lot
 
 
 @dataclass(eq=False)
 class Session:
     embedded: bool = False
+    can_park: bool = False
+    """Whether the connection outlives our maps, so that a parked actor could serve the next."""
     users: int = 0
     process: int = field(default_factory=os.getpid)
     undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     driver: tuple[str, str] = field(default_factory=lambda: _driver())
     """Another value means that the user has shut Ray down and started it again."""
     worker_variables: dict[str, str | None] = field(default_factory=dict)
+
+    @property
+    def lot(self) -> Lot:
+        return _lot_of(self.process, self.driver)
 
     def is_open(self) -> bool:
         """Check this before any call of Ray's, which would otherwise start a new Ray with its default settings."""
@@ -86,9 +81,20 @@ def _ray_is_running() -> bool:
     return is_initialized is not None and bool(is_initialized())
 
 
+def _is_client() -> bool:
+    from ray.util.client import ray
+
+    return bool(ray.is_connected())
+
+
 def _driver() -> tuple[str, str]:
     context = sys.modules["ray"].get_runtime_context()
     return context.get_node_id(), context.get_job_id()
+
+
+@lru_cache(maxsize=1)
+def _lot_of(process: int, driver: tuple[str, str]) -> Lot:
+    return Lot()
 
 
 def _end(session: Session) -> None:
@@ -106,7 +112,8 @@ def _disconnect(driver: tuple[str, str]) -> None:
 
 def _open() -> Session:
     if _ray_is_running():
-        return Session()
+        # Ray Client has no generator tasks, which hold the CPUs of parked actors.
+        return Session(can_park=not _is_client())
     embedded = would_embed() or os.environ["RAY_ADDRESS"] == "local"
     with contextlib.ExitStack() as undo:
         variables = dict(os.environ)
@@ -116,9 +123,8 @@ def _open() -> Session:
             if not embedded:
                 ray.init(logging_level=logging.WARNING)
             else:
-                address = _address(undo.enter_context(_keeper({**_token_variables(), **variables})))
-                undo.enter_context(_driver_on_loopback())
-                set_variables(LOOPBACK_ONLY)
+                address = undo.enter_context(ray_embedded.running(variables))
+                set_variables(ray_embedded.LOOPBACK_ONLY)
                 ray.init(address, configure_logging=False, logging_level=logging.ERROR)
         undo.callback(_disconnect, _driver())
         session = Session(embedded, undo=undo.pop_all())
@@ -127,74 +133,6 @@ def _open() -> Session:
     atexit.register(end := lambda: _end(session))
     session.undo.callback(atexit.unregister, end)
     return session
-
-
-@contextlib.contextmanager
-def _keeper(variables: dict[str, str]) -> Iterator["subprocess.Popen[str]"]:
-    """Run the process that starts Ray, and that ends it once its standard input closes, however this one dies."""
-    command = [sys.executable, "-P", str(Path(__file__).with_name("ray_keeper.py")), str(usable_cpus())]
-    environment = {**_LIKE_OTHER_BACKENDS, **variables, **LOOPBACK_ONLY}
-    # Ray's workers must find parmap and its dependencies wherever this process found them.
-    environment["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [environment.get("PYTHONPATH"), *_unlisted_home(), *_user_site()])
-    )
-    with lifeline.launch_lock():
-        keeper = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True, start_new_session=True
-        )
-        assert keeper.stdin is not None and keeper.stdout is not None
-        lifeline.keep_private(keeper.stdin)
-    try:
-        yield keeper
-    finally:
-        lifeline.close_private(keeper.stdin, keeper.stdout)
-        keeper.wait()
-
-
-def _token_variables() -> dict[str, str]:
-    """Show Ray's processes, whose HOME is another, the token that shuts other users of this machine out.
-
-    As in a plain `ray.init()`, the token is made in ~/.ray if there is none. A temporary one will not do: Ray keeps
-    its token for the life of this process, and can abort the process if told to forget one that it cannot read again.
-    """
-    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-
-    ensure_token_if_auth_enabled(create_token_if_missing=True)
-    path = Path.home() / ".ray" / "auth_token"
-    return {"RAY_AUTH_TOKEN_PATH": str(path)} if path.exists() else {}
-
-
-def _unlisted_home() -> list[str]:
-    home = Path(__file__).parents[3]
-    return [] if home.name in ("site-packages", "dist-packages") else [str(home)]
-
-
-def _user_site() -> list[str]:
-    """Return the folder of `pip install --user`, which Python would look for under the temporary HOME."""
-    import site
-
-    return [site.USER_SITE] if site.USER_SITE and site.USER_SITE in sys.path else []
-
-
-def _address(keeper: "subprocess.Popen[str]") -> str:
-    assert keeper.stdout is not None
-    word, _, rest = keeper.stdout.readline().partition(" ")
-    if word != "address":
-        raise WorkerDiedError(f"the embedded Ray did not start: {rest.strip() or 'it gave no reason'}")
-    return rest.strip()
-
-
-@contextlib.contextmanager
-def _driver_on_loopback() -> Iterator[None]:
-    """Ray reads these two variables as it is imported, which may have been long ago."""
-    from ray._private import ray_constants
-
-    saved = {name: getattr(ray_constants, name) for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")}
-    vars(ray_constants).update(dict.fromkeys(saved, False))
-    try:
-        yield
-    finally:
-        vars(ray_constants).update(saved)
 
 
 @contextlib.contextmanager
