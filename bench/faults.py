@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import functools
 import json
+import logging
 import multiprocessing
 import os
 import random
@@ -31,10 +32,13 @@ import psutil
 
 from parmap import config, errors, execution
 from parmap.dataset.dataset import Dataset
+from parmap.execution.backends import ray_embedded, ray_parking
 
+REUSED = "ray-reused"
+"""`backend="ray"` on a running Ray, where each trial begins on the actors that an earlier map parked."""
 # Each one's share of the faults. Replacing a worker costs milliseconds under fork, and about a second on Ray.
 SHARES = {
-    "multiprocessing:fork": 700,
+    "multiprocessing:fork": 693,
     "multiprocess:fork": 170,
     "pathos:fork": 100,
     "multiprocessing:forkserver": 4,
@@ -45,7 +49,9 @@ SHARES = {
     "pathos:spawn": 3,
     "loky": 5,
     "serial": 2,
-    "ray": 3,  # Last, since Ray leaves threads that make a fork unsafe.
+    # Last, since Ray leaves threads that make a fork unsafe.
+    "ray": 3,
+    REUSED: 7,
 }
 DEATHS = ("kill", "segfault", "abort", "exit")
 ERRORS: dict[str, type[BaseException]] = {
@@ -67,10 +73,10 @@ class Saboteur:
     always: dict[int, str]
 
     def setup(self) -> None:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        self.log("workers", str(os.getpid()))
+        _announce(self.folder, os.getpid())
 
     def __call__(self, index: int) -> int:
+        self.setup()  # For trials without setup=.
         if index in self.always:
             self._strike(self.always[index])
         elif index in self.once:
@@ -95,6 +101,8 @@ class Saboteur:
 
     def _strike(self, kind: str) -> None:
         self.log("faults", kind)
+        if kind in DEATHS:
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if kind == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         elif kind == "segfault":
@@ -108,6 +116,11 @@ class Saboteur:
         elif kind == "stall":
             ctypes.PyDLL(None).sleep(10 * HANG_SECONDS)  # It holds the GIL.
         raise LookupError("an injected exception")
+
+
+@functools.cache
+def _announce(folder: str, pid: int) -> None:
+    Saboteur(folder, {}, {}).log("workers", str(pid))
 
 
 def answer(index: int) -> int:
@@ -213,7 +226,7 @@ def own_process(pid: int) -> psutil.Process | None:
 
 def compute(trial: Trial, saboteur: Saboteur, **keywords: Any) -> tuple[list[int], list[int]]:
     """Return the answers, and the rows that were reported as skipped."""
-    keywords |= {**trial.keywords, "setup": saboteur.setup}
+    keywords |= trial.keywords
     if trial.api == "imap":
         results = execution.imap(saboteur, range(trial.rows), **keywords)
         return list(results), [error.index for error in results.report.errors]
@@ -266,7 +279,9 @@ def run_trial(name: str, trial: Trial, rng: random.Random, tally: Tally, backend
         saboteur = Saboteur(folder, trial.once, trial.always)
         try:
             with deadline(), random_kills(saboteur, trial.kills, rng):
-                outcome = compute(trial, saboteur, backend=backend, start_method=name.partition(":")[2] or None)
+                # An actor that has run setup is not used again.
+                setup, method = None if name == REUSED else saboteur.setup, name.partition(":")[2] or None
+                outcome = compute(trial, saboteur, backend=backend, start_method=method, setup=setup)
             problem = judge(trial, outcome)
         except Hang:
             problem = "hangs", f"no end after {HANG_SECONDS} s"
@@ -285,29 +300,73 @@ def run_trial(name: str, trial: Trial, rng: random.Random, tally: Tally, backend
 
 def run_backend(name: str, quota: int, seed: int, stall_seconds: float) -> Tally:
     tally, began = Tally(), time.monotonic()
-    backend = name.partition(":")[0]
+    backend = "ray" if name == REUSED else name.partition(":")[0]
     warm_workers: set[psutil.Process] = set()
-    with execution.get_executor(backend) as executor:
+    with running_ray() if name == REUSED else execution.get_executor(backend) as executor:
         while (missing := quota - tally.faults.total()) > 0 and tally.problems.total() < 10:
             rng = random.Random(f"{seed} {name} {tally.trials}")
             trial = draw_trial(rng, min(missing, 16), in_process=backend == "serial", stall_seconds=stall_seconds)
-            # Each Ray would take seconds to start, so there all trials share one executor.
+            if name == REUSED:
+                park_actors()
+            # Each Ray would take seconds to start, so there all trials share one.
             warm = backend == "ray" or rng.random() < 0.2
-            alive = run_trial(name, trial, rng, tally, executor if warm else backend)
+            alive = run_trial(name, trial, rng, tally, executor if warm and executor else backend)
             if warm:
                 warm_workers.update(alive)
             elif alive:
                 tally.note("processes left", f"{name}, trial {tally.trials - 1}: {alive}", len(alive))
+        if name == REUSED:
+            check_nothing_is_held(warm_workers, tally)
     if left := psutil.wait_procs(warm_workers, timeout=10)[1]:
         tally.note("processes left", f"{name}, after its executor closed: {left}", len(left))
     tally.seconds = time.monotonic() - began
     return tally
 
 
+@contextlib.contextmanager
+def running_ray() -> Iterator[None]:
+    """Start a Ray on loopback, and connect to it as a user would."""
+    os.environ.update(ray_embedded.LOOPBACK_ONLY)
+    import ray
+
+    with ray_embedded.running(dict(os.environ)) as address:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def park_actors() -> None:
+    """Run two maps without faults. The second shows that the actors of the first were parked."""
+    first, second = (set(execution.imap(process_id, range(2), backend="ray", num_proc=2)) for _ in range(2))
+    if not first & second:
+        raise RuntimeError(f"no actor was reused, so {REUSED} would test nothing: {first}, then {second}")
+
+
+def process_id(_: object) -> int:
+    return os.getpid()
+
+
+def check_nothing_is_held(workers: set[psutil.Process], tally: Tally) -> None:
+    """Parked actors must end by themselves, and all CPUs be free, while the driver is still connected."""
+    import ray
+
+    if left := psutil.wait_procs(workers, timeout=ray_parking.PARK_SECONDS + 30)[1]:
+        tally.note("processes left", f"{REUSED}, long after its last map: {left}", len(left))
+    give_up = time.monotonic() + 10
+    while held := ray.cluster_resources()["CPU"] - ray.available_resources().get("CPU", 0):
+        if time.monotonic() > give_up:
+            tally.note("processes left", f"{REUSED}: {held:g} CPUs are still held", int(held))
+            break
+        time.sleep(0.1)
+
+
 def run_campaign(quotas: dict[str, int], stall_seconds: float, seed: int) -> dict[str, Tally]:
     config.disable_progress_bars()
     warnings.filterwarnings("ignore", message="(?s).*(skipped|dropped)")
-    return {name: run_backend(name, quota, seed, stall_seconds) for name, quota in quotas.items()}
+    with contextlib.redirect_stdout(sys.stderr):  # Ray prints each death, and the report must stay readable as JSON.
+        return {name: run_backend(name, quota, seed, stall_seconds) for name, quota in quotas.items()}
 
 
 def main(argv: list[str] | None = None) -> int:

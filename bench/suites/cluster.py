@@ -8,8 +8,9 @@ import psutil
 
 from bench.settings import Settings, Trial
 from bench.suites.peers import inputs, measure_workload, services
+from bench.systems import prepare
 from bench.trial import Bench
-from bench.workloads import DEFAULT_WORKLOADS
+from bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
 
 
 def trials(settings: Settings) -> Iterator[Trial]:
@@ -39,14 +40,33 @@ def run(bench: Bench, data: list[dict[str, Any]]) -> None:
         def measure(system: str, library: str, arguments: dict[str, Any], **options: Any) -> None:
             measure_workload(bench, library, options=options, case=arguments["name"], system=system, **arguments)
 
-        # Ray Data's tasks reuse Ray's idle workers, so warm actors are their like.
         with get_executor("ray") as executor:
             for arguments in data:
                 measure("parmap, warm actors", "parmap", arguments, backend=executor)
         for arguments in data:
-            measure("parmap, new actors", "parmap", {**arguments, "sample": None}, backend="ray")
+            measure("parmap, later maps", "parmap", arguments, backend="ray")
         for arguments in data:
             measure("ray-data", "ray-data", arguments)
+        for arguments in data:
+            for library, options in {"parmap": {"backend": "ray"}, "ray-data": {}}.items():
+                # Ray's pooled workers and our parked actors belong to one connection.
+                ray.shutdown()
+                ray.init(address=cluster.address, log_to_driver=False)
+                _measure_first_map(bench, library, arguments, options)
     finally:
         ray.shutdown()
         cluster.shutdown()
+
+
+def _measure_first_map(bench: Bench, library: str, data: dict[str, Any], options: dict[str, Any]) -> None:
+    """Time one run, in the system's first mode. Any further run would find workers to reuse."""
+    from bench.digest import digest
+
+    prepared = prepare(library, WORKLOADS[data["name"]], data["path"], bench, **options)
+    mode, work = next(iter(prepared.modes.items()))
+    began = time.perf_counter()
+    result = work()
+    seconds = time.perf_counter() - began
+    assert prepared.to_arrow is not None
+    fields = {"case": data["name"], "system": f"{library}, first map", "mode": mode, "rows": data["rows"]}
+    bench.report([seconds], digest=digest(prepared.to_arrow(result)), **fields)
