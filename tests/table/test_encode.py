@@ -11,6 +11,7 @@ import pytest
 
 from parmap import ClassLabel, Image, Json, LargeList, List, SchemaError, Value
 from parmap.table import arrays
+from parmap.table.casting import cast_array
 from parmap.table.decode import to_python
 from parmap.table.encode import cast_piece, encode, encode_column, infer
 from parmap.table.join import conform, resolve
@@ -274,6 +275,19 @@ DECLARED = [
 def test_values_are_converted_to_a_declared_feature(feature, values, read):
     assert round_trip(values, feature) == (feature, read)
     assert [round_trip([value], feature)[1][0] for value in values] == read
+
+
+@pytest.mark.parametrize("beside", [2.5, 7, "x", True])
+def test_the_text_of_a_float_does_not_depend_on_its_neighbours(beside):
+    values = [1.0, float("nan"), 1e-7, beside]
+    alone = [encode([value], TEXT, column="x")[0].as_py() for value in values]
+    assert alone[:3] == ["1", "nan", "1e-7"]
+    assert encode(values, TEXT, column="x").to_pylist() == alone
+    assert cast_piece(infer(values, column="x"), TEXT, column="x").to_pylist() == alone
+
+
+def test_a_json_column_cast_to_text_keeps_the_spelling_of_its_numbers():
+    assert cast_array(pa.array(["1.0", '"x"']), Json(), TEXT, column="x").to_pylist() == ["1.0", "x"]
 
 
 def test_a_piece_is_cast_to_a_declared_feature():

@@ -4,5 +4,11 @@
                                          |                    ^
                                     join.join ... join.resolve (the feature of the whole column)
 
-`features` holds the types that users see, `casting` changes a stored column's type, and `media` fetches and decodes.
+| job                                 | modules                                                     |
+| the types that users see            | features, feature_types, dtypes                             |
+| values into Arrow, with their facts | encode, scan, sorts, leaves, branches, plain, survey, kinds |
+| choosing and changing a type        | join, rules, casting                                        |
+| Arrow into values                   | decode, formatting, tensors                                 |
+| images and sounds                   | media, media_encoding, images, audio                        |
+| columns in memory and in files      | table, stores, mapped, orders                               |
 """

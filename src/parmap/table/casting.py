@@ -53,13 +53,15 @@ def cast_array(
 
     With equal features this only removes extension types and dictionaries. An array may come back in chunks.
     """
-    return Caster().cast_column(array, source_feature, target_feature, Place(column, row_of))
+    return Caster(own_json=True).cast_column(array, source_feature, target_feature, Place(column, row_of))
 
 
 @dataclass(frozen=True)
 class Caster:
     exact: bool = False
     """The target was chosen to fit the values, and a string stays a string even if it spells JSON."""
+    own_json: bool = False
+    """Json in the source is the column's feature, not just how one chunk held its values until now."""
 
     def cast_column(
         self, array: pa.Array | pa.ChunkedArray, source: Feature, target: Feature, place: Place
@@ -185,7 +187,9 @@ class Caster:
             if sort == "str" and isinstance(form, Json):
                 index = next(i for i, text in enumerate(some) if text.encode(errors="replace").decode() != text)
                 raise inner.error(index, "the text holds a lone surrogate, which only Json can store")
-            if sort != "str" and (to_text or (sort == "int" and isinstance(form, Json))):
+            # Arrow spells 1.0 as "1" and JSON does not, and a float's text must not depend on its neighbours.
+            as_json = to_text and sort != "str" and (sort != "float" or self.own_json)
+            if as_json or (sort == "int" and isinstance(form, Json)):
                 array = json_array(some, inner)
                 form = value_of(array.type)
             elif sort in ("list", "dict"):

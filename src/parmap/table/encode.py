@@ -97,7 +97,8 @@ def cast_piece(
     piece: Piece, feature: Feature, *, column: str, row_of: Callable[[int], int] = int
 ) -> pa.Array | pa.ChunkedArray:
     """Store a piece as the feature that the user declared, as `encode` would have stored its values."""
-    return cast_array(piece.array, piece.kind.forms[0], feature, column=column, row_of=row_of)
+    caster = Caster(own_json=not piece.kind.inferred)
+    return caster.cast_column(piece.array, piece.kind.forms[0], feature, Place(column, row_of))
 
 
 def encode_column(
