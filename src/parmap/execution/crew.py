@@ -7,7 +7,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -29,6 +29,7 @@ T = TypeVar("T")
 # How long a warm worker gets to finish a task that is no longer wanted, before it is killed with all it has loaded.
 _DRAIN_SECONDS = 1.0
 _RELEASE_SECONDS = 10.0
+_FORKED_EARLIER = "warm workers that were forked while that was safe are used again"
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,8 @@ class Crew:
         if not self.plan.inherited and self._surroundings is None:
             self._serialize()
         hand = self._warm_hand(rank) or self._new_hand(rank)
+        if hand.start_method != self.plan.start_method and _FORKED_EARLIER not in self.plan.reasons:
+            self.plan = replace(self.plan, reasons=(*self.plan.reasons, _FORKED_EARLIER))
         self.hands[hand.slot] = hand
         self._send_job(hand)
         return hand

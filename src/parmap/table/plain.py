@@ -61,6 +61,8 @@ def plain_value(value: Any) -> Any:
         return value.as_py()
     if isinstance(value, pa.Array | pa.ChunkedArray):
         return value.to_pylist()
+    if is_instance(value, "cupy", "ndarray"):  # Its __array__ refuses to copy from the GPU.
+        return _plain_array(value.get())
     if hasattr(type(value), "__array__") and not isinstance(value, np.generic):
         return _plain_array(np.asarray(value))
     return value

@@ -76,9 +76,29 @@ def test_warm_workers_that_were_forked_before_cuda_started_are_kept(observe):
             for when in ("before", "after"):
                 seen[when] = mapped(lambda: gpu.compute(os.getpid()), backend=executor)
                 gpu.compute(0)
+            results = parmap.imap(abs, [0], backend=executor)
+            seen.update(rows=list(results), reasons=" ".join(results.report.reasons))
         """
     )
     assert seen["before"] == seen["after"]
+    assert "forked while that was safe" in seen["reasons"]
+
+
+def test_a_map_stores_cupy_arrays(observe, tmp_path):
+    (tmp_path / "cupy.py").write_text(
+        "class ndarray:\n"
+        "    def __init__(self, host): self.get, self.shape = lambda: host, host.shape\n"
+        "    def __array__(self, *args, **keywords): raise TypeError('Implicit conversion is not allowed')\n"
+    )
+    seen = observe(
+        """
+        import cupy, numpy, parmap
+        rows = parmap.Dataset.from_dict({"n": [1, 2]})
+        seen["rows"] = list(rows.map(lambda row: {"y": cupy.ndarray(numpy.arange(row["n"]))})["y"])
+        seen["batch"] = list(rows.map(lambda batch: {"y": cupy.ndarray(numpy.array(batch["n"]))}, batched=True)["y"])
+        """
+    )
+    assert seen == {"rows": [[0], [0, 1]], "batch": [1, 2]}
 
 
 def test_an_error_that_leaves_cuda_unusable_costs_no_other_row_and_no_later_map(observe):

@@ -136,7 +136,7 @@ def native_runtimes() -> list[str]:
     _native_threads = threads = {thread: _identify(thread, earlier.get(thread), now) for thread in thread_ids()[1:]}
     runtimes = {thread.runtime for thread in threads.values() if thread.runtime}
     if getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
-        runtimes.add("JAX")
+        runtimes = runtimes - {"XLA"} | {"JAX"}
     return sorted(runtimes)
 
 
