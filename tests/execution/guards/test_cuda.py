@@ -88,6 +88,8 @@ def test_a_map_stores_cupy_arrays(observe, tmp_path):
     (tmp_path / "cupy.py").write_text(
         "class ndarray:\n"
         "    def __init__(self, host): self.get, self.shape = lambda: host, host.shape\n"
+        "    def __len__(self): return self.shape[0]\n"
+        "    def __getitem__(self, key): return ndarray(self.get()[key])\n"
         "    def __array__(self, *args, **keywords): raise TypeError('Implicit conversion is not allowed')\n"
     )
     seen = observe(
