@@ -79,7 +79,10 @@ class Commit:
     warnings: list[tuple[type[Warning], str]] = field(default_factory=list)
     """On their way from the worker to the user; never stored."""
     from_afar: bool = False
-    """Its worker could not see the folder, so its blobs bring their bytes along; never stored."""
+    """It was made without the folder, so its blobs bring their bytes along; never stored."""
+
+    def blobs(self) -> list[Blob]:
+        return [blob for span in self.spans for blob in span.all_blobs()]
 
     def to_json(self) -> dict[str, Any]:
         spans = [span.to_json() for span in self.spans]

@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,19 +10,21 @@ from parmap.alerts import warn
 from parmap.cache.assembly import Shelf, assemble
 from parmap.cache.entry import About, Entry
 from parmap.cache.keys import Key
-from parmap.cache.records import Commit, Conditions, Result
+from parmap.cache.records import Commit, Conditions, Result, Span
 from parmap.cache.segments import Destination, Segment, naming_folder
 from parmap.cache.settling import Settler
 from parmap.cache.slots import Claim, Slot, is_resumable
 from parmap.dataset.work import Work
 from parmap.errors import ParmapError
 from parmap.execution import RangeSource, Report, RowError, Run, RunOptions
+from parmap.execution.foresight import foresee
 from parmap.files.scratch import Scratch, unique_name
 from parmap.progress import Progress
 from parmap.table.table import TEMPORARY, Lineage, Table
 
 _INLINE_BYTES = 1 << 20
 _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
+_NO_WORKER_NEEDED = "no worker was started: the function is a formula, and this process was done with it sooner"
 
 
 @dataclass(frozen=True)
@@ -94,12 +96,14 @@ class Computation:
         return self._computed(result, report, Shelf(claim.entry.id, claim.entry.path, claim.lease), claim.entry.path)
 
     def _temporary(self) -> Computed:
-        scratch = None if self.keeping.in_memory else Scratch()
+        head = self._head_start([])
+        is_small = head and head.stop == self.work.units() and sum(b.length for b in head.blobs()) <= _INLINE_BYTES
+        scratch = None if self.keeping.in_memory or is_small else Scratch()
         folder = None if scratch is None else scratch.path
         self.work.destination = Destination(folder, inline_bytes=_INLINE_BYTES)
         shelf = Shelf(TEMPORARY + unique_name(), folder, scratch, self.keeping.stands_for_memory)
         try:
-            result, report = self._run([], None, shelf)
+            result, report = self._run([], head, None, shelf)
         except BaseException:
             # A traceback would keep the folder alive, and a notebook keeps its last traceback.
             if scratch is not None:
@@ -119,7 +123,7 @@ class Computation:
         try:
             with naming_folder(entry.path):
                 entry.restart(commits)
-            result, report = self._run(commits, entry, shelf)
+            result, report = self._run(commits, self._head_start(commits), entry, shelf)
         except BaseException as error:
             claim.lease.release()
             if self.work.resumes and is_resumable(commits):
@@ -127,7 +131,7 @@ class Computation:
             else:
                 slot.drop(entry)
             raise
-        if result.spans and not result.errors and not any(span.returned for span in result.spans):
+        if not result.errors and not _returned(result.spans):
             # The function is called for its side effects, which a hit would leave out.
             computed = self._computed(result, report, shelf, None)
             claim.lease.release()
@@ -152,38 +156,59 @@ class Computation:
         else:
             error.add_note(line)
 
-    def _run(self, commits: list[Commit], entry: Entry | None, shelf: Shelf) -> tuple[Result, Report]:
-        """Compute what `commits` lack, and add it to them as it comes."""
+    def _run(
+        self, commits: list[Commit], head: Commit | None, entry: Entry | None, shelf: Shelf
+    ) -> tuple[Result, Report]:
+        """Add `head` to `commits`, and then what they still lack, as it comes."""
         work = self.work
         # Settling reads what was adopted, and a file must not grow while it is mapped: so two segments.
         adopted, settled = Segment(work.destination), Segment(work.destination)
         bar = Progress(work.amount(0, work.units()), self.desc, self._amount(commits), work.unit)
+
+        def keep(commit: Commit) -> None:
+            self._keep(commit, entry, adopted)
+            commits.append(commit)
+            bar.update(work.amount(commit.start, commit.stop))
+
         with contextlib.closing(adopted), contextlib.closing(settled):
-            report = Report(reasons=["there was nothing to compute"])
+            if head is not None:
+                keep(head)
             if gaps := list(_gaps(commits, work.units())):
-                # A thread must not run beside a fork, and in this process nothing else can look at the clock.
-                alarm = contextlib.nullcontext() if self.options.workers() else bar.alarm()
-                with bar, alarm, Run(work, RangeSource(gaps), self.options, tick=lambda: bar.update(0)) as run:
-                    for _, commit in run:
-                        self._keep(commit, entry, adopted)
-                        commits.append(commit)
-                        run.set_min_units(work.least_units(commit))
-                        bar.update(work.amount(commit.start, commit.stop))
-                report = run.report()
+                report = self._fill(gaps, bar, keep)
+            else:
+                report = Report(reasons=["there was nothing to compute"]) if head is None else self._unstarted()
             commits.sort(key=lambda commit: commit.start)
             spans = [span for commit in commits for span in commit.spans]
-            base = work.base(returned=not spans or any(span.returned for span in spans))
-            features, spans = Settler(base, work.typing(), shelf, settled).settle(spans)
+            features, spans = Settler(work.base(returned=_returned(spans)), work.typing(), shelf, settled).settle(spans)
         errors = [error for commit in commits for error in commit.errors]
         state = next((commit.state for commit in commits if commit.state), None)
         conditions = self._conditions(state_is_split=report.num_proc > 1 or report.retries > 0)
         return Result(features, spans, errors, state, conditions), report
 
+    def _head_start(self, commits: list[Commit]) -> Commit | None:
+        gap = next(_gaps(commits, self.work.units()), None)
+        return self.work.head_start(*gap) if gap and self.options.is_automatic else None
+
+    def _unstarted(self) -> Report:
+        """Name the workers that the job was given, so that a report does not depend on how fast the rows were."""
+        report = foresee(self.work, self.options, self.work.units())
+        return replace(report, reasons=[_NO_WORKER_NEEDED, *report.reasons]) if report.num_proc else report
+
+    def _fill(self, gaps: list[tuple[int, int]], bar: Progress, keep: Callable[[Commit], None]) -> Report:
+        work, options = self.work, self.options
+        # A thread must not run beside a fork, and in this process nothing else can look at the clock.
+        alarm = contextlib.nullcontext() if options.workers() else bar.alarm()
+        with bar, alarm, Run(work, RangeSource(gaps), options, tick=lambda: bar.update(0)) as run:
+            for _, commit in run:
+                keep(commit)
+                run.set_min_units(work.least_units(commit))
+        return run.report()
+
     def _keep(self, commit: Commit, entry: Entry | None, segment: Segment) -> None:
         for category, message in commit.warnings:
             warn(message, category)
         if commit.from_afar and self.work.destination.folder is not None:
-            for blob in (blob for span in commit.spans for blob in span.all_blobs()):
+            for blob in commit.blobs():
                 segment.adopt(blob)
             segment.flush()
         if entry is not None and self.work.resumes:
@@ -192,9 +217,14 @@ class Computation:
     def _computed(self, result: Result, report: Report, shelf: Shelf, entry: Path | None) -> Computed:
         origins = self.lineage.origins or frozenset([] if entry is None else [shelf.id])
         lineage = Lineage(frozenset([shelf.id]), origins, frozenset([] if entry is None else [shelf.keeper]))
-        base = self.work.base(returned=not result.spans or any(span.returned for span in result.spans))
+        base = self.work.base(returned=_returned(result.spans))
         report = replace(report, errors=[RowError(index, message) for index, message in result.errors])
         return Computed(assemble(result, base, shelf, lineage), report, result, entry)
+
+
+def _returned(spans: list[Span]) -> bool:
+    """False if the function was called and never gave anything to store."""
+    return not spans or any(span.returned for span in spans)
 
 
 def _gaps(commits: list[Commit], units: int) -> Iterator[tuple[int, int]]:

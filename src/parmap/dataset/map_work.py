@@ -1,14 +1,17 @@
 """A map or filter as a job for the scheduler."""
 
+import contextlib
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from time import perf_counter
 from typing import Any
 
 import pyarrow as pa
 
 from parmap.cache.records import Commit
+from parmap.cache.segments import Destination, SpanWriter
 from parmap.cache.settling import Typing
 from parmap.dataset.work import Producer, Work
 from parmap.execution import Task, Worker
@@ -20,11 +23,17 @@ from parmap.table.features import Features
 from parmap.table.mapped import pickling_for_workers, read_ipc, write_ipc
 from parmap.table.output import Output
 from parmap.table.table import Table
-from parmap.transform.runner import Plan, Runner
+from parmap.transform.formula import Sweep
+from parmap.transform.plan import Plan
+from parmap.transform.runner import Runner
 from parmap.transform.strip import Source
 
 _MAX_ROWS = 1 << 20
 _MANY_COLUMNS = 64
+# Starting and ending workers takes about half of this, so they cannot win it back on a shorter job.
+_HEAD_START_SECONDS = 0.05
+# Before this, a strip's fixed cost hides that of its rows.
+_JUDGING_SECONDS = 0.003
 
 
 class MapWork(Work):
@@ -77,6 +86,21 @@ class MapWork(Work):
     def answer(self, question: tuple[str, range]) -> bytes:
         name, rows = question
         return bytes(write_ipc(pa.Table.from_arrays([self.table.read(name, rows)], [name])))
+
+    def head_start(self, start: int, stop: int) -> Commit | None:
+        """A formula cannot crash, hang or tell which process it is in, so a short job needs no worker."""
+        if (sweep := Sweep.of(self.plan, self.table)) is None:
+            return None
+        began = before = perf_counter()
+        reached, room = start, True
+        with contextlib.closing(SpanWriter(Destination(None))) as writer:
+            while room and reached < stop and (output := sweep.step(reached, stop)) is not None:
+                room, now = writer.add(output), perf_counter()
+                left = (now - before) * (stop - output.stop) / (output.stop - reached)
+                reached, before = output.stop, now
+                if now - began > _JUDGING_SECONDS and max(left, now - began) > _HEAD_START_SECONDS:
+                    break
+            return Commit(start, reached, writer.commit(), from_afar=True) if reached > start else None
 
     def producer(self, worker: Worker) -> Producer:
         source: Source = self.table if worker.shares_disk else _Afar(self.table.features, worker)

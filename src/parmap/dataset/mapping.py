@@ -15,7 +15,7 @@ from parmap.table.formatting import Format
 from parmap.table.stores import digest_of
 from parmap.table.table import Table
 from parmap.transform.access import row_access
-from parmap.transform.runner import Plan
+from parmap.transform.plan import Plan
 from parmap.transform.spec import Batches, Spec
 
 # Packages whose C code asks a dict subclass for its items like any other code.

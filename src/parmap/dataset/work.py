@@ -48,6 +48,10 @@ class Work(Job, ABC):
         """Return the floor on the size of later tasks, in the light of one that has ended."""
         return self.min_units
 
+    def head_start(self, start: int, stop: int) -> Commit | None:
+        """Do the first of these units here, in memory, if that is safe and sooner done than starting workers."""
+        return None
+
     @abstractmethod
     def typing(self) -> Typing: ...
 

@@ -82,6 +82,13 @@ class RunOptions:
             return self._capacity()
         return int(count or 0) or int(self.timeout is not None)
 
+    @property
+    def is_automatic(self) -> bool:
+        """Whether parmap may choose where the work is done."""
+        if isinstance(self.backend, Executor):
+            return False
+        return all(self.setting(name).value == "auto" for name in ("backend", *_VALUES))
+
     def _serial(self) -> bool:
         if isinstance(self.backend, Executor):
             return self.backend._parmap_in_process

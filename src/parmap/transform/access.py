@@ -4,18 +4,16 @@ Such a function cannot tell a whole row from a plain dict of just those columns,
 Whatever is not recognised here gets the general view, so a new Python's bytecode costs speed and never a row.
 """
 
-import dis
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import pairwise
-from types import CodeType, FunctionType, MethodType
+from types import CodeType
 from typing import Any
+
+from parmap.transform.instructions import instructions, unwrap
 
 # Through these names, code can reach a local variable without loading it.
 _PEEKING = frozenset({"locals", "vars", "eval", "exec", "query", "breakpoint", "set_trace", "_getframe", "f_locals"})
-_NO_EFFECT = frozenset({"EXTENDED_ARG", "NOP", "PRECALL", "MAKE_CELL", "LOAD_CLOSURE"})
-_VARIABLE_OPCODES = frozenset(dis.haslocal + dis.hasfree)
 
 
 @dataclass
@@ -29,63 +27,44 @@ class Access:
 
 def row_access(function: object) -> Access | None:
     """Return what the function does with its first argument, or None if that may be anything."""
-    position = 0
-    while not isinstance(function, FunctionType):
-        if type(function) is partial:
-            position, function = position + len(function.args), function.func
-        elif isinstance(function, MethodType):
-            position, function = position + 1, function.__func__
-        elif isinstance(call := _own_call(function), FunctionType):
-            position, function = position + 1, call
-        else:
-            return None
-    code = function.__code__
-    if position >= code.co_argcount:
+    bound = unwrap(function)
+    if bound is None or len(bound.arguments) >= bound.function.__code__.co_argcount:
         return None
-    name = code.co_varnames[position]
+    code = bound.function.__code__
+    name = code.co_varnames[len(bound.arguments)]
     access = Access(returns_fresh=_returns_fresh(code, name))
     return access if _scan(code, name, access, may_return=True) else None
 
 
 def _returns_fresh(code: CodeType, row: str) -> bool:
-    for before, instruction in pairwise(dis.get_instructions(code)):
-        is_row = before.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and before.argval == row
-        fresh = is_row or before.opname in ("BUILD_MAP", "BUILD_CONST_KEY_MAP", "LOAD_CONST")
-        if instruction.opname == "RETURN_VALUE" and (instruction.is_jump_target or not fresh):
+    for before, instruction in pairwise(instructions(code)):
+        is_row = before.name in ("LOAD_FAST", "LOAD_DEREF") and before.argument == row
+        fresh = is_row or before.name in ("BUILD_MAP", "BUILD_CONST_KEY_MAP", "LOAD_CONST")
+        if instruction.name == "RETURN_VALUE" and (instruction.is_target or not fresh):
             return False
     return True
 
 
-def _own_call(function: object) -> object:
-    return next((vars(cls)["__call__"] for cls in type(function).__mro__ if "__call__" in vars(cls)), None)
-
-
-def _steps(code: CodeType, name: str) -> Iterator[tuple[str, Any]]:
-    """Yield the instructions in a form that is the same on each Python."""
-    shared = name in code.co_cellvars + code.co_freevars
-    for instruction in dis.get_instructions(code):
-        operation, value = instruction.opname.replace("_BORROW", ""), instruction.argval
-        if operation in _NO_EFFECT:
-            continue
-        if instruction.opcode in _VARIABLE_OPCODES or "FAST" in operation:
-            fused = isinstance(value, tuple)
-            parts = operation.replace("FAST_", "FAST ").split() if fused else [operation]
-            for part, variable in zip(parts, value if fused else [value], strict=False):
-                # LOAD_FAST of a shared variable only hands its cell to inner code, which is scanned too.
-                if variable != name or (shared and part == "LOAD_FAST"):
-                    yield "other", None
-                else:
-                    yield "row" if part in ("LOAD_FAST", "LOAD_DEREF") else "unknown", None
-        elif operation == "BINARY_SUBSCR" or (operation == "BINARY_OP" and instruction.argrepr == "[]"):
+def _steps(code: CodeType, row: str) -> Iterator[tuple[str, Any]]:
+    """Yield each instruction as what it means for the row."""
+    shared = row in code.co_cellvars + code.co_freevars
+    for name, value, is_variable, _ in instructions(code):
+        if is_variable:
+            # LOAD_FAST of a shared variable only hands its cell to inner code, which is scanned too.
+            if value != row or (shared and name == "LOAD_FAST"):
+                yield "other", None
+            else:
+                yield "row" if name in ("LOAD_FAST", "LOAD_DEREF") else "unknown", None
+        elif name == "BINARY_SUBSCR":
             yield "subscript", None
-        elif operation in ("LOAD_METHOD", "LOAD_ATTR") and value == "get":
+        elif name == "LOAD_ATTR" and value == "get":
             yield "get", None
-        elif operation in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        elif name == "LOAD_CONST":
             yield "text" if type(value) is str else "constant", value
-        elif operation in ("CALL", "COPY"):
-            yield f"{operation}{instruction.arg}", None
+        elif name in ("CALL", "COPY"):
+            yield f"{name}{value}", None
         else:
-            yield operation, None
+            yield name, None
 
 
 def _scan(code: CodeType, name: str, access: Access, *, may_return: bool) -> bool:

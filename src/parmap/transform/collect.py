@@ -16,7 +16,8 @@ import pyarrow as pa
 from parmap.errors import SchemaError
 from parmap.table.casting import cast_array
 from parmap.table.encode import Piece, encode, infer
-from parmap.table.features import Features
+from parmap.table.features import Features, Value, arrow_type
+from parmap.table.kinds import Facts, Kind, leaf
 from parmap.table.output import Output, declared_piece
 from parmap.table.stores import InMemory
 from parmap.transform.returned import as_table, check_name, column_length, common_length, not_a_row
@@ -26,6 +27,7 @@ from parmap.transform.strip import Strip
 
 _GONE: Any = object()
 _NO_CHANGE: dict[str, Any] = {}
+_TEXT_FORMS = (Value("string"), Value("large_string"))
 
 
 class Collector:
@@ -82,6 +84,24 @@ class Collector:
         row_of = self._row_of(strip, offsets, count)
         pieces = {name: self._piece(name, values, row_of, where) for name, values in columns.items()}
         return self._output(strip, offsets, count, pieces, dropped)
+
+    def columns(self, strip: Strip, columns: Mapping[str, Any]) -> Output:
+        """Collect whole columns that stand for Python's values: lists, arrays of numbers, or Arrow's strings."""
+        offsets, start = range(len(strip.rows)), strip.rows.start
+        row_of, pieces = self._row_of(strip, offsets, len(offsets)), {}
+        for name, values in columns.items():
+            previous = self._previous.get(name)
+            if isinstance(values, pa.Array):
+                form = Value("string") if previous is None else previous
+                if self._declared is None and form in _TEXT_FORMS:
+                    array = values if values.type == arrow_type(form) else values.cast(arrow_type(form))
+                    pieces[name] = Piece(array, Kind(leaf("str", Facts(start)), (form,), inferred=True))
+                    continue
+                values = values.to_pylist()
+            elif isinstance(values, np.ndarray) and (self._declared or not isinstance(previous, Value | None)):
+                values = values.tolist()
+            pieces[name] = self._piece(name, values, row_of, f"row {start:,}")
+        return self._output(strip, offsets, len(offsets), pieces, set())
 
     def unchanged(self, strip: Strip, offsets: Sequence[int]) -> Output:
         output = self._output(strip, offsets, len(offsets), {}, set())

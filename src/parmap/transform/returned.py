@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from parmap.errors import SchemaError
+from parmap.table.output import Output
 
 _AWAITABLE_HINT = " Pass the async function itself, not a lambda that calls it."
 
@@ -98,3 +99,9 @@ def batch_mask(mask: Any, given: int, where: str) -> NDArray[np.bool_]:
     if len(answers) != given:
         raise SchemaError(f"The filter returned {len(answers):,} answers for the {given:,} rows of {where}.")
     return truths(answers, lambda _: where)
+
+
+def kept_rows(start: int, mask: NDArray[np.bool_]) -> Output:
+    """Return a filter's output for the rows from `start` on."""
+    rows = np.flatnonzero(mask).astype(np.int64, copy=False) + start
+    return Output(start, start + len(mask), len(rows), rows=None if len(rows) == len(mask) else rows)

@@ -6,7 +6,6 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from parmap.execution import Task, Worker
@@ -17,10 +16,12 @@ from parmap.table.formatting import Format
 from parmap.table.output import Output
 from parmap.transform.access import row_access
 from parmap.transform.collect import Collector
-from parmap.transform.returned import batch_mask, truths
+from parmap.transform.formula import Sweep
+from parmap.transform.plan import Plan
+from parmap.transform.returned import batch_mask, kept_rows, truths
 from parmap.transform.reuse import ReuseGuard
 from parmap.transform.rows import DictRow, LazyRow, dicts, views
-from parmap.transform.spec import Batches, Spec
+from parmap.transform.spec import Spec
 from parmap.transform.strip import Layout, Source, Strip
 
 # A strip's values should stay in the processor's cache from when they are read until they are written.
@@ -33,26 +34,6 @@ _FIRST_STRIP_ROWS = 16
 _CONCURRENT_BATCH_ROWS = 64_000
 # A column costs a strip a fixed time. So the calls get this long for each, or a wide table would go row by row.
 _COLUMN_SECONDS = 0.0005
-
-
-@dataclass(frozen=True)
-class Plan:
-    """All that a worker needs to know of a map or filter, but for the rows."""
-
-    spec: Spec
-    batches: Batches
-    format: Format
-    on_error: str
-    timeout: float | None
-    needs_exact_dicts: bool = False
-    """The function may be able to tell a lazy dict subclass from a dict."""
-
-    def roots(self) -> dict[str, object]:
-        """The user's own objects."""
-        spec, format = self.spec, self.format
-        roots: dict[str, object] = {"function": spec.function, "fn_kwargs": spec.fn_kwargs or None, "setup": spec.setup}
-        roots |= {"transform": format.transform, "format_kwargs": format.kwargs or None}
-        return {name: root for name, root in roots.items() if root is not None}
 
 
 @dataclass
@@ -105,6 +86,7 @@ class Runner:
         # Beside a coroutine or a call that needs a setup, a copy costs nothing.
         always = self._caller.is_async or bool(self._caller.prepared)
         self._guard = ReuseGuard(worker.mark, self._changed, always=always)
+        self._sweep = Sweep.of(plan, source)
 
     def run(self, task: Task, emit: Callable[[Output], bool]) -> Outcome:
         """Run as much of a task as its budget allows. `emit` tells if it has room left."""
@@ -179,6 +161,8 @@ class Runner:
         return views(DictRow, strip)
 
     def _run_rows(self, start: int, task: Task, deadline: float) -> tuple[int, list[Output]]:
+        if self._sweep is not None and not task.skip and (output := self._sweep.step(start, task.stop)) is not None:
+            return output.stop - start, [output]
         strip = Strip(self._layout, range(start, min(start + self._strip_rows, task.stop)))
         columns = self._spec.input_columns
         rows = None if columns is not None and self._direct else self._rows(strip)
@@ -190,7 +174,7 @@ class Runner:
         if not done:
             return 0, []
         if self._spec.is_filter:
-            outputs = [_kept(start, truths(answers, lambda offset: f"row {start + offset:,}"))]
+            outputs = [kept_rows(start, truths(answers, lambda offset: f"row {start + offset:,}"))]
         else:
             offsets: Sequence[int] = range(done)
             rows = rows[:done] if rows is not None and self._whole_rows else None
@@ -237,7 +221,7 @@ class Runner:
         strip = batch._strip
         where = self._plan.batches.describe(strip.rows.start)
         if self._spec.is_filter:
-            return _kept(strip.rows.start, batch_mask(answer, len(strip.rows), where))
+            return kept_rows(strip.rows.start, batch_mask(answer, len(strip.rows), where))
         return self._collector.batch(strip, batch if self._whole_rows else None, answer, where)
 
 
@@ -246,8 +230,3 @@ def _needed(spec: Spec, format: Format, layout: Layout) -> list[str]:
     access = row_access(spec.function) if format.type in ("numpy", "torch") else None
     read = [] if access is None or access.returns else [name for name in layout.names if name in access.reads]
     return read or list(layout.names)
-
-
-def _kept(start: int, mask: Any) -> Output:
-    rows = np.flatnonzero(mask).astype(np.int64, copy=False) + start
-    return Output(start, start + len(mask), len(rows), rows=None if len(rows) == len(mask) else rows)
