@@ -50,7 +50,7 @@ def build_table(
     """
     work = _Build(parts, read, name, Typing(features, on_mixed_types=on_mixed_types, token_widths=token_widths))
     cache = config.cache_dir() if cache_dir is None else Path(cache_dir).expanduser().absolute()
-    keeping = Keeping(cache, None if key is None else Key(digest_of(["build", key])), reuse)
+    keeping = Keeping(None if key is None else Key(digest_of(["build", key])), reuse, cache=cache)
     return Computation(work, options or RunOptions(), keeping, name, lineage or Lineage()).get().table
 
 

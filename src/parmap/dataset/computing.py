@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from parmap import config
 from parmap.alerts import warn
 from parmap.cache.assembly import Shelf, assemble
 from parmap.cache.entry import About, Entry
@@ -31,12 +32,13 @@ _NO_WORKER_NEEDED = "no worker was started: the function is a formula, and this 
 class Keeping:
     """Where a result goes. Without a key it is temporary."""
 
-    cache: Path
     key: Key | None = None
     reuse: bool = True
     in_memory: bool = False
     stands_for_memory: bool = False
     """The input is in memory, so the user expects a result that needs no file."""
+    cache: Path | None = None
+    """If not the usual folder."""
 
 
 @dataclass
@@ -60,7 +62,7 @@ class Computation:
         key = self.keeping.key
         if key is None:
             return self._temporary()
-        slot = Slot(self.keeping.cache, key.digest)
+        slot = Slot(self.keeping.cache or config.cache_dir(), key.digest)
         if hit := self._look_up(slot, repair=False):
             return hit
         with contextlib.ExitStack() as stack:

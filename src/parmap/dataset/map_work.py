@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from time import perf_counter
+from time import monotonic, thread_time
 from typing import Any
 
 import pyarrow as pa
@@ -33,7 +33,7 @@ _MANY_COLUMNS = 64
 # Starting and ending workers takes about half of this, so they cannot win it back on a shorter job.
 _HEAD_START_SECONDS = 0.05
 # Before this, a strip's fixed cost hides that of its rows.
-_JUDGING_SECONDS = 0.003
+_JUDGING_SECONDS = 0.004
 
 
 class MapWork(Work):
@@ -91,15 +91,17 @@ class MapWork(Work):
         """A formula cannot crash, hang or tell which process it is in, so a short job needs no worker."""
         if (sweep := Sweep.of(self.plan, self.table)) is None:
             return None
-        began = before = perf_counter()
-        reached, room = start, True
+        # Rates go by CPU time, since workers would wait for a busy machine too.
+        deadline, began = monotonic() + 4 * _HEAD_START_SECONDS, thread_time()
+        reached, before, goes_on = start, began, True
         with contextlib.closing(SpanWriter(Destination(None))) as writer:
-            while room and reached < stop and (output := sweep.step(reached, stop)) is not None:
-                room, now = writer.add(output), perf_counter()
+            while goes_on and reached < stop and (output := sweep.step(reached, stop)) is not None:
+                room, now = writer.add(output), thread_time()
                 left = (now - before) * (stop - output.stop) / (output.stop - reached)
                 reached, before = output.stop, now
-                if now - began > _JUDGING_SECONDS and max(left, now - began) > _HEAD_START_SECONDS:
-                    break
+                goes_on = (
+                    room and monotonic() < deadline and (now - began < _JUDGING_SECONDS or left < _HEAD_START_SECONDS)
+                )
             return Commit(start, reached, writer.commit(), from_afar=True) if reached > start else None
 
     def producer(self, worker: Worker) -> Producer:

@@ -80,7 +80,7 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
     work = MapWork(table, plan)
     work.findings = findings
     reuse = caching.load_from_cache_file is not False
-    keeping = Keeping(config.cache_dir(), key, reuse, caching.keep_in_memory, stands_for_memory=not table.files)
+    keeping = Keeping(key, reuse, caching.keep_in_memory, stands_for_memory=not table.files)
     desc += f" (num_proc={workers})" if workers else ""
     computed = Computation(work, options, keeping, desc, table.lineage).get()
     _warn_of_result(spec, computed)

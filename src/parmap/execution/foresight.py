@@ -1,14 +1,24 @@
-"""What a run would report, without starting it."""
+"""The report of a job that was done before its workers had to start."""
 
-from parmap.execution.crew import Crew
+from parmap.execution import serializers
 from parmap.execution.job import Job
 from parmap.execution.options import RunOptions
 from parmap.execution.planning import make_plan
 from parmap.execution.report import Report
+from parmap.introspect import Findings
 
 
-def foresee(job: Job, options: RunOptions, units: int | None = None) -> Report:
-    """Choose the backend, start method and serializer for a job. One that cannot travel raises, as in a run."""
+def foresee(job: Job, options: RunOptions, units: int) -> Report:
+    """Name the backend, start method, serializer and workers that a run of the job would use."""
     plan = make_plan(options, units)
-    crew = Crew(job, options, plan)
-    return Report(plan.backend, plan.start_method, crew.serializer, plan.workers, [*plan.reasons, *crew.reasons])
+    serializer = None
+    if plan.workers:
+        # Under fork the walk would only look for what workers cannot share, and there are none to share with.
+        serializer = serializers.probe(
+            job.roots(),
+            requested=options.setting("serializer").value,
+            prefer_dill=plan.executor._parmap_prefers_dill,
+            inherited=plan.inherited,
+            findings=Findings() if plan.inherited else job.findings,
+        ).serializer
+    return Report(plan.backend, plan.start_method, serializer, plan.workers, list(plan.reasons))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from itertools import repeat
 from typing import Any, Self
 
+from parmap.table.dicts import each_row
 from parmap.transform.strip import Strip
 
 UNREAD: Any = object()
@@ -133,15 +134,8 @@ def views(kind: type[View], strip: Strip) -> list[View]:
 
 
 def dicts(strip: Strip, names: Sequence[str]) -> list[dict[str, Any]]:
-    """Return plain dicts of some columns. A literal is several times faster than `dict(zip(...))`."""
-    cells = zip(*(strip[name] for name in names), strict=True)
-    match names:
-        case []:
-            return [{} for _ in strip.rows]
-        case [a]:
-            return [{a: x} for x in strip[a]]
-        case [a, b]:
-            return [{a: x, b: y} for x, y in cells]
-        case [a, b, c]:
-            return [{a: x, b: y, c: z} for x, y, z in cells]
-    return list(map(dict, map(zip, repeat(names), cells)))
+    """Return plain dicts of some columns."""
+    if len(names) == 1:
+        [name] = names
+        return [{name: value} for value in strip[name]]
+    return list(each_row({name: strip[name] for name in names})) if names else [{} for _ in strip.rows]
