@@ -3,5 +3,17 @@
 from importlib import import_module
 from typing import Any
 
-_NAMES = ("peers", "matrix", "torch", "guards", "cache", "access", "streams", "growth", "cluster", "simulation")
+_NAMES = (
+    "peers",
+    "formulas",
+    "matrix",
+    "torch",
+    "guards",
+    "cache",
+    "access",
+    "streams",
+    "growth",
+    "cluster",
+    "simulation",
+)
 SUITES: dict[str, Any] = {name: import_module(f"bench.suites.{name}") for name in _NAMES}

@@ -14,16 +14,20 @@ from bench.trial import Bench
 from bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
 
 _MEMORY_CAP = 400_000_000
+_FORMULAS = ("identity", "lower", "filter", "wide", "tiny")
 
 
 def trials(settings: Settings) -> Iterator[Trial]:
     for name in settings.workloads or DEFAULT_WORKLOADS:
-        for factor in (1, 10):
-            yield Trial(name, f"{factor}× the rows", scaled, inputs(settings, name, factor), services(name))
+        for system in ("parmap", "parmap-calls") if name in _FORMULAS else ("parmap",):
+            for factor in (1, 10):
+                case, arguments = f"{name}, {system}", {**inputs(settings, name, factor), "package": system}
+                yield Trial(case, f"{factor}× the rows", scaled, arguments, services(name))
     if settings.workloads:
         return
     for label, with_torch in (("without torch", False), ("with torch", True)):
         arguments = {**inputs(settings, "identity", 10), "num_proc": 32, "with_torch": with_torch}
+        arguments["package"] = "parmap-calls"  # A formula would start no worker.
         yield Trial("identity, 10× the rows, num_proc=32", label, scaled, arguments)
     # The cap counts address space, of which Arrow's default allocator and each BLAS thread reserve much and use little.
     lean = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1"}
@@ -61,13 +65,14 @@ def scaled(
     path: str,
     sample: str,
     rows: int,
+    package: str = "parmap",
     num_proc: int = 0,
     with_torch: bool = False,
     **fields: Any,
 ) -> None:
     if with_torch:
         import_module("torch")
-    parmap, workload, workers = library("parmap"), WORKLOADS[name], num_proc or bench.workers
+    parmap, workload, workers = library(package), WORKLOADS[name], num_proc or bench.workers
     workload.call_on_rows(read_table(sample).slice(0, 1).to_pylist())
     apply(workload, open_dataset(parmap, sample, bench), num_proc=workers)
     dataset = open_dataset(parmap, path, bench)

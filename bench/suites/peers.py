@@ -39,7 +39,7 @@ def trials(settings: Settings) -> Iterator[Trial]:
             # A system in one process may give the tokenizer as many threads as the others have workers.
             if system in _ONE_PROCESS:
                 environment["RAYON_NUM_THREADS"] = str(settings.workers)
-            elif system != "parmap":
+            elif not system.startswith("parmap"):
                 environment["TOKENIZERS_PARALLELISM"] = "false"
             if system.startswith("daft") and (settings.folder / "daft").is_dir():
                 environment["PYTHONPATH"] = str(settings.folder / "daft")

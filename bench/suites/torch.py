@@ -35,6 +35,8 @@ def _count_cpus(row: dict[str, Any]) -> dict[str, int]:
 def run(bench: Bench, name: str, data: list[dict[str, Any]], with_torch: bool) -> None:
     if with_torch:
         import_module("torch")
+    # A formula would start no worker, and workers are what torch slows.
+    name = "parmap-calls" if name == "parmap" else name
     rows = library(name).Dataset.from_dict({"number": list(range(bench.workers))})
     notes = {"CPUs open to a worker": min(rows.map(_count_cpus, num_proc=bench.workers)["cpus"])}
     for arguments in data:

@@ -13,6 +13,7 @@ from typing import Any
 
 SYSTEMS = {
     "parmap": "libraries",
+    "parmap-calls": "libraries",
     "hf": "libraries",
     "daft-threads": "daft_udfs",
     "daft-processes": "daft_udfs",

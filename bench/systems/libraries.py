@@ -1,4 +1,7 @@
-"""parmap and HF, which take the same call."""
+"""parmap and HF, which take the same call.
+
+`parmap-calls` is parmap made to call the function for each row, in workers, as it does when the function is no formula.
+"""
 
 import os
 from importlib import import_module
@@ -9,8 +12,17 @@ from bench.trial import Bench
 from bench.workloads import Workload
 
 
+def without_formulas() -> Any:
+    """Return a patch that holds in this process and in forked workers."""
+    from unittest import mock
+
+    return mock.patch("parmap.transform.formula.sweep.read_formula", lambda spec: None)
+
+
 def library(name: str, *, caching: bool = False) -> Any:
-    module = import_module({"parmap": "parmap", "hf": "datasets"}[name])
+    module = import_module("datasets" if name == "hf" else "parmap")
+    if name == "parmap-calls":
+        without_formulas().start()
     if not caching:
         module.disable_caching()
     return module

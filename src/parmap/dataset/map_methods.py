@@ -75,7 +75,8 @@ class MapMethods(DatasetBase):
         keywords up to `on_mixed_types` are those of Hugging Face `datasets`.
 
         Args:
-            num_proc: The number of workers. None or 0 runs in this process; "auto" uses every usable CPU.
+            num_proc: The number of workers. None or 0 runs in this process; "auto" uses every usable CPU. A short
+                job of a simple function is done before they start, unless a backend is named.
             backend: "auto", "serial", "multiprocessing", "multiprocess", "pathos", "loky", "ray", a registered
                 name, or an executor from `parmap.get_executor`.
             start_method: "auto", "fork", "forkserver" or "spawn".

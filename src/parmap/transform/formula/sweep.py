@@ -21,7 +21,7 @@ from parmap.transform.returned import kept_rows
 from parmap.transform.strip import Layout, Source, Strip
 
 _STRIP_BYTES = 1 << 20
-_STRIP_ROWS = 1 << 16
+_STRIP_ROWS = 1 << 15
 _FIRST_STRIP_ROWS = 1024
 _SAMPLE_ROWS = 16
 # Beyond the rows that were fit, so many may be unfit before the formula is given up.
@@ -66,7 +66,9 @@ class Sweep:
         return output
 
     def _first_size(self, start: int, stop: int) -> int:
-        sample = range(start, min(start + _SAMPLE_ROWS, stop))
+        if stop - start <= 8 * _SAMPLE_ROWS:
+            return stop - start
+        sample = range(start, start + _SAMPLE_ROWS)
         names = (self._formula.columns & self._layout.names.keys()) - self._layout.media
         size = sum(self._layout.source.read(name, sample).nbytes for name in names)
         return _rows_for(size / len(sample), _FIRST_STRIP_ROWS)
