@@ -41,6 +41,13 @@ def cache_dir(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture(params=["formulas", "calls"])
+def both_ways(request, monkeypatch):
+    """Run a test again with a call for each row, since simple functions would otherwise never meet that path."""
+    if request.param == "calls":
+        monkeypatch.setattr("parmap.transform.formula.sweep.read_formula", lambda spec: None)
+
+
 @pytest.fixture
 def run_script(tmp_path):
     """Run source code as a script in a fresh interpreter, in the test's folder."""

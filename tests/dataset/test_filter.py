@@ -10,6 +10,8 @@ import pytest
 
 from parmap import Dataset, SchemaError
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 DATA = {"n": list(range(23)), "text": [f"row {i}" for i in range(23)], "tags": [[i] * (i % 3) for i in range(23)]}
 workers = pytest.mark.parametrize("num_proc", [None, 2])
 

@@ -29,6 +29,7 @@ def clip_number(audio):
     return len(audio["array"]) - 100
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_work_on_other_columns_and_on_the_order_fetches_nothing(ds, server, tmp_path):
     out = ds.shuffle(seed=0).filter(lambda row: row["id"] > 1).map(lambda row: {"twice": row["id"] * 2}).sort("id")
     out = out.cast_column("audio", Audio(sampling_rate=16000)).flatten_indices()

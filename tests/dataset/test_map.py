@@ -14,6 +14,8 @@ import pytest
 import parmap
 from parmap import ClassLabel, Dataset, Features, Json, List, SchemaError, Value
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 ROWS = 23
 DATA = {
     "n": list(range(ROWS)),

@@ -71,6 +71,7 @@ def test_workers_without_the_disk_give_the_same_rows_and_fill_the_cache(monkeypa
 
 
 @pytest.mark.parametrize("format", [None, "numpy"])
+@pytest.mark.usefixtures("both_ways")
 def test_media_that_the_function_ignores_is_not_fetched(format):
     ds = NUMBERS.add_column("sound", ["/no/such/file.wav"] * 60).cast_column("sound", Audio()).with_format(format)
     out = ds.map(lambda row: {"m": row["n"] + 1}).filter(lambda batch: [n < 3 for n in batch["n"]], batched=True)
@@ -103,6 +104,7 @@ def test_a_row_and_a_batch_show_their_data_and_their_arrow_table():
 
 
 @pytest.mark.parametrize("format", [None, "numpy"])
+@pytest.mark.usefixtures("both_ways")
 def test_a_finished_map_lets_go_of_its_input_without_a_collection(format):
     ds = Dataset.from_dict({"n": range(60)}).with_format(format)
     table = weakref.ref(ds._table)
@@ -124,6 +126,7 @@ def test_a_filter_that_forgets_to_await_is_an_error():
         NUMBERS.filter(lambda row: Pending())
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_warnings_point_at_the_callers_line():
     seen, unhashable = set(), threading.local()
     splits = parmap.DatasetDict(train=NUMBERS)

@@ -2,6 +2,7 @@ import copy
 import warnings
 from unittest import mock
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -75,6 +76,7 @@ def test_batches_are_fixed_by_position_whatever_the_chunks(groups, batch_size, s
     assert out.to_list() == expected
 
 
+@pytest.mark.usefixtures("both_ways")
 @settings(max_examples=80)
 @given(st.lists(st.booleans(), min_size=1, max_size=30), st.integers(1, 8), st.booleans())
 def test_filters_and_maps_chain_like_list_comprehensions(mask, size, batched):

@@ -140,7 +140,7 @@ class Entry:
         *lines, _ = (self.path / _JOURNAL).read_bytes().split(b"\n")
         commits = [Commit.from_json(_unseal(line, _JOURNAL)) for line in lines]
         if verify:
-            self._verify(blob for commit in commits for span in commit.spans for blob in span.all_blobs())
+            self._verify(blob for commit in commits for blob in commit.blobs())
         return commits
 
     def restart(self, commits: Iterable[Commit]) -> None:
