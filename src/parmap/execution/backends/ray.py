@@ -86,8 +86,8 @@ class RayExecutor(Executor):
         slot.post(argument)
 
     def wait(self, slots: Sequence[Slot], timeout: float) -> Iterable[tuple[Slot, bytes | int | None]]:
-        if gone := [(slot, None) for slot in slots if not slot.session.is_open()]:
-            return gone
+        if closed := [session for session in {slot.session for slot in slots} if not session.is_open()]:
+            return [(slot, None) for slot in slots if slot.session in closed]
         import ray
 
         awaited = {reference: slot for slot in slots if (reference := slot.awaited()) is not None}

@@ -1,17 +1,15 @@
 """The actor: a worker's side on Ray."""
 
+import contextlib
 import contextvars
 import importlib
 import logging
 import sys
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from parmap.execution.backends.ray_residue import Baseline
 from parmap.execution.backends.ray_session import set_variables
 from parmap.execution.worker import FAILED, Bootstrap
-
-if TYPE_CHECKING:
-    from parmap.execution.backends.ray_residue import Baseline
 
 _logger = logging.getLogger(__name__)
 
@@ -23,15 +21,14 @@ class ParmapWorker:
         set_variables(variables)
         self._baseline: Baseline | None = None
         if reusable and sys.platform == "linux":
-            from parmap.execution.backends import ray_residue
-
-            self._baseline = ray_residue.Baseline()
+            with contextlib.suppress(OSError):  # A sandbox may hide /proc.
+                self._baseline = Baseline()
         self.begin(bootstrap)
 
     def begin(self, bootstrap: Bootstrap) -> None:
         """Become a new worker."""
         if self._baseline is not None:
-            # Only a warm worker leaves its job within reach of the garbage collector.
+            # Any other worker freezes its job, which the collector could then neither free nor show.
             bootstrap = replace(bootstrap, warm=True)
             importlib.invalidate_caches()
         self._beacon = bootstrap.beacon
@@ -53,10 +50,10 @@ class ParmapWorker:
     def leave(self) -> bool:
         """Drop the job, and tell whether this process can serve another map."""
         self._beacon.remove()
-        went_well = self._baseline is not None and not self._failed and self._handler.end()
+        baseline = self._baseline if self._baseline and not self._failed and self._handler.end() else None
         del self._handler, self._context
-        if self._baseline is None or not went_well:
+        if baseline is None:
             return False
-        if residue := self._baseline.restore():
+        if residue := baseline.restore():
             _logger.debug("this Ray worker is not used again, because of %s", residue)
         return residue is None

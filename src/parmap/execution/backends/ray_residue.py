@@ -65,10 +65,10 @@ class Baseline:
         self._importing = threading.local()
         self._path, self._folder, self._filters = list(sys.path), os.getcwd(), list(warnings.filters)
         tempfile.gettempdir()  # Its first call sets a global.
-        self._watch_imports()
-        self._keep(set(sys.modules))
         self._settings = _settings()
         self._memory = _own_memory()
+        self._watch_imports()  # It sets a global, so it comes before the globals are noted.
+        self._keep(set(sys.modules))
         gc.freeze()
 
     def restore(self) -> str | None:

@@ -92,7 +92,8 @@ class Slot(ABC):
                 ray.kill(actor)
 
     def _start_actor(self, bootstrap: Bootstrap, options: Mapping[str, Any], *, reusable: bool) -> None:
-        actors = _remote(ParmapWorker).options(**options)
+        # Ray's record of each call costs time in three processes, and all that it would show is "handle".
+        actors = _remote(ParmapWorker).options(**{"enable_task_events": False, **options})
         self._actor = actors.remote(bootstrap, self.session.worker_variables, reusable=reusable)
 
 
