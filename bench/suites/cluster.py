@@ -8,7 +8,7 @@ import psutil
 
 from bench.settings import Settings, Trial
 from bench.suites.peers import inputs, measure_workload, services
-from bench.systems import prepare
+from bench.systems import libraries
 from bench.trial import Bench
 from bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
 
@@ -48,25 +48,22 @@ def run(bench: Bench, data: list[dict[str, Any]]) -> None:
         for arguments in data:
             measure("ray-data", "ray-data", arguments)
         for arguments in data:
-            for library, options in {"parmap": {"backend": "ray"}, "ray-data": {}}.items():
-                # Ray's pooled workers and our parked actors belong to one connection.
-                ray.shutdown()
-                ray.init(address=cluster.address, log_to_driver=False)
-                _measure_first_map(bench, library, arguments, options)
+            # Ray's pooled workers and our parked actors belong to one connection.
+            ray.shutdown()
+            ray.init(address=cluster.address, log_to_driver=False)
+            _measure_first_map(bench, arguments)
     finally:
         ray.shutdown()
         cluster.shutdown()
 
 
-def _measure_first_map(bench: Bench, library: str, data: dict[str, Any], options: dict[str, Any]) -> None:
-    """Time one run, in the system's first mode. Any further run would find workers to reuse."""
+def _measure_first_map(bench: Bench, data: dict[str, Any]) -> None:
+    """Time one run, as a second would find actors. Ray Data has no such row: making its input starts its workers."""
     from bench.digest import digest
 
-    prepared = prepare(library, WORKLOADS[data["name"]], data["path"], bench, **options)
-    mode, work = next(iter(prepared.modes.items()))
+    dataset = libraries.open_dataset(libraries.library("parmap"), data["path"], bench)
     began = time.perf_counter()
-    result = work()
+    result = libraries.apply(WORKLOADS[data["name"]], dataset, num_proc=bench.workers, backend="ray")
     seconds = time.perf_counter() - began
-    assert prepared.to_arrow is not None
-    fields = {"case": data["name"], "system": f"{library}, first map", "mode": mode, "rows": data["rows"]}
-    bench.report([seconds], digest=digest(prepared.to_arrow(result)), **fields)
+    fields = {"case": data["name"], "system": "parmap, first map", "rows": data["rows"]}
+    bench.report([seconds], digest=digest(libraries.to_arrow(result)), **fields)
