@@ -180,3 +180,17 @@ def test_a_stream_of_hf_keeps_its_rows_and_shards_and_one_of_ours_goes_back():
     assert isinstance(ours, datasets.IterableDataset)
     assert list(ours.with_workers(2)) == list(ours.to_hf().skip(0)) == ROWS[1::2]
     assert ours.to_hf().features == theirs.features
+
+
+def test_a_generator_that_refills_a_list_gives_each_row_its_own_values_and_types():
+    def rows():
+        items = [0]
+        for items[0] in range(30):
+            yield {"nested": {"pair": (items, "x")}}
+
+    assert list(IterableDataset.from_generator(rows)) == [{"nested": {"pair": ([n], "x")}} for n in range(30)]
+
+
+def test_a_split_name_that_hf_has_no_class_for_reaches_hf():
+    stream = Dataset.from_list(ROWS, split="dev-set").to_iterable_dataset()
+    assert stream.to_hf().split == "dev-set"

@@ -261,6 +261,21 @@ def test_a_function_that_refills_one_dict_gives_each_row_its_own_values():
     assert all(row["m"] == row["n"] for row in stream)
 
 
+@pytest.mark.filterwarnings("ignore:.*changes")
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_function_that_refills_a_list_or_an_array_gives_each_row_its_own_values(batched, workers):
+    items, array = [0], np.zeros(1, int)
+
+    def refill(n):
+        items[0] = array[0] = n[0] if batched else n
+        return {"list": [items], "array": [array]} if batched else {"list": items, "array": array}
+
+    stream = numbers(60).map(refill, input_columns="n", batched=batched, batch_size=1).shuffle(0)
+    rows = list(stream.with_workers(workers) if workers else stream)
+    assert sorted((row["n"], row["list"][0], row["array"][0]) for row in rows) == [(n, n, n) for n in range(60)]
+
+
 def test_async_calls_overlap():
     running, most = set(), []
 

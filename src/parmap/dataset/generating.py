@@ -26,7 +26,7 @@ from parmap.table.mapped import file_identity
 from parmap.table.output import declared_piece
 from parmap.table.stores import digest_of
 from parmap.table.table import Table
-from parmap.transform.reuse import _copy
+from parmap.transform.copies import copied
 
 _PARTS_PER_WORKER = 8
 _CHUNK_ROWS = 4096
@@ -107,7 +107,7 @@ class _Generate:
         rows = chain.from_iterable(map(self._shard, shards))
         done, count = 0, 16
         # Each row is copied at once, since a generator may fill the same dict, list or array again.
-        while chunk := [_copy(row) if isinstance(row, Mapping) else row for row in islice(rows, count)]:
+        while chunk := [copied(row) if isinstance(row, Mapping) else row for row in islice(rows, count)]:
             pieces = self._pieces(columns_of_rows(chunk, done), len(chunk), partial(add, done))
             # Rows without a key are rows too, and only a table can tell their number.
             yield pieces or pa.Table.from_struct_array(struct_array({}, len(chunk)))

@@ -33,7 +33,7 @@ def to_hf_dataset(table: Table, order: Positions | None, info: DatasetInfo, spli
     dataset = datasets.Dataset(
         with_hf_schema(table.to_arrow(), table.features),
         info=datasets.DatasetInfo.from_dict(info_to_json(replace(info, features=table.features))),
-        split=None if split is None else _named_split(split),
+        split=hf_split(split),
         indices_table=indices,
         # Without one, HF pickles all the rows to hash them.
         fingerprint=os.urandom(8).hex(),
@@ -42,9 +42,9 @@ def to_hf_dataset(table: Table, order: Positions | None, info: DatasetInfo, spli
     return dataset
 
 
-def _named_split(name: str) -> Any:
+def hf_split(name: str | None) -> Any:
     try:
-        return import_hf().NamedSplit(name)
+        return None if name is None else import_hf().NamedSplit(name)
     except ValueError:  # the class refuses a name such as "dev-set", which a dataset takes as a string
         return name
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from parmap.files import DataFile
 from parmap.formats import Format as FileFormat
-from parmap.hf.convert import import_hf
+from parmap.hf.convert import hf_split, import_hf
 from parmap.hf.disguise import is_hf
 from parmap.hf.info import as_info, info_to_json
 from parmap.stream import splitting
@@ -73,7 +73,7 @@ class IterableDataset(FunctionMethods):
         datasets = import_hf()
         info = datasets.DatasetInfo.from_dict(info_to_json(self.info))
         rows = datasets.iterable_dataset.ExamplesIterable(partial(_rows_for_hf, self, info.features is not None), {})
-        stream = datasets.IterableDataset(rows, info=info, split=self.split and datasets.NamedSplit(str(self.split)))
+        stream = datasets.IterableDataset(rows, info=info, split=hf_split(str(self.split) if self.split else None))
         return stream if self._recipe.format.type in (None, "custom") else stream.with_format(self._recipe.format.type)
 
     def with_format(self, type: str | None = None) -> Self:

@@ -4,7 +4,6 @@ Outputs are stored a strip at a time, so all its rows would show the last conten
 every map. So the first calls are copied, and copying goes on only where two of them share something.
 """
 
-import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
@@ -13,13 +12,12 @@ from typing import Any
 import numpy as np
 
 from parmap.table.plain import is_instance
-from parmap.transform.rows import UNREAD, View
+from parmap.transform.copies import ATOMS, DEEPEST, copied, is_canvas, is_flat, is_tensor
+from parmap.transform.rows import View
 from parmap.transform.strip import Strip
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes, type(UNREAD)})
 _TRIAL_CALLS = 8
-# A list that holds itself is reported when it is stored.
-_DEEPEST = 16
+_TRIAL_BATCHES = 3
 
 
 class ReuseGuard:
@@ -50,7 +48,7 @@ class ReuseGuard:
                 return output
             if type(output) is not dict:
                 self._note(output)
-            return self._copy_values(dict(output), strip, index) if isinstance(output, Mapping) else _copy(output)
+            return self._copy_values(dict(output), strip, index) if isinstance(output, Mapping) else copied(output)
 
         return copier
 
@@ -79,41 +77,32 @@ class ReuseGuard:
 
     def _copy_values(self, values: dict[str, Any], strip: Strip, index: int) -> dict[str, Any]:
         for name, value in values.items():
-            if type(value) not in _ATOMS and not strip.gave(name, index, value):
+            if type(value) not in ATOMS and not strip.gave(name, index, value):
                 self._note(value)
-                values[name] = _copy(value)
+                values[name] = copied(value)
         return values
+
+
+class RowCopier:
+    """The same guard for a stream, whose rows wait in batches, windows and queues as the objects that they are."""
+
+    def __init__(self, *, batched: bool) -> None:
+        self.is_needed = True
+        self._originals: list[Any] = []
+        self._trials_left = _TRIAL_BATCHES if batched else _TRIAL_CALLS
+
+    def __call__(self, rows: Any) -> Any:
+        """Take a call's row, or its list of rows."""
+        if self._trials_left:
+            self._originals.append(rows)
+            self._trials_left -= 1
+            if not self._trials_left:
+                self.is_needed, self._originals = _share(self._originals), []
+        return copied(rows, keep_types=True) if self.is_needed else rows
 
 
 def _own(row: Any) -> dict[str, Any] | None:
     return row if row is None or type(row) is dict else row._own
-
-
-def _is_tensor(value: Any) -> bool:
-    return is_instance(value, "torch", "Tensor")
-
-
-def _is_canvas(value: Any) -> bool:
-    # The copy of an image that was read from a file or a column would not be stored as that file.
-    return is_instance(value, "PIL.Image", "Image") and value.format is None and not hasattr(value, "_parmap_source")
-
-
-def _is_flat(items: Iterable[Any]) -> bool:
-    return _ATOMS.issuperset(map(type, items))
-
-
-def _copy(value: Any, depth: int = 0) -> Any:
-    if type(value) in _ATOMS or depth > _DEEPEST:
-        return value
-    if isinstance(value, list | tuple | deque):
-        return list(value) if _is_flat(value) else [_copy(item, depth + 1) for item in value]
-    if isinstance(value, Mapping) and not isinstance(value, View):
-        return {key: _copy(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, np.ndarray | set | bytearray):
-        return copy.copy(value)
-    if _is_canvas(value) or is_instance(value, "pandas", "Series", "DataFrame"):
-        return value.copy()
-    return value.clone() if _is_tensor(value) else value
 
 
 def _memory(value: Any) -> int | None:
@@ -122,9 +111,9 @@ def _memory(value: Any) -> int | None:
         value = value.base
     if isinstance(value, memoryview):
         value = value.obj
-    if _is_tensor(value):
+    if is_tensor(value):
         return id(value) if value.is_sparse else int(value.untyped_storage().data_ptr())
-    mutable = isinstance(value, list | deque | Mapping | np.ndarray | set | bytearray) or _is_canvas(value)
+    mutable = isinstance(value, list | deque | Mapping | np.ndarray | set | bytearray) or is_canvas(value)
     return id(value) if mutable or is_instance(value, "pandas", "Series", "DataFrame") else None
 
 
@@ -132,8 +121,8 @@ def _share(values: Sequence[Any]) -> bool:
     """Tell whether something that can change is among the values twice, at any depth."""
     seen: set[int] = set()
     level = list(values)
-    for _ in range(_DEEPEST):
-        level = [value for value in level if type(value) not in _ATOMS]
+    for _ in range(DEEPEST):
+        level = [value for value in level if type(value) not in ATOMS]
         for memory in map(_memory, level):
             if memory in seen:
                 return True
@@ -146,4 +135,4 @@ def _share(values: Sequence[Any]) -> bool:
 def _items(value: Any) -> Iterable[Any]:
     if isinstance(value, Mapping) and not isinstance(value, View):
         return value.values()
-    return value if isinstance(value, list | tuple | deque) and not _is_flat(value) else ()
+    return value if isinstance(value, list | tuple | deque) and not is_flat(value) else ()

@@ -13,6 +13,7 @@ from parmap.stream.rows import Row
 from parmap.stream.signature import digest, plain_form, sign
 from parmap.stream.sources.identity import last_name
 from parmap.stream.sources.source import Reader
+from parmap.transform.copies import copied
 
 _CHUNK_SECONDS = 0.05
 
@@ -78,8 +79,8 @@ def in_chunks(items: Iterable[Any], start: int, want: Callable[[], int], name: s
         for row in rows:
             if type(row) is not dict and not isinstance(row, Mapping):
                 raise SchemaError(f"A row must be a dict, but {name} gave {type(row).__name__}.")
-            # A copy, because a generator may fill the same dict for each row.
-            chunk.append(dict(row))
+            # A copy, because a generator may fill the same dict, list or array for each row.
+            chunk.append(copied(row if type(row) is dict else dict(row), keep_types=True))
             if len(chunk) >= size or perf_counter() > deadline:
                 yield chunk
                 chunk, size, deadline = [], want(), perf_counter() + _CHUNK_SECONDS
