@@ -11,7 +11,8 @@ from parmap.cache.records import Blob, Result, Span
 from parmap.table.arrays import arrow_to_numpy
 from parmap.table.features import arrow_type
 from parmap.table.mapped import MappedFile, Region, read_ipc
-from parmap.table.stores import Chain, InFile, InMemory, Nulls, Picker, Rows, Store, as_positions
+from parmap.table.picking import Picker
+from parmap.table.stores import Chain, InFile, InMemory, Nulls, Rows, Store, as_positions
 from parmap.table.table import Lineage, Table
 
 

@@ -13,6 +13,7 @@ from parmap.cache.entry import write_atomically
 from parmap.files.scratch import unique_name
 from parmap.table.formatting import with_hf_schema
 from parmap.table.mapped import file_identity
+from parmap.table.parts import even_part
 from parmap.table.stores import digest_of
 from parmap.table.table import Table
 
@@ -46,10 +47,8 @@ class Export:
         with contextlib.suppress(OSError):
             if receipt and receipt.read_text() == _identities(paths):
                 return paths
-        size, extra = divmod(table.num_rows, len(paths))
-        edges = [rank * size + min(rank, extra) for rank in range(len(paths) + 1)]
-        for path, start, stop in zip(paths, edges, edges[1:], strict=False):
-            _write_shard(table.select(range(start, stop)), Path(path))
+        for rank, path in enumerate(paths):
+            _write_shard(table.select(even_part(table.num_rows, len(paths), rank)), Path(path))
         with contextlib.suppress(OSError):
             if receipt:
                 write_atomically(receipt, _identities(paths))

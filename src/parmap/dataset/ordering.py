@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from parmap.dataset.reading import Rows, positions
 from parmap.table.arrays import arrow_to_numpy
+from parmap.table.parts import even_part
 from parmap.table.table import Table
 
 _NULL_PLACES = {"at_start": "at_start", "first": "at_start", "at_end": "at_end", "last": "at_end"}
@@ -78,7 +79,4 @@ def shard_rows(size: int, num_shards: int, index: int, contiguous: bool) -> rang
     """Return one of `num_shards` near-equal parts. The first ones take the remainder."""
     if not 0 <= index < num_shards:
         raise ValueError(f"index should be in [0, num_shards-1], but is {index} with num_shards={num_shards}.")
-    if not contiguous:
-        return range(index, size, num_shards)
-    each, extra = divmod(size, num_shards)
-    return range(each * index + min(index, extra), each * (index + 1) + min(index + 1, extra))
+    return even_part(size, num_shards, index) if contiguous else range(index, size, num_shards)

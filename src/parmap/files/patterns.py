@@ -8,8 +8,8 @@ from typing import Any
 
 from parmap.files import local
 from parmap.files.datafile import DataFile, is_http, is_url, public_name
-from parmap.files.fetch import concurrently
 from parmap.files.opening import open_zip
+from parmap.files.threads import concurrently
 
 # What a dataset's folder holds beside its data. A wildcard passes over these, as in HF.
 _COMPANIONS = {"README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"}

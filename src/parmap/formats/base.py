@@ -88,7 +88,7 @@ class ByteRanges(Sequence[Block]):
     def __init__(
         self, files: Sequence[DataFile], size: int, can_cut: Callable[[DataFile], bool], context: object = None
     ) -> None:
-        from parmap.files.fetch import concurrently
+        from parmap.files.threads import concurrently
 
         def count(file: DataFile) -> int:
             large = file.size is not None and file.size > size and file.seekable and file.member is None

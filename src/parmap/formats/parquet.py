@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from parmap.alerts import warn
 from parmap.errors import DataFileError
 from parmap.files import DataFile
-from parmap.files.fetch import concurrently
 from parmap.files.local import check_unchanged
+from parmap.files.threads import concurrently
 from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, Columns, Format, check_choice
 from parmap.formats.typed import (
     BadFileError,

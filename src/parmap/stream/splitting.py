@@ -4,11 +4,12 @@ from dataclasses import replace
 from functools import partial
 
 from parmap.stream.plan import Step, walk
-from parmap.stream.sources.source import Source, even_part
+from parmap.stream.sources.source import Source
 from parmap.stream.stage import Share, before_plain_maps
 from parmap.stream.state import signature_of
 from parmap.stream.steps.deal import Deal
 from parmap.stream.steps.repeat import Repeat
+from parmap.table.parts import even_part
 
 
 def shard(plan: Step, count: int, index: int, contiguous: bool) -> Step:

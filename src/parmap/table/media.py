@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from parmap.errors import DataFileError
 from parmap.files.datafile import is_url
-from parmap.files.fetch import concurrently, fetch_many
+from parmap.files.fetch import fetch_many
+from parmap.files.threads import concurrently
 from parmap.table import arrays
 from parmap.table.audio import AudioDecoder
 from parmap.table.casting import Caster

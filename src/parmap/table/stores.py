@@ -30,8 +30,6 @@ _DENSE = 32
 _FEW_SPANS = 24
 # A larger column in memory reaches workers that do not fork as a temporary file, which they share.
 _SPILL_BYTES = 1 << 18
-# Selecting and joining in turn would nest without end, and reading and pickling recurse.
-_DEEPEST = 6
 
 
 def digest_of(parts: Iterable[object]) -> str:
@@ -159,11 +157,20 @@ class Chain(Store):
     def _start_array(self) -> Positions:
         return np.array(self._starts, dtype=np.int64)
 
+    @property
+    def starts(self) -> Sequence[int]:
+        """Where each store begins."""
+        return self._starts
+
+    def owners(self, positions: Positions) -> Positions:
+        """Return the number of the store that holds each position."""
+        return self._start_array.searchsorted(positions, side="right") - 1
+
     def take(self, positions: Positions) -> list[Any]:
         # Arrow's take on a chunked array first joins all the chunks, which is slow, and fails past 2 GiB.
         if len(self.stores) == 1:
             return self.stores[0].take(positions)
-        owners = self._start_array.searchsorted(positions, side="right") - 1
+        owners = self.owners(positions)
         in_order = bool((owners[1:] >= owners[:-1]).all())
         if not in_order and len(owners) < _FEW_SPANS * len(self.stores) and (found := self._gather(owners, positions)):
             return found
@@ -349,50 +356,3 @@ class Picked(Store):
 
     def files(self) -> Iterator[MappedFile]:
         return self.store.files()
-
-
-class _Leaves:
-    """The stores that hold values themselves, as far as some rows need them, laid end to end."""
-
-    def __init__(self) -> None:
-        self.starts: dict[Store, int] = {}
-        self._length = 0
-
-    def trace(self, store: Store, positions: Positions) -> Positions:
-        """Translate positions in a store to positions in its leaves."""
-        if isinstance(store, Picked):
-            return self.trace(store.store, as_positions(store.order.pick(positions)))
-        if isinstance(store, Chain):
-            owners = store._start_array.searchsorted(positions, side="right") - 1
-            order, traced = owners.argsort(kind="stable"), np.empty_like(positions)
-            for group in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
-                owner = owners[group[0]]
-                traced[group] = self.trace(store.stores[owner], positions[group] - store._starts[owner])
-            return traced
-        if store not in self.starts:
-            self.starts[store] = self._length
-            self._length += store.length
-        return positions + self.starts[store]
-
-
-class Picker:
-    """Picks the same rows from several stores, working out each combined order once."""
-
-    def __init__(self, rows: Rows) -> None:
-        self._order = RowOrder(rows)
-        self._combined: dict[RowOrder, RowOrder] = {}
-        self._flat: dict[str, RowOrder] = {}
-
-    def __call__(self, store: Store) -> Store:
-        rows = self._order.rows
-        if isinstance(rows, range) and rows == range(store.length):
-            return store
-        if store.depth >= _DEEPEST and len(rows):
-            leaves = _Leaves()
-            order = RowOrder(leaves.trace(store, as_positions(rows)))
-            return Picked(Chain(leaves.starts), self._flat.setdefault(order.token, order))
-        if not isinstance(store, Picked):
-            return Picked(store, self._order)
-        if store.order not in self._combined:
-            self._combined[store.order] = RowOrder(store.order.pick(rows))
-        return Picked(store.store, self._combined[store.order])

@@ -13,7 +13,8 @@ import pyarrow as pa
 from parmap.errors import SchemaError
 from parmap.table.features import Features, arrow_type
 from parmap.table.mapped import MappedFile, Region, is_pickling_for_workers, read_ipc, write_ipc
-from parmap.table.stores import Chain, InFile, InMemory, Picker, Rows, Store, digest_of
+from parmap.table.picking import Picker
+from parmap.table.stores import Chain, InFile, InMemory, Rows, Store, digest_of
 
 TEMPORARY = "tmp-"
 """Starts the id of a step whose result is not in the cache."""

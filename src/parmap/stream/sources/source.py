@@ -15,12 +15,6 @@ from parmap.table.features import Features
 from parmap.table.media import has_media
 
 
-def even_part(size: int, count: int, index: int) -> range:
-    """Return one of `count` successive parts of near-equal length. The first ones take the remainder."""
-    each, extra = divmod(size, count)
-    return range(each * index + min(index, extra), each * (index + 1) + min(index + 1, extra))
-
-
 class Reader(ABC):
     """An ordered list of blocks, each of which opens on its own."""
 

@@ -8,9 +8,10 @@ from parmap.stream.cursor import MOST_ROWS
 from parmap.stream.media import local_files
 from parmap.stream.rows import Stored
 from parmap.stream.signature import digest
-from parmap.stream.sources.source import Reader, even_part
+from parmap.stream.sources.source import Reader
 from parmap.table.decode import to_python
 from parmap.table.features import Features
+from parmap.table.parts import even_part
 from parmap.table.table import Table
 
 _SAMPLED_ROWS = 32

@@ -1,0 +1,43 @@
+"""Many slow calls at once, on threads that do not outlive them."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+THREADS = 16
+
+
+def concurrently(function: Callable[[T], R], items: Sequence[T], *, when: bool = True) -> list[R]:
+    """Map on threads that have all ended on return, since a live thread would keep the next map from forking."""
+    if not when or len(items) < 2:
+        return [function(item) for item in items]
+    results: dict[int, R] = {}
+    failures: dict[int, BaseException] = {}
+    waiting = list(enumerate(items))[::-1]
+
+    def work() -> None:
+        while not failures:
+            try:
+                index, item = waiting.pop()
+            except IndexError:
+                return
+            try:
+                results[index] = function(item)
+            except BaseException as error:
+                failures[index] = error
+
+    # Daemons, so that Ctrl-C need not wait for a server.
+    threads = [threading.Thread(target=work, name="parmap-fetch", daemon=True) for _ in items[:THREADS]]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        waiting.clear()
+    if failures:
+        raise failures[min(failures)]
+    return [results[index] for index in range(len(items))]
