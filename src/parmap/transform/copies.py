@@ -44,7 +44,7 @@ def _copy(value: Any, keep_types: bool, copies: dict[int, Any], depth: int) -> A
 def _copy_whole(value: Any) -> Any:
     if isinstance(value, np.ndarray | set | bytearray | deque):
         return copy.copy(value)
-    if is_canvas(value) or is_instance(value, "pandas", "Series", "DataFrame"):
+    if is_canvas(value) or is_instance(value, "pandas", "Series", "DataFrame") or is_instance(value, "cupy", "ndarray"):
         return value.copy()
     return value.clone() if is_tensor(value) else value
 

@@ -90,6 +90,7 @@ def test_a_map_stores_cupy_arrays(observe, tmp_path):
         "    def __init__(self, host): self.get, self.shape = lambda: host, host.shape\n"
         "    def __len__(self): return self.shape[0]\n"
         "    def __getitem__(self, key): return ndarray(self.get()[key])\n"
+        "    def copy(self): return ndarray(self.get().copy())\n"
         "    def __array__(self, *args, **keywords): raise TypeError('Implicit conversion is not allowed')\n"
     )
     seen = observe(
@@ -98,9 +99,16 @@ def test_a_map_stores_cupy_arrays(observe, tmp_path):
         rows = parmap.Dataset.from_dict({"n": [1, 2]})
         seen["rows"] = list(rows.map(lambda row: {"y": cupy.ndarray(numpy.arange(row["n"]))})["y"])
         seen["batch"] = list(rows.map(lambda batch: {"y": cupy.ndarray(numpy.array(batch["n"]))}, batched=True)["y"])
+
+        def refill(row, buffer):
+            buffer.get()[0] = row["n"]
+            return {"y": buffer}
+
+        rows = parmap.Dataset.from_dict({"n": list(range(9))})
+        seen["refilled"] = list(rows.map(refill, setup=lambda: {"buffer": cupy.ndarray(numpy.zeros(1, int))})["y"])
         """
     )
-    assert seen == {"rows": [[0], [0, 1]], "batch": [1, 2]}
+    assert seen == {"rows": [[0], [0, 1]], "batch": [1, 2], "refilled": [[n] for n in range(9)]}
 
 
 def test_an_error_that_leaves_cuda_unusable_costs_no_other_row_and_no_later_map(observe):
