@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -98,8 +99,8 @@ def test_an_actor_is_reused_after_a_dataset_and_after_work_without_the_disk_and_
         dataset = parmap.load_dataset("json", data_files=str(tmp_path / "rows.jsonl"), split="train")
         mapped = dataset.map(lambda row: {"pid": os.getpid() * row["id"]}, num_proc=1, backend="ray")
     assert mapped.to_list() == [{"id": 1, "pid": first}]
-    with open(f"/proc/{first}/maps") as maps:
-        assert not [line for line in maps if str(tmp_path) in line or "parmap-beacon" in line]
+    maps = Path(f"/proc/{first}/maps")
+    support.wait_for(lambda: not any(word in maps.read_text() for word in (str(tmp_path), "parmap-beacon")), 30)
 
     with Run(asking_job(str(tmp_path / "not there")), RangeSource([(0, 1)]), RunOptions(1, "ray")) as run:
         assert [result for _, result in run] == [(-2, 0)]
@@ -115,6 +116,7 @@ def test_an_actor_that_ran_setup_failed_or_changed_its_process_is_ended(tmp_path
     with pytest.raises(LookupError):
         once(fail)
     changed, _ = once(lambda: os.environ.update(LEFT="behind"))
+    assert once(lambda: os.environ.get("LEFT"), retries=0)[1] is None
 
     pids = [ran_setup, *support.logged(tmp_path / "pids"), changed]
     assert len(set(pids)) == 3

@@ -23,10 +23,14 @@ class ParmapWorker:
         if reusable and sys.platform == "linux":
             with contextlib.suppress(OSError):  # A sandbox may hide /proc.
                 self._baseline = Baseline()
+        self._is_clean = True
         self.begin(bootstrap)
 
     def begin(self, bootstrap: Bootstrap) -> None:
         """Become a new worker."""
+        if not self._is_clean:  # The call was queued behind a `restore` that is ending this process.
+            raise RuntimeError("this actor holds the residue of an earlier map")
+        self._is_clean = False
         if self._baseline is not None:
             # Any other worker freezes its job, which the collector could then neither free nor show.
             bootstrap = replace(bootstrap, warm=True)
@@ -48,12 +52,22 @@ class ParmapWorker:
         return reply
 
     def leave(self) -> bool:
-        """Drop the job, and tell whether this process can serve another map."""
+        """Drop the job, and tell whether this process is worth a `restore`."""
         self._beacon.remove()
-        baseline = self._baseline if self._baseline and not self._failed and self._handler.end() else None
+        went_well = self._baseline is not None and not self._failed and self._handler.end()
         del self._handler, self._context
-        if baseline is None:
-            return False
-        if residue := baseline.restore():
+        return went_well
+
+    def restore(self) -> None:
+        """Become as good as new, or end. No map waits for this: the next one finds an actor or finds it dead."""
+        import ray
+
+        assert self._baseline is not None
+        try:
+            residue = self._baseline.restore()
+        except Exception as error:
+            residue = repr(error)
+        self._is_clean = residue is None
+        if not self._is_clean:
             _logger.debug("this Ray worker is not used again, because of %s", residue)
-        return residue is None
+            ray.actor.exit_actor()

@@ -21,7 +21,7 @@ import threading
 import typing
 import warnings
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -35,8 +35,8 @@ from parmap.introspect.origins import Origin, namespace_of, origin_of
 
 # What parmap's own work in a worker imports. Native code cannot be imported a second time.
 _KEPT = frozenset({"PIL", "cloudpickle", "numpy", "parmap", "pyarrow", "ray", "xxhash"})
-# They run the worker, so their globals change all the time.
-_UNWATCHED = ("parmap", "ray")
+# The first two run the worker, so their globals change all the time. Each Cython module adds its types to the third.
+_UNWATCHED = ("parmap.", "ray.", "_cython_")
 # The globals and class attributes that ordinary use changes. So does any with "cache" in its name.
 _BOOKKEEPING = {
     "": {"__annotations__", "__slotnames__", "__warningregistry__", "__builtins__", "dispatch_table"},
@@ -62,6 +62,7 @@ class Baseline:
         self._watched: list[_Watched] = []
         self._foreign: list[str] = []
         """The user's modules that are not ours to forget: Ray can make an actor of a process that has run tasks."""
+        self._caches = [typing.clear_overloads, *getattr(typing, "_cleanups", ())]
         self._importing = threading.local()
         self._path, self._folder, self._filters = list(sys.path), os.getcwd(), list(warnings.filters)
         tempfile.gettempdir()  # Its first call sets a global.
@@ -85,7 +86,8 @@ class Baseline:
         os.chdir(self._folder)
         warnings.resetwarnings()
         warnings.filters.extend(self._filters)  # type: ignore[attr-defined]
-        _clear_caches()
+        for clear in self._caches:
+            clear()
         gc.collect()
         residue = next(self._residue(names), None)
         # Only what the next map makes is then collected and searched.
@@ -110,7 +112,9 @@ class Baseline:
         self._foreign += filter(_is_the_users, names)
         for name in names:
             module = self._modules[name] = sys.modules.get(name)
-            if name.partition(".")[0] not in _UNWATCHED:
+            if name.startswith("parmap."):
+                self._caches += _caches(namespace_of(module))
+            if not f"{name}.".startswith(_UNWATCHED):
                 self._watched += _watch(name, namespace_of(module))
 
     def _watch_imports(self) -> None:
@@ -198,16 +202,10 @@ def _home(value: Any) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def _clear_caches() -> None:
-    """Empty the caches whose keys can be the user's classes or files."""
-    typing.clear_overloads()
-    for clear in getattr(typing, "_cleanups", ()):
-        clear()
-    ours = [namespace_of(module) for name, module in list(sys.modules.items()) if name.startswith("parmap.")]
-    functions: list[Any] = [value for space in ours for value in space.values() if type(value) is CACHED_FUNCTION]
-    for function in functions:
-        if function.cache_parameters()["maxsize"] is not None:
-            function.cache_clear()
+def _caches(namespace: dict[str, Any]) -> list[Callable[[], None]]:
+    """Return what empties each bounded cache of a module. Its keys can be the user's classes or files."""
+    functions: list[Any] = [value for value in namespace.values() if type(value) is CACHED_FUNCTION]
+    return [function.cache_clear for function in functions if function.cache_parameters()["maxsize"] is not None]
 
 
 def _settings() -> dict[str, object]:

@@ -86,6 +86,7 @@ class Slot(ABC):
         is_reusable = None if self._leaving is None else _if_ready(self._leaving)
         self.is_out_of_reach |= is_reusable is not None
         if is_reusable:
+            actor.restore.options(num_returns=0).remote()
             self.session.lot.park(actor, str(self.node()))
         elif actor is not None:
             with contextlib.suppress(ray.exceptions.RayError, ValueError):
@@ -123,47 +124,51 @@ class ParkingSlot(Slot):
         self._node: str | None = None
         self._cpu = hold_cpu(near)
         self._waking: Any = None
-        self._held_back: list[Any] | None = []
-        """The messages, until there is an actor that answers. One that died while parked is no fault of this map."""
+        self._unconfirmed: list[Any] | None = []
+        """The messages, while they may have to go to another actor. A parked one that died is no fault of this map."""
 
     def node(self) -> str | None:
         return self._node
 
     def post(self, message: Any) -> None:
-        if self._held_back is None:
+        if self._unconfirmed is not None:
+            self._unconfirmed.append(message)
+        if self._actor is not None:
             super().post(message)
-        else:
-            self._held_back.append(message)
 
     def awaited(self) -> Any:
-        if self._held_back is None:
+        if self._unconfirmed is None:
             return super().awaited()
         return self._cpu if self._node is None else self._waking
 
     def collect(self) -> bytes | None:
         import ray
 
-        if self._held_back is None:
+        if self._unconfirmed is None:
             return super().collect()
         if self._node is None:
             self._node = ray.get(next(self._cpu))
+            self._find_actor(self._node)
+            return None
+        try:
+            ray.get(self._waking)
+        except ray.exceptions.RayError:
+            self._find_actor(self._node)
         else:
-            with contextlib.suppress(ray.exceptions.RayError):
-                ray.get(self._waking)
-                self._post_held_back()
-                return None
-        self._actor = self.session.lot.take(self._node)
+            self._unconfirmed = None
+        return None
+
+    def _find_actor(self, node: str) -> None:
+        messages = self._unconfirmed or []
+        self._replies.clear()
+        self._actor = self.session.lot.take(node)
         if self._actor is not None:
             self._waking = self._actor.begin.remote(self._bootstrap)
         else:
-            self._start_actor(self._bootstrap, {"num_cpus": 0, "scheduling_strategy": _on(self._node)}, reusable=True)
-            self._post_held_back()
-        return None
-
-    def _post_held_back(self) -> None:
-        messages, self._held_back = self._held_back, None
-        for message in messages or ():
-            self.post(message)
+            self._start_actor(self._bootstrap, {"num_cpus": 0, "scheduling_strategy": _on(node)}, reusable=True)
+            self._unconfirmed = None
+        for message in messages:
+            super().post(message)
 
     def leave(self) -> list[Any]:
         # A map that followed at once would find the CPU taken, and start a new actor on another node.
