@@ -6,7 +6,9 @@ import functools
 import itertools
 import math
 import re
+import sqlite3
 import sys
+import tracemalloc
 import types
 import warnings
 from unittest import mock
@@ -17,7 +19,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parmap import ClassLabel, Dataset, Features, Json, List, Value
+from parmap import ClassLabel, Dataset, Features, Json, List, SerializationError, Value
 from parmap.transform.formula import Sweep, numbers
 from parmap.transform.formula.values import UnfitError
 
@@ -81,8 +83,7 @@ def return_early(row):
     text = row["maybe"]
     if text is None:
         return False
-    words = text.split()
-    return len(words) > 1 and words[0] != words[-1]
+    return len(text.split()) > 1 and text.split()[0] != text.split()[-1]
 
 
 class Longer:
@@ -116,6 +117,7 @@ MAPS = [
     },
     lambda row: {**row, "n": 0 if row["n"] < 0 else row["n"]},
     lambda row: {"mixed": row["n"] if row["ok"] else row["x"]},
+    eval("lambda row: {" + ", ".join(f"'n{i}': row['n'] + {i}" for i in range(20)) + "}"),
     edit_and_return,
     fill_a_dict,
 ]
@@ -237,6 +239,60 @@ def test_code_of_captured_objects_is_run_for_each_row(dataset):
     assert dataset.map(lambda row: {"y": seen[row["ok"]]})["y"] == [0, 1, 0, 1]
 
 
+class Proxy:
+    """Claims to be the function that it wraps, as the decorators of wrapt do."""
+
+    def __init__(self, inner, around):
+        self._inner, self._around = inner, around
+
+    __class__ = property(lambda self: type(self._inner))
+
+    def __getattr__(self, name):
+        return getattr(self._inner, name)
+
+    def __call__(self, *arguments):
+        return self._around(self._inner, *arguments)
+
+
+def test_a_proxy_is_called_and_gets_the_whole_row(dataset):
+    function = Proxy(lambda row: row["n"] > 0, lambda inner, row: row.get("maybe") is not None and inner(row))
+    assert dataset.filter(function)["n"] == [12, 1]
+
+
+def test_a_captured_nan_is_found_in_a_list_as_python_finds_it(dataset):
+    numbers_of, wanted = {True: math.nan, False: 1.0}, [math.nan]
+    assert dataset.filter(lambda row: numbers_of[row["ok"]] in wanted)["n"] == [3, 12]
+
+
+def test_what_workers_would_refuse_is_refused_in_a_short_job_too(dataset):
+    settings_ = types.SimpleNamespace(least=1, connection=sqlite3.connect(":memory:"))
+    with pytest.raises(SerializationError, match="connection"):
+        dataset.filter(lambda row: row["n"] > settings_.least, num_proc=2)
+    settings_.connection.close()
+
+
+DOCUMENTS = ["x" * 100_000]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda row: len(DOCUMENTS[row["k"]].upper()),
+        lambda row: len(DOCUMENTS[0] + row["text"]),
+        lambda row: len(DOCUMENTS[0].replace("y", row["text"])),
+        lambda row: len(row["text"].replace("a", DOCUMENTS[0][:5000])),
+    ],
+)
+def test_large_captured_text_is_not_copied_for_a_whole_strip(function):
+    dataset = Dataset.from_dict({"k": [0] * 1000, "text": ["a" * 20] * 1000})
+    tracemalloc.start()
+    try:
+        assert len(dataset.filter(function)) == 1000
+        assert tracemalloc.get_traced_memory()[1] < 30e6
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_captured_array_is_not_taken_for_a_column(dataset):
     weights, names = np.arange(4), ["a", "b", "c", "d"]
     assert dataset.map(lambda row: {"y": weights * row["n"]})[0]["y"] == [0, 3, 6, 9]
@@ -311,8 +367,16 @@ def test_the_case_of_every_character_is_pythons(method):
     function = eval(f"lambda row: {{'y': row['text'].{method}()}}")
     # One odd character sends all the texts beside it to Python's method, so the strips here are short.
     for start in range(0, len(cased), 4):
-        texts = [f"aB{character} {character}é" for character in cased[start : start + 4]]
+        texts = [f"aB{character} {character}é".ljust(60) for character in cased[start : start + 4]]
         assert Dataset.from_dict({"text": texts}).map(function)["y"] == [getattr(text, method)() for text in texts]
+
+
+@given(
+    st.lists(st.text("a\0é日😀", max_size=90) | st.text("ab", max_size=9), min_size=1, max_size=40), st.integers(0, 3)
+)
+def test_lengths_count_characters(texts, skipped):
+    dataset = Dataset.from_dict({"text": ["é"] * skipped + texts}).skip(skipped)
+    assert dataset.map(lambda row: {"y": len(row["text"])})["y"] == list(map(len, texts))
 
 
 EDGES = [0, 1, -1, 2, 7, 2**31, 2**53, 2**53 + 1, -(2**53) - 1, 2**62, 2**63 - 1, -(2**63)]

@@ -5,20 +5,21 @@ from parmap.execution.job import Job
 from parmap.execution.options import RunOptions
 from parmap.execution.planning import make_plan
 from parmap.execution.report import Report
-from parmap.introspect import Findings
 
 
 def foresee(job: Job, options: RunOptions, units: int) -> Report:
-    """Name the backend, start method, serializer and workers that a run of the job would use."""
+    """Name the backend, start method, serializer and workers that a run of the job would use.
+
+    What cannot travel is refused here too, or a trial on a few rows would pass where the whole job fails.
+    """
     plan = make_plan(options, units)
     serializer = None
     if plan.workers:
-        # Under fork the walk would only look for what workers cannot share, and there are none to share with.
         serializer = serializers.probe(
             job.roots(),
             requested=options.setting("serializer").value,
             prefer_dill=plan.executor._parmap_prefers_dill,
             inherited=plan.inherited,
-            findings=Findings() if plan.inherited else job.findings,
+            findings=job.findings,
         ).serializer
     return Report(plan.backend, plan.start_method, serializer, plan.workers, list(plan.reasons))

@@ -55,14 +55,15 @@ def unwrap(function: object) -> Bound | None:
     """See through partials, methods and callable objects. Return None for a function that has no bytecode."""
     arguments: tuple[Any, ...] = ()
     keywords: dict[str, Any] = {}
-    while not isinstance(function, FunctionType):
+    # Not isinstance: a proxy, such as a decorator made with wrapt, claims the class of what it wraps.
+    while type(function) is not FunctionType:
         if type(function) is partial:
             if any(type(argument).__name__ == "_PlaceholderType" for argument in function.args):
                 return None
             arguments, keywords, function = function.args + arguments, function.keywords | keywords, function.func
-        elif isinstance(function, MethodType):
+        elif type(function) is MethodType:
             arguments, function = (function.__self__, *arguments), function.__func__
-        elif isinstance(call := _own_call(function), FunctionType):
+        elif type(call := _own_call(function)) is FunctionType:
             arguments, function = (function, *arguments), call
         else:
             return None

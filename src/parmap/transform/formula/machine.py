@@ -15,6 +15,7 @@ from parmap.transform.formula import operations, texts
 from parmap.transform.formula.texts import Pieces
 from parmap.transform.formula.values import (
     ATOMS,
+    MOST_CHARACTERS,
     Cells,
     Flags,
     Outside,
@@ -120,6 +121,8 @@ def run(program: tuple[Instruction, ...], start: Path) -> Iterator[tuple[Path, A
             while (instruction := program[path.at]).name != "RETURN_VALUE":
                 STEPS[instruction.name](path, instruction.argument)
                 path.at += 1
+                if path.stack and type(top := path.stack[-1]) is str and len(top) * path.count > MOST_CHARACTERS:
+                    raise UnfitError
         except PartingError as parting:
             if (allowed := allowed - 1) == 0:
                 raise UnfitError from None
@@ -162,6 +165,13 @@ def _slice(*bounds: Any) -> slice:
     return slice(*bounds)
 
 
+def _set_variable(path: Path, name: str) -> None:
+    # Pieces are split anew at each use, which a variable invites.
+    if type(path.stack[-1]) is Pieces:
+        raise UnfitError
+    path.variables[name] = path.stack.pop()
+
+
 def _set_item(path: Path, _: None) -> None:
     key, target, value = path.stack.pop(), path.stack.pop(), path.stack.pop()
     if target is not ROW and type(target) is not dict:
@@ -175,6 +185,11 @@ def _record(*pairs: Any) -> dict[str, Any]:
 
 def _record_with_keys(*values: Any) -> dict[str, Any]:
     return dict(zip(map(_name, values[-1].value), map(_storable, values[:-1]), strict=True))
+
+
+def _add_entry(path: Path, depth: int) -> None:
+    entry = _record(path.stack.pop(-2), path.stack.pop())
+    path.stack[-depth].update(entry)
 
 
 def _update(path: Path, depth: int) -> None:
@@ -239,7 +254,7 @@ STEPS: dict[str, Callable[[Path, Any], object]] = {
     "LOAD_CONST": lambda path, value: path.stack.append(value),
     "LOAD_COLUMN": lambda path, name: path.stack.append(path.column(name)),
     "LOAD_FAST": lambda path, name: path.stack.append(path.variables[name]),
-    "STORE_FAST": lambda path, name: path.variables.update({name: path.stack.pop()}),
+    "STORE_FAST": _set_variable,
     "POP_TOP": lambda path, _: path.stack.pop(),
     "COPY": lambda path, depth: path.stack.append(path.stack[-depth]),
     "SWAP": _swap,
@@ -251,8 +266,9 @@ STEPS: dict[str, Callable[[Path, Any], object]] = {
     "STORE_SUBSCR": _set_item,
     "BUILD_MAP": lambda path, count: path.apply(2 * count, _record),
     "BUILD_CONST_KEY_MAP": lambda path, count: path.apply(count + 1, _record_with_keys),
+    "MAP_ADD": _add_entry,
     "DICT_UPDATE": _update,
-    "BINARY_OP": lambda path, symbol: path.apply(2, operations.binary, symbol, path.count),
+    "BINARY_OP": lambda path, symbol: path.apply(2, operations.binary, symbol),
     "COMPARE_OP": lambda path, symbol: path.apply(2, operations.compare, symbol),
     "CONTAINS_OP": lambda path, inverted: path.apply(2, _contains, path, inverted),
     "IS_OP": lambda path, inverted: path.apply(2, _is, inverted),
@@ -260,7 +276,7 @@ STEPS: dict[str, Callable[[Path, Any], object]] = {
     "UNARY_NOT": lambda path, _: path.apply(1, operations.untrue),
     "TO_BOOL": lambda path, _: path.apply(1, operations.truth),
     "FORMAT_SIMPLE": lambda path, _: path.apply(1, operations.as_text),
-    "BUILD_STRING": lambda path, count: path.apply(count, lambda *parts: texts.join(list(parts), path.count)),
+    "BUILD_STRING": lambda path, count: path.apply(count, texts.join),
     "JUMP_FORWARD": lambda path, target: path.jump(target, when=True),
     "POP_JUMP_IF_TRUE": _branch(operations.truth, True),
     "POP_JUMP_IF_FALSE": _branch(operations.truth, False),

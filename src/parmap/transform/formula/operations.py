@@ -47,9 +47,9 @@ def _number(value: Any) -> Any:
     return value
 
 
-def binary(symbol: str, rows: int, left: Any, right: Any) -> Any:
+def binary(symbol: str, left: Any, right: Any) -> Any:
     if symbol == "+" and is_text(left) and is_text(right):
-        return texts.join([left, right], rows)
+        return texts.join(left, right)
     return numbers.arithmetic(symbol, _number(left), _number(right))
 
 
@@ -95,7 +95,7 @@ def length(value: Any) -> Any:
     if type(value) is Pieces:
         return np.fromiter(map(len, value), np.int64)
     if _is_list(value):
-        return value.pick(np.diff(value.once(list_parts)[0]))
+        return value.pick(np.diff(value.once(_items)[0]))
     if _is_container(value):
         return len(value.value)
     raise UnfitError
@@ -104,7 +104,7 @@ def length(value: Any) -> Any:
 def contains(container: Any, item: Any) -> Any:
     if not (_is_container(container) or is_text(container)):
         raise UnfitError
-    containers = repeat(container.value) if type(container) is Outside else each(container)
+    containers = repeat(container.members) if type(container) is Outside else each(container)
     answers = map(operator.contains, containers, each(item))
     return flags_of(answers) if is_vector(container) or is_vector(item) else next(answers)
 
@@ -112,13 +112,13 @@ def contains(container: Any, item: Any) -> Any:
 def item(value: Any, key: Any) -> Any:
     """Apply `value[key]`."""
     if type(value) is Cells and pa.types.is_struct(value.array.type) and type(key) is str:
-        return from_cells(Cells(value.array.field(key), value.positions))
+        return from_cells(value.once(_field, key).at(value.positions))
     if _is_list(value) and type(key) is int:
-        offsets, items = value.once(list_parts)
+        offsets, items = value.once(_items)
         starts, stops = value.pick(offsets[:-1]), value.pick(offsets[1:])
         if (stops - starts).min() <= (key if key >= 0 else -key - 1):
             raise UnfitError
-        return from_cells(Cells(items, (starts if key >= 0 else stops) + key))
+        return from_cells(items.at((starts if key >= 0 else stops) + key))
     if _is_container(value):
         return look_up(value, operator.getitem, key)
     if type(value) is Pieces and type(key) is int:
@@ -126,6 +126,15 @@ def item(value: Any, key: Any) -> Any:
     if is_text(value) and type(key) in (int, slice):
         return value[key] if type(value) is str else list(map(operator.itemgetter(key), each(value)))
     raise UnfitError
+
+
+def _field(structs: Any, name: str) -> Cells:
+    return Cells(structs.field(name))
+
+
+def _items(lists: Any) -> tuple[Any, Cells]:
+    offsets, items = list_parts(lists)
+    return offsets, Cells(items)
 
 
 def look_up(container: Outside, how: Callable[..., Any], *operands: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from parmap.errors import SchemaError
-from parmap.table.features import ClassLabel, Feature, LargeList, List, Value, contains
+from parmap.table.features import ClassLabel, Feature, LargeList, List, Value, arrow_type, contains
 from parmap.table.output import Output
 from parmap.transform.collect import Collector
 from parmap.transform.formula import machine, operations
@@ -24,6 +24,8 @@ _STRIP_BYTES = 1 << 20
 _STRIP_ROWS = 1 << 15
 _FIRST_STRIP_ROWS = 1024
 _SAMPLE_ROWS = 16
+# Reading copies the rows of a shuffled table, before their size is known.
+_READ_ROWS = 4096
 # Beyond the rows that were fit, so many may be unfit before the formula is given up.
 _PATIENCE_ROWS = 4096
 # Python's own operations raise these, where the function would have raised too.
@@ -113,11 +115,16 @@ def _is_opaque(feature: Feature) -> bool:
 def _cells(strip: Strip, name: str) -> Cells:
     if contains(strip.layout.source.features[name], _is_opaque):
         raise UnfitError
-    column = strip.arrow(name)
-    # The rows have grown since the strip's size was chosen, and real calls go in smaller strips.
-    if strip.nbytes > 64 * _STRIP_BYTES:
-        raise UnfitError
-    return Cells(column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks))
+    source, rows, chunks = strip.layout.source, strip.rows, []
+    step = len(rows) if pa.types.is_primitive(arrow_type(source.features[name])) else _READ_ROWS
+    for start in range(0, len(rows), step):
+        part = source.read(name, rows[start : start + step])
+        strip.nbytes += part.nbytes
+        chunks += part.chunks
+        # The rows have grown since the strip's size was chosen, and real calls go in smaller strips.
+        if strip.nbytes > 16 * _STRIP_BYTES:
+            raise UnfitError
+    return Cells(chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks))
 
 
 def _is_input(name: str, path: Path, value: Any) -> bool:

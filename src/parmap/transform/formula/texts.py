@@ -29,7 +29,6 @@ _GIVE_PIECES = frozenset({"partition", "rpartition", "rsplit", "split", "splitli
 METHODS = _GIVE_TEXT | _GIVE_BOOL | _GIVE_INT | _GIVE_PIECES
 
 _SHORT_TEXT = 32
-_MOST_REPEATED_CHARACTERS = 1 << 25
 
 
 @dataclass(eq=False)
@@ -49,6 +48,9 @@ def call(method: str, text: Any, *arguments: Any) -> Any:
         if method in _GIVE_PIECES:
             raise UnfitError
         return next(_apply(getattr(str, method), *operands))
+    # Each match is replaced, so this could multiply a strip's size.
+    if method == "replace" and is_vector(text) and (is_vector(arguments[1]) or len(arguments[1]) > _SHORT_TEXT):
+        raise UnfitError
     whole = type(text) is Cells and text.positions is None
     if method in ("lower", "upper") and whole and not arguments and (changed := _with_case(text.array, method)):
         return changed
@@ -67,11 +69,9 @@ def _apply(function: Callable[..., Any], *operands: Any) -> Iterator[Any]:
     return map(function, *(repeat(o.value) if type(o) is Outside and o.is_plain else each(o) for o in operands))
 
 
-def join(parts: list[Any], rows: int) -> Any:
+def join(*parts: Any) -> Any:
     if not any(map(is_vector, parts)):
         return "".join(parts)
-    if rows * sum(len(part) for part in parts if type(part) is str) > _MOST_REPEATED_CHARACTERS:
-        raise UnfitError
     if len(parts) == 2:
         return list(_apply(operator.add, *parts))
     return list(map("".join, zip(*map(each, parts), strict=False)))
@@ -133,12 +133,22 @@ def _continues(data: NDArray[np.uint8]) -> Flags:
 
 def _characters(array: Any) -> NDArray[np.int64]:
     offsets, data = _utf8(array)
-    counts, extra = _steps(offsets), np.flatnonzero(_continues(data))
-    if len(extra) > len(array):
-        counts -= _steps(extra.searchsorted(offsets))
-    elif len(extra):
-        np.subtract.at(counts, offsets.searchsorted(extra.astype(offsets.dtype), side="right") - 1, 1)
+    continues = _continues(data)
+    extra = np.count_nonzero(continues)
+    if extra > len(array) // 8:
+        return _steps(offsets - _flags_before(continues, offsets))
+    counts = _steps(offsets)
+    if extra:
+        np.subtract.at(counts, offsets.searchsorted(np.flatnonzero(continues).astype(offsets.dtype), "right") - 1, 1)
     return counts
+
+
+def _flags_before(flags: Flags, places: NDArray[Any]) -> NDArray[np.int64]:
+    """Count the flags before each place, 64 at a time."""
+    words = np.zeros(len(flags) // 64 + 1, "<u8")
+    words.view(np.uint8)[: (len(flags) + 7) // 8] = np.packbits(flags, bitorder="little")
+    through, word = np.bitwise_count(words).cumsum(dtype=np.int64), places >> 6
+    return through[word] - np.bitwise_count(words[word] >> (places & 63).astype(np.uint64))  # type: ignore[no-any-return]
 
 
 def _with_case(array: Any, method: str) -> Cells | None:
@@ -149,11 +159,14 @@ def _with_case(array: Any, method: str) -> Cells | None:
     if array.null_count:
         return None
     offsets, data = _utf8(array)
+    is_other = data.view(np.int8) < 0
+    if np.count_nonzero(is_other) > len(data) // 4:  # Gathering them would cost more than it saves.
+        return None
     changed = data - np.uint8(ord("A" if method == "lower" else "a"))
     np.less(changed, 26, out=changed.view(np.bool_))
     changed *= 32
     changed ^= data
-    if len(others := np.flatnonzero(data.view(np.int8) < 0)):
+    if len(others := np.flatnonzero(is_other)):
         before = data[others]
         text = before.tobytes().decode()
         after = np.frombuffer(getattr(text, method)().encode(), np.uint8)

@@ -5,10 +5,11 @@ A value is the same for all rows (an *atom*: None, a bool, an int, a float or a 
 holds None: the rows that would have it part from the others, and get the atom.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import compress, repeat
+from itertools import compress, islice, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +22,10 @@ Flags: TypeAlias = NDArray[np.bool_]
 
 ATOMS = frozenset({type(None), bool, int, float, str})
 DTYPES = {bool: np.dtype(np.bool_), int: np.dtype(np.int64), float: np.dtype(np.float64)}
+MOST_CHARACTERS = 1 << 23
+"""Of captured text, once it is repeated for each row. Real calls go in smaller strips."""
+
+_SAMPLE = 1000
 _TEXT_TYPES = (pa.string().id, pa.large_string().id)
 
 
@@ -45,8 +50,15 @@ class Outside:
 
     @cached_property
     def is_plain(self) -> bool:
-        """Whether it is one of Python's containers, and `in` meets only atoms there."""
-        return type(self.value) in (tuple, list, set, frozenset, dict) and ATOMS.issuperset(map(type, self.value))
+        """Whether it is one of Python's containers, of atoms. A look-up in a set meets few, so a sample will do."""
+        if type(self.value) in (set, frozenset, dict):
+            return ATOMS.issuperset(map(type, islice(self.value, _SAMPLE)))
+        return type(self.value) in (tuple, list) and ATOMS.issuperset(map(type, self.value))
+
+    @cached_property
+    def members(self) -> Container[Any]:
+        """A plain container, in a form where `in` takes no time. A long search could not be interrupted."""
+        return frozenset(self.value) if type(self.value) in (tuple, list) else self.value
 
 
 def captured(value: Any) -> Any:
@@ -68,11 +80,12 @@ class Cells:
     def at(self, positions: NDArray[np.int64] | None) -> "Cells":
         return Cells(self.array, positions, self._shared)
 
-    def once(self, compute: Callable[[Any], Any]) -> Any:
+    def once(self, compute: Callable[..., Any], *arguments: str) -> Any:
         """Return a function of the whole array, worked out once for all the paths that ask."""
-        if compute not in self._shared:
-            self._shared[compute] = compute(self.array)
-        return self._shared[compute]
+        key = compute, *arguments
+        if key not in self._shared:
+            self._shared[key] = compute(self.array, *arguments)
+        return self._shared[key]
 
     def pick(self, whole: Any) -> Any:
         """Return these cells' part of an array or list that has an item for each of the Arrow array's."""
@@ -127,6 +140,11 @@ def from_python(values: list[Any]) -> Any:
     first = type(values[0])
     if len(types) > 1:
         raise PartingError(flags_of(type(value) is first for value in values))
+    if first is str and sum(map(len, values)) > MOST_CHARACTERS:
+        raise UnfitError
+    # `in` finds a NaN by its identity, which an array does not keep.
+    if first is float and any(map(math.isnan, values)):
+        raise UnfitError
     return np.array(values, DTYPES[first]) if first in DTYPES else values if first is str else None
 
 
