@@ -353,6 +353,17 @@ def test_workers_take_over_where_a_row_needs_a_real_call():
     assert result["y"] == [10**6 // (n - 70_000) for n in range(100_000) if n != 70_000]
 
 
+def test_a_result_without_the_inputs_columns_does_not_depend_on_its_file(tmp_path):
+    path, table = tmp_path / "input.arrow", pa.table({"text": ["first", "second"]})
+    with pa.ipc.new_stream(path, table.schema) as writer:
+        writer.write_table(table)
+    with mock.patch("parmap.config.is_caching_enabled", return_value=False):
+        result = Dataset.from_file(str(path)).map(lambda row: {"copy": row["text"]}, remove_columns="text")
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert result["copy"] == ["first", "second"]
+
+
 def test_a_formulas_result_is_cached(dataset, cache_dir):
     first, second = (dataset.map(MAPS[3], num_proc=2, load_from_cache_file=True) for _ in range(2))
     assert needs_no_worker(first)

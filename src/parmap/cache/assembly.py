@@ -46,8 +46,10 @@ class Shelf:
 
     def _source(self, blob: Blob) -> Any:
         if id(blob) not in self._sources:
-            inline = blob.data is not None
-            source = read_ipc(blob.data) if inline else Region(self._file(blob.file), blob.offset, blob.length)
+            if blob.data is None:
+                source: Any = Region(self._file(blob.file), blob.offset, blob.length)
+            else:
+                source = read_ipc(blob.data) if isinstance(blob.data, bytes) else blob.data
             self._sources[id(blob)] = source
         return self._sources[id(blob)]
 
@@ -102,4 +104,4 @@ def _joined(parts: list[Rows]) -> Rows:
     # Rows only ever rise, so as many as their range holds must be that range.
     if sum(map(len, parts)) == last + 1 - first:
         return range(first, last + 1)
-    return np.concatenate([as_positions(part) for part in parts])
+    return parts[0] if len(parts) == 1 else np.concatenate([as_positions(part) for part in parts])

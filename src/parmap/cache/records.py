@@ -9,14 +9,15 @@ from parmap.table.join import Kind
 
 @dataclass
 class Blob:
-    """One Arrow IPC stream: a run of bytes in a segment file, or the bytes themselves."""
+    """One Arrow IPC stream: a run of bytes in a segment file, or held in `data`."""
 
     columns: list[str]
     file: str = ""
     offset: int = 0
     length: int = 0
     checksum: str = ""
-    data: bytes | None = None
+    data: Any = None
+    """The bytes, or the Arrow table if it has never left this process."""
 
     def to_json(self) -> list[Any]:
         return [self.columns, self.file, self.offset, self.length, self.checksum]

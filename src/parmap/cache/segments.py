@@ -17,6 +17,7 @@ from parmap.cache.records import Blob, Span
 from parmap.files.scratch import unique_name
 from parmap.table.arrays import numpy_to_arrow
 from parmap.table.join import NULL_KIND, join
+from parmap.table.mapped import write_ipc
 from parmap.table.output import Output
 from parmap.table.stores import Rows, as_positions
 
@@ -74,8 +75,9 @@ class _Sink:
             self.file.write(data)
 
 
-def _copied(column: Any) -> Any:
-    return pa.concat_arrays(column.chunks) if column.num_chunks else column
+def _copied(table: Any) -> Any:
+    columns = [pa.concat_arrays(column.chunks) if column.num_chunks else column for column in table.columns]
+    return pa.Table.from_arrays(columns, schema=table.schema)
 
 
 class Segment:
@@ -96,7 +98,7 @@ class Segment:
             self._drain()
         else:
             # Arrow shares the memory of NumPy arrays and tensors, which the function may fill again meanwhile.
-            table = pa.Table.from_arrays([_copied(column) for column in table.columns], schema=table.schema)
+            table = _copied(table)
         self._waiting.append(table)
         self._waiting_bytes += size
         if self._waiting_bytes >= _BATCH_BYTES or len(self._waiting) >= _BATCH_TABLES:
@@ -118,11 +120,10 @@ class Segment:
 
     def adopt(self, blob: Blob) -> None:
         """Move the bytes that a blob brought along into this segment."""
-        assert blob.data is not None
+        data = blob.data if isinstance(blob.data, bytes) else write_ipc(blob.data)
         with naming_folder(self._destination.folder):
-            file = self._append(blob)
-            file.write(blob.data)
-        blob.checksum, blob.data = xxhash.xxh3_64_hexdigest(blob.data), None
+            self._append(blob).write(data)
+        blob.length, blob.checksum, blob.data = len(data), xxhash.xxh3_64_hexdigest(data), None
 
     def flush(self) -> None:
         if self._file is not None:
@@ -158,12 +159,39 @@ class Segment:
             self._stream[0].write_table(table)
 
 
+class HeldSegment:
+    """Stands in for a segment where the tables stay in this process."""
+
+    def __init__(self) -> None:
+        self._tables: list[Any] = []
+        self._bytes = 0
+
+    def write(self, table: Any) -> int:
+        # Values may still lie in the input's file, which a result without the input's columns must not depend on.
+        table = _copied(table)
+        size = int(table.get_total_buffer_size())
+        self._tables.append(table)
+        self._bytes += size
+        return size
+
+    def finish(self) -> Blob:
+        table = self._tables[0] if len(self._tables) == 1 else pa.concat_tables(self._tables)
+        blob = Blob(table.column_names, length=self._bytes, data=table)
+        self._tables, self._bytes = [], 0
+        return blob
+
+    def flush(self) -> None:
+        pass
+
+    close = flush
+
+
 class SpanWriter:
     """Joins like outputs that follow each other into spans."""
 
-    def __init__(self, destination: Destination) -> None:
+    def __init__(self, destination: Destination, segment: HeldSegment | None = None) -> None:
         self._destination = destination
-        self._segment = Segment(destination)
+        self._segment = segment or Segment(destination)
         self._limit = _TASK_BYTES_IN_MEMORY if destination.folder is None else _TASK_BYTES
         self._spans: list[Span] = []
         self._open: Span | None = None

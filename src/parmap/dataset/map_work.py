@@ -1,6 +1,5 @@
 """A map or filter as a job for the scheduler."""
 
-import contextlib
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from parmap.cache.records import Commit
-from parmap.cache.segments import Destination, SpanWriter
+from parmap.cache.segments import Destination, HeldSegment, SpanWriter
 from parmap.cache.settling import Typing
 from parmap.dataset.work import Producer, Work
 from parmap.execution import Task, Worker
@@ -94,15 +93,14 @@ class MapWork(Work):
         # Rates go by CPU time, since workers would wait for a busy machine too.
         deadline, began = monotonic() + 4 * _HEAD_START_SECONDS, thread_time()
         reached, before, goes_on = start, began, True
-        with contextlib.closing(SpanWriter(Destination(None))) as writer:
-            while goes_on and reached < stop and (output := sweep.step(reached, stop)) is not None:
-                room, now = writer.add(output), thread_time()
-                left = (now - before) * (stop - output.stop) / (output.stop - reached)
-                reached, before = output.stop, now
-                goes_on = (
-                    room and monotonic() < deadline and (now - began < _JUDGING_SECONDS or left < _HEAD_START_SECONDS)
-                )
-            return Commit(start, reached, writer.commit(), from_afar=True) if reached > start else None
+        writer = SpanWriter(Destination(None), HeldSegment())
+        while goes_on and reached < stop and (output := sweep.step(reached, stop)) is not None:
+            room, now = writer.add(output), thread_time()
+            left = (now - before) * (stop - output.stop) / (output.stop - reached)
+            reached, before = output.stop, now
+            is_short = now - began < _JUDGING_SECONDS or left < _HEAD_START_SECONDS
+            goes_on = room and is_short and monotonic() < deadline
+        return Commit(start, reached, writer.commit(), from_afar=True) if reached > start else None
 
     def producer(self, worker: Worker) -> Producer:
         source: Source = self.table if worker.shares_disk else _Afar(self.table.features, worker)

@@ -61,7 +61,9 @@ class DatasetInfo:
 
     def copy(self) -> "DatasetInfo":
         """Return an independent copy, as in `info = ds.info.copy()`."""
-        return dataclasses.replace(copy.deepcopy(self))
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        parts = {name: value for name, value in values.items() if not isinstance(value, str | int | None)}
+        return dataclasses.replace(self, **copy.deepcopy(parts))
 
     def __repr__(self) -> str:
         return f"DatasetInfo({', '.join(f'{name}={value!r}' for name, value in vars(self).items() if value)})"

@@ -66,6 +66,8 @@ class Scanner:
                 if node.opaque is None:
                     return self._json(node, values, place, texts_pass=self.declared)
         if isinstance(values, np.ndarray):
+            if is_numeric(values.dtype) and values.ndim == 1:
+                return leaves.from_numbers(values.flatten(), None, place)
             if is_numeric(values.dtype):
                 shapes = np.array([values.shape[1:]], np.int64).repeat(len(values), 0)
                 return branches.from_shapes(shapes, values.flatten(), None, place)

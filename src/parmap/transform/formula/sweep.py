@@ -64,16 +64,17 @@ class Sweep:
             return None
         self._patience += len(strip.rows)
         written = sum(piece.array.nbytes for piece in output.pieces.values())
-        self._strip_rows = _rows_for((strip.nbytes + written) / len(strip.rows), min(64 * size, _STRIP_ROWS))
+        most = min(max(64 * len(strip.rows), self._strip_rows), _STRIP_ROWS)
+        self._strip_rows = _rows_for((strip.nbytes + written) / len(strip.rows), most)
         return output
 
     def _first_size(self, start: int, stop: int) -> int:
-        if stop - start <= 8 * _SAMPLE_ROWS:
-            return stop - start
-        sample = range(start, start + _SAMPLE_ROWS)
+        source = self._layout.source
         names = (self._formula.columns & self._layout.names.keys()) - self._layout.media
-        size = sum(self._layout.source.read(name, sample).nbytes for name in names)
-        return _rows_for(size / len(sample), _FIRST_STRIP_ROWS)
+        if stop - start <= 8 * _SAMPLE_ROWS or all(_has_one_size(source.features[name]) for name in names):
+            return _rows_for(8 * len(names), _STRIP_ROWS)
+        size = sum(source.read(name, range(start, start + _SAMPLE_ROWS)).nbytes for name in names)
+        return _rows_for(size / _SAMPLE_ROWS, _FIRST_STRIP_ROWS)
 
     def _compute(self, strip: Strip) -> Output:
         formula, rows, layout = self._formula, strip.rows, self._layout
@@ -112,11 +113,15 @@ def _is_opaque(feature: Feature) -> bool:
     return not isinstance(feature, Value | ClassLabel | List | LargeList | dict)
 
 
+def _has_one_size(feature: Feature) -> bool:
+    return bool(pa.types.is_primitive(arrow_type(feature)))
+
+
 def _cells(strip: Strip, name: str) -> Cells:
     if contains(strip.layout.source.features[name], _is_opaque):
         raise UnfitError
     source, rows, chunks = strip.layout.source, strip.rows, []
-    step = len(rows) if pa.types.is_primitive(arrow_type(source.features[name])) else _READ_ROWS
+    step = len(rows) if _has_one_size(source.features[name]) else _READ_ROWS
     for start in range(0, len(rows), step):
         part = source.read(name, rows[start : start + step])
         strip.nbytes += part.nbytes
