@@ -1,3 +1,4 @@
+import datetime
 import os
 from collections import defaultdict
 
@@ -177,3 +178,11 @@ def test_a_generator_s_exception_reaches_the_caller_and_nothing_is_kept(cache_di
     for _ in range(2):
         with pytest.raises(KeyError, match="gone"):
             Dataset.from_generator(broken)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_frame_that_loses_its_times_among_dates_gets_a_warning():
+    day, moment = datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 5)
+    assert Dataset.from_pandas(pd.DataFrame({"when": [day, pd.NaT]}))["when"] == [day, None]
+    with pytest.warns(UserWarning, match="'when' mixes dates and datetimes"):
+        Dataset.from_pandas(pd.DataFrame({"n": [1, 2], "when": [day, moment]}))

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 import pyarrow as pa
 
+from parmap.alerts import warn
 from parmap.dataset.column import Column
 from parmap.errors import SchemaError
 from parmap.table.casting import cast_array
@@ -92,7 +94,18 @@ def table_from_frame(frame: Any, features: Features | None, preserve_index: bool
             f"{': '.join(map(str, reversed(error.args)))}. Give the column one type, or use "
             'Dataset.from_dict(df.to_dict("list"), on_mixed_types="use_json").'
         ) from None
+    _warn_of_lost_times(frame, converted.schema)
     return table_from_arrow(converted, features)
+
+
+def _warn_of_lost_times(frame: Any, schema: pa.Schema) -> None:
+    """Arrow takes a datetime for a date if a date came first."""
+    for index, field in enumerate(list(schema)[: frame.shape[1]]):
+        if pa.types.is_date(field.type) and any(isinstance(value, datetime) for value in frame.iloc[:, index].dropna()):
+            warn(
+                f"Column {field.name!r} mixes dates and datetimes, and is stored as dates, without the times. "
+                "To keep them, convert it with pandas.to_datetime first."
+            )
 
 
 def check_same_columns(features: Features, names: Iterable[str]) -> None:
