@@ -202,8 +202,11 @@ def test_nothing_piles_up_over_many_maps(name, maps, script, tmp_path):
         name,
         maps,
     )
-    first, *_, last = json.loads(done.stdout)
-    assert last == first
+    # The system counts a thread for a moment after it was joined, so the least of several counts is taken.
+    counts = json.loads(done.stdout)
+    halves = counts[: len(counts) // 2], counts[len(counts) // 2 :]
+    early, late = ([min(column) for column in zip(*half, strict=True)] for half in halves)
+    assert late == early
 
 
 def test_a_death_is_noticed_while_a_child_of_the_worker_holds_its_socket(script):
