@@ -5,6 +5,7 @@ from typing import Any
 
 _NAMES = (
     "peers",
+    "limit",
     "formulas",
     "matrix",
     "torch",

@@ -69,6 +69,7 @@ def test_on_every_workload_parmap_agrees_with_a_loop_over_values(bench):
         (["access", "--systems", "parmap"], 7),
         (["streams", "--systems", "parmap"], 9),
         (["formulas"], 24),
+        (["limit", "--workloads", "image"], 2),
         (["growth", "--workloads", "filter"], 4),
         (["simulation"], 3),
     ],

@@ -29,8 +29,8 @@ from parmap.transform.strip import Source
 
 _MAX_ROWS = 1 << 20
 _MANY_COLUMNS = 64
-# Starting and ending workers takes about half of this, so they cannot win it back on a shorter job.
-_HEAD_START_SECONDS = 0.05
+# Workers take about half of this to start, touch the input and end, so they cannot win it back on a shorter job.
+_HEAD_START_SECONDS = 0.1
 # Before this, a strip's fixed cost hides that of its rows.
 _JUDGING_SECONDS = 0.004
 
@@ -91,7 +91,7 @@ class MapWork(Work):
         if (sweep := Sweep.of(self.plan, self.table)) is None:
             return None
         # Rates go by CPU time, since workers would wait for a busy machine too.
-        deadline, began = monotonic() + 4 * _HEAD_START_SECONDS, thread_time()
+        deadline, began = monotonic() + 2 * _HEAD_START_SECONDS, thread_time()
         reached, before, goes_on = start, began, True
         writer = SpanWriter(Destination(None), HeldSegment())
         while goes_on and reached < stop and (output := sweep.step(reached, stop)) is not None:
