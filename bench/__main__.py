@@ -64,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--workers", type=_positive(int), default=2, help="for every system (default: 2)")
     add("--size", type=_positive(float), default=1.0, help="a factor on the number of rows (default: 1)")
     add("--repeats", type=_positive(int), default=5, help="timed runs of each measurement (default: 5)")
+    add("--rounds", type=_positive(int), default=1, help="passes over each suite, whose times are pooled (default: 1)")
     add("--budget", type=float, default=3.0, help="seconds after which it makes do with fewer runs (default: 3)")
     add("--timeout", type=_positive(float), default=900.0, help="seconds allowed for one process (default: 900)")
     add("--folder", type=Path, default=platformdirs.user_cache_path("parmap-bench"), help="where the data is kept")
@@ -82,19 +83,21 @@ def _run(suites: list[str], settings: Settings, output: Path | None) -> dict[str
     scale = {"workers": settings.workers, "size": settings.size}
     stale = [suite for suite in suites if saved["settings"].get(suite) != scale]
     kept = {(row["suite"], row["case"], row["system"]): row for row in saved["rows"] if row["suite"] not in stale}
+    fresh: dict[tuple[str, str, str], results.Row] = {}
     for suite in suites:
         ours["settings"][suite] = scale
-        for trial in SUITES[suite].trials(settings):
+        for trial in list(SUITES[suite].trials(settings)) * settings.rounds:
             if kept.get((suite, trial.case, trial.system), {}).get("error"):
                 del kept[suite, trial.case, trial.system]
             for row in run_trial(trial, settings):
-                ours["rows"].append({"suite": suite, **row})
-                kept[suite, row["case"], row["system"]] = {"suite": suite, **row}
+                key = suite, row["case"], row["system"]
+                fresh[key] = results.pooled(fresh.get(key), {"suite": suite, **row})
                 outcome = row.get("log") or row.get("error") or ", ".join(map(results.duration, row["seconds"][:5]))
                 print(f"{suite}: {row['case']}, {row['system']}: {outcome}", file=sys.stderr, flush=True)
                 if output:
-                    results.compare(rows := list(kept.values()))
+                    results.compare(rows := list((kept | fresh).values()))
                     results.save(output, {**ours, "settings": saved["settings"] | ours["settings"], "rows": rows})
+    ours["rows"] = list(fresh.values())
     results.compare(ours["rows"])
     return ours
 
@@ -117,7 +120,7 @@ def main(argv: list[str]) -> int:
             chart.draw(document, args.svg, args.workloads)
             return 0
     else:
-        flags = ("workers", "size", "repeats", "budget", "timeout", "workloads", "systems", "backends")
+        flags = ("workers", "size", "repeats", "rounds", "budget", "timeout", "workloads", "systems", "backends")
         settings = Settings(folder, **{flag: getattr(args, flag) for flag in flags})
         suites = list(SUITES) if args.command == "all" else [args.command]
         if args.prepare:

@@ -42,6 +42,18 @@ def by_case(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
     return cases
 
 
+def pooled(earlier: Row | None, row: Row) -> Row:
+    """Join two rounds of one measurement. A failure in either one stands."""
+    if earlier is None or row.get("error"):
+        return row
+    if earlier.get("error"):
+        return earlier
+    if earlier.get("digest") != row.get("digest"):
+        return {**row, "seconds": [], "digest": None, "error": "its output differs between rounds"}
+    memory = max(earlier.get("memory") or 0, row.get("memory") or 0) or None
+    return {**row, "seconds": earlier["seconds"] + row["seconds"], "memory": memory}
+
+
 def compare(rows: Sequence[Row]) -> None:
     """Give each row its median and spread, and its ratio and equality to the first row of its case."""
     for case in by_case(rows).values():

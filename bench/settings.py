@@ -12,6 +12,7 @@ class Settings:
     workers: int = 2
     size: float = 1.0
     repeats: int = 5
+    rounds: int = 1
     budget: float = 3.0
     timeout: float = 900.0
     workloads: Sequence[str] = ()

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from bench import results
 from bench.systems import SYSTEMS
 from bench.workloads import DEFAULT_WORKLOADS
 
@@ -59,6 +60,26 @@ def test_every_system_gives_the_same_rows_and_saved_results_become_a_table_and_a
 def test_on_every_workload_parmap_agrees_with_a_loop_over_values(bench):
     rows = bench("--systems", "parmap,column-loop", "--json")
     assert [(row["case"], row["equal"]) for row in rows] == [(name, True) for name in DEFAULT_WORKLOADS for _ in "12"]
+
+
+def test_rounds_pool_the_times_of_each_system(bench, tmp_path):
+    output = tmp_path / "results.json"
+    flags = ["--workloads", "tiny", "--systems", "parmap,loop", "--json", "--output", output]
+    bench(*flags)
+    rows = bench(*flags, "--rounds", "3")
+    assert [(row["system"], len(row["seconds"]), row["equal"]) for row in rows] == [
+        ("parmap", 3, True),
+        ("loop", 3, True),
+    ]
+    assert results.load(output)["rows"] == rows
+
+
+def test_a_good_round_does_not_hide_a_bad_one():
+    good = {"case": "tiny", "system": "loop", "seconds": [1.0], "digest": "a"}
+    for bad in ({**good, "seconds": [], "error": "it crashed"}, {**good, "digest": "b"}):
+        assert results.failures([results.pooled(results.pooled(good, bad), good)])
+        assert results.failures([results.pooled(bad, good)])
+    assert not results.failures([results.pooled(good, good)])
 
 
 @pytest.mark.parametrize(
