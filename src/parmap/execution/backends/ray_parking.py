@@ -5,6 +5,7 @@ a task that does nothing holds a CPU on the same node. Ray runs it in a pooled p
 group will not do: one that follows another onto the same CPU waits a second for Ray's next try.
 """
 
+import signal
 import threading
 import time
 from collections.abc import Iterator
@@ -78,6 +79,8 @@ def _holder() -> Any:
     # A local function travels by value, so the user's pooled process need not import parmap.
     def parmap_holds_a_cpu() -> Iterator[str]:
         began = time.monotonic()
+        # Ray cancels a task through SIGINT's handler, and a Ray that a script started with `&` ignores that signal.
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             yield ray.get_runtime_context().get_node_id()
             while True:
@@ -85,5 +88,8 @@ def _holder() -> Any:
                 time.sleep(min(0.002 + (time.monotonic() - began) / 200, 0.05))
         except KeyboardInterrupt:
             return
+        finally:
+            if handler is not None:
+                signal.signal(signal.SIGINT, handler)
 
     return ray.remote(num_cpus=1, max_retries=0)(parmap_holds_a_cpu)
