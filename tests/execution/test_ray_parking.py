@@ -3,8 +3,10 @@
 import decimal
 import importlib
 import os
+import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -62,6 +64,22 @@ def test_a_parked_actor_waits_for_a_cpu_and_a_map_that_gives_up_leaves_no_claim(
     ray.kill(hog)
 
     assert once(int)[0] == first
+    wait_for_free_cpus(2)
+
+
+def test_a_cpu_is_freed_even_if_its_holder_misses_the_interrupt():
+    import ray
+
+    def deaf():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        yield ray.get_runtime_context().get_node_id()
+        time.sleep(1000)
+
+    with (
+        mock.patch("parmap.execution.backends.ray_parking._holder", lambda: ray.remote(max_retries=0)(deaf)),
+        mock.patch("parmap.execution.backends.ray._LEAVE_SECONDS", 0.5),
+    ):
+        once(int)
     wait_for_free_cpus(2)
 
 

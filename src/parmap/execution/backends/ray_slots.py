@@ -171,10 +171,11 @@ class ParkingSlot(Slot):
             super().post(message)
 
     def leave(self) -> list[Any]:
+        import ray
+
         # A map that followed at once would find the CPU taken, and start a new actor on another node.
-        freed = self._cpu.completed()
-        self._free_cpu()
-        return [freed, *super().leave()]
+        ray.cancel(self._cpu, force=self._node is None)
+        return [self._cpu.completed(), *super().leave()]
 
     def end(self) -> None:
         try:
@@ -185,10 +186,10 @@ class ParkingSlot(Slot):
     def _free_cpu(self) -> None:
         import ray
 
-        if self._cpu is not None:
-            # A task that is only starting could miss a gentle interrupt, and hold its CPU for good.
-            ray.cancel(self._cpu, force=self._node is None)
-            self._cpu = None
+        cpu, self._cpu = self._cpu, None
+        if cpu is not None and not ray.wait([cpu.completed()], timeout=0)[0]:
+            # A task that is only starting could miss a gentle interrupt, and one that outlasted `leave` has missed it.
+            ray.cancel(cpu, force=self._node is None or self._leaving is not None)
 
 
 def _call(function: Callable[[], T]) -> T:
