@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _PREFIX = ".parmap-saving-"
+_LOOKS = 50
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -41,6 +42,19 @@ def replacing(folder: Path, files_of: Callable[[Path], list[str]]) -> Iterator[P
 def _can_be_swapped(folder: Path, files_of: Callable[[Path], list[str]]) -> bool:
     if os.path.ismount(folder) or Path.cwd().is_relative_to(folder) or not os.access(folder.parent, os.W_OK):
         return False
+    # If another save lands between the two listings, its files look like the user's.
+    for _ in range(_LOOKS):
+        before = folder.stat()
+        with contextlib.suppress(FileNotFoundError):
+            if _holds_only_ours(folder, files_of):
+                return True
+        after = folder.stat()
+        if (before.st_ino, before.st_ctime_ns) == (after.st_ino, after.st_ctime_ns):
+            break
+    return False
+
+
+def _holds_only_ours(folder: Path, files_of: Callable[[Path], list[str]]) -> bool:
     ours = {folder / name for name in files_of(folder)}
     ours |= {parent for path in ours for parent in path.parents}
     return all(path in ours and not path.is_symlink() for path in folder.rglob("*"))
