@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from parmap.table.mapped import file_identity
+
 _PREFIX = ".parmap-saving-"
 _LOOKS = 50
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -44,12 +46,11 @@ def _can_be_swapped(folder: Path, files_of: Callable[[Path], list[str]]) -> bool
         return False
     # If another save lands between the two listings, its files look like the user's.
     for _ in range(_LOOKS):
-        before = folder.stat()
+        before = file_identity(folder)
         with contextlib.suppress(FileNotFoundError):
             if _holds_only_ours(folder, files_of):
                 return True
-        after = folder.stat()
-        if (before.st_ino, before.st_ctime_ns) == (after.st_ino, after.st_ctime_ns):
+        if file_identity(folder) == before:
             break
     return False
 
