@@ -53,7 +53,7 @@ def round_trip(values, feature=None):
         ((1, 2), List(INT), [1, 2]),
         (Point(1, 2), List(INT), [1, 2]),
         (range(2), List(INT), [0, 1]),
-        ({"c", "a", "b"}, List(TEXT), ["a", "b", "c"]),
+        pytest.param({"c", "a", "b"}, List(TEXT), ["a", "b", "c"], id="set"),
         (OrderedDict(a=1), {"a": INT}, {"a": 1}),
         (UserDict(a=[1]), {"a": List(INT)}, {"a": [1]}),
         ({Color.RED: 1}, {"red": INT}, {"red": 1}),
