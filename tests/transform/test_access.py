@@ -88,16 +88,16 @@ SHARED = {}
 
 
 @pytest.mark.parametrize(
-    ("function", "fresh"),
+    ("function", "other"),
     [
+        (lambda row: row, False),
+        (lambda row: None, False),
+        (writes, False),
         (lambda row: {"x": row["a"]}, True),
-        (lambda row: {"x": row["a"], "y": 1}, True),
-        (writes, True),
-        (lambda row: SHARED, False),
-        (lambda row: SHARED if row["a"] else {}, False),
-        (lambda row: SHARED or {"x": 1}, False),
-        (lambda row: SHARED.setdefault("x", {}), False),
+        (lambda row: SHARED, True),
+        (lambda row: SHARED if row["a"] else None, True),
+        (lambda row: SHARED or row, True),
     ],
 )
-def test_only_a_literal_or_the_row_is_known_to_need_no_copy(function, fresh):
-    assert row_access(function).returns_fresh == fresh
+def test_only_a_constant_or_the_row_is_known_to_need_no_copy(function, other):
+    assert row_access(function).returns_other == other

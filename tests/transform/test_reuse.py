@@ -1,11 +1,14 @@
 import asyncio
 import collections
-import warnings
+import functools
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image as Picture
 
 from parmap import Dataset
@@ -121,11 +124,69 @@ def test_a_buffer_from_setup_that_only_late_rows_fill_is_stored_as_it_was():
     assert NUMBERS.map(late, setup=lambda: {"items": []})[80:]["v"] == [[n] for n in range(80, ROWS)]
 
 
-def test_a_captured_buffer_that_only_late_rows_fill_is_right_or_gets_a_warning():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        values = NUMBERS.map(late, fn_kwargs={"items": []})[80:]["v"]
-    assert values == [[n] for n in range(80, ROWS)] or "return a copy" in str(caught[0].message)
+@functools.cache
+def library_buffer():
+    return np.zeros(1, np.int64)
+
+
+@pytest.mark.parametrize("num_proc", [None, 2])
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+def test_a_buffer_of_a_library_that_only_late_rows_fill_is_stored_as_it_was(wrap, stream, num_proc):
+    def read(row):
+        if row["n"] < 80:
+            return {"v": None}
+        # The cache stands for a library: what it holds is no state that the function captured.
+        array = library_buffer()
+        array[0] = row["n"]
+        return {"v": wrap(array[:])}
+
+    rows = list((NUMBERS.to_iterable_dataset() if stream else NUMBERS).map(read, num_proc=num_proc))
+    assert [int(row["v"][0]) for row in rows[80:]] == list(range(80, ROWS))
+
+
+def give_in_a_literal(row, value):
+    return {"v": value}
+
+
+def give_in_a_copy(row, value):
+    return {**row, "v": value}
+
+
+def give_in_a_union(row, value):
+    return row | {"v": value}
+
+
+@settings(max_examples=60)
+@given(
+    refills=st.sets(st.integers(0, ROWS - 1)),
+    start=st.integers(0, ROWS),
+    give=st.sampled_from([give_in_a_literal, give_in_a_copy, give_in_a_union, fill_in_place]),
+    nest=st.sampled_from([lambda v: v, lambda v: [v], lambda v: [{"a": v, "b": 1}], lambda v: {"a": [[0], v]}]),
+    stream=st.booleans(),
+)
+def test_any_rows_may_fill_a_buffer_while_the_others_make_their_own(refills, start, give, nest, stream):
+    items = []
+
+    def fill(row):
+        n = row["n"]
+        return give(row, nest(refill(items, [n]) if n in refills and n >= start else [n]))
+
+    rows = list((NUMBERS.to_iterable_dataset() if stream else NUMBERS).map(fill))
+    assert [row["v"] for row in rows] == [nest([n]) for n in range(ROWS)]
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_buffer_that_is_added_to_a_list_of_a_stream_is_kept_as_it_was(batched):
+    reply = {}
+
+    def answer(row):
+        chat = row["chat"][0] if batched else row["chat"]
+        chat.append(refill(reply, {"n": chat[0]["n"] + 1}))
+
+    chats = Dataset.from_dict({"chat": [[{"n": n}] for n in range(ROWS)]}).to_iterable_dataset()
+    rows = list(chats.map(answer, batched=batched, batch_size=1))
+    assert rows == [{"chat": [{"n": n}, {"n": n + 1}]} for n in range(ROWS)]
 
 
 @pytest.mark.filterwarnings("error")

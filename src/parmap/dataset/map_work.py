@@ -134,7 +134,6 @@ class _Mapper:
         if outcome.error is not None and outcome.reached == task.start:
             raise outcome.error
         commit = Commit(task.start, outcome.reached, [], outcome.failures, outcome.state)
-        commit.warnings = [(UserWarning, message) for message in outcome.warnings]
         return commit if outcome.error is None else Stopped(commit, outcome.error)
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from itertools import takewhile
 from typing import Any, TypeVar
 
 from parmap.errors import TaskTimeoutError
-from parmap.execution.calls import MAX_CONCURRENT_CALLS, detached
+from parmap.execution.calls import MAX_CONCURRENT_CALLS
 
 T = TypeVar("T")
 _UNFINISHED: Any = object()
@@ -116,7 +116,6 @@ class AsyncRun:
     fail: Callable[[int, BaseException], bool]
     describe: Callable[[int], str]
     timeout: float | None
-    copy_dicts: bool
     _running: dict[int, None] = field(default_factory=dict)
     _error: BaseException | None = None
 
@@ -158,12 +157,11 @@ class AsyncRun:
         self._running[value] = None
         try:
             call = _marked(self.function(*arguments), self.mark, value)
-            output = await (call if self.timeout is None else self._in_time(call, value))
+            return await (call if self.timeout is None else self._in_time(call, value))
         finally:
             del self._running[value]
             # While all calls wait, the mark must name one that has not ended.
             self.mark[0] = next(iter(self._running), -1)
-        return detached(output, arguments) if self.copy_dicts else output
 
     async def _in_time(self, call: Awaitable[Any], value: int) -> Any:
         try:

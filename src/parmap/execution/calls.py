@@ -53,7 +53,6 @@ def is_async(function: object) -> bool:
 class Caller:
     """A user's function, ready to be called in one worker. Close it when the job ends.
 
-    With `copy_dicts`, a returned dict is copied at once, because a function may fill the same dict at each call.
     `adapt` wraps the function, once it has its keywords, with work that should count as part of the call.
     """
 
@@ -68,7 +67,6 @@ class Caller:
         epoch: int = 0,
         on_error: str = "raise",
         timeout: float | None = None,
-        copy_dicts: bool = False,
         adapt: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None,
     ) -> None:
         self.is_async = is_async(function)
@@ -85,7 +83,6 @@ class Caller:
         self._in_callers_process = worker.rank is None
         self._skips_errors = on_error == "skip"
         self._timeout = timeout
-        self._copy_dicts = copy_dicts
         self._loop: EventLoop | None = None
 
     def run(
@@ -104,11 +101,11 @@ class Caller:
 
         `describe(mark)` names a call's row, and `skip` is the task's. `deadline` is on the clock of
         `time.perf_counter`; at least one call is made. `positions` feed the seeds, and default to the marks.
-        `then` is applied to each output before the next call.
+        `then` copies an output before the next call can change it. A bool may go without.
         """
         function, columns, seeder = self._function, list(arguments), self._seeder
-        if then is not None:
-            function = partial(_await_then if self.is_async else _call_then, function, then)
+        if then is not None and self.is_async:
+            function = partial(_await_then, function, then)
         if seeder or skip:
             function = partial(_checked_call, function, seeder, skip or {})
             columns = [marks, marks if positions is None else positions, *columns]
@@ -119,7 +116,7 @@ class Caller:
                 if self.is_async:
                     self._run_async(function, marks, columns, calls, fail, describe)
                 else:
-                    self._run_sync(function, marks, columns, calls, fail, deadline)
+                    self._run_sync(function, marks, columns, calls, fail, deadline, then)
         except (Exception, SystemExit) as error:
             if not holds_error:
                 raise
@@ -164,6 +161,7 @@ class Caller:
         calls: Calls,
         fail: Callable[[int, BaseException], bool],
         deadline: float,
+        then: Callable[[Any], Any] | None,
     ) -> None:
         single = len(columns) == 1
         loop = _call_with_one if single else _call_with_many
@@ -173,7 +171,7 @@ class Caller:
         outputs, total, stride, before = calls.outputs, len(marks), 1, perf_counter()
         while len(outputs) < total:
             try:
-                loop(function, islice(pending, stride), self._mark, outputs, self._copy_dicts)
+                loop(function, islice(pending, stride), self._mark, outputs, then)
             except (Exception, SystemExit) as error:
                 if not fail(len(outputs), error):
                     raise
@@ -196,7 +194,7 @@ class Caller:
         from parmap.execution.async_calls import AsyncRun, EventLoop, fewer_collections
 
         self._loop = self._loop or EventLoop()
-        run = AsyncRun(function, marks, columns, self._mark, fail, describe, self._timeout, self._copy_dicts)
+        run = AsyncRun(function, marks, columns, self._mark, fail, describe, self._timeout)
         # The collector's settings in the caller's own process are not ours to change.
         with nullcontext() if self._in_callers_process else fewer_collections():
             # Seeds are global, so seeded calls must not interleave.
@@ -222,39 +220,26 @@ def _checked_call(
     return function(*arguments)
 
 
-def _call_then(function: Callable[..., Any], then: Callable[[Any], Any], *arguments: Any) -> Any:
-    return then(function(*arguments))
-
-
 async def _await_then(function: Callable[..., Any], then: Callable[[Any], Any], *arguments: Any) -> Any:
     return then(await function(*arguments))
 
 
 def _call_with_one(
-    function: Callable[[Any], Any], pending: Iterator[Any], mark: Any, outputs: list[Any], copy_dicts: bool
+    function: Callable[[Any], Any], pending: Iterator[Any], mark: Any, outputs: list[Any], then: Any
 ) -> None:
-    if not copy_dicts:
+    if then is None:
         for mark[0], argument in pending:
             outputs.append(function(argument))
         return
     for mark[0], argument in pending:
         output = function(argument)
-        outputs.append(output.copy() if type(output) is dict and output is not argument else output)
+        # A filter's answer needs nothing, and beside a light filter a second call is slow.
+        outputs.append(output if type(output) is bool else then(output))
 
 
 def _call_with_many(
-    function: Callable[..., Any], pending: Iterator[Any], mark: Any, outputs: list[Any], copy_dicts: bool
+    function: Callable[..., Any], pending: Iterator[Any], mark: Any, outputs: list[Any], then: Any
 ) -> None:
     for mark[0], arguments in pending:
         output = function(*arguments)
-        outputs.append(detached(output, arguments) if copy_dicts else output)
-
-
-def detached(output: Any, arguments: Sequence[Any]) -> Any:
-    """Copy a returned dict, unless it is one of the call's own arguments."""
-    if type(output) is not dict:
-        return output
-    for argument in arguments:
-        if argument is output:
-            return output
-    return output.copy()
+        outputs.append(output if then is None or type(output) is bool else then(output))

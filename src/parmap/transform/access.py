@@ -21,8 +21,8 @@ class Access:
     reads: set[str] = field(default_factory=set)
     writes: bool = False
     returns: bool = False
-    returns_fresh: bool = field(default=False, compare=False)
-    """All that it can return is a dict literal, a constant or the row: nothing that a later call could change."""
+    returns_other: bool = field(default=True, compare=False)
+    """It may return something that is neither the row nor a constant."""
 
 
 def row_access(function: object) -> Access | None:
@@ -32,17 +32,17 @@ def row_access(function: object) -> Access | None:
         return None
     code = bound.function.__code__
     name = code.co_varnames[len(bound.arguments)]
-    access = Access(returns_fresh=_returns_fresh(code, name))
+    access = Access(returns_other=_returns_other(code, name))
     return access if _scan(code, name, access, may_return=True) else None
 
 
-def _returns_fresh(code: CodeType, row: str) -> bool:
+def _returns_other(code: CodeType, row: str) -> bool:
     for before, instruction in pairwise(instructions(code)):
         is_row = before.name in ("LOAD_FAST", "LOAD_DEREF") and before.argument == row
-        fresh = is_row or before.name in ("BUILD_MAP", "BUILD_CONST_KEY_MAP", "LOAD_CONST")
-        if instruction.name == "RETURN_VALUE" and (instruction.is_target or not fresh):
-            return False
-    return True
+        is_known = is_row or before.name == "LOAD_CONST"
+        if instruction.name == "RETURN_VALUE" and (instruction.is_target or not is_known):
+            return True
+    return False
 
 
 def _steps(code: CodeType, row: str) -> Iterator[tuple[str, Any]]:

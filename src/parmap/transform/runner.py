@@ -11,15 +11,15 @@ import pyarrow as pa
 from parmap.execution import Task, Worker
 from parmap.execution.calls import Caller, Calls
 from parmap.introspect import StateWatch
-from parmap.table.decode import is_mutable
 from parmap.table.formatting import Format
 from parmap.table.output import Output
 from parmap.transform.access import row_access
 from parmap.transform.collect import Collector
+from parmap.transform.copies import copied
 from parmap.transform.formula import Sweep
 from parmap.transform.plan import Plan
 from parmap.transform.returned import batch_mask, kept_rows, truths
-from parmap.transform.reuse import ReuseGuard
+from parmap.transform.reuse import Copier, output_copier
 from parmap.transform.rows import DictRow, LazyRow, dicts, views
 from parmap.transform.spec import Spec
 from parmap.transform.strip import Layout, Source, Strip
@@ -47,7 +47,6 @@ class Outcome:
     """What the call at `reached` raised."""
     state: str | None = None
     """The path of a container that the function has changed."""
-    warnings: list[str] = field(default_factory=list)
 
 
 class Runner:
@@ -55,7 +54,7 @@ class Runner:
 
     def __init__(self, plan: Plan, source: Source, worker: Worker) -> None:
         spec = self._spec = plan.spec
-        self._plan, self._rank = plan, worker.rank
+        self._plan, self._rank, self._mark = plan, worker.rank, worker.mark
         self._collector = Collector(spec, source.features, merges=not plan.format.is_table)
         layout = self._layout = Layout.of(source, () if spec.is_filter else self._collector.base)
         self._formatted = list(dict.fromkeys(spec.input_columns or _needed(spec, plan.format, layout)))
@@ -75,7 +74,6 @@ class Runner:
             seed=spec.seed,
             on_error=plan.on_error,
             timeout=plan.timeout,
-            copy_dicts=not spec.is_filter and not (access and access.returns_fresh),
             adapt=None if self._whole_rows or self._direct else lambda function: partial(self._call, function),
         )
         self._strip_rows = _STRIP_ROWS if self._caller.is_async and not layout.media else _FIRST_STRIP_ROWS
@@ -83,9 +81,6 @@ class Runner:
         # After setup, which may fill a captured container once and for all.
         self._watch = StateWatch(plan.roots() | {"setup": self._caller.prepared})
         self._state: str | None = None
-        # Beside a coroutine or a call that needs a setup, a copy costs nothing.
-        always = self._caller.is_async or bool(self._caller.prepared)
-        self._guard = ReuseGuard(worker.mark, self._changed, always=always)
         self._sweep = Sweep.of(plan, source)
 
     def run(self, task: Task, emit: Callable[[Output], bool]) -> Outcome:
@@ -101,19 +96,15 @@ class Runner:
             reached += done
             if outcome.error is not None:
                 break
-        outcome.reached, outcome.state = reached, self._changed()
-        outcome.failures.sort()
-        outcome.warnings, self._guard.warnings = self._guard.warnings, []
-        return outcome
-
-    def _changed(self) -> str | None:
         self._state = self._state or self._watch.changed()
-        return self._state
+        outcome.reached, outcome.state = reached, self._state
+        outcome.failures.sort()
+        return outcome
 
     def close(self) -> None:
         self._caller.close()
-        # Both refer back to this runner, and a cycle would keep the input's files until the next collection.
-        del self._caller, self._guard
+        # It refers back to this runner, and a cycle would keep the input's files until the next collection.
+        del self._caller
 
     def _call(self, function: Callable[..., Any], view: LazyRow, *others: Any) -> Any:
         """Format or decode inside the call, so that a bad file is blamed on its row, and can be skipped."""
@@ -135,7 +126,7 @@ class Runner:
         indices: Sequence[Any],
         task: Task,
         deadline: float,
-        copier: Callable[[Any], Any] | None,
+        copier: Copier | None,
     ) -> Calls:
         inputs += [indices] if self._spec.with_indices else []
         inputs += [[self._rank] * len(marks)] if self._spec.with_rank else []
@@ -147,6 +138,15 @@ class Runner:
         self._outcome.failures += [(marks[offset], message) for offset, message in calls.failures.items()]
         self._outcome.error = calls.error
         return calls
+
+    def _copier(self, strips: Sequence[Strip], rows: Sequence[Any] | None) -> Copier | None:
+        access = self._access
+        if self._spec.is_filter:
+            return copied
+        if access is not None and not access.writes and not access.returns_other:
+            return None
+        has_part = self._whole_rows and (access is None or access.writes or access.returns)
+        return output_copier(self._mark, strips, rows if has_part else None)
 
     def _rows(self, strip: Strip) -> list[Any]:
         layout = self._layout
@@ -168,8 +168,7 @@ class Runner:
         rows = None if columns is not None and self._direct else self._rows(strip)
         inputs = [strip[name] for name in columns or ()] if rows is None else [rows]
         deadline = max(deadline, perf_counter() + self._width * _COLUMN_SECONDS)
-        editable = rows if self._whole_rows and not self._spec.is_filter else None
-        calls = self._calls(strip.rows, inputs, strip.rows, task, deadline, self._guard.copier([strip], editable))
+        calls = self._calls(strip.rows, inputs, strip.rows, task, deadline, self._copier([strip], rows))
         done, answers = len(calls.outputs), calls.outputs
         if not done:
             return 0, []
@@ -183,10 +182,6 @@ class Runner:
                 answers, rows = [answers[i] for i in offsets], rows and [rows[i] for i in offsets]
             edited = strip.edited if self._access is None else self._access.writes
             outputs = list(self._collector.rows(strip, offsets, rows, answers, edited=edited))
-        nested = any(
-            is_mutable(form) for output in outputs for piece in output.pieces.values() for form in piece.kind.forms
-        )
-        self._guard.review(strip, editable, calls.outputs, nested=nested)
         self._resize(strip, done, outputs)
         return done, outputs
 
@@ -210,7 +205,7 @@ class Runner:
         given = [LazyRow(strip, 0) for strip in strips]
         indices = [list(strip.rows) for strip in strips] if self._spec.with_indices else []
         # A batch that runs alone is stored before the next call.
-        copier = self._guard.copier(strips, given) if len(strips) > 1 else None
+        copier = self._copier(strips, given) if len(strips) > 1 else None
         calls = self._calls([strip.rows.start for strip in strips], [given], indices, task, deadline, copier)
         answered = (
             pair for index, pair in enumerate(zip(given, calls.outputs, strict=False)) if index not in calls.failures

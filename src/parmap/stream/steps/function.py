@@ -13,7 +13,6 @@ from parmap.stream.operation import EVERYTHING, Attempt, Kernel, Operation, Outc
 from parmap.stream.presenting import Presenter
 from parmap.stream.rows import Row, Rows, Stored, as_columns, as_dicts, joined
 from parmap.stream.signature import Signature
-from parmap.transform.reuse import RowCopier
 from parmap.transform.spec import Spec
 
 Call = Callable[[Any, int], Any]
@@ -143,7 +142,6 @@ class _FunctionKernel(Kernel):
     def __init__(self, operation: FunctionOperation, worker: Worker, epoch: int, timeout: float | None) -> None:
         spec, self._operation = operation.spec, operation
         self._call: Call | None = None
-        self._copier = RowCopier(batched=spec.batched)
         self._caller = Caller(
             spec.function,
             worker,
@@ -184,7 +182,6 @@ class _FunctionKernel(Kernel):
         return self._each(self._call, rows, positions)
 
     def _each(self, call: Call, rows: Iterable[Row], positions: range) -> Iterator[Row]:
-        copier = self._copier
         for row, position in zip(rows, positions, strict=True):
             try:
                 result = call(row, position)
@@ -193,7 +190,7 @@ class _FunctionKernel(Kernel):
                 if isinstance(error, StopIteration):
                     raise _not_an_end(error) from error
                 raise
-            yield copier(result) if copier.is_needed else result
+            yield result
 
     def run(self, rows: Rows, attempt: Attempt) -> Outcome:
         operation, size = self._operation, len(rows)
@@ -216,7 +213,6 @@ class _FunctionKernel(Kernel):
             skip=attempt.terms.failed_before if operation.skips_errors else None,
             deadline=attempt.terms.deadline,
             positions=positions,
-            then=self._copier if self._copier.is_needed and not operation.spec.is_filter else None,
             holds_error=True,
         )
         results = calls.outputs

@@ -1,7 +1,8 @@
 """`map`: what the function returns is laid over its input, less `remove_columns`, as in HF's streams."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -12,7 +13,11 @@ from parmap.stream.rows import Row, Rows, Stored, as_columns, as_dicts, from_col
 from parmap.stream.steps.function import Call, FunctionOperation, Shown
 from parmap.table.features import Features
 from parmap.table.table import Table
+from parmap.transform.access import row_access
+from parmap.transform.copies import ATOMS, copied
 from parmap.transform.returned import as_table, column_length, common_length, not_a_row
+
+_ARROW_COLUMN = (pa.Array, pa.ChunkedArray)
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +26,7 @@ class Map(FunctionOperation):
         return None
 
     def plain_call(self, function: Callable[..., Any]) -> Call:
-        removed, finish = self.spec.remove_columns, self.finish
+        removed, finish, lay = self.spec.remove_columns, self.finish, self._lay
 
         def call(row: Row, position: int) -> Any:
             output = function(given := row.copy())
@@ -30,8 +35,7 @@ class Map(FunctionOperation):
             if removed:
                 for name in removed:
                     row.pop(name, None)
-            row |= output
-            return row
+            return lay(row, output)
 
         return call
 
@@ -47,8 +51,7 @@ class Map(FunctionOperation):
             output = output.undecoded()
         cells = _without(shown.cells or (as_columns(shown.source) if self.spec.batched else {}), removed)
         if not self.spec.batched:
-            cells.update(output)
-            return cells
+            return self._lay(cells, output)
         where = self.where(shown)
         lengths = {name: column_length(name, values, where) for name, values in output.items()}
         # The function was given these very lists, and may have shortened some.
@@ -62,8 +65,27 @@ class Map(FunctionOperation):
                     f"The function returned a table for the column {name!r} at {where}. Return the table itself, or a "
                     "list with a dict for each row."
                 )
-            cells[name] = values.to_pylist() if isinstance(values, pa.Array | pa.ChunkedArray) else values
-        return from_columns(cells)
+        lists = {name: values.to_pylist() for name, values in output.items() if isinstance(values, _ARROW_COLUMN)}
+        return from_columns(self._lay(cells, {**output, **lists}))
+
+    @cached_property
+    def _reached(self) -> Collection[str] | None:
+        """The columns whose values the function gets hold of, or None if that may be any."""
+        if self.spec.input_columns is not None:
+            return self.spec.input_columns
+        access = row_access(self.spec.function)
+        return None if access is None else access.reads
+
+    def _lay(self, cells: dict[str, Any], output: Mapping[str, Any]) -> dict[str, Any]:
+        """Lay an output over its input, and copy all that the function may fill again while the row waits."""
+        reached = self._reached
+        for name in cells if reached is None else reached:
+            if type(cells.get(name)) not in ATOMS and name not in output:
+                cells[name] = copied(cells[name], keep_types=True)
+        for name, value in output.items():
+            is_safe = type(value) in ATOMS or (reached is not None and name not in reached and value is cells.get(name))
+            cells[name] = value if is_safe else copied(value, keep_types=True)
+        return cells
 
     def _from_table(self, shown: Shown, output: Any) -> Row | Rows:
         if (arrow := as_table(output)) is None:
