@@ -111,3 +111,10 @@ def test_a_snapshot_notices_a_pixel():
     assert snapshot(values) == before
     values[0]["image"].putpixel((1, 1), 9)
     assert snapshot(values) != before
+
+
+def test_a_snapshot_of_tokens_notices_that_they_hold_themselves():
+    values = [[*range(40)]]
+    before = snapshot(values)
+    values[0] += [values[0]] * 2
+    assert snapshot(values) != before

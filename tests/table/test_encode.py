@@ -218,10 +218,16 @@ def test_an_arrow_array_over_a_column_keeps_the_feature_only_if_it_keeps_the_typ
     assert over(Image(), pa.array([file])) == (Image(), [file])
 
 
-def looped(times):
-    value = []
+def looped(times, *first):
+    value = [*first]
     value += [value] * times
     return value
+
+
+def family(size):
+    parent = {"id": 0}
+    parent["children"] = [{"id": n, "parent": parent} for n in range(size)]
+    return parent
 
 
 @pytest.mark.parametrize(
@@ -239,6 +245,11 @@ def looped(times):
         ("\ud83d" + "\ude00", "surrogate pair"),
         (looped(1), "contains itself"),
         (looped(40), "contains itself"),
+        (looped(2, 1), "contains itself"),
+        (looped(2, [1.5]), "contains itself"),
+        (looped(2, ["a"]), "contains itself"),
+        ([True, family(2)], "contains itself"),
+        (family(900), "contains itself"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.isascii() else "",
 )
@@ -369,3 +380,8 @@ def test_storing_and_reading_imports_no_pandas(run_script):
         encode([None, ["1"]], List(Value("int8"), 1), column="x")
         assert not {"pandas", "torch", "datasets", "PIL", "soundfile"} & set(sys.modules)
     """)
+
+
+def test_one_long_list_in_many_rows_is_no_cycle():
+    shared = [[1, 2]] * 1000
+    assert round_trip([shared] * 300) == (List(List(INT)), [shared] * 300)

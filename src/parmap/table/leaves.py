@@ -3,6 +3,7 @@
 Each builder takes the values that are present, the mask that says where they stand, and the place of the former.
 """
 
+import gc
 import marshal
 import struct
 from collections.abc import Sequence
@@ -53,6 +54,8 @@ def unmarshal(values: list[Any] | tuple[Any, ...]) -> NDArray[Any] | None:
     """
     count, first = len(values), type(values[0])
     if first is int and values[0].bit_length() > 31:
+        return None
+    if gc.get_referents(*values):  # a container is among them, and marshal would follow a cycle in it for good
         return None
     try:
         data = marshal.dumps(values, 2)

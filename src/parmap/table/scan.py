@@ -6,6 +6,7 @@ field of all dicts. So the loops over values are those of C.
 
 import json
 import struct
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from parmap.errors import SchemaError
 from parmap.table import arrays, branches, leaves
 from parmap.table.arrays import Mask
 from parmap.table.decode import MIXED_NUMBERS
@@ -32,6 +34,7 @@ from parmap.table.sorts import group_by_sort, is_numeric, sort_of, sort_of_type
 MAX_DEPTH = 60
 """Arrow's readers refuse types that nest deeper than 64."""
 
+_MANY_ITEMS = 200_000
 _NONE = type(None)
 _JSON = Json()
 _DTYPE, _NDIM = attrgetter("dtype"), attrgetter("ndim")
@@ -56,8 +59,8 @@ class Scanner:
         """Scan a list, tuple or NumPy array. `guide` says where media and Json are expected."""
         if not len(values):
             return branches.from_nulls(0)
-        if place.depth > 3:
-            _check_depth(values, place)
+        if place.depth > MAX_DEPTH:
+            _refuse_any(values, place)
         if guide is not None:
             if is_file(guide):
                 values = self._adopt(values, place, guide)
@@ -169,6 +172,8 @@ class Scanner:
             return branches.from_arrays(dense, valid, place)
         lengths = arrays.lengths_of(dense)
         offsets = arrays.offsets_of(arrays.scatter(lengths, valid))
+        if offsets[-1] > _MANY_ITEMS:
+            _refuse_cycles(dense, place.present(valid))
         # `list += ndarray` would be NumPy's addition.
         flat = list(chain.from_iterable(dense)) if numpy else reduce(iadd, dense, [])
         items = self.scan(flat, place.items(offsets), _item_guide(guide)) if flat else branches.from_nulls(0)
@@ -271,13 +276,24 @@ def _check_keys(names: dict[Any, Any], values: Sequence[Any], place: Place) -> N
         raise place.error(next(index for index, value in enumerate(values) if value and name in value), problem)
 
 
-def _check_depth(values: Sequence[Any], place: Place) -> None:
-    # A value that contains itself twice doubles at each level, and would fill the memory long before the limit.
-    if place.depth > MAX_DEPTH or len(values) > 1_000_000:
-        index = next((index for index, value in enumerate(values) if value is not None), None)
-        if index is not None and (place.depth > MAX_DEPTH or _contains_itself(values[index])):
-            whole = Place(place.column, place.row_of)
-            raise whole.error(index, f"the value is nested over {MAX_DEPTH} deep, or contains itself")
+def _too_deep(index: int, place: Place) -> SchemaError:
+    whole = Place(place.column, place.row_of)
+    return whole.error(index, f"the value is nested over {MAX_DEPTH} deep, or contains itself")
+
+
+def _refuse_any(values: Sequence[Any], place: Place) -> None:
+    for index, value in enumerate(values):
+        if value is not None:
+            raise _too_deep(index, place)
+
+
+def _refuse_cycles(lists: Sequence[Any], place: Place) -> None:
+    """A list that contains itself twice doubles at each level, and would fill the memory long before the limit."""
+    counts = Counter(map(id, lists))
+    if len(counts) < len(lists):
+        for index, value in enumerate(lists):
+            if counts.pop(id(value), 0) > 1 and _contains_itself(value):
+                raise _too_deep(index, place)
 
 
 def _contains_itself(value: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import gc
 import io
-import marshal
 import pickle
 from dataclasses import dataclass, field
 from itertools import chain
@@ -40,7 +39,7 @@ def outline(values: list[Any]) -> Outline | None:
     found, level = Outline(), list(values)
     for _ in range(_DEEPEST):
         if _are_runs_of_numbers(level):
-            found.shapes.append(_marshalled(level))
+            found.shapes.append(pickled(level))
             return found
         found.levels.append(level)
         found.shapes.append(len(level))
@@ -88,12 +87,3 @@ def _are_runs_of_numbers(level: list[Any]) -> bool:
     if not level or type(level[0]) is not list or len(level[0]) < _LONG_LIST:
         return False
     return all(value is None or (type(value) is list and (not value or type(value[0]) in _NUMBERS)) for value in level)
-
-
-def _marshalled(numbers: list[Any]) -> object:
-    """The fastest record of many numbers. It is not for other values: on a cycle, marshal can fill the memory."""
-    try:
-        # Later versions of the format record which objects are shared or interned, which changes with mere use.
-        return marshal.dumps(numbers, 2)
-    except ValueError:
-        return pickled(numbers)
