@@ -193,3 +193,11 @@ def test_a_buffer_that_is_added_to_a_list_of_a_stream_is_kept_as_it_was(batched)
 def test_a_constant_that_late_rows_share_gets_no_warning():
     default = [0]
     assert NUMBERS.map(lambda row: {"v": default if row["n"] >= 80 else [1]})[:]["v"] == [[1]] * 80 + [[0]] * 20
+
+
+@pytest.mark.parametrize("column", [tuple, collections.deque, pd.Series])
+def test_a_buffer_in_any_kind_of_column_of_a_stream_is_kept_as_it_was(column):
+    items = []
+    stream = NUMBERS.to_iterable_dataset()
+    rows = list(stream.map(lambda batch: {"v": column([refill(items, batch["n"])])}, batched=True, batch_size=1))
+    assert [row["v"] for row in rows] == [[n] for n in range(ROWS)]

@@ -17,8 +17,6 @@ from parmap.transform.access import row_access
 from parmap.transform.copies import ATOMS, copied
 from parmap.transform.returned import as_table, column_length, common_length, not_a_row
 
-_ARROW_COLUMN = (pa.Array, pa.ChunkedArray)
-
 
 @dataclass(frozen=True, eq=False)
 class Map(FunctionOperation):
@@ -65,8 +63,7 @@ class Map(FunctionOperation):
                     f"The function returned a table for the column {name!r} at {where}. Return the table itself, or a "
                     "list with a dict for each row."
                 )
-        lists = {name: values.to_pylist() for name, values in output.items() if isinstance(values, _ARROW_COLUMN)}
-        return from_columns(self._lay(cells, {**output, **lists}))
+        return from_columns(self._lay(cells, {name: _as_list(values) for name, values in output.items()}))
 
     @cached_property
     def _reached(self) -> Collection[str] | None:
@@ -108,6 +105,12 @@ class Map(FunctionOperation):
                 "To change the number of rows, pass batched=True."
             )
         return rows[0]
+
+
+def _as_list(values: Any) -> Any:
+    if type(values) is list:
+        return values
+    return values.to_pylist() if isinstance(values, pa.Array | pa.ChunkedArray) else list(values)
 
 
 def _without(cells: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
