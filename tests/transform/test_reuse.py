@@ -1,12 +1,13 @@
 import asyncio
 import collections
 import functools
+import importlib
+from array import array as typed_array
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image as Picture
@@ -78,6 +79,29 @@ def test_a_canvas_that_is_painted_again_is_stored_as_it_was():
     assert [image.getpixel((0, 0)) for image in NUMBERS.map(paint)[:]["v"]] == list(range(ROWS))
 
 
+def test_a_filter_goes_by_the_truth_that_its_answer_had_when_the_call_ended():
+    class Hits(Exposed):
+        def __len__(self):
+            return len(self.array)
+
+    hits = Hits(None)
+
+    def search(row):
+        hits.array = np.zeros(row["n"] % 2)
+        return hits
+
+    assert NUMBERS.filter(search)[:]["n"] == list(range(1, ROWS, 2))
+
+
+def test_an_async_batch_may_return_a_ragged_column_of_another_dataset():
+    ragged = Dataset.from_dict({"v": [[1], [2, 3]]})
+
+    async def look_up(batch):
+        return {"v": ragged["v"]}
+
+    assert NUMBERS.map(look_up, batched=True, batch_size=2)[:]["v"] == [[1], [2, 3]] * (ROWS // 2)
+
+
 def test_a_filter_that_answers_with_one_list_keeps_the_right_rows():
     matches = []
     kept = NUMBERS.filter(lambda row: refill(matches, [1] * (row["n"] % 2)))
@@ -124,6 +148,15 @@ def test_a_buffer_from_setup_that_only_late_rows_fill_is_stored_as_it_was():
     assert NUMBERS.map(late, setup=lambda: {"items": []})[80:]["v"] == [[n] for n in range(80, ROWS)]
 
 
+# These two import late, since the core tests run without torch and polars.
+def torch_view(array):
+    return importlib.import_module("torch").from_numpy(array)
+
+
+def polars_view(array):
+    return importlib.import_module("polars").Series(array)
+
+
 @functools.cache
 def library_buffer():
     return np.zeros(1, np.int64)
@@ -131,7 +164,7 @@ def library_buffer():
 
 @pytest.mark.parametrize("num_proc", [None, 2])
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("wrap", [np.asarray, torch_view])
 def test_a_buffer_of_a_library_that_only_late_rows_fill_is_stored_as_it_was(wrap, stream, num_proc):
     def read(row):
         if row["n"] < 80:
@@ -201,3 +234,104 @@ def test_a_buffer_in_any_kind_of_column_of_a_stream_is_kept_as_it_was(column):
     stream = NUMBERS.to_iterable_dataset()
     rows = list(stream.map(lambda batch: {"v": column([refill(items, batch["n"])])}, batched=True, batch_size=1))
     assert [row["v"] for row in rows] == [[n] for n in range(ROWS)]
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+class Exposed:
+    def __init__(self, array):
+        self.array = array
+
+    def __array__(self, dtype=None, copy=None):
+        return self.array
+
+
+def first_number(value):
+    while not isinstance(value, int | np.integer):
+        if isinstance(value, pa.Array | pa.ChunkedArray):
+            value = value.to_pylist()
+        elif isinstance(value, pd.DataFrame | collections.abc.Mapping):
+            value = value[next(iter(value))]
+        else:
+            value = value.item() if isinstance(value, np.void) else next(iter(value))
+    return value
+
+
+def through(way, function):
+    if way == "generator":
+        return Dataset.from_generator(lambda: (function({"n": n}) for n in range(ROWS)), keep_in_memory=True)
+    return (NUMBERS.to_iterable_dataset() if way == "stream" else NUMBERS).map(function)
+
+
+HOLDERS = {
+    "ragged array": lambda array: np.array([array[:1], array[1:]], dtype=object),
+    "ragged array in a list": lambda array: [np.array([array[:1], array[1:]], dtype=object)],
+    "series of arrays": lambda array: pd.Series([array, array]),
+    "frame of arrays": lambda array: pd.DataFrame({"a": [array], "b": [1]}),
+    "index": lambda array: pd.Index(array, copy=False),
+    "memoryview": lambda array: memoryview(array),
+    "arrow array": lambda array: pa.array(array),
+    "chunked array": lambda array: pa.chunked_array([array]),
+    "named tuple": lambda array: Pair(array, array),
+    "deque": lambda array: collections.deque([array]),
+    "ordered dict": lambda array: collections.OrderedDict(a=array),
+    "default dict": lambda array: collections.defaultdict(list, a=array),
+    "user list": lambda array: collections.UserList([array]),
+    "user dict": lambda array: collections.UserDict(a=array),
+}
+STORED_HOLDERS = {"dict values": lambda array: {"a": array}.values(), "own class": Exposed, "polars": polars_view}
+
+
+@pytest.mark.parametrize(
+    ("holder", "way"),
+    [(holder, way) for holder in HOLDERS | STORED_HOLDERS for way in ("map", "generator")]
+    + [(holder, "stream") for holder in HOLDERS],
+)
+def test_a_buffer_is_kept_as_it_was_whatever_holds_it(holder, way):
+    array, hold = np.zeros(3, np.int64), (HOLDERS | STORED_HOLDERS)[holder]
+
+    def fill(row):
+        array[:] = row["n"]
+        return {"v": hold(array)}
+
+    values = [row["v"] for row in list(through(way, fill))]
+    assert list(map(first_number, values)) == list(range(ROWS))
+    if way == "stream":
+        assert set(map(type, values)) == {type(hold(array))}
+
+
+@pytest.mark.parametrize(
+    "make", [collections.Counter, lambda: typed_array("q", [0]), lambda: np.zeros(1, [("a", "i8")])[0]]
+)
+def test_a_stream_keeps_a_counter_a_typed_array_and_a_record_as_they_were(make):
+    buffer = make()
+
+    def fill(row):
+        buffer[0] = row["n"]
+        return {"v": buffer}
+
+    assert [row["v"][0] for row in list(through("stream", fill))] == list(range(ROWS))
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("format", "give"),
+    [
+        ("arrow", lambda array: pa.table({"v": array})),
+        ("arrow", lambda array: pa.table({"v": pa.ListArray.from_arrays([0, 1], array)})),
+        ("pandas", lambda array: pd.DataFrame({"v": array}, copy=False)),
+        ("pandas", lambda array: pd.DataFrame({"v": [array]})),
+    ],
+)
+def test_a_table_that_is_built_on_a_buffer_is_kept_as_it_was(format, give, stream, batched):
+    array = np.zeros(1, np.int64)
+
+    def fill(table):
+        array[:] = np.asarray(table["n"])
+        return give(array)
+
+    numbers = (NUMBERS.to_iterable_dataset() if stream else NUMBERS).with_format(format)
+    rows = list(numbers.map(fill, batched=batched, batch_size=1).with_format(None))
+    assert [first_number(row["v"]) for row in rows] == list(range(ROWS))

@@ -2,24 +2,29 @@
 
 import copy
 import gc
-from collections import deque
-from collections.abc import Iterable, Mapping
+from array import array
+from collections import Counter, OrderedDict, UserDict, UserList, defaultdict, deque
+from collections.abc import Iterable, Mapping, MappingView
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from parmap.table.plain import is_instance
+from parmap.table.plain import is_instance, plain_value
 from parmap.transform.rows import UNREAD, View
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, type(UNREAD)})
 _DEEPEST = 16
 _DICT = frozenset({dict})
+_COLLECTIONS = frozenset({deque, UserList, Counter, OrderedDict, defaultdict, UserDict})
+_ARROW = (pa.Array, pa.ChunkedArray, pa.RecordBatch, pa.Table)
 
 
 def copied(value: Any, *, keep_types: bool = False) -> Any:
-    """Copy the containers, arrays and canvases in a value. Any other object is the same one.
+    """Copy the containers, arrays, tables and canvases in a value. Any other object is the same one.
 
-    Sequences become lists and mappings become dicts. With `keep_types`, those of the user's own classes are not copied.
+    A container of another class becomes the list, dict or array that it is stored as. With `keep_types` it stays of its
+    class, and is not copied unless we know that class.
     """
     if type(value) is list and value:
         # Flat lists and lists of flat dicts, such as tokens and messages, are copied by loops of C.
@@ -31,43 +36,92 @@ def copied(value: Any, *, keep_types: bool = False) -> Any:
     return _copy(value, keep_types, {}, 0)
 
 
+def copied_arrow(value: Any) -> Any:
+    """Copy an array or a table of Arrow, which may be a view on a NumPy array."""
+    if isinstance(value, pa.Array):
+        return pa.concat_arrays([value])
+    if isinstance(value, pa.ChunkedArray):
+        return pa.chunked_array(list(map(copied_arrow, value.chunks)), value.type)
+    columns = list(map(copied_arrow, value.columns))
+    return type(value).from_arrays(columns, schema=value.schema) if columns else value
+
+
 def _copy(value: Any, keep_types: bool, copies: dict[int, Any], depth: int) -> Any:
     kind = type(value)
     if kind in ATOMS or depth > _DEEPEST:
         return value
-    if kind is np.ndarray:
-        return value.copy("K")
-    is_sequence = kind is list or kind is tuple
-    if not (is_sequence or kind is dict):
-        is_sequence = isinstance(value, list | tuple | deque)
-        if keep_types or isinstance(value, View) or not (is_sequence or isinstance(value, Mapping)):
-            return _copy_whole(value)
     if id(value) in copies:
         return copies[id(value)][1]
-    twin: Any = list(value) if is_sequence else dict(value)
-    if not _is_flat(twin if is_sequence else twin.values()):
+    if kind is list or kind is dict:
+        twin = value.copy()
+    elif kind is tuple or (isinstance(value, tuple) and (not keep_types or hasattr(kind, "_make"))):
+        twin = list(value)
+    elif (twin := _twin(value, keep_types)) is None:
+        return _copy_whole(value, keep_types, copies, depth)
+    is_mapping = kind is dict or (kind is not list and isinstance(twin, Mapping))
+    is_tuple = keep_types and isinstance(value, tuple)
+    if not _is_flat(twin.values() if is_mapping else twin):
         # Noted before its parts, for a value that holds itself. The original is held, or another could get its id.
-        copies[id(value)] = value, value if keep_types and kind is tuple else twin
-        for key, item in enumerate(twin) if is_sequence else twin.items():
+        copies[id(value)] = value, value if is_tuple else twin
+        for key, item in list(twin.items() if is_mapping else enumerate(twin)):
             if type(item) not in ATOMS:
                 twin[key] = _copy(item, keep_types, copies, depth + 1)
-    return tuple(twin) if keep_types and kind is tuple else twin
+    if is_tuple:
+        twin = tuple(twin) if kind is tuple else kind._make(twin)
+        copies[id(value)] = value, twin
+    return twin
 
 
-def _copy_whole(value: Any) -> Any:
-    if isinstance(value, np.ndarray | set | bytearray | deque):
+def _twin(value: Any, keep_types: bool) -> Any:
+    """Return a container of the same items, or None for a value that is not copied item by item."""
+    if keep_types:
+        return copy.copy(value) if type(value) in _COLLECTIONS else None
+    if isinstance(value, np.ndarray | np.generic | View):
+        return None
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, list | deque | UserList):
+        return list(value)
+    return plain_value(value) if isinstance(value, MappingView) else None
+
+
+def _copy_whole(value: Any, keep_types: bool, copies: dict[int, Any], depth: int) -> Any:
+    def items_copied(objects: Any) -> Any:
+        twin = objects.copy("K")
+        copies[id(objects)] = objects, twin
+        for index, item in () if _is_flat(objects.flat) else np.ndenumerate(objects):
+            twin[index] = _copy(item, keep_types, copies, depth + 1)
+        return twin
+
+    def column_copied(series: Any) -> Any:
+        return type(series)(items_copied(series.to_numpy()), index=series.index, name=series.name, dtype=object)
+
+    if isinstance(value, np.ndarray):
+        return items_copied(value) if type(value) is np.ndarray and value.dtype == object else copy.copy(value)
+    if isinstance(value, np.generic):
+        return value.copy() if isinstance(value, np.void) else value
+    if is_instance(value, "torch", "Tensor"):
+        return value.clone()
+    if isinstance(value, set | bytearray | array | deque):
         return copy.copy(value)
-    if (
-        _is_canvas(value)
-        or is_instance(value, "pandas", "Series", "DataFrame")
-        or is_instance(value, "cupy", "ndarray")
-    ):
+    if isinstance(value, memoryview):
+        return np.array(value).data
+    if isinstance(value, _ARROW):
+        return copied_arrow(value)
+    if is_instance(value, "pandas", "DataFrame"):
+        frame = value.copy()
+        for position in np.flatnonzero(value.dtypes == np.dtype(object)):
+            frame.isetitem(position, column_copied(value.iloc[:, position]))
+        return frame
+    if is_instance(value, "pandas", "Series") and value.dtype == object:
+        return column_copied(value)
+    if is_instance(value, "pandas", "Series", "Index"):
+        return value.copy(deep=True)
+    if _is_canvas(value) or is_instance(value, "cupy", "ndarray"):
         return value.copy()
-    return value.clone() if _is_tensor(value) else value
-
-
-def _is_tensor(value: Any) -> bool:
-    return is_instance(value, "torch", "Tensor")
+    if not keep_types and hasattr(type(value), "__array__"):
+        return _copy(plain_value(value), keep_types, copies, depth + 1)
+    return value
 
 
 def _is_canvas(value: Any) -> bool:

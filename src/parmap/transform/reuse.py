@@ -9,11 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from parmap.table.plain import is_instance
 from parmap.transform.copies import ATOMS, copied
 from parmap.transform.rows import LazyRow
 from parmap.transform.strip import Strip
 
 Copier = Callable[[Any], Any]
+
+
+def settled_answer(answer: Any) -> Any:
+    """Return the truth of a filter's answer. One that has none is left for the check that names its row."""
+    try:
+        return answer if hasattr(answer, "__await__") else bool(answer)
+    except Exception:
+        return answer
 
 
 def output_copier(mark: Any, strips: Sequence[Strip], rows: Sequence[Any] | None) -> Copier:
@@ -27,12 +36,13 @@ def output_copier(mark: Any, strips: Sequence[Strip], rows: Sequence[Any] | None
 
     def copy_values(values: dict[str, Any]) -> dict[str, Any]:
         for name, value in values.items():
-            if type(value) is np.ndarray:
+            if type(value) is np.ndarray and not value.dtype.hasobject:
                 values[name] = value.copy("K")
             elif type(value) not in ATOMS:
                 call = (mark[0] - first) // size
                 if not (strips[call].gave(name, 0, value) if batched else strips[0].gave(name, call, value)):
-                    values[name] = copied(value)
+                    # A batch's column is read by other rules than a cell, so one that offers an array stays as it is.
+                    values[name] = copied(value, keep_types=batched and hasattr(value, "__array__"))
         return values
 
     def copy_output(output: Any) -> Any:
@@ -44,7 +54,9 @@ def output_copier(mark: Any, strips: Sequence[Strip], rows: Sequence[Any] | None
         if type(output) is LazyRow:
             copy_values(output._own or {})
             return output
-        return copy_values(dict(output)) if isinstance(output, Mapping) else copied(output)
+        if isinstance(output, Mapping):
+            return copy_values(dict(output))
+        return copied(output.to_arrow() if is_instance(output, "polars", "DataFrame") else output, keep_types=True)
 
     if rows is None:
         return copy_output

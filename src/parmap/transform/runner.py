@@ -19,7 +19,7 @@ from parmap.transform.copies import copied
 from parmap.transform.formula import Sweep
 from parmap.transform.plan import Plan
 from parmap.transform.returned import batch_mask, kept_rows, truths
-from parmap.transform.reuse import Copier, output_copier
+from parmap.transform.reuse import Copier, output_copier, settled_answer
 from parmap.transform.rows import DictRow, LazyRow, dicts, views
 from parmap.transform.spec import Spec
 from parmap.transform.strip import Layout, Source, Strip
@@ -142,7 +142,7 @@ class Runner:
     def _copier(self, strips: Sequence[Strip], rows: Sequence[Any] | None) -> Copier | None:
         access = self._access
         if self._spec.is_filter:
-            return copied
+            return partial(copied, keep_types=True) if self._spec.batched else settled_answer
         if access is not None and not access.writes and not access.returns_other:
             return None
         has_part = self._whole_rows and (access is None or access.writes or access.returns)

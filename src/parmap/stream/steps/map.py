@@ -14,7 +14,7 @@ from parmap.stream.steps.function import Call, FunctionOperation, Shown
 from parmap.table.features import Features
 from parmap.table.table import Table
 from parmap.transform.access import row_access
-from parmap.transform.copies import ATOMS, copied
+from parmap.transform.copies import ATOMS, copied, copied_arrow
 from parmap.transform.returned import as_table, column_length, common_length, not_a_row
 
 
@@ -87,6 +87,7 @@ class Map(FunctionOperation):
     def _from_table(self, shown: Shown, output: Any) -> Row | Rows:
         if (arrow := as_table(output)) is None:
             raise not_a_row(output, self.where(shown))
+        arrow = copied_arrow(arrow)
         if not self.presenter.format.is_table:
             table = Table.from_arrow(arrow)
             columns = as_columns(Stored(table.to_arrow(), table.features))
