@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import warnings
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -26,6 +27,20 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def _then_ignoring_garbage(add_filter, simplefilter=warnings.simplefilter):
+    def add(*arguments, **keywords):
+        add_filter(*arguments, **keywords)
+        simplefilter("ignore", ResourceWarning)
+
+    return add
+
+
+# HF leaves its event loops unclosed, and they warn in whichever test the collector finds them. Python hides such
+# warnings by default, but `pytest.warns` and the mark "error" put their own filter first.
+warnings.simplefilter = _then_ignoring_garbage(warnings.simplefilter)
+warnings.filterwarnings = _then_ignoring_garbage(warnings.filterwarnings)
 
 
 @pytest.fixture(scope="session", autouse=True)
