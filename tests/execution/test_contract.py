@@ -7,6 +7,7 @@ import random
 import sys
 import time
 import warnings
+from importlib import import_module
 from unittest import mock
 
 import pytest
@@ -115,6 +116,22 @@ def test_an_item_that_always_crashes_is_named_with_the_signal_and_the_stack(name
     assert name == "ray" or "SIGSEGV" in str(caught.value)
     assert "in segfault" in str(caught.value)
     assert len(logged(tmp_path / "tries")) == 2
+
+
+@pytest.mark.parametrize("name", [name for name in support.WITH_WORKERS if "forkserver" in name], indirect=True)
+def test_an_exit_code_is_right_however_slowly_the_fork_server_is_heard(name, monkeypatch):
+    # The server sends a code once. A second thread that asked for it during this pause would make it 255.
+    server = import_module("multiprocessing.forkserver" if "multiprocessing" in name else "multiprocess.forkserver")
+    read = server.read_signed
+    monkeypatch.setattr(server, "read_signed", lambda descriptor: time.sleep(0.1) or read(descriptor))
+
+    results = imap(lambda item: os._exit(9), range(3), **keywords(name, on_error="skip", retries=0))
+    with pytest.warns(RuntimeWarning, match="was skipped"):
+        assert list(results) == []
+
+    assert [error.message for error in results.report.errors] == [
+        f"WorkerDiedError: the worker exited with code 9 at item {item}" for item in range(3)
+    ]
 
 
 @with_workers

@@ -5,6 +5,8 @@ moment would hang `terminate()`.
 """
 
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from parmap.execution.backends import launching
@@ -12,45 +14,44 @@ from parmap.execution.backends.local import LocalExecutor, Passage, Slot, serve
 from parmap.execution.executor import require
 
 
-class _NoProcess:
-    """What the pool gets when it replaces a dead worker. Replacing workers is the scheduler's business."""
+@dataclass
+class _StandIn:
+    """What the pool holds in place of its process, which to the pool never ends.
 
-    name = "Process"
-    exitcode = None
+    Replacing a worker is the scheduler's business, and so is reading its exit code. A fork server sends that code only
+    once, and a second reader, such as the pool's thread, would turn it into 255.
+    """
 
-    def start(self) -> None: ...
+    start: Callable[[], None]
+    name: str = "Process"
+    exitcode: None = None
 
     def join(self) -> None: ...
 
 
 class _Context:
-    """multiprocess's context, but its one process starts through `launching`."""
+    """multiprocess's context, but its one process starts through `launching` and belongs to the slot."""
 
     def __init__(self, slot: Slot, method: str) -> None:
         import multiprocess
 
-        self._slot: Slot | None = slot
+        self._slot = slot
         self._method = method
         self._real = multiprocess.get_context(method)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
-    def Process(self, **keywords: Any) -> Any:
+    def Process(self, **keywords: Any) -> _StandIn:
         import multiprocess
 
-        slot, self._slot = self._slot, None
-        if slot is None:
-            return _NoProcess()
         process = multiprocess.Process(**keywords)
 
         def start() -> None:
-            del process.start
             launching.start(process, "multiprocess", self._method)
-            slot.process = process
+            self._slot.process = process
 
-        process.start = start
-        return process
+        return _StandIn(start)
 
 
 class PathosExecutor(LocalExecutor):
