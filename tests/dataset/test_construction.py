@@ -3,10 +3,8 @@ import os
 from collections import defaultdict
 
 import datasets
-import duckdb
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 
@@ -85,16 +83,25 @@ def test_from_file_opens_a_shard_of_hf_s(tmp_path, in_memory):
     assert len(ours.cache_files) == (0 if in_memory else 1)
 
 
-def test_polars_and_duckdb_read_and_give_datasets_through_the_arrow_stream():
-    ds = Dataset.from_dict(COLUMNS).shuffle(seed=0)
-    frame = pl.DataFrame(ds)
-    assert frame.to_dicts() == ds.to_list()
-    back = Dataset(frame.with_columns(kind=pl.col("text").cast(pl.Categorical)))
-    assert back.remove_columns("kind").sort("text").to_list() == ds.sort("text").to_list()
-    assert back["kind"] == ds["text"]
-    with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
-        totals = Dataset(database.sql('SELECT "group", count(*) AS n FROM ds GROUP BY 1 ORDER BY 1'))
-    assert totals.to_dict() == {"group": [0, 1, 2], "n": [5, 4, 3]}
+def test_polars_and_duckdb_read_and_give_datasets_through_the_arrow_stream(run_script, tmp_path):
+    Dataset.from_dict(COLUMNS).save_to_disk(tmp_path / "saved")
+    # In a script, because the threads of polars would keep every later test of this process from forking.
+    done = run_script("""
+        import duckdb
+        import polars as pl
+        from parmap import Dataset
+
+        ds = Dataset.load_from_disk("saved").shuffle(seed=0)
+        frame = pl.DataFrame(ds)
+        assert frame.to_dicts() == ds.to_list()
+        back = Dataset(frame.with_columns(kind=pl.col("text").cast(pl.Categorical)))
+        assert back.remove_columns("kind").sort("text").to_list() == ds.sort("text").to_list()
+        assert back["kind"] == ds["text"]
+        with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
+            totals = Dataset(database.sql('SELECT "group", count(*) AS n FROM ds GROUP BY 1 ORDER BY 1'))
+        print(totals.to_dict())
+    """)
+    assert done.stdout.strip() == str({"group": [0, 1, 2], "n": [5, 4, 3]})
 
 
 def test_features_survive_the_arrow_stream():

@@ -129,7 +129,7 @@ class ExchangeMethods(DatasetBase):
     def to_hf(self) -> Any:
         """Return a `datasets.Dataset` over the same memory and files, with this one's features, order and format.
 
-        >>> ds.to_hf().to_polars()
+        >>> ds.to_hf().repeat(2)
         """
         # HF has one row order for all columns. Where ours differ, the rows must first be stored in order.
         table, order = without_order(self._table) or (flattened_rows(self._table, Storing()), None)
