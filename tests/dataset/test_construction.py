@@ -1,5 +1,6 @@
 import datetime
 import os
+import pickle
 from collections import defaultdict
 
 import datasets
@@ -84,14 +85,16 @@ def test_from_file_opens_a_shard_of_hf_s(tmp_path, in_memory):
 
 
 def test_polars_and_duckdb_read_and_give_datasets_through_the_arrow_stream(run_script, tmp_path):
-    Dataset.from_dict(COLUMNS).save_to_disk(tmp_path / "saved")
+    (tmp_path / "columns").write_bytes(pickle.dumps(COLUMNS))
     # In a script, because the threads of polars would keep every later test of this process from forking.
     done = run_script("""
+        import pickle
+        from pathlib import Path
         import duckdb
         import polars as pl
         from parmap import Dataset
 
-        ds = Dataset.load_from_disk("saved").shuffle(seed=0)
+        ds = Dataset.from_dict(pickle.loads(Path("columns").read_bytes())).shuffle(seed=0)
         frame = pl.DataFrame(ds)
         assert frame.to_dicts() == ds.to_list()
         back = Dataset(frame.with_columns(kind=pl.col("text").cast(pl.Categorical)))
