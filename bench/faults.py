@@ -32,7 +32,8 @@ import psutil
 
 from parmap import config, errors, execution
 from parmap.dataset.dataset import Dataset
-from parmap.execution.backends import ray_embedded, ray_parking
+from parmap.execution.backends.ray import embedded as ray_embedded
+from parmap.execution.backends.ray import parking as ray_parking
 
 REUSED = "ray-reused"
 """`backend="ray"` on a running Ray, where each trial begins on the actors that an earlier map parked."""

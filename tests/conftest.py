@@ -60,7 +60,7 @@ def cache_dir(tmp_path, monkeypatch):
 def both_ways(request, monkeypatch):
     """Run a test again with a call for each row, since simple functions would otherwise never meet that path."""
     if request.param == "calls":
-        monkeypatch.setattr("parmap.transform.formula.sweep.read_formula", lambda spec: None)
+        monkeypatch.setattr("parmap.shortcuts.formula.sweep.read_formula", lambda spec: None)
 
 
 @pytest.fixture

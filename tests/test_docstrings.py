@@ -18,8 +18,8 @@ import soundfile
 from torch.utils.data import DataLoader
 
 import parmap
-from parmap.dataset.column import Column
-from parmap.table.audio import AudioDecoder
+from parmap.dataset.access.column import Column
+from parmap.table.codecs.audio import AudioDecoder
 from tests.http_server import serve
 
 COLUMNS = {"text": ["Good", "Bad"] * 100, "label": [1, 0] * 100}

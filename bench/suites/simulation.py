@@ -12,7 +12,8 @@ from typing import Any
 
 from bench.settings import Settings, Trial
 from bench.trial import Bench
-from parmap.execution import Executor, Job, RangeSource, Run, RunOptions, worker
+from parmap.execution import Executor, Job, RangeSource, Run, RunOptions
+from parmap.execution.worker import handler as worker
 
 _SLOTS = 1000
 _SECONDS = 5.0

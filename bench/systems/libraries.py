@@ -16,7 +16,7 @@ def without_formulas() -> Any:
     """Return a patch that holds in this process and in forked workers."""
     from unittest import mock
 
-    return mock.patch("parmap.transform.formula.sweep.read_formula", lambda spec: None)
+    return mock.patch("parmap.shortcuts.formula.sweep.read_formula", lambda spec: None)
 
 
 def library(name: str, *, caching: bool = False) -> Any:

@@ -69,7 +69,7 @@ _HOMES = {
     "dataset.dataset_dict": "DatasetDict",
     "loading": "load_dataset",
     "dataset.combining": "concatenate_datasets interleave_datasets split_dataset_by_node",
-    "dataset.disk": "load_from_disk",
+    "dataset.io.disk": "load_from_disk",
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names.split()}
 _MODULES = {"distributed": "distributed", "features": "features", "logging": "utils.logging", "utils": "utils"}
@@ -89,7 +89,7 @@ if TYPE_CHECKING:
     from parmap.dataset.combining import concatenate_datasets, interleave_datasets, split_dataset_by_node
     from parmap.dataset.dataset import Dataset
     from parmap.dataset.dataset_dict import DatasetDict
-    from parmap.dataset.disk import load_from_disk
+    from parmap.dataset.io.disk import load_from_disk
     from parmap.errors import (
         DataFileError,
         ParmapError,

@@ -10,7 +10,7 @@ from parmap import Dataset
 from parmap.cache.assembly import Shelf, assemble
 from parmap.cache.entry import Entry
 from parmap.cache.segments import Destination, Segment
-from parmap.cache.settling import Settler, Typing
+from parmap.cache.unifying import SchemaUnifier, Typing
 from parmap.table.table import Lineage
 
 ALL = list(range(200))
@@ -180,7 +180,9 @@ def test_a_partial_entry_of_format_1_can_be_finished(tmp_path):
 
     entry = Entry(Path(shutil.copytree(FIXTURES / "entry-1-partial", tmp_path / "entry")))
     base, segment = Dataset.from_dict(FIXTURE_INPUT)._table, Segment(Destination(entry.path, is_entry=True))
-    settler = Settler(base, Typing(previous=base.features, input_order=("n", "text")), Shelf("id", entry.path), segment)
+    settler = SchemaUnifier(
+        base, Typing(previous=base.features, input_order=("n", "text")), Shelf("id", entry.path), segment
+    )
     with pytest.warns(UserWarning, match="Json"):
         features, spans = settler.settle([span for commit in entry.commits() for span in commit.spans])
     segment.close()

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parmap import Dataset, concatenate_datasets
-from parmap.dataset.getters import getter
+from parmap.dataset.access.getters import getter
 from tests.dataset.comparing import COLUMNS, both, described
 
 LEAVES = [

@@ -13,7 +13,7 @@ from PIL import Image as Picture
 
 import parmap
 from parmap import Audio, ClassLabel, Dataset, Features, Image, Json, List, SchemaError, Value, concatenate_datasets
-from parmap.dataset.map_work import MapWork
+from parmap.dataset.compute.map_work import MapWork
 from parmap.transform.runner import Runner
 
 NUMBERS = Dataset.from_dict({"n": range(60)})

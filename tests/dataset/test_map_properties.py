@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parmap import Dataset
-from parmap.execution.chunking import Pacer
+from parmap.execution.scheduler.task_sizer import TaskSizer
 
 scalars = st.none() | st.booleans() | st.integers(-(2**62), 2**62) | st.floats(allow_nan=False) | st.text(max_size=3)
 keys = st.sampled_from("abc")
@@ -43,7 +43,7 @@ def plain_loop(rows, plan):
 
 
 def chunked(size):
-    return mock.patch.object(Pacer, "units", lambda *_: size)
+    return mock.patch.object(TaskSizer, "units", lambda *_: size)
 
 
 @settings(max_examples=250)

@@ -1,6 +1,6 @@
 import pytest
 
-from parmap.dataset.replacing import replacing
+from parmap.dataset.io.replacing import replacing
 
 
 def names(folder):

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from parmap.execution.backends.ray_embedded import LOOPBACK_ONLY
+from parmap.execution.backends.ray.embedded import LOOPBACK_ONLY
 
 cluster = None
 

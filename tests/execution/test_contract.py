@@ -14,7 +14,8 @@ import pytest
 
 import parmap
 from parmap import SerializationError, TaskTimeoutError, WorkerDiedError, imap
-from parmap.execution import Job, RangeSource, Run, RunOptions, faults
+from parmap.execution import Job, RangeSource, Run, RunOptions
+from parmap.execution.scheduler import faults
 from tests.execution import support
 from tests.execution.support import keywords, log, logged
 
@@ -64,7 +65,7 @@ def test_an_exception_keeps_its_type_and_names_its_item_after_the_earlier_result
 
     seen = []
     with (
-        mock.patch("parmap.execution.running._ERROR_SECONDS", 100),
+        mock.patch("parmap.execution.scheduler.running._ERROR_SECONDS", 100),
         pytest.raises(support.TwoPartError) as caught,
     ):
         for value in imap(check, range(5000), **keywords(name)):

@@ -6,9 +6,10 @@ import pytest
 
 import parmap
 from parmap import explain, imap
-from parmap.execution import RunOptions, registry
+from parmap.execution import RunOptions
 from parmap.execution.backends.loky import LokyExecutor
 from parmap.execution.guards import usable_cpus
+from parmap.execution.interface import registry
 
 
 @pytest.mark.parametrize(

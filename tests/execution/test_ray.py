@@ -17,7 +17,7 @@ import pytest
 import parmap
 from parmap import imap
 from parmap.execution import Job, RunOptions
-from parmap.execution.queueing import Queue
+from parmap.execution.scheduler.queueing import Queue
 from tests.execution import ray_driver, support
 
 CLONE_NEWNS = 0x20000
@@ -101,7 +101,7 @@ def test_the_embedded_ray_stays_on_loopback_and_ends_with_its_executor_or_its_ki
 def test_workers_spread_over_the_nodes_and_the_users_ray_keeps_running(name):
     import ray
 
-    with mock.patch("parmap.execution.scheduler._LATE_SECONDS", 100):
+    with mock.patch("parmap.execution.scheduler.scheduler._LATE_SECONDS", 100):
         results = imap(node_id, range(20), backend="ray")
         assert len(set(results)) == results.report.num_proc == 2
     assert ray.is_initialized()
@@ -144,7 +144,7 @@ def test_a_request_that_no_node_can_meet_is_an_error(name):
 def test_waiting_for_resources_is_not_silent(name):
     with (
         parmap.get_executor("ray", resources={"unicorn": 1}, wait_for_nodes=True) as executor,
-        mock.patch("parmap.execution.faults.PATIENCE", 0.2),
+        mock.patch("parmap.execution.scheduler.faults.PATIENCE", 0.2),
         warnings.catch_warnings(action="error", category=RuntimeWarning),
         pytest.raises(RuntimeWarning, match=r"no worker is ready.*unicorn=1"),
     ):
@@ -174,7 +174,7 @@ def test_a_lost_node_costs_only_its_chunks_and_the_map_ends_on_the_workers_that_
         support.wait_for(lambda: len(support.logged(tmp_path / "started")) >= 3)
 
     with (
-        mock.patch("parmap.execution.scheduler._LATE_SECONDS", 100),
+        mock.patch("parmap.execution.scheduler.scheduler._LATE_SECONDS", 100),
         mock.patch.dict(os.environ, PARMAP_CACHE_DIR=str(tmp_path / "cache")),
     ):
         dataset = parmap.load_dataset("json", data_files=str(tmp_path / "rows.jsonl"), split="train")
@@ -250,7 +250,7 @@ def test_a_lost_node_with_many_idle_workers_is_one_fault_for_a_task(name):
     family = psutil.Process(doomed.all_processes["raylet"][0].process.pid)
     executor = parmap.get_executor("ray", num_cpus=0, resources={"right": 1})
     with executor, Queue(NodeJob(), RunOptions(5, executor, retries=1)) as queue:
-        with mock.patch("parmap.execution.scheduler._LATE_SECONDS", 100):
+        with mock.patch("parmap.execution.scheduler.scheduler._LATE_SECONDS", 100):
             nodes = [queue.result(ticket) for ticket in [queue.submit(None, rank) for rank in range(5)]]
         (survivor,) = set(nodes) - {doomed.node_id}
         queue.result(queue.submit(None, nodes.index(survivor)))  # The dead ones have then been idle the longest.
@@ -267,7 +267,7 @@ def test_a_lost_node_with_many_idle_workers_is_one_fault_for_a_task(name):
 @on_cluster
 def test_a_node_that_is_lost_with_its_parked_actor_costs_the_next_map_nothing(name):
     doomed = ray_driver.cluster.add_node(num_cpus=1)
-    with mock.patch("parmap.execution.scheduler._LATE_SECONDS", 100):
+    with mock.patch("parmap.execution.scheduler.scheduler._LATE_SECONDS", 100):
         assert doomed.node_id in set(imap(node_id, range(3), num_proc=3, backend="ray"))
     ray_driver.cluster.remove_node(doomed, allow_graceful=False)
 

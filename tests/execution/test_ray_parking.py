@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.usefixtures("name"), pytest.mark.parametrize("name", [
 
 def once(function, **keywords):
     """Return the worker's process id, and what the function returned there."""
-    with mock.patch("parmap.execution.backends.ray_parking.PARK_SECONDS", keywords.pop("park_seconds", 100)):
+    with mock.patch("parmap.execution.backends.ray.parking.PARK_SECONDS", keywords.pop("park_seconds", 100)):
         (result,) = imap(lambda _: (os.getpid(), function()), [0], num_proc=1, backend="ray", **keywords)
     return result
 
@@ -56,8 +56,8 @@ def test_a_parked_actor_waits_for_a_cpu_and_a_map_that_gives_up_leaves_no_claim(
     hog = ray.remote(num_cpus=2)(type("Hog", (), {})).remote()
     ray.get(hog.__ray_ready__.remote())
     with (
-        mock.patch("parmap.execution.faults.PATIENCE", 0.3),
-        mock.patch("parmap.execution.faults.warn", side_effect=TimeoutError),
+        mock.patch("parmap.execution.scheduler.faults.PATIENCE", 0.3),
+        mock.patch("parmap.execution.scheduler.faults.warn", side_effect=TimeoutError),
         pytest.raises(TimeoutError),
     ):
         once(int)
@@ -76,7 +76,7 @@ def test_a_cpu_is_freed_even_if_its_holder_misses_the_interrupt():
         time.sleep(1000)
 
     with (
-        mock.patch("parmap.execution.backends.ray_parking._holder", lambda: ray.remote(max_retries=0)(deaf)),
+        mock.patch("parmap.execution.backends.ray.parking._holder", lambda: ray.remote(max_retries=0)(deaf)),
         mock.patch("parmap.execution.backends.ray._LEAVE_SECONDS", 0.5),
     ):
         once(int)
@@ -162,7 +162,7 @@ def test_an_actor_that_died_while_parked_is_no_fault_and_one_that_is_not_wanted_
 def test_parked_actors_end_with_their_driver_and_a_new_connection_starts_its_own():
     script = """if True:
         import os, sys, ray, parmap
-        from parmap.execution.backends import ray_parking
+        from parmap.execution.backends.ray import parking as ray_parking
         ray_parking.PARK_SECONDS = 1000
         for last in (False, True):
             ray.init(sys.argv[1], log_to_driver=False)

@@ -40,7 +40,7 @@ def test_ordinary_work_leaves_no_residue_and_each_lasting_change_is_found(run_sc
     done = run_script(
         f"""
         import os, sys, types
-        from parmap.execution.backends.ray_residue import Baseline
+        from parmap.execution.backends.ray.residue import Baseline
 
         def residue(case):
             baseline = Baseline()

@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parmap import WorkerDiedError, imap
-from parmap.execution import ItemSource, Job, RangeSource, Run, RunOptions, scheduler
-from parmap.execution.chunking import Pacer
+from parmap.execution import ItemSource, Job, RangeSource, Run, RunOptions
+from parmap.execution.scheduler import scheduler
+from parmap.execution.scheduler.task_sizer import TaskSizer
 from tests.execution import support
 
 pytestmark = pytest.mark.filterwarnings("ignore:forking as asked")
@@ -192,7 +193,9 @@ def test_a_slow_iterable_does_not_hold_back_its_first_items():
 
 
 def new_pacer(total=None, min_units=1):
-    return Pacer(SimpleNamespace(pace=0.1, min_units=min_units, max_units=1 << 20), workers=2, eager=True, total=total)
+    return TaskSizer(
+        SimpleNamespace(pace=0.1, min_units=min_units, max_units=1 << 20), workers=2, eager=True, total=total
+    )
 
 
 def sizes(cost, total, **options):

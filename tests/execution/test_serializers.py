@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import parmap
-from parmap.execution.serializers import loads, probe
-from parmap.execution.values import dumps_value, loads_value
+from parmap.execution.protocol.values import dumps_value, loads_value
+from parmap.execution.serialization.serializers import loads, probe
 
 
 def probed(fn, requested="auto", *, prefer_dill=False, inherited=False):

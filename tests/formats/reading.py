@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from parmap.files.patterns import resolve
 from parmap.formats import Block, chunks, textfiles
-from parmap.table.decode import to_python
+from parmap.table.convert.decode import to_python
 
 
 @contextmanager

@@ -5,8 +5,8 @@ from itertools import count, islice
 import pytest
 
 from parmap import IterableDataset, concatenate_datasets, interleave_datasets
-from parmap.stream.cursor import NotYet
-from parmap.stream.engine import Engine
+from parmap.stream.core.cursor import NotYet
+from parmap.stream.runtime.engine import Engine
 from tests.stream.helpers import generated, numbers, state_after
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from parmap.table import arrays
+from parmap.table.arrow import arrays
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", ">f8"])

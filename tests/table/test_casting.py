@@ -10,11 +10,11 @@ import pytest
 from datasets import ClassLabel, Image, Json, LargeList, List, Value
 
 from parmap import SchemaError
-from parmap.table.casting import cast_array
-from parmap.table.decode import to_python
-from parmap.table.encode import encode_column, infer
+from parmap.table.convert.casting import cast_array
+from parmap.table.convert.decode import to_python
+from parmap.table.convert.encode import encode_column, infer
+from parmap.table.convert.join import conform, resolve
 from parmap.table.features import arrow_type, as_feature
-from parmap.table.join import conform, resolve
 
 pytestmark = pytest.mark.filterwarnings("ignore:Column .* stored as Json")
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from parmap import Audio, ClassLabel, Json, List, SchemaError, Value
-from parmap.table.decode import is_mutable, snapshot, to_python
+from parmap.table.convert.decode import is_mutable, snapshot, to_python
 from parmap.table.features import feature_from_arrow
 
 

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pytest
 
 from parmap import ClassLabel, Image, Json, LargeList, List, SchemaError, Value
-from parmap.table import arrays
-from parmap.table.casting import cast_array
-from parmap.table.decode import to_python
-from parmap.table.encode import cast_piece, encode, encode_column, infer
-from parmap.table.join import conform, resolve
+from parmap.table.arrow import arrays
+from parmap.table.convert.casting import cast_array
+from parmap.table.convert.decode import to_python
+from parmap.table.convert.encode import cast_piece, encode, encode_column, infer
+from parmap.table.convert.join import conform, resolve
 
 pytestmark = pytest.mark.filterwarnings("ignore:Column .* stored as Json")
 
@@ -363,8 +363,8 @@ def test_storing_and_reading_imports_no_pandas(run_script):
         from decimal import Decimal
         import numpy as np
         from parmap import ClassLabel, List, Value
-        from parmap.table.decode import snapshot, to_python
-        from parmap.table.encode import encode, encode_column, stored
+        from parmap.table.convert.decode import snapshot, to_python
+        from parmap.table.convert.encode import encode, encode_column, stored
 
         def check(values):
             array, feature = encode_column(values, column="input_ids")

@@ -8,9 +8,9 @@ import pytest
 
 import parmap
 from parmap import ClassLabel, Features, List, SchemaError, Sequence, Value
-from parmap.table.encode import encode, encode_column
+from parmap.table.codecs.media import decode_media
+from parmap.table.convert.encode import encode, encode_column
 from parmap.table.features import arrow_type, as_features
-from parmap.table.media import decode_media
 
 SHARED = [
     "Value('double')",

@@ -15,10 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parmap import Audio, ClassLabel, Json, LargeList, List, SchemaError, Value
-from parmap.table.decode import to_python
-from parmap.table.encode import Piece, encode, infer, stored
+from parmap.table.convert.decode import to_python
+from parmap.table.convert.encode import Piece, encode, infer, stored
+from parmap.table.convert.join import NULL_KIND, TypeStats, conform, conforms, join, resolve
 from parmap.table.features import arrow_type
-from parmap.table.join import NULL_KIND, Kind, conform, conforms, join, resolve
 
 pytestmark = pytest.mark.filterwarnings("ignore:Column .* stored as Json")
 
@@ -30,7 +30,7 @@ def through_files(piece):
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
-    kind = Kind.from_json(json.loads(json.dumps(piece.kind.to_json())))
+    kind = TypeStats.from_json(json.loads(json.dumps(piece.kind.to_json())))
     assert kind == piece.kind == pickle.loads(pickle.dumps(kind))
     return Piece(pa.ipc.open_stream(sink.getvalue()).read_all()["x"], kind)
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from parmap.cache.records import Blob, Result, Span
-from parmap.table.arrays import arrow_to_numpy
+from parmap.table.arrow.arrays import arrow_to_numpy
+from parmap.table.arrow.mapped import MappedFile, Region, read_ipc
 from parmap.table.features import arrow_type
-from parmap.table.mapped import MappedFile, Region, read_ipc
-from parmap.table.picking import Picker
-from parmap.table.stores import Chain, InFile, InMemory, Nulls, Rows, Store, as_positions
+from parmap.table.storage.picking import Picker
+from parmap.table.storage.stores import Chain, InFile, InMemory, Nulls, Rows, Store, as_positions
 from parmap.table.table import Lineage, Table
 
 

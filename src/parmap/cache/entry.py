@@ -18,7 +18,7 @@ import xxhash
 from parmap.cache.records import Blob, Commit, Result
 from parmap.cache.segments import SUFFIX, naming_folder
 from parmap.files.scratch import unique_name
-from parmap.table.mapped import file_identity
+from parmap.table.arrow.mapped import file_identity
 
 FORMAT = 1
 _ABOUT, _JOURNAL, _MANIFEST, _STAMP, _RETIRED = "about.json", "journal.jsonl", "manifest.json", "stamp.json", "retired"

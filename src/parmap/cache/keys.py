@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from parmap.cache.entry import write_atomically
-from parmap.table.stores import digest_of
+from parmap.table.storage.stores import digest_of
 
 _RUNS_KEPT = 8
 _CHANGES_SHOWN = 6

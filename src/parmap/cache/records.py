@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from parmap.table.convert.join import TypeStats
 from parmap.table.features import Features
-from parmap.table.join import Kind
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Span:
     count: int
     returned: bool
     dropped: frozenset[str]
-    kinds: dict[str, Kind]
+    kinds: dict[str, TypeStats]
     """What each new column holds, until the types are settled."""
     blobs: list[Blob] = field(default_factory=list)
     """A column in a later blob replaces the one in an earlier blob."""
@@ -61,7 +61,7 @@ class Span:
             data["count"],
             data["returned"],
             frozenset(data["dropped"]),
-            {name: Kind.from_json(kind) for name, kind in data["kinds"].items()},
+            {name: TypeStats.from_json(kind) for name, kind in data["kinds"].items()},
             [Blob(*blob) for blob in data["blobs"]],
             data["rows"] and Blob(*data["rows"]),
         )

@@ -15,11 +15,11 @@ import xxhash
 
 from parmap.cache.records import Blob, Span
 from parmap.files.scratch import unique_name
-from parmap.table.arrays import numpy_to_arrow
-from parmap.table.join import NULL_KIND, join
-from parmap.table.mapped import write_ipc
+from parmap.table.arrow.arrays import numpy_to_arrow
+from parmap.table.arrow.mapped import write_ipc
+from parmap.table.convert.join import NULL_KIND, join
 from parmap.table.output import Output
-from parmap.table.stores import Rows, as_positions
+from parmap.table.storage.stores import Rows, as_positions
 
 SUFFIX = ".segment"
 # Smaller outputs are joined before they are written, since each array costs its readers a fixed time.

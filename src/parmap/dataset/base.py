@@ -3,12 +3,12 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
-from parmap.dataset.reading import Reader, Rows, TableReader
+from parmap.dataset.access.reading import Reader, Rows, TableReader
 from parmap.hf.disguise import Disguised
 from parmap.hf.info import DatasetInfo, as_info
 from parmap.keywords import accept_defaults
-from parmap.table.decode import to_python
-from parmap.table.dicts import each_row
+from parmap.table.arrow.dicts import each_row
+from parmap.table.convert.decode import to_python
 from parmap.table.features import Features
 from parmap.table.formatting import Format
 from parmap.table.table import Table

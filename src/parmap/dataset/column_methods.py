@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from parmap.dataset.base import DatasetBase, only_none
-from parmap.dataset.casting import cast_table, class_encoded
-from parmap.dataset.columns import check_distinct, check_renaming, existing, flattened, unique_values
-from parmap.dataset.construction import table_of_column
-from parmap.dataset.rewriting import Storing
+from parmap.dataset.ops.casting import cast_table, class_encoded
+from parmap.dataset.ops.columns import check_distinct, check_renaming, existing, flattened, unique_values
+from parmap.dataset.ops.construction import table_of_column
+from parmap.dataset.ops.rewriting import Storing
 from parmap.errors import SchemaError
 from parmap.table.features import as_features
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from parmap.dataset.columns import check_distinct
 from parmap.dataset.dataset import Dataset
-from parmap.dataset.interleaving import STRATEGIES, interleaved_rows
-from parmap.dataset.rewriting import Storing, rewritten
+from parmap.dataset.ops.columns import check_distinct
+from parmap.dataset.ops.interleaving import STRATEGIES, interleaved_rows
+from parmap.dataset.ops.rewriting import Storing, rewritten
 from parmap.errors import SchemaError
 from parmap.hf.disguise import is_hf
 from parmap.hf.info import merge_infos
 from parmap.table.features import Feature, Features, Value, arrow_type
-from parmap.table.stores import Nulls
+from parmap.table.storage.stores import Nulls
 from parmap.table.table import Table, concat_tables
 
 _NULL = Value("null")

@@ -6,31 +6,31 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from parmap.dataset.access.column import Column
+from parmap.dataset.access.reading import TableReader, as_index, position, positions
 from parmap.dataset.base import only_none
-from parmap.dataset.batching import check_batch_size
-from parmap.dataset.casting import cast_table
-from parmap.dataset.column import Column
 from parmap.dataset.column_methods import ColumnMethods
-from parmap.dataset.construction import (
+from parmap.dataset.exchange_methods import ExchangeMethods
+from parmap.dataset.format_methods import FormatMethods
+from parmap.dataset.map_methods import MapMethods
+from parmap.dataset.ops.batching import check_batch_size
+from parmap.dataset.ops.casting import cast_table
+from parmap.dataset.ops.construction import (
     columns_of_rows,
     declared_features,
     table_from_arrow,
     table_from_columns,
     table_from_frame,
 )
-from parmap.dataset.exchange_methods import ExchangeMethods
-from parmap.dataset.format_methods import FormatMethods
-from parmap.dataset.map_methods import MapMethods
-from parmap.dataset.reading import TableReader, as_index, position, positions
-from parmap.dataset.rewriting import Storing
+from parmap.dataset.ops.rewriting import Storing
 from parmap.dataset.row_methods import RowMethods
 from parmap.hf.convert import from_hf_dataset
 from parmap.hf.info import DatasetInfo
 from parmap.keywords import accept_defaults
-from parmap.table.dicts import each_row
+from parmap.table.arrow.dicts import each_row
 from parmap.table.features import Features
 from parmap.table.formatting import with_hf_schema
-from parmap.table.stores import digest_of
+from parmap.table.storage.stores import digest_of
 from parmap.table.table import Table
 
 
@@ -136,7 +136,7 @@ class Dataset(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, MapMeth
 
         >>> Dataset.from_generator(read_articles, gen_kwargs={"paths": paths}, num_proc=4)
         """
-        from parmap.dataset.generating import generate_table
+        from parmap.dataset.compute.generating import generate_table
 
         kwargs.pop("writer_batch_size", None)
         accept_defaults("from_generator", kwargs, {"streaming": False, "info": None})
@@ -187,7 +187,7 @@ class Dataset(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, MapMeth
 
         >>> Dataset.load_from_disk("prepared")
         """
-        from parmap.dataset.disk import load_saved
+        from parmap.dataset.io.disk import load_saved
 
         return load_saved(dataset_path, keep_in_memory, storage_options, Dataset)
 

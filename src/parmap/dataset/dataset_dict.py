@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from parmap.dataset.dataset import Dataset
-from parmap.dataset.saving import save_splits
+from parmap.dataset.io.saving import save_splits
 from parmap.hf.convert import import_hf
 from parmap.hf.disguise import Disguised, is_hf
 
@@ -69,7 +69,7 @@ class DatasetDict(Disguised, dict[str, Dataset]):
         storage_options: dict[str, Any] | None = None,
     ) -> "DatasetDict":
         """Open a folder of splits that parmap or HF saved, as in `DatasetDict.load_from_disk("prepared")`."""
-        from parmap.dataset.disk import load_saved
+        from parmap.dataset.io.disk import load_saved
 
         return load_saved(dataset_dict_path, keep_in_memory, storage_options, DatasetDict)
 

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from parmap.dataset.base import DatasetBase
-from parmap.dataset.batching import check_batch_size
-from parmap.dataset.exporting import Target, write_csv, write_json, write_parquet
-from parmap.dataset.rewriting import Storing, flattened_rows
-from parmap.dataset.saving import save_dataset
+from parmap.dataset.io.exporting import Target, write_csv, write_json, write_parquet
+from parmap.dataset.io.saving import save_dataset
+from parmap.dataset.ops.batching import check_batch_size
+from parmap.dataset.ops.rewriting import Storing, flattened_rows
 from parmap.hf.convert import to_hf_dataset
-from parmap.table.decode import to_python
-from parmap.table.dicts import each_row
+from parmap.table.arrow.dicts import each_row
+from parmap.table.convert.decode import to_python
 from parmap.table.formatting import to_frame, with_hf_schema
-from parmap.table.orders import without_order
+from parmap.table.storage.orders import without_order
 
 if TYPE_CHECKING:
     from parmap.stream import IterableDataset

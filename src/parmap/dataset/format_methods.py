@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from parmap.dataset.base import DatasetBase
-from parmap.dataset.columns import existing
+from parmap.dataset.ops.columns import existing
 from parmap.table.formatting import Format
 
 

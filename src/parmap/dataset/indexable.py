@@ -12,18 +12,18 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from parmap.dataset.construction import columns_of_rows
+from parmap.dataset.access.reading import Reader, Rows
+from parmap.dataset.compute.mapping import Caching
 from parmap.dataset.dataset import Dataset, digest_or_unique
-from parmap.dataset.mapping import Caching
-from parmap.dataset.reading import Reader, Rows
+from parmap.dataset.ops.construction import columns_of_rows
 from parmap.errors import SchemaError
 from parmap.execution import RunOptions
-from parmap.execution.calls import is_async
-from parmap.table.arrays import arrow_to_numpy, numpy_to_arrow
-from parmap.table.encode import encode_column
+from parmap.execution.worker.calls import is_async
+from parmap.table.arrow.arrays import arrow_to_numpy, numpy_to_arrow
+from parmap.table.convert.encode import encode_column
 from parmap.table.features import Feature, Features, Json
 from parmap.table.formatting import Format
-from parmap.table.stores import RowOrder, as_positions, digest_of
+from parmap.table.storage.stores import RowOrder, as_positions, digest_of
 from parmap.table.table import Table
 from parmap.transform.spec import Spec
 

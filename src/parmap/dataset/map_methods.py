@@ -8,7 +8,7 @@ from parmap import config
 from parmap.cache.cleaning import clean_family
 from parmap.cache.exports import DEFAULT_SUFFIX, Export
 from parmap.dataset.base import DatasetBase
-from parmap.dataset.mapping import Caching, map_table
+from parmap.dataset.compute.mapping import Caching, map_table
 from parmap.execution import Executor, Report, RunOptions
 from parmap.keywords import accept_defaults
 from parmap.table.features import Features, as_features

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from parmap.dataset.access.reading import Rows
 from parmap.dataset.base import DatasetBase, only_none
-from parmap.dataset.batching import batched
-from parmap.dataset.casting import cast_table
-from parmap.dataset.columns import existing
-from parmap.dataset.ordering import choose_generator, selected_rows, shard_rows, shuffled_rows, sorted_rows
-from parmap.dataset.reading import Rows
-from parmap.dataset.rewriting import Storing, flattened_rows
-from parmap.dataset.splitting import random_split, split_sizes, stratified_split
+from parmap.dataset.ops.batching import batched
+from parmap.dataset.ops.casting import cast_table
+from parmap.dataset.ops.columns import existing
+from parmap.dataset.ops.ordering import choose_generator, selected_rows, shard_rows, shuffled_rows, sorted_rows
+from parmap.dataset.ops.rewriting import Storing, flattened_rows
+from parmap.dataset.ops.splitting import random_split, split_sizes, stratified_split
 from parmap.keywords import accept_defaults
 from parmap.table.features import as_features
 

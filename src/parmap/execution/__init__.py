@@ -1,13 +1,16 @@
 """Running a job on many processes. This layer knows workers, and nothing of Arrow."""
 
-from parmap.execution.executor import Executor
+from parmap.execution.interface.executor import Executor
+from parmap.execution.interface.job import Job, Task, Worker
+from parmap.execution.interface.options import RunOptions
+from parmap.execution.interface.registry import backend_names, get_executor, register_backend
+from parmap.execution.interface.report import Report, RowError
 from parmap.execution.items import explain, imap
-from parmap.execution.job import Job, Task, Worker
-from parmap.execution.options import RunOptions
-from parmap.execution.registry import backend_names, get_executor, register_backend
-from parmap.execution.report import Report, RowError
-from parmap.execution.running import Run
-from parmap.execution.sources import ItemSource, RangeSource
+from parmap.execution.scheduler.running import Run
+from parmap.execution.scheduler.sources import ItemSource, RangeSource
+from parmap.released_names import provide_old_modules
+
+provide_old_modules(__name__)
 
 __all__ = [
     "Executor",

@@ -7,16 +7,16 @@ from typing import Any, Literal, NamedTuple, Self
 
 from parmap.alerts import warn
 from parmap.errors import SerializationError
-from parmap.execution.calls import Caller, Calls, is_async
-from parmap.execution.crew import Crew
-from parmap.execution.executor import Executor
-from parmap.execution.job import Job, Stopped, Task, Worker
-from parmap.execution.options import RunOptions
-from parmap.execution.planning import make_plan
-from parmap.execution.report import Report, RowError
-from parmap.execution.running import Run
-from parmap.execution.sources import ItemSource
-from parmap.execution.values import dumps_value, loads_value
+from parmap.execution.interface.executor import Executor
+from parmap.execution.interface.job import Job, Stopped, Task, Worker
+from parmap.execution.interface.options import RunOptions
+from parmap.execution.interface.report import Report, RowError
+from parmap.execution.protocol.values import dumps_value, loads_value
+from parmap.execution.scheduler.planning import make_plan
+from parmap.execution.scheduler.running import Run
+from parmap.execution.scheduler.sources import ItemSource
+from parmap.execution.scheduler.worker_pool import WorkerPool
+from parmap.execution.worker.calls import Caller, Calls, is_async
 from parmap.introspect import StateWatch
 
 _ASYNC_ITEMS = 128
@@ -206,5 +206,5 @@ def explain(
     """
     options = RunOptions(num_proc, backend, start_method, serializer, timeout=timeout)
     plan = make_plan(options)
-    crew = Crew(_ItemJob(function, setup), options, plan)
+    crew = WorkerPool(_ItemJob(function, setup), options, plan)
     return Report(plan.backend, plan.start_method, crew.serializer, plan.workers, crew.reasons)

@@ -12,7 +12,7 @@ import xxhash
 
 from parmap.errors import DataFileError
 from parmap.files import DataFile
-from parmap.table.encode import Piece
+from parmap.table.convert.encode import Piece
 from parmap.table.features import Features
 
 # Both decide the order of a shuffled stream and what a saved position means. Changing one needs a new `_VERSION`.

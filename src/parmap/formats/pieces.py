@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 
 from parmap.errors import DataFileError, SchemaError
-from parmap.table.arrays import binary_array, nulls
-from parmap.table.casting import cast_array
-from parmap.table.encode import Piece, encode, infer, stored
+from parmap.table.arrow.arrays import binary_array, nulls
+from parmap.table.convert.casting import cast_array
+from parmap.table.convert.encode import Piece, encode, infer, stored
 from parmap.table.features import Features, arrow_type
 
 Where = Callable[[int], object]

@@ -11,10 +11,10 @@ import pyarrow as pa
 from parmap.errors import DataFileError, SchemaError
 from parmap.hf.disguise import is_hf
 from parmap.hf.info import DatasetInfo, info_to_json
-from parmap.table.arrays import arrow_to_numpy, numpy_to_arrow
+from parmap.table.arrow.arrays import arrow_to_numpy, numpy_to_arrow
 from parmap.table.features import as_features
 from parmap.table.formatting import Format, with_hf_schema
-from parmap.table.stores import Positions
+from parmap.table.storage.stores import Positions
 from parmap.table.table import Table, concat_tables
 
 

@@ -16,8 +16,8 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from parmap.alerts import warn
 from parmap.stream import IterableDataset
-from parmap.stream.splitting import deal
-from parmap.stream.state import drawn_seeds, with_seeds
+from parmap.stream.runtime.splitting import deal
+from parmap.stream.runtime.state import drawn_seeds, with_seeds
 from parmap.stream.steps.collate import COLUMN, collated
 from parmap.table.formatting import Format
 

@@ -16,6 +16,7 @@ from parmap.introspect.findings import Edge, Global, Trail
 from parmap.introspect.origins import Origin, find_by_name, is_importable, locate, namespace_of
 from parmap.introspect.plain import is_plain
 from parmap.introspect.visit import Visit
+from parmap.released_names import stored_name
 
 _WHOLE: Chains = {(): None}
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -99,7 +100,7 @@ def by_name(visit: Visit, definition: Any) -> bool:
         home = definition.__globals__.get("__name__")
         if namespace_of(sys.modules.get(home or "")) is definition.__globals__:
             return False
-    visit.note("named", str(module), str(name))
+    visit.note("named", *stored_name(str(module), str(name)))
     return True
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from parmap.alerts import warn
-from parmap.dataset.building import build_table
+from parmap.dataset.compute.building import build_table
 from parmap.errors import DataFileError, SchemaError
 from parmap.execution import RunOptions, imap
 from parmap.execution.guards import usable_cpus
@@ -25,8 +25,8 @@ from parmap.files import DataFile
 from parmap.formats import Block, Format
 from parmap.formats.base import Columns, NeedsSurveyError
 from parmap.loading.ahead import ReadAhead
-from parmap.table.arrays import numpy_to_arrow
-from parmap.table.encode import stored
+from parmap.table.arrow.arrays import numpy_to_arrow
+from parmap.table.convert.encode import stored
 from parmap.table.features import Features, Value
 from parmap.table.table import Table
 

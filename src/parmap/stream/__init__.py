@@ -11,9 +11,12 @@ the state after each. A step that only works on the rows it is given (`map`, `ca
 *kernel* in the process that runs it. Successive operations run together as a *stage*.
 """
 
+from parmap.released_names import provide_old_modules
 from parmap.stream.combining import concatenate_streams, interleave_streams, split_stream_by_node
 from parmap.stream.iterable_dataset import IterableDataset, stream_from_files, stream_from_hf, stream_from_table
 from parmap.stream.iterable_dataset_dict import IterableDatasetDict
+
+provide_old_modules(__name__)
 
 __all__ = [
     "IterableDataset",

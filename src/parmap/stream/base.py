@@ -7,26 +7,27 @@ from multiprocessing.context import get_spawning_popen
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
-from parmap.execution import Report, RunOptions, serializers
+from parmap.execution import Report, RunOptions
+from parmap.execution.serialization import serializers
 from parmap.hf.disguise import Disguised, hf_class
 from parmap.hf.info import DatasetInfo
 from parmap.introspect import walk as walk_objects
-from parmap.stream import state as states
-from parmap.stream.arguments import whole_number
-from parmap.stream.iteration import Iteration, Progress
-from parmap.stream.job import named_roots
-from parmap.stream.loaders import Epoch, loader_share, register_with_torch
-from parmap.stream.plan import Step, walk
-from parmap.stream.presenting import Presenter
-from parmap.stream.rows import Row
+from parmap.stream.core.arguments import whole_number
+from parmap.stream.core.loaders import Epoch, loader_share, register_with_torch
+from parmap.stream.core.plan import Step, walk
+from parmap.stream.core.presenting import Presenter
+from parmap.stream.core.rows import Row
+from parmap.stream.runtime import state as states
+from parmap.stream.runtime.iteration import Iteration, Progress
+from parmap.stream.runtime.job import named_roots
+from parmap.stream.runtime.stage import Apply
+from parmap.stream.runtime.state import Checkpoint
 from parmap.stream.sources.generator import GeneratorReader
 from parmap.stream.sources.source import Source
-from parmap.stream.stage import Apply
-from parmap.stream.state import Checkpoint
 from parmap.stream.steps.map import Map
+from parmap.table.arrow.mapped import pickling_for_workers
 from parmap.table.features import Features
 from parmap.table.formatting import Format
-from parmap.table.mapped import pickling_for_workers
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from typing import Any
 from parmap.alerts import warn
 from parmap.errors import SchemaError
 from parmap.hf.info import as_info, merge_infos
-from parmap.stream import splitting
-from parmap.stream.arguments import whole_number
 from parmap.stream.base import Recipe
+from parmap.stream.core.arguments import whole_number
+from parmap.stream.core.plan import Step
+from parmap.stream.core.randomness import Seed, choose_seed
 from parmap.stream.iterable_dataset import IterableDataset
-from parmap.stream.plan import Step
-from parmap.stream.randomness import Seed, choose_seed
-from parmap.stream.stage import applied
-from parmap.stream.state import drawn_seeds
+from parmap.stream.runtime import splitting
+from parmap.stream.runtime.stage import applied
+from parmap.stream.runtime.state import drawn_seeds
 from parmap.stream.steps.columns import FillColumns
 from parmap.stream.steps.concatenate import Concatenate, Zip
 from parmap.stream.steps.interleave import STRATEGIES, Interleave

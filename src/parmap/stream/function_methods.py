@@ -6,14 +6,14 @@ from typing import Any, Literal, Self
 
 from parmap.execution import Executor, RunOptions
 from parmap.stream.base import StreamBase
-from parmap.stream.plan import Step, rewrite
-from parmap.stream.signature import sign
-from parmap.stream.stage import Apply, applied
+from parmap.stream.core.plan import Step, rewrite
+from parmap.stream.core.signature import sign
+from parmap.stream.runtime.stage import Apply, applied
 from parmap.stream.steps.cast import Cast
-from parmap.stream.steps.deal import check_ranks
 from parmap.stream.steps.filter import Filter
 from parmap.stream.steps.function import FunctionOperation
 from parmap.stream.steps.map import Map
+from parmap.stream.steps.stride_shard import check_ranks
 from parmap.table.features import as_features
 from parmap.transform.spec import Spec, as_names
 

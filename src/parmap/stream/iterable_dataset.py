@@ -12,28 +12,28 @@ from parmap.formats import Format as FileFormat
 from parmap.hf.convert import hf_split, import_hf
 from parmap.hf.disguise import is_hf
 from parmap.hf.info import as_info, info_to_json
-from parmap.stream import splitting
-from parmap.stream.arguments import whole_number
 from parmap.stream.base import Recipe
+from parmap.stream.core.arguments import whole_number
+from parmap.stream.core.media import Encoded, decoded_column
+from parmap.stream.core.operation import Operation
+from parmap.stream.core.plan import Step
+from parmap.stream.core.randomness import choose_seed
+from parmap.stream.core.rows import Row
 from parmap.stream.function_methods import FunctionMethods, with_pinned_seeds
-from parmap.stream.media import Encoded, decoded_column
-from parmap.stream.operation import Operation
-from parmap.stream.plan import Step
-from parmap.stream.randomness import choose_seed
-from parmap.stream.rows import Row
+from parmap.stream.runtime import splitting
+from parmap.stream.runtime.stage import applied
 from parmap.stream.sources.files import FileReader
 from parmap.stream.sources.generator import GeneratorReader
 from parmap.stream.sources.hf import HfReader
 from parmap.stream.sources.source import Source
 from parmap.stream.sources.table import TableReader
-from parmap.stream.stage import applied
 from parmap.stream.steps.batch import Batch, Group
 from parmap.stream.steps.cast import Cast
 from parmap.stream.steps.columns import AddColumn, RemoveColumns, RenameColumns, SelectColumns
-from parmap.stream.steps.deal import check_ranks
 from parmap.stream.steps.repeat import Repeat
 from parmap.stream.steps.shuffle import Shuffle
 from parmap.stream.steps.skip import Skip
+from parmap.stream.steps.stride_shard import check_ranks
 from parmap.stream.steps.take import Take
 from parmap.table.features import Feature, Features, as_features
 from parmap.table.formatting import Format

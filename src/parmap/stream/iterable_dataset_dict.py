@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from parmap.execution.calls import is_async
+from parmap.execution.worker.calls import is_async
 from parmap.hf.convert import import_hf
 from parmap.hf.disguise import Disguised
 from parmap.stream.iterable_dataset import IterableDataset, stream_from_hf

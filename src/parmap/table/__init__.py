@@ -12,3 +12,7 @@
 | images and sounds                   | media, media_encoding, images, audio                        |
 | columns in memory and in files      | table, stores, mapped, orders                               |
 """
+
+from parmap.released_names import provide_old_modules
+
+provide_old_modules(__name__)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from parmap.table.convert.join import Piece, TypeStats
 from parmap.table.features import Feature
-from parmap.table.join import Kind, Piece
-from parmap.table.stores import Positions
+from parmap.table.storage.stores import Positions
 
 
 @dataclass(slots=True)
@@ -26,4 +26,4 @@ class Output:
 
 def declared_piece(array: Any, feature: Feature) -> Piece:
     """Wrap values whose column's feature is fixed, so that nothing more needs to be known about them."""
-    return Piece(array, Kind(forms=(feature,), declared=(feature,)))
+    return Piece(array, TypeStats(forms=(feature,), declared=(feature,)))

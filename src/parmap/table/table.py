@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from parmap.errors import SchemaError
+from parmap.table.arrow.mapped import MappedFile, Region, is_pickling_for_workers, read_ipc, write_ipc
 from parmap.table.features import Features, arrow_type
-from parmap.table.mapped import MappedFile, Region, is_pickling_for_workers, read_ipc, write_ipc
-from parmap.table.picking import Picker
-from parmap.table.stores import Chain, InFile, InMemory, Rows, Store, digest_of
+from parmap.table.storage.picking import Picker
+from parmap.table.storage.stores import Chain, InFile, InMemory, Rows, Store, digest_of
 
 TEMPORARY = "tmp-"
 """Starts the id of a step whose result is not in the cache."""

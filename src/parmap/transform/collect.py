@@ -14,12 +14,12 @@ import numpy as np
 import pyarrow as pa
 
 from parmap.errors import SchemaError
-from parmap.table.casting import cast_array
-from parmap.table.encode import Piece, encode, infer
+from parmap.table.convert.casting import cast_array
+from parmap.table.convert.encode import Piece, encode, infer
+from parmap.table.convert.type_stats import Facts, TypeStats, leaf
 from parmap.table.features import Features, Value, arrow_type
-from parmap.table.kinds import Facts, Kind, leaf
 from parmap.table.output import Output, declared_piece
-from parmap.table.stores import InMemory
+from parmap.table.storage.stores import InMemory
 from parmap.transform.returned import as_table, check_name, column_length, common_length, not_a_row
 from parmap.transform.rows import UNREAD, View
 from parmap.transform.spec import Spec
@@ -95,7 +95,7 @@ class Collector:
                 form = Value("string") if previous is None else previous
                 if self._declared is None and form in _TEXT_FORMS:
                     array = values if values.type == arrow_type(form) else values.cast(arrow_type(form))
-                    pieces[name] = Piece(array, Kind(leaf("str", Facts(start)), (form,), inferred=True))
+                    pieces[name] = Piece(array, TypeStats(leaf("str", Facts(start)), (form,), inferred=True))
                     continue
                 values = values.to_pylist()
             elif isinstance(values, np.ndarray) and (self._declared or not isinstance(previous, Value | None)):

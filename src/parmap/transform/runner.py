@@ -9,14 +9,14 @@ from typing import Any
 import pyarrow as pa
 
 from parmap.execution import Task, Worker
-from parmap.execution.calls import Caller, Calls
+from parmap.execution.worker.calls import Caller, Calls
 from parmap.introspect import StateWatch
+from parmap.shortcuts.formula import Sweep
 from parmap.table.formatting import Format
 from parmap.table.output import Output
 from parmap.transform.access import row_access
 from parmap.transform.collect import Collector
 from parmap.transform.copies import copied
-from parmap.transform.formula import Sweep
 from parmap.transform.plan import Plan
 from parmap.transform.returned import batch_mask, kept_rows, truths
 from parmap.transform.reuse import Copier, output_copier, settled_answer

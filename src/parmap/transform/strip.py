@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from parmap.table.decode import is_mutable, snapshot, to_python
+from parmap.table.codecs.media import decode_media, has_media
+from parmap.table.convert.decode import is_mutable, snapshot, to_python
 from parmap.table.features import Features
-from parmap.table.media import decode_media, has_media
 
 
 class Source(Protocol):

@@ -16,10 +16,10 @@ from typing import Any, BinaryIO, ClassVar
 
 from parmap.execution.backends import launching, lifeline
 from parmap.execution.backends.channel import ParentEnd, WorkerEnd
-from parmap.execution.beacon import Beacon, InheritedBeacon
-from parmap.execution.executor import Executor
-from parmap.execution.surroundings import Surroundings
-from parmap.execution.worker import RELEASE, Bootstrap
+from parmap.execution.interface.executor import Executor
+from parmap.execution.protocol.status_file import InheritedStatusFile, StatusFile
+from parmap.execution.worker.handler import RELEASE, Bootstrap
+from parmap.execution.worker.surroundings import Surroundings
 
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.2
@@ -51,7 +51,7 @@ class Passage:
 
 def _arrive(library: str, bootstrap: Bootstrap, duplicates: list[Any]) -> Passage:
     descriptors = tuple(duplicate.detach() for duplicate in duplicates)
-    return Passage(library, replace(bootstrap, beacon=InheritedBeacon(descriptors[-1])), descriptors)
+    return Passage(library, replace(bootstrap, beacon=InheritedStatusFile(descriptors[-1])), descriptors)
 
 
 def serve(passage: Passage) -> None:
@@ -97,13 +97,13 @@ class LocalExecutor(Executor):
     def _method(self, start_method: str | None) -> str:
         return start_method or self.start_methods[0]
 
-    def _parmap_new_beacon(self) -> Beacon:
+    def _parmap_new_beacon(self) -> StatusFile:
         if os.name != "posix":
             raise NotImplementedError("parmap's local workers need Linux or macOS. Use WSL, or leave num_proc unset.")
-        return InheritedBeacon()
+        return InheritedStatusFile()
 
     def start(self, bootstrap: Callable[[], Callable[[bytes], bytes]], start_method: str | None) -> Slot:
-        assert isinstance(bootstrap, Bootstrap) and isinstance(bootstrap.beacon, InheritedBeacon)
+        assert isinstance(bootstrap, Bootstrap) and isinstance(bootstrap.beacon, InheritedStatusFile)
         method = self._method(start_method)
         launching.prepare(self._library, method)
         with lifeline.launch_lock(), contextlib.ExitStack() as after:

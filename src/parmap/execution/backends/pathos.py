@@ -11,7 +11,7 @@ from typing import Any
 
 from parmap.execution.backends import launching
 from parmap.execution.backends.local import LocalExecutor, Passage, Slot, serve
-from parmap.execution.executor import require
+from parmap.execution.interface.executor import require
 
 
 @dataclass

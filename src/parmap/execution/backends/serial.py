@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from parmap.execution.executor import Executor
-from parmap.execution.job import Job, Task, Worker, close_runner
+from parmap.execution.interface.executor import Executor
+from parmap.execution.interface.job import Job, Task, Worker, close_runner
 
 
 class _Slot:

@@ -22,7 +22,7 @@ from parmap.formats.csv.options import CsvOptions
 from parmap.formats.csv.values import lengths
 from parmap.formats.pieces import strings
 from parmap.formats.textfiles import open_text
-from parmap.table.arrays import numpy_to_arrow
+from parmap.table.arrow.arrays import numpy_to_arrow
 
 _ONLY_SPACES = re.compile(rb"[\r\n][ \t]+(?:[\r\n]|\Z)")
 

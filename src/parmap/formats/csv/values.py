@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from parmap.formats.csv.options import CsvOptions
-from parmap.table.arrays import arrow_to_numpy, nulls, numpy_to_arrow, present_values, text_array, validity
+from parmap.table.arrow.arrays import arrow_to_numpy, nulls, numpy_to_arrow, present_values, text_array, validity
 
 _NA_SPELLINGS = "#N/A|#N/A N/A|#NA|-1.#IND|-1.#QNAN|-NaN|-nan|1.#IND|1.#QNAN|<NA>|N/A|NA|NULL|NaN|None|n/a|nan|null"
 NA_WORDS = tuple(_NA_SPELLINGS.split("|"))

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.json as arrow_json
 
 from parmap.formats.json.nesting import DEEPEST, depth
-from parmap.table.arrays import arrow_to_numpy
+from parmap.table.arrow.arrays import arrow_to_numpy
 
 _PLAIN_KEY = re.compile(r"\w[\w .-]*", re.ASCII)
 

@@ -15,17 +15,17 @@ import pyarrow as pa
 
 from parmap.files import DataFile
 from parmap.formats import Block, Format
-from parmap.stream.cursor import shorter_than_before
-from parmap.stream.rows import Rows, Stored
-from parmap.stream.signature import digest
+from parmap.stream.core.cursor import shorter_than_before
+from parmap.stream.core.rows import Rows, Stored
+from parmap.stream.core.signature import digest
 from parmap.stream.sources.identity import identify
 from parmap.stream.sources.source import Reader, Typing
-from parmap.table.arrays import nulls
-from parmap.table.encode import infer
+from parmap.table.arrow.arrays import nulls
+from parmap.table.arrow.mapped import read_ipc, write_ipc
+from parmap.table.convert.encode import infer
+from parmap.table.convert.join import Piece, TypeStats, conform, resolve
+from parmap.table.convert.rules import fits
 from parmap.table.features import Features, arrow_type
-from parmap.table.join import Kind, Piece, conform, resolve
-from parmap.table.mapped import read_ipc, write_ipc
-from parmap.table.rules import fits
 
 _MOST_PATHS = 16
 
@@ -35,7 +35,7 @@ class _Chunk:
     """Columns whose features are not chosen yet."""
 
     table: Any
-    kinds: Mapping[str, Kind] | None
+    kinds: Mapping[str, TypeStats] | None
     """None where the Arrow types say all."""
     passed: int
     """The rows before a resume. They are cut off last, so that the others get the types that they had before."""
@@ -51,7 +51,7 @@ class _Chunk:
         return infer(array, column=name, token_widths=False) if self.kinds is None else Piece(array, self.kinds[name])
 
 
-def _load_chunk(data: Any, kinds: Mapping[str, Kind] | None, passed: int) -> _Chunk:
+def _load_chunk(data: Any, kinds: Mapping[str, TypeStats] | None, passed: int) -> _Chunk:
     return _Chunk(read_ipc(data), kinds, passed)
 
 

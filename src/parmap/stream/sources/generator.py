@@ -8,9 +8,9 @@ from typing import Any
 
 from parmap.errors import SchemaError
 from parmap.files.datafile import is_url
-from parmap.stream.cursor import shorter_than_before
-from parmap.stream.rows import Row
-from parmap.stream.signature import digest, plain_form, sign
+from parmap.stream.core.cursor import shorter_than_before
+from parmap.stream.core.rows import Row
+from parmap.stream.core.signature import digest, plain_form, sign
 from parmap.stream.sources.identity import last_name
 from parmap.stream.sources.source import Reader
 from parmap.transform.copies import copied

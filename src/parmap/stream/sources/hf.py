@@ -3,11 +3,11 @@
 from collections.abc import Callable, Generator
 from typing import Any
 
-from parmap.stream.signature import digest
+from parmap.stream.core.signature import digest
 from parmap.stream.sources.generator import in_chunks
 from parmap.stream.sources.source import Reader
+from parmap.table.codecs.media import has_media
 from parmap.table.features import Features, as_features
-from parmap.table.media import has_media
 
 # With anything else on top of these, HF's shards put together may not be the stream's rows.
 _PLAIN_SOURCES = ("ExamplesIterable", "ArrowExamplesIterable")

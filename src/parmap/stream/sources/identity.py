@@ -9,7 +9,7 @@ import xxhash
 from parmap.files import DataFile
 from parmap.files.datafile import public_name
 from parmap.files.local import check_unchanged
-from parmap.stream.signature import digest
+from parmap.stream.core.signature import digest
 
 _MOST_GROUPS = 16
 _SAMPLE_BYTES = 4096

@@ -5,14 +5,14 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from parmap.stream.cursor import Cursor, Span, State
-from parmap.stream.lanes import LaneCursor
-from parmap.stream.loaders import outside_loader
-from parmap.stream.plan import Context, Step
-from parmap.stream.randomness import permutation
-from parmap.stream.rows import Rows
+from parmap.stream.core.cursor import Cursor, Span, State
+from parmap.stream.core.loaders import outside_loader
+from parmap.stream.core.plan import Context, Step
+from parmap.stream.core.randomness import permutation
+from parmap.stream.core.round_robin import RoundRobinCursor
+from parmap.stream.core.rows import Rows
+from parmap.table.codecs.media import has_media
 from parmap.table.features import Features
-from parmap.table.media import has_media
 
 
 class Reader(ABC):
@@ -112,18 +112,18 @@ class _SourceCursor(Cursor):
         super().__init__(state)
         self._step, self._context, self._state = step, context, state
         self._typing = step.reader.typing(state and state.get("types"))
-        self._lanes: LaneCursor | None = None
+        self._lanes: RoundRobinCursor | None = None
 
-    def _open_lanes(self) -> LaneCursor:
+    def _open_lanes(self) -> RoundRobinCursor:
         reader, order, engine = self._step.reader, self._context.block_order, self._context.engine
         blocks: Sequence[int] = self._step.blocks
         ahead = engine.num_workers if reader.runs_on_workers and not self._context.is_peek else 0
         if order is None:
-            return LaneCursor(blocks, self._open_block, self._state, ahead=ahead)
+            return RoundRobinCursor(blocks, self._open_block, self._state, ahead=ahead)
         blocks = [blocks[index] for index in permutation(len(blocks), order.seed, order.key)]
         lanes = max(1, min(order.lanes, len(blocks)))
         turn = max(1, order.window // lanes)
-        return LaneCursor(blocks, self._open_block, self._state, lanes=lanes, turn=lambda _: turn, ahead=ahead)
+        return RoundRobinCursor(blocks, self._open_block, self._state, lanes=lanes, turn=lambda _: turn, ahead=ahead)
 
     def _open_block(self, block: int, state: State) -> Cursor:
         chunks = self._context.engine.open_block(self._step.reader, block, state or 0, self._context.epoch)

@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable, Generator
 from typing import Any, ClassVar
 
-from parmap.stream.cursor import MOST_ROWS
-from parmap.stream.media import local_files
-from parmap.stream.rows import Stored
-from parmap.stream.signature import digest
+from parmap.stream.core.cursor import MOST_ROWS
+from parmap.stream.core.media import local_files
+from parmap.stream.core.rows import Stored
+from parmap.stream.core.signature import digest
 from parmap.stream.sources.source import Reader
-from parmap.table.decode import to_python
+from parmap.table.convert.decode import to_python
 from parmap.table.features import Features
-from parmap.table.parts import even_part
+from parmap.table.storage.parts import even_part
 from parmap.table.table import Table
 
 _SAMPLED_ROWS = 32

@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 
 from parmap.execution import Worker
-from parmap.stream.cursor import MOST_ROWS, Bookmark, Cursor, Span, State
-from parmap.stream.media import Encoded, decoded_column
-from parmap.stream.operation import Attempt, Kernel, Operation, Outcome
-from parmap.stream.plan import Context, Step
-from parmap.stream.rows import Row, Rows, as_columns, as_dicts
+from parmap.stream.core.cursor import MOST_ROWS, Bookmark, Cursor, Span, State
+from parmap.stream.core.media import Encoded, decoded_column
+from parmap.stream.core.operation import Attempt, Kernel, Operation, Outcome
+from parmap.stream.core.plan import Context, Step
+from parmap.stream.core.rows import Row, Rows, as_columns, as_dicts
 from parmap.table.features import Features, List
 
 _NAN = object()

@@ -10,15 +10,15 @@ import pyarrow as pa
 import xxhash
 
 from parmap.errors import SchemaError
-from parmap.stream.media import Encoded
-from parmap.stream.operation import RowOperation
-from parmap.stream.rows import Row, Rows, Stored, from_columns
-from parmap.table.arrays import nulls
-from parmap.table.casting import cast_array
-from parmap.table.decode import to_python
-from parmap.table.encode import encode
+from parmap.stream.core.media import Encoded
+from parmap.stream.core.operation import RowOperation
+from parmap.stream.core.rows import Row, Rows, Stored, from_columns
+from parmap.table.arrow.arrays import nulls
+from parmap.table.codecs.media import has_media
+from parmap.table.convert.casting import cast_array
+from parmap.table.convert.decode import to_python
+from parmap.table.convert.encode import encode
 from parmap.table.features import ClassLabel, Feature, Features, List, Value, arrow_type
-from parmap.table.media import has_media
 
 _PLAIN_TYPES = {"string": str, "large_string": str, "binary": bytes, "bool": bool, "float64": float}
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from parmap.stream.media import decode_cells, decoded_row
-from parmap.stream.plan import Step
-from parmap.stream.presenting import Presenter
-from parmap.stream.rows import as_dicts
-from parmap.stream.signature import Signature
-from parmap.stream.stage import applied
+from parmap.stream.core.media import decode_cells, decoded_row
+from parmap.stream.core.plan import Step
+from parmap.stream.core.presenting import Presenter
+from parmap.stream.core.rows import as_dicts
+from parmap.stream.core.signature import Signature
+from parmap.stream.runtime.stage import applied
 from parmap.stream.steps.function import FunctionOperation, Shown
 from parmap.table.features import Features
 from parmap.transform.spec import Spec

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parmap.stream.operation import RowOperation
-from parmap.stream.rows import Row, Rows, Stored
+from parmap.stream.core.operation import RowOperation
+from parmap.stream.core.rows import Row, Rows, Stored
 from parmap.table.features import Features
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from parmap.stream.cursor import Cursor, Span, State
-from parmap.stream.lanes import LaneCursor
-from parmap.stream.plan import Context, Step
-from parmap.stream.randomness import permutation
-from parmap.stream.rows import Row, as_dicts
+from parmap.stream.core.cursor import Cursor, Span, State
+from parmap.stream.core.plan import Context, Step
+from parmap.stream.core.randomness import permutation
+from parmap.stream.core.round_robin import RoundRobinCursor
+from parmap.stream.core.rows import Row, as_dicts
 from parmap.table.features import Features
 
 
@@ -30,13 +30,13 @@ class Concatenate(Step):
             return self.inputs[index].open(context.branch(index), state)
 
         if (order := context.block_order) is None:
-            return LaneCursor(range(len(self.inputs)), open_input, state)
+            return RoundRobinCursor(range(len(self.inputs)), open_input, state)
         # Before a shuffle the streams are mixed, each with a share of every window that follows its number of blocks.
         sizes = [step.num_blocks for step in self.inputs]
         lanes = min(order.lanes, len(sizes))
         turns = [max(1, order.window * size * len(sizes) // max(1, sum(sizes) * lanes)) for size in sizes]
         parts = permutation(len(sizes), order.seed, order.key)
-        return LaneCursor(parts, open_input, state, lanes=lanes, turn=turns.__getitem__)
+        return RoundRobinCursor(parts, open_input, state, lanes=lanes, turn=turns.__getitem__)
 
 
 @dataclass(frozen=True, eq=False)

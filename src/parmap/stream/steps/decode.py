@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import ClassVar
 
-from parmap.stream.media import decode_cells, decoded_row
-from parmap.stream.operation import Attempt, Outcome, RowOperation, until_error
-from parmap.stream.rows import Row, Rows, as_dicts
+from parmap.stream.core.media import decode_cells, decoded_row
+from parmap.stream.core.operation import Attempt, Outcome, RowOperation, until_error
+from parmap.stream.core.rows import Row, Rows, as_dicts
 
 _ROWS_AT_ONCE = 16
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
-from parmap.stream.rows import Row, as_dicts, from_columns
+from parmap.stream.core.rows import Row, as_dicts, from_columns
 from parmap.stream.steps.function import Call, FunctionOperation, Shown
 from parmap.transform.returned import batch_mask, truths
 

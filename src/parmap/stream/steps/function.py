@@ -7,12 +7,12 @@ from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
 from parmap.execution import Worker
-from parmap.execution.calls import Caller, is_async
-from parmap.stream.media import MediaBatch, MediaRow, decoded_row
-from parmap.stream.operation import EVERYTHING, Attempt, Kernel, Operation, Outcome
-from parmap.stream.presenting import Presenter
-from parmap.stream.rows import Row, Rows, Stored, as_columns, as_dicts, joined
-from parmap.stream.signature import Signature
+from parmap.execution.worker.calls import Caller, is_async
+from parmap.stream.core.media import MediaBatch, MediaRow, decoded_row
+from parmap.stream.core.operation import EVERYTHING, Attempt, Kernel, Operation, Outcome
+from parmap.stream.core.presenting import Presenter
+from parmap.stream.core.rows import Row, Rows, Stored, as_columns, as_dicts, joined
+from parmap.stream.core.signature import Signature
 from parmap.transform.spec import Spec
 
 Call = Callable[[Any, int], Any]

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from parmap.stream.cursor import MOST_ROWS, Bookmark, Cursor, Span, State, fixed
-from parmap.stream.plan import Context, Step
-from parmap.stream.randomness import Seed, choices
-from parmap.stream.rows import Row, as_dicts
+from parmap.stream.core.cursor import MOST_ROWS, Bookmark, Cursor, Span, State, fixed
+from parmap.stream.core.plan import Context, Step
+from parmap.stream.core.randomness import Seed, choices
+from parmap.stream.core.rows import Row, as_dicts
 from parmap.table.features import Features
 
 FIRST, ALL, EACH_ONCE = STRATEGIES = ("first_exhausted", "all_exhausted", "all_exhausted_without_replacement")

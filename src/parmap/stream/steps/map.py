@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from parmap.errors import SchemaError
-from parmap.stream.media import MediaRow
-from parmap.stream.rows import Row, Rows, Stored, as_columns, as_dicts, from_columns
+from parmap.stream.core.media import MediaRow
+from parmap.stream.core.rows import Row, Rows, Stored, as_columns, as_dicts, from_columns
 from parmap.stream.steps.function import Call, FunctionOperation, Shown
 from parmap.table.features import Features
 from parmap.table.table import Table

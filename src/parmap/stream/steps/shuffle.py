@@ -5,10 +5,10 @@ Windows do not overlap, unlike HF's rolling buffer. That is what lets a state be
 
 from dataclasses import dataclass, replace
 
-from parmap.stream.cursor import Cursor, Span, State, shorter_than_before
-from parmap.stream.plan import BlockOrder, Context, Step
-from parmap.stream.randomness import Seed, permutation
-from parmap.stream.rows import as_dicts
+from parmap.stream.core.cursor import Cursor, Span, State, shorter_than_before
+from parmap.stream.core.plan import BlockOrder, Context, Step
+from parmap.stream.core.randomness import Seed, permutation
+from parmap.stream.core.rows import as_dicts
 
 _BLOCKS, _WINDOWS = 0, 1
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from parmap.stream.cursor import Cursor, Span, State
-from parmap.stream.plan import Context, Step
+from parmap.stream.core.cursor import Cursor, Span, State
+from parmap.stream.core.plan import Context, Step
 
 
 @dataclass(frozen=True, eq=False)

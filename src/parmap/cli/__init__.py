@@ -1,0 +1,115 @@
+"""The `parmap` command."""
+
+import argparse
+import re
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from parmap import __version__, config
+from parmap.cli import doctor
+
+if TYPE_CHECKING:
+    from parmap.cache.cleaning import Listed
+
+_SECONDS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
+_BYTES = {"TB": 10**12, "GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="parmap")
+    parser.add_argument("--version", action="version", version=f"parmap {__version__}")
+    commands = parser.add_subparsers(required=True)
+
+    check = commands.add_parser("doctor", help="check this machine, and try a tiny map on each backend")
+    doctor.add_arguments(check)
+    check.set_defaults(run=doctor.run)
+
+    cache = commands.add_parser("cache", help="list or clean the cache").add_subparsers(required=True)
+    cache.add_parser("list", help="show each cached result").set_defaults(run=_list)
+    clean = cache.add_parser(
+        "clean",
+        help="remove cached results",
+        description="Removes damaged and replaced entries, and those that the options select. An entry stays while a "
+        "process uses it, or while another entry that stays was built on it.",
+    )
+    age = partial(_quantity, units=_SECONDS, example="30d, 12h or 0s")
+    size = partial(_quantity, units=_BYTES, example="50GB or 500MB")
+    clean.add_argument("--older-than", type=age, metavar="AGE", help="remove what was not used for this long: 30d, 12h")
+    clean.add_argument("--max-size", type=size, metavar="SIZE", help="remove the oldest until this much is left: 50GB")
+    clean.add_argument("--dry-run", action="store_true", help="show what would be removed, and remove nothing")
+    clean.set_defaults(run=_clean)
+
+    arguments = parser.parse_args(argv)
+    return int(arguments.run(arguments))
+
+
+def _quantity(text: str, units: Mapping[str, int], example: str) -> float:
+    factors = {unit.lower(): factor for unit, factor in units.items()}
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", text.strip().lower())
+    if match and float(match[1]) == 0:
+        return 0
+    # "5G" means "5GB", and a bare number means bytes. An age always needs its unit.
+    if match and (factor := factors.get(match[2]) or factors.get(match[2] + "b")):
+        return float(match[1]) * factor
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not a number with one of the units {', '.join(units)}: try {example}"
+    )
+
+
+def _rounded(amount: float, units: Mapping[str, int]) -> str:
+    unit = next((unit for unit, factor in units.items() if amount >= factor), list(units)[-1])
+    return f"{max(amount, 0) / units[unit]:.{0 if units[unit] == 1 else 1}f} {unit}"
+
+
+def _print_entries(entries: "Sequence[Listed]") -> None:
+    rows = [("ENTRY", "SIZE", "LAST USED", "ROWS", "STATE", "STEP")] if entries else []
+    for item in entries:
+        rows.append(
+            (
+                item.slot.key[:12],
+                _rounded(item.size, _BYTES),
+                f"{_rounded(time.time() - item.last_used, _SECONDS)} ago",
+                "?" if item.rows is None else f"{item.rows:,}",
+                item.state + (", in use" if item.in_use else ""),
+                f"{item.about.operation} {item.about.name}",
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _total(entries: "Sequence[Listed]") -> str:
+    size = _rounded(sum(item.size for item in entries), _BYTES)
+    return f"{len(entries):,} {'entry' if len(entries) == 1 else 'entries'} ({size})"
+
+
+def _list(_: argparse.Namespace) -> int:
+    from parmap.cache.cleaning import list_entries
+
+    entries = list_entries(config.cache_dir())
+    _print_entries(entries)
+    print(f"{_total(entries)} in {config.cache_dir()}")
+    return 0
+
+
+def _clean(arguments: argparse.Namespace) -> int:
+    from parmap.cache.cleaning import clean, list_entries
+
+    cache, age, size = config.cache_dir(), arguments.older_than, arguments.max_size
+    before = list_entries(cache)
+    try:
+        removed = clean(cache, older_than=age, max_size=size, dry_run=arguments.dry_run)
+    except OSError as error:
+        raise SystemExit(f"Cannot clean {cache}: {error}") from None
+    _print_entries(removed)
+    gone = {item.entry for item in removed}
+    left = [item for item in before if item.entry not in gone]
+    print(f"{'Would remove' if arguments.dry_run else 'Removed'} {_total(removed)}, which leaves {_total(left)}.")
+    if busy := [item for item in left if item.in_use]:
+        print(f"In use by running processes: {_total(busy)}.")
+    if age is None and size is None and left:
+        print("To remove usable results too, pass --older-than or --max-size.")
+    return 0

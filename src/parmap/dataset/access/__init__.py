@@ -1,0 +1,1 @@
+"""Reading rows, cells and columns."""

@@ -1,0 +1,1 @@
+"""Computing a table: the key, the cache, the workers and the result."""

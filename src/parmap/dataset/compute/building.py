@@ -1,0 +1,131 @@
+"""Makes a table from parts that are read one by one, in bounded memory: files, a generator's shards, or conversions."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from parmap import config
+from parmap.cache.keys import Key
+from parmap.cache.records import Commit
+from parmap.cache.unifying import Typing
+from parmap.dataset.compute.computing import Computation, Keeping
+from parmap.dataset.compute.work import Producer, Work
+from parmap.errors import SchemaError
+from parmap.execution import RunOptions, Task, Worker
+from parmap.table.arrow.arrays import nulls
+from parmap.table.convert.encode import Piece, cast_piece, stored
+from parmap.table.convert.join import conforms
+from parmap.table.features import Features, arrow_type
+from parmap.table.output import Output, declared_piece
+from parmap.table.storage.stores import digest_of
+from parmap.table.table import Lineage, Table
+
+P = TypeVar("P")
+
+
+def build_table(
+    parts: Sequence[P],
+    read: Callable[[P], Iterable[pa.Table | Mapping[str, Piece]]],
+    *,
+    key: str | None,
+    name: str,
+    features: Features | None = None,
+    options: RunOptions | None = None,
+    on_mixed_types: str | None = "use_json",
+    token_widths: bool = True,
+    cache_dir: str | os.PathLike[str] | None = None,
+    reuse: bool = True,
+    lineage: Lineage | None = None,
+) -> Table:
+    """Store what `read` gives for each part, with its types joined as in a map, or else cast to `features`.
+
+    With a `key` the table is cached, and a hit never touches `parts`. `lineage` is that of the table that is read.
+    """
+    work = _Build(parts, read, name, Typing(features, on_mixed_types=on_mixed_types, token_widths=token_widths))
+    cache = config.cache_dir() if cache_dir is None else Path(cache_dir).expanduser().absolute()
+    keeping = Keeping(None if key is None else Key(digest_of(["build", key])), reuse, cache=cache)
+    return Computation(work, options or RunOptions(), keeping, name, lineage or Lineage()).get().table
+
+
+class _Build(Work):
+    operation = "load"
+    unit = "parts"
+    # Reading is cheap beside the risk that a source changed between two halves.
+    resumes = False
+
+    def __init__(self, parts: Sequence[Any], read: Callable[[Any], Iterable[Any]], name: str, typing: Typing) -> None:
+        self.parts, self.read, self.name, self._typing = parts, read, name, typing
+
+    def roots(self) -> Mapping[str, object]:
+        return {"function": self.read}
+
+    def locate(self, task: Task, mark: int) -> str:
+        return f"part {mark:,} of {self.name}"
+
+    def units(self) -> int:
+        return len(self.parts)
+
+    def typing(self) -> Typing:
+        return self._typing
+
+    def base(self, *, returned: bool) -> Table:
+        return Table({}, Features())
+
+    def producer(self, worker: Worker) -> Producer:
+        return _Reader(self, worker)
+
+
+@dataclass
+class _Reader:
+    work: _Build
+    worker: Worker
+
+    def run(self, task: Task, emit: Callable[[Output], bool]) -> Commit:
+        deadline, commit, room = perf_counter() + task.budget, Commit(task.start, task.start, []), True
+        away = self.worker.rank is not None
+        with warnings.catch_warnings(record=True) if away else contextlib.nullcontext([]) as caught:
+            while commit.stop < task.stop and room and (commit.stop == task.start or perf_counter() < deadline):
+                self.worker.mark[0] = commit.stop
+                for chunk in self.work.read(self.work.parts[commit.stop]):
+                    count = _row_count(chunk)
+                    room = emit(Output(0, 0, count, self._pieces(chunk, count)))
+                self.worker.mark[0] = -1
+                commit.stop += 1
+        commit.warnings = [(warning.category, str(warning.message)) for warning in caught or ()]
+        return commit
+
+    def _pieces(self, chunk: Any, count: int) -> dict[str, Piece]:
+        if isinstance(chunk, pa.Table):
+            own = Features.from_arrow_schema(chunk.schema)
+            chunk = {name: stored(chunk[name], feature, column=name) for name, feature in own.items()}
+        declared = self.work.typing().declared
+        if declared is None:
+            return dict(chunk)
+        if extra := [name for name in chunk if name not in declared]:
+            raise SchemaError(f"The data has the columns {extra}, but features= lists only {list(declared)}.")
+        pieces = {}
+        for name, feature in declared.items():
+            if (piece := chunk.get(name)) is None:
+                array = nulls(count, arrow_type(feature))
+            elif piece.kind.declared == (feature,) and conforms(piece.kind, feature):
+                array = piece.array
+            else:
+                array = cast_piece(piece, feature, column=name)
+            pieces[name] = declared_piece(array, feature)
+        return pieces
+
+    def close(self) -> None:
+        """A reader holds nothing between parts."""
+
+
+def _row_count(chunk: pa.Table | Mapping[str, Piece]) -> int:
+    if isinstance(chunk, pa.Table):
+        return int(chunk.num_rows)
+    return next((len(piece.array) for piece in chunk.values()), 0)

@@ -1,0 +1,134 @@
+"""`map` and `filter` on a table: whether to cache, under which key, and what to tell the user afterwards."""
+
+import json
+from dataclasses import dataclass, replace
+
+from parmap import config
+from parmap.alerts import warn
+from parmap.cache.exports import Export
+from parmap.cache.keys import Key
+from parmap.dataset.compute.computing import Computation, Computed, Keeping
+from parmap.dataset.compute.map_work import MapWork
+from parmap.execution import Report, RunOptions
+from parmap.introspect import Findings, function_name, walk
+from parmap.table.formatting import Format
+from parmap.table.storage.stores import digest_of
+from parmap.table.table import Table
+from parmap.transform.access import row_access
+from parmap.transform.plan import Plan
+from parmap.transform.spec import Batches, Spec
+
+# Packages whose C code asks a dict subclass for its items like any other code.
+_RESPECT_DICT_SUBCLASSES = frozenset({"numpy", "parmap", "regex"})
+# Names through which Python code can tell a dict subclass from a dict, or go around its methods.
+_TELL_DICT_SUBCLASSES = frozenset({"type", "__class__", "dict", "marshal", "eval", "exec"})
+
+
+@dataclass(frozen=True)
+class Caching:
+    """HF's cache keywords."""
+
+    keep_in_memory: bool = False
+    load_from_cache_file: bool | None = None
+    export: Export | None = None
+    new_fingerprint: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.keep_in_memory and self.export is not None:
+            raise ValueError("keep_in_memory=True and cache_file_name contradict each other. Pass one of them.")
+        if self.new_fingerprint is not None and not (isinstance(self.new_fingerprint, str) and self.new_fingerprint):
+            raise ValueError(f"new_fingerprint must be a string that is not empty, not {self.new_fingerprint!r}.")
+
+    def why_not(self, table: Table) -> str | None:
+        """Return the reason not to cache a step on this table, if there is one."""
+        if self.keep_in_memory:
+            return "keep_in_memory=True"
+        if self.load_from_cache_file:
+            return None
+        if not config.is_caching_enabled():
+            return "caching is disabled"
+        if self.export is not None:
+            return None
+        if not table.files and not table.lineage.keepers:
+            return "the dataset is in memory (load_from_cache_file=True would cache it)"
+        return "an earlier step is not cached" if table.is_temporary else None
+
+
+@dataclass
+class Mapped:
+    table: Table
+    report: Report
+    exports: list[str]
+
+
+def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, caching: Caching, desc: str) -> Mapped:
+    spec.check_columns(table.column_names)
+    workers = options.workers()
+    plan = Plan(spec, Batches.of(spec, table.num_rows), format, options.on_error, options.timeout)
+    why_not = caching.why_not(table) if table.num_rows else "the dataset is empty"
+    findings, key = None, None
+    if why_not is None:
+        findings = None if caching.new_fingerprint else walk(plan.roots(), digest=True)
+        key = _key(table, plan, findings, caching, workers)
+        # Workers refuse an open file or connection with an error of their own, which says the same.
+        if key is None and not (workers and findings and findings.resources):
+            why_not = _warn_unhashable(spec, findings)
+    if spec.is_filter and not spec.batched and spec.input_columns is None and row_access(spec.function) is None:
+        findings = findings or walk(plan.roots())
+        could_tell = findings.packages - _RESPECT_DICT_SUBCLASSES or findings.names & _TELL_DICT_SUBCLASSES
+        plan = replace(plan, needs_exact_dicts=bool(could_tell))
+    work = MapWork(table, plan)
+    work.findings = findings
+    reuse = caching.load_from_cache_file is not False
+    keeping = Keeping(key, reuse, caching.keep_in_memory, stands_for_memory=not table.files)
+    desc += f" (num_proc={workers})" if workers else ""
+    computed = Computation(work, options, keeping, desc, table.lineage).get()
+    _warn_of_result(spec, computed)
+    report, result = computed.report, computed.table
+    if why_not is not None:
+        report = replace(report, reasons=[*report.reasons, f"not cached: {why_not}"])
+    if caching.keep_in_memory and not spec.is_filter:
+        result = result.in_memory()
+    exports = [] if caching.export is None else caching.export.write(result, min(workers, len(table)), computed.entry)
+    return Mapped(result, report, exports)
+
+
+def _key(table: Table, plan: Plan, findings: Findings | None, caching: Caching, workers: int) -> Key | None:
+    if findings is not None and findings.digest is None:
+        return None
+    spec, format = plan.spec, plan.format
+    keywords = spec.keywords() | {"format": None if format.is_plain else format.type}
+    if spec.with_rank:
+        keywords["num_proc"] = workers
+    parts = {f"the keyword {name}": json.dumps(value, default=repr) for name, value in keywords.items()}
+    parts["the input dataset"] = table.fingerprint
+    if findings is None:
+        parts["new_fingerprint"] = str(caching.new_fingerprint)
+    digest = digest_of([json.dumps(parts), findings and findings.digest])
+    step = json.dumps([spec.operation, function_name(spec.function), table.column_names])
+    return Key(
+        digest, step, {name: digest_of([part]) for name, part in parts.items()} | (findings.parts if findings else {})
+    )
+
+
+def _warn_unhashable(spec: Spec, findings: Findings | None) -> str:
+    culprit = findings.unhashable[0] if findings and findings.unhashable else function_name(spec.function)
+    warn(
+        f"This {spec.operation} is not cached, because it depends on something that cannot be hashed: {culprit}. "
+        "Create that object in setup=, or pass new_fingerprint= to name this version of the function yourself."
+    )
+    return f"{culprit} cannot be hashed"
+
+
+def _warn_of_result(spec: Spec, computed: Computed) -> None:
+    result = computed.result
+    # Whoever asks for a setup in each worker knows that each has its own.
+    if result.state is not None and result.conditions.state_is_split and not result.state.startswith("setup"):
+        warn(
+            f"The function changes {result.state}, but each worker has its own copy of it. If the result depends on "
+            "it (a set of rows already seen, a counter), the result is wrong: run with num_proc=None."
+        )
+    if result.errors:
+        (index, message), count = result.errors[0], len(result.errors)
+        unit = ("batch" if count == 1 else "batches") if spec.batched else "row" if count == 1 else "rows"
+        warn(f"Skipped {count:,} {unit}; report.errors lists each. The first is at row {index:,}: {message}")

@@ -1,0 +1,109 @@
+"""`load_from_disk`: opening a folder that parmap or HF saved."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+from parmap.dataset.dataset import Dataset
+from parmap.dataset.dataset_dict import DatasetDict
+from parmap.dataset.io.saved import (
+    INFO,
+    SPLITS,
+    STATE,
+    Location,
+    Storage,
+    locate,
+    read_json,
+)
+from parmap.dataset.ops.casting import cast_table
+from parmap.dataset.ops.rewriting import Storing
+from parmap.errors import DataFileError
+from parmap.files.scratch import Scratch
+from parmap.hf.info import info_from_json
+from parmap.table.arrow.mapped import file_identity
+from parmap.table.formatting import Format
+from parmap.table.table import Table
+
+Saved = TypeVar("Saved", bound=Dataset | DatasetDict)
+
+_ATTEMPTS = 50
+
+
+def load_from_disk(dataset_path: Location, keep_in_memory: bool | None = None, storage_options: Storage = None) -> Any:
+    """Open the `Dataset` or `DatasetDict` that parmap's or HF's `save_to_disk` wrote. Its files are mapped, not read.
+
+    >>> splits = load_from_disk("prepared")
+    """
+    return _load(dataset_path, keep_in_memory, storage_options)
+
+
+def load_saved(location: Location, keep_in_memory: bool | None, storage: Storage, expected: type[Saved]) -> Saved:
+    loaded = _load(location, keep_in_memory, storage)
+    if not isinstance(loaded, expected):
+        raise FileNotFoundError(
+            f"{location} holds a {type(loaded).__name__}, not a {expected.__name__}. load_from_disk() opens either."
+        )
+    return loaded
+
+
+def _load(location: Location, keep_in_memory: bool | None, storage: Storage) -> Dataset | DatasetDict:
+    system, path = locate(location, storage)
+    if system is not None:
+        scratch = Scratch()
+        if system.isdir(path):
+            system.get(f"{path}/", f"{scratch.path}/", recursive=True)
+        return _read(scratch.path, str(location), bool(keep_in_memory), scratch)
+    folder = Path(path)
+    # Another process may replace the save while we open it, and we must not get some files of each.
+    for _ in range(_ATTEMPTS):
+        before = _indexes(folder)
+        try:
+            loaded = _read(folder, path, bool(keep_in_memory), None)
+        except (OSError, ValueError):
+            if _indexes(folder) == before:
+                raise
+        else:
+            if _indexes(folder) == before:
+                return loaded
+    raise DataFileError(f"{folder} was saved anew each time that it was being opened.")
+
+
+def _indexes(folder: Path) -> list[tuple[int, ...]]:
+    return [file_identity(folder / name) for name in (STATE, SPLITS) if (folder / name).is_file()]
+
+
+def _read(folder: Path, shown: str, in_memory: bool, scratch: Scratch | None) -> Dataset | DatasetDict:
+    if (folder / STATE).is_file():
+        return _read_dataset(folder, in_memory, scratch)
+    if (folder / SPLITS).is_file():
+        names = read_json(folder / SPLITS, "splits")["splits"]
+        return DatasetDict({name: _read_dataset(folder / name, in_memory, scratch) for name in names})
+    if not folder.exists():
+        raise FileNotFoundError(f"Directory {shown} not found")
+    raise FileNotFoundError(
+        f"{shown} was not written by save_to_disk(): it has neither {STATE} nor {SPLITS}. "
+        "For data files, use load_dataset()."
+    )
+
+
+def _read_dataset(folder: Path, in_memory: bool, scratch: Scratch | None) -> Dataset:
+    state = read_json(folder / STATE, "_data_files")
+    info = info_from_json(read_json(folder / INFO))
+    paths = [folder / entry["filename"] for entry in state["_data_files"]]
+    table = Table.from_files(paths) if paths else Table.from_files([], info.features)
+    for file in table.mapped_files if scratch else ():
+        file.keeper, file.stands_for_memory = scratch, True
+    if info.features is not None:
+        # As in HF, the shards give the order of the columns, and the info their features.
+        if set(info.features) != set(table.column_names):
+            raise DataFileError(
+                f"{folder / INFO} names the columns {list(info.features)}, but the shards have {table.column_names}."
+            )
+        table = cast_table(table, info.features, Storing()).project(table.column_names)
+    dataset = Dataset._from_table(table.in_memory() if in_memory else table, info, state.get("_split"))
+    dataset._format = Format.from_hf(
+        state.get("_format_type"),
+        state.get("_format_columns"),
+        state.get("_output_all_columns", False),
+        state.get("_format_kwargs") or {},
+    )
+    return dataset

@@ -1,0 +1,224 @@
+"""`to_parquet`, `to_json` and `to_csv`, in bounded memory. pandas is needed only for keywords of its own."""
+
+import codecs
+import csv
+import datetime
+import io
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from decimal import Decimal
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from parmap.dataset.ops.batching import check_batch_size
+from parmap.errors import SchemaError
+from parmap.progress import Progress
+from parmap.table.arrow.dicts import each_row
+from parmap.table.convert.decode import to_python
+from parmap.table.features import ClassLabel, Feature, Value
+from parmap.table.formatting import to_frame, with_hf_schema
+from parmap.table.table import Table
+
+Target: TypeAlias = str | bytes | os.PathLike[str] | IO[bytes]
+Options: TypeAlias = dict[str, Any]
+
+_ROW_GROUP_BYTES = 1 << 25
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+_MILLISECOND = datetime.timedelta(milliseconds=1)
+
+
+def write_parquet(
+    table: Table, target: Target, batch_size: int | None, storage: Options | None, options: Options
+) -> int:
+    import pyarrow.parquet as pq
+
+    written = 0
+    options = {"write_page_index": True, **options}
+    with (
+        _opened(target, None, storage) as file,
+        pq.ParquetWriter(file, table.features.arrow_schema, **options) as writer,
+    ):
+        batches = _counted(table, batch_size, "Writing Parquet")
+        for group in batches if batch_size else _row_groups(batches):
+            writer.write_table(with_hf_schema(group, table.features), row_group_size=group.num_rows)
+            written += group.nbytes
+    return written
+
+
+def write_json(table: Table, target: Target, batch_size: int | None, storage: Options | None, options: Options) -> int:
+    compression = options.pop("compression", "infer")
+    orient = options.pop("orient", "records")
+    lines = options.pop("lines", orient == "records")
+    texts: Iterable[str]
+    if orient == "records" and options.keys() <= {"force_ascii"}:
+        batches = _counted(table, batch_size, "Writing JSON")
+        records = (_json_records(batch, table, options.get("force_ascii", True)) for batch in batches)
+        texts = ("\n".join(rows) + "\n" for rows in records) if lines else _json_array(records)
+    else:
+        if orient in ("split", "table"):
+            options.setdefault("index", False)
+        batches = _counted(table, batch_size, "Writing JSON") if lines else iter([table.to_arrow()])
+        frames = (to_frame(batch, table.features, integer_object_nulls=True) for batch in batches)
+        texts = (frame.to_json(orient=orient, lines=lines, **options).removesuffix("\n") + "\n" for frame in frames)
+    return _write_texts(texts, "utf-8", target, compression, storage)
+
+
+def write_csv(table: Table, target: Target, batch_size: int | None, storage: Options | None, options: Options) -> int:
+    compression, encoding = options.pop("compression", "infer"), options.pop("encoding", "utf-8")
+    header, index = options.pop("header", True), options.pop("index", False)
+
+    def texts() -> Iterator[str]:
+        start = 0
+        for batch in _counted(table, batch_size, "Writing CSV") if len(table) else [table.to_arrow()]:
+            titles = header if start == 0 else False
+            if not index and isinstance(header, bool) and options.keys() <= {"sep"}:
+                text = io.StringIO()
+                # The writer quotes a value with a lone carriage return only if that is part of its line end.
+                writer = csv.writer(_UnixLines(text), delimiter=options.get("sep", ","), lineterminator="\r\n")
+                writer.writerows([table.column_names] if titles else [])
+                writer.writerows(zip(*(_csv_cells(batch[n], f) for n, f in table.features.items()), strict=True))
+                yield text.getvalue()
+            else:
+                frame = to_frame(batch, table.features, integer_object_nulls=True)
+                frame.index += start
+                for name, feature in table.features.items():
+                    if not isinstance(feature, Value | ClassLabel):
+                        frame[name] = _csv_cells(batch[name], feature)
+                yield frame.to_csv(header=titles, index=index, **options)
+            start += batch.num_rows
+
+    return _write_texts(texts(), encoding, target, compression, storage)
+
+
+class _UnixLines:
+    def __init__(self, text: io.StringIO) -> None:
+        self._text = text
+
+    def write(self, line: str) -> None:
+        self._text.write(line[:-2] + "\n")
+
+
+def _csv_cells(column: pa.ChunkedArray, feature: Feature) -> list[Any]:
+    values = to_python(column, feature)
+    if not isinstance(feature, Value | ClassLabel):
+        return [None if value is None else _dumps(value, ensure_ascii=False) for value in values]
+    if pa.types.is_floating(column.type):
+        # The shortest text that reads back as the same number of this width.
+        width = np.dtype(f"float{column.type.bit_width}").type
+        return [None if value is None or math.isnan(value) else str(width(value)) for value in values]
+    return values
+
+
+def _json_records(batch: pa.Table, table: Table, ensure_ascii: bool) -> list[str]:
+    rows = list(each_row({name: to_python(batch[name], feature) for name, feature in table.features.items()}))
+    encode = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, allow_nan=False, separators=(",", ":"), default=_jsonable
+    ).encode
+    try:
+        return list(map(encode, rows))
+    except ValueError:
+        return [encode(_finite(row)) for row in rows]
+
+
+def _json_array(batches: Iterable[list[str]]) -> Iterator[str]:
+    yield "["
+    for index, records in enumerate(batches):
+        yield "," * (index > 0) + ",".join(records)
+    yield "]\n"
+
+
+def _dumps(value: Any, ensure_ascii: bool) -> str:
+    return json.dumps(_finite(value), ensure_ascii=ensure_ascii, default=_jsonable)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN and no infinity. Like pandas, write null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _jsonable(value: Any) -> Any:
+    """Write what JSON has no type for as HF does: instants and durations in milliseconds, the rest as text."""
+    if isinstance(value, datetime.date):
+        if not isinstance(value, datetime.datetime):
+            value = datetime.datetime.combine(value, datetime.time())
+        value = (value if value.tzinfo else value.replace(tzinfo=datetime.UTC)) - _EPOCH
+    if isinstance(value, datetime.timedelta):
+        return value // _MILLISECOND
+    if isinstance(value, datetime.time | Decimal):
+        return str(value)
+    try:
+        return value.decode()
+    except (AttributeError, UnicodeDecodeError):
+        raise SchemaError(
+            f"JSON cannot hold the value {value!r:.60}. Use to_parquet(), or remove or encode its column."
+        ) from None
+
+
+def _counted(table: Table, batch_size: int | None, desc: str) -> Iterator[pa.Table]:
+    check_batch_size(batch_size or 1)
+    with Progress(len(table), desc) as progress:
+        for batch in table.batches(batch_size):
+            yield batch
+            progress.update(batch.num_rows)
+
+
+def _row_groups(batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    group, size = [], 0
+    for batch in batches:
+        group.append(batch)
+        size += batch.nbytes
+        if size >= _ROW_GROUP_BYTES:
+            yield pa.concat_tables(group)
+            group, size = [], 0
+    if group:
+        yield pa.concat_tables(group)
+
+
+def _write_texts(texts: Iterable[str], encoding: str, target: Target, compression: Any, storage: Options | None) -> int:
+    written = 0
+    with _opened(target, compression, storage) as file:
+        for text in texts if isinstance(file, io.TextIOBase) else codecs.iterencode(texts, encoding):
+            file.write(text)
+            written += len(text)
+    return written
+
+
+@contextmanager
+def _opened(target: Target, compression: str | None, storage: Mapping[str, Any] | None) -> Iterator[Any]:
+    """Open a path, URL or buffer. A local file appears only once it is whole."""
+    if not isinstance(target, str | bytes | os.PathLike):
+        if compression not in (None, "infer"):
+            raise NotImplementedError(f"compression={compression!r} needs a path, and cannot be used with a buffer.")
+        yield target
+        return
+    from fsspec.core import OpenFile, get_compression, url_to_fs
+    from fsspec.implementations.local import LocalFileSystem
+
+    name = os.fsdecode(target)
+    system, path = url_to_fs(name, **(storage or {}))
+    compression = get_compression(name, compression)
+    if not isinstance(system, LocalFileSystem) or (os.path.exists(path) and not os.path.isfile(path)):
+        with OpenFile(system, path, "wb", compression) as file:
+            yield file
+        return
+    final = Path(path).resolve()
+    final.parent.mkdir(parents=True, exist_ok=True)
+    partial = final.with_name(f".{os.urandom(6).hex()}.partial")
+    try:
+        with OpenFile(system, str(partial), "wb", compression) as file:
+            yield file
+        if final.exists():
+            partial.chmod(final.stat().st_mode)
+        partial.replace(final)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,158 @@
+"""`save_to_disk`. A save is written apart, and then takes the place of the one before."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from parmap.dataset.base import DatasetBase
+from parmap.dataset.io.replacing import replacing
+from parmap.dataset.io.saved import (
+    FORMAT_VERSION,
+    INFO,
+    SPLITS,
+    STATE,
+    VERSION_KEY,
+    Location,
+    Storage,
+    is_inside,
+    locate,
+    saved_files,
+    write_json,
+)
+from parmap.dataset.ops.ordering import shard_rows
+from parmap.files.scratch import Scratch
+from parmap.hf.info import info_to_json
+from parmap.progress import Progress
+from parmap.table.codecs.media import embed_media
+from parmap.table.features import contains, is_file
+from parmap.table.formatting import with_hf_schema
+from parmap.table.table import Table
+
+_SHARD_BYTES = 500 * 10**6
+_SAMPLE_ROWS = 256
+# A row's size does not show before its files are read, so few are read at a time.
+_MEDIA_ROWS = 32
+
+
+def save_dataset(
+    dataset: DatasetBase, location: Location, max_shard_size: int | str | None, num_shards: int | None, storage: Storage
+) -> None:
+    with _destination(location, storage) as folder:
+        _write_dataset(dataset, folder, max_shard_size, num_shards)
+
+
+def save_splits(
+    splits: Mapping[str, DatasetBase],
+    location: Location,
+    max_shard_size: int | str | None,
+    num_shards: Mapping[str, int] | None,
+    storage: Storage,
+) -> None:
+    if num_shards is not None and not isinstance(num_shards, Mapping):
+        raise ValueError("Please provide one `num_shards` per split, such as {'train': 128, 'test': 4}.")
+    for name in map(str, splits):
+        if not is_inside(name) or name == SPLITS:
+            raise ValueError(f"The split {name!r} cannot be saved: its name must be fit to name a folder.")
+    with _destination(location, storage) as folder:
+        for name, dataset in splits.items():
+            _write_dataset(dataset, folder / str(name), max_shard_size, (num_shards or {}).get(name))
+        write_json(folder / SPLITS, {"splits": list(map(str, splits)), VERSION_KEY: FORMAT_VERSION})
+
+
+@contextmanager
+def _destination(location: Location, storage: Storage) -> Iterator[Path]:
+    system, path = locate(location, storage)
+    if system is None:
+        with replacing(Path(path), saved_files) as folder:
+            yield folder
+        return
+    scratch = Scratch()
+    try:
+        yield scratch.path
+        # An object store cannot rename. The files that name the others go first and come back last.
+        for name in (SPLITS, STATE):
+            if system.exists(f"{path}/{name}"):
+                system.rm_file(f"{path}/{name}")
+        for name in saved_files(scratch.path):
+            system.makedirs(f"{path}/{name}".rpartition("/")[0], exist_ok=True)
+            system.put_file(str(scratch.path / name), f"{path}/{name}")
+    finally:
+        scratch.remove()
+
+
+def _write_dataset(
+    dataset: DatasetBase, folder: Path, max_shard_size: int | str | None, num_shards: int | None
+) -> None:
+    state = _state(dataset)
+    table = dataset._table
+    count = _shard_count(table, max_shard_size, num_shards)
+    names = [f"data-{index:05d}-of-{count:05d}.arrow" for index in range(count)]
+    folder.mkdir(parents=True, exist_ok=True)
+    with Progress(len(table), "Saving") as progress:
+        for index, name in enumerate(names):
+            shard = table.select(shard_rows(len(table), count, index, contiguous=True))
+            with pa.OSFile(str(folder / name), "wb") as file:
+                with pa.ipc.new_stream(file, table.features.arrow_schema) as writer:
+                    for batch in _with_local_files(shard):
+                        writer.write_table(with_hf_schema(batch, table.features))
+                        progress.update(batch.num_rows)
+                os.fsync(file.fileno())
+    write_json(folder / INFO, info_to_json(replace(dataset._info, features=table.features)))
+    write_json(folder / STATE, {"_data_files": [{"filename": name} for name in names], **state})
+
+
+def _with_local_files(table: Table) -> Iterator[pa.Table]:
+    """Yield the rows with the bytes of each local image or sound, so that the save does not depend on those files."""
+    media = any(contains(feature, is_file) for feature in table.features.values())
+    for batch in table.batches(_MEDIA_ROWS if media else None):
+        yield pa.table({name: embed_media(batch[name], feature) for name, feature in table.features.items()})
+
+
+def _state(dataset: DatasetBase) -> dict[str, Any]:
+    format = dataset._format.as_keywords()
+    for name, value in format["format_kwargs"].items():
+        try:
+            json.dumps(value)
+        except TypeError:
+            raise TypeError(
+                f"The format is saved as JSON, and its {name!r} cannot be. Save ds.with_format(None) instead."
+            ) from None
+    return {
+        # HF names its cached maps of this folder after the fingerprint, so each save needs a new one.
+        "_fingerprint": os.urandom(8).hex(),
+        "_format_columns": format["columns"],
+        "_format_kwargs": format["format_kwargs"],
+        "_format_type": format["type"],
+        "_output_all_columns": format["output_all_columns"],
+        "_split": dataset._split,
+        VERSION_KEY: FORMAT_VERSION,
+    }
+
+
+def _shard_count(table: Table, max_shard_size: int | str | None, num_shards: int | None) -> int:
+    if num_shards is not None:
+        if max_shard_size is not None:
+            raise ValueError("Please specify either max_shard_size or num_shards, but not both.")
+        if num_shards < 1:
+            raise ValueError(f"num_shards must be at least 1, not {num_shards}.")
+        return num_shards
+    limit = _SHARD_BYTES if max_shard_size is None else _byte_count(max_shard_size)
+    sample = table.select(range(0, len(table), max(1, len(table) // _SAMPLE_ROWS)))
+    size = sum(batch.nbytes for batch in _with_local_files(sample)) * len(table) // max(len(sample), 1)
+    return max(1, min(len(table), int(size // limit) + 1))
+
+
+def _byte_count(size: int | str) -> float:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgtp])(i?))?(b?)", str(size), re.IGNORECASE)
+    if found is None or not float(found[1]):
+        raise ValueError(f"max_shard_size must be a number of bytes or a size such as '500MB', not {size!r}.")
+    number, prefix, binary, unit = found.groups()
+    power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
+    return float(number) * float(1024 if binary else 1000) ** power / (8 if unit == "b" and not binary else 1)

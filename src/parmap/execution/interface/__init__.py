@@ -1,0 +1,1 @@
+"""What users, backends and jobs are written against."""

@@ -1,0 +1,144 @@
+"""What the scheduler runs: a job, cut into tasks, in a worker."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from parmap.execution.protocol.failures import add_note
+from parmap.introspect import Findings, function_name, walk
+
+NO_CALL = -1
+
+
+@dataclass(frozen=True)
+class Task:
+    """A run of units. The job decides what a unit is: a row, a batch, an item or a block."""
+
+    start: int
+    stop: int
+    items: Sequence[Any] | None = None
+    """One item for each unit, where the data travels with the task."""
+    skip: Mapping[int, str] = field(default_factory=dict)
+    """Marks whose calls crashed or timed out, with the cause. The job makes no call there and reports it."""
+    budget: float = math.inf
+    """Seconds after which the job should stop at the next unit's edge."""
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """In place of a result: the units before `reached` gave `result`, and the next one raised `error`."""
+
+    result: Any
+    error: Any
+
+
+class Worker:
+    """What a job sees of the process that runs it."""
+
+    def __init__(
+        self,
+        rank: int | None = None,
+        mark: memoryview | None = None,
+        *,
+        shares_disk: bool = True,
+        ask: Callable[[Any], Any] | None = None,
+        remembered: dict[str, dict[str, Any]] | None = None,
+    ) -> None:
+        self.rank = rank
+        """From 0 to n-1, and kept by a replacement. None in the caller's own process."""
+        self.mark = memoryview(bytearray(8)).cast("q") if mark is None else mark
+        """`mark[0]` is a number >= 0 during a call of the user's function, else -1. Timeouts and blame follow it."""
+        self.shares_disk = shares_disk
+        self.ran_setup = False
+        self._ask = ask
+        self._remembered = remembered
+
+    def ask(self, question: Any) -> Any:
+        """Call `job.answer` in the parent and wait. It serves workers that do not share the parent's disk."""
+        if self._ask is None:
+            raise RuntimeError("a worker that shares the parent's disk cannot ask the parent")
+        return self._ask(question)
+
+    def setup(self, function: Callable[[], Any] | None) -> dict[str, Any]:
+        """Run the user's `setup` and return the keywords that it made. A warm worker runs each `setup` once."""
+        if function is None:
+            return {}
+        self.ran_setup = True
+        if self._remembered is None:
+            return _run_setup(function)
+        before = _digest(function)
+        if before in self._remembered:
+            return dict(self._remembered[before])
+        keywords = _run_setup(function)
+        # A setup that returns nothing works through globals, which a later job may not share.
+        if keywords:
+            self._remembered.update({key: keywords for key in (before, _digest(function)) if key is not None})
+        return dict(keywords)
+
+
+def close_runner(run: object) -> None:
+    """Close what `Job.open` returned, if it can be closed."""
+    if (close := getattr(run, "close", None)) is not None:
+        close()
+
+
+def _digest(function: Callable[[], Any]) -> str | None:
+    return walk({"setup": function}, digest=True).digest
+
+
+def _run_setup(function: Callable[[], Any]) -> dict[str, Any]:
+    try:
+        keywords = function()
+    except Exception as error:
+        add_note(error, f"Raised by setup={function_name(function)}, before the first call of the function.")
+        raise
+    if keywords is not None and not isinstance(keywords, Mapping):
+        raise TypeError(
+            f"setup={function_name(function)} returned {type(keywords).__name__}. It must return None or a dict, "
+            'whose entries are passed to the function as keywords: return {"model": model}.'
+        )
+    return dict(keywords or {})
+
+
+class Job(ABC):
+    """Work that is made in the parent, then inherited by forked workers or serialized once for the others."""
+
+    findings: Findings | None = None
+    """A walk of the roots, if one was already made."""
+    pace: float = 0.1
+    """The seconds that a task should take, once the cost of a unit is known."""
+    max_units: int = 1024
+    min_units: int = 1
+    """A floor on the units in a task, for calls that overlap. It yields to an even share for each worker."""
+
+    @abstractmethod
+    def roots(self) -> Mapping[str, object]:
+        """Return the user's objects in this job, by name."""
+
+    @abstractmethod
+    def open(self, worker: Worker) -> Callable[[Task], tuple[int, Any]]:
+        """Get ready in a worker.
+
+        The callable runs a task and returns `(reached, result)`, with `start < reached <= stop`. The units from
+        `reached` on are handed out again. If the callable has a method `close`, that is called when the job ends.
+        """
+
+    @abstractmethod
+    def locate(self, task: Task, mark: int) -> str:
+        """Name the call with this mark, as in "row 48,211". The mark is never negative."""
+
+    def span(self, task: Task) -> str:
+        """Name all of a task, as in "rows 2,000-2,999", for a fault outside the calls."""
+        if task.stop - task.start == 1:
+            return f"part {task.start:,} of the input"
+        return f"parts {task.start:,}-{task.stop - 1:,} of the input"
+
+    def paths(self) -> Sequence[str]:
+        """Return the files and folders that a worker must see for `Worker.shares_disk` to hold."""
+        return ()
+
+    def answer(self, question: Any) -> Any:
+        """Serve `Worker.ask`, in the parent."""
+        raise NotImplementedError(f"{type(self).__name__} answers no questions")

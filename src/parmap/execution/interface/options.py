@@ -1,0 +1,109 @@
+"""How to run a job: the keywords that all maps share, and the environment behind them."""
+
+import math
+import os
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Literal, NamedTuple
+
+from parmap.execution.guards import usable_cpus
+from parmap.execution.interface.executor import Executor
+from parmap.execution.interface.registry import backend_class, check_backend_name
+
+_VALUES = {
+    "start_method": ("auto", "fork", "forkserver", "spawn"),
+    "serializer": ("auto", "pickle", "cloudpickle", "dill"),
+}
+
+
+class Setting(NamedTuple):
+    value: str
+    origin: str
+    from_keyword: bool
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The keywords of `map` that say how it runs. A keyword beats the environment, which beats "auto"."""
+
+    num_proc: int | Literal["auto"] | None = None
+    backend: str | Executor | None = None
+    start_method: str | None = None
+    serializer: str | None = None
+    retries: int = 2
+    timeout: float | None = None
+    on_error: str = "raise"
+
+    def __post_init__(self) -> None:
+        if self.num_proc not in (None, "auto") and not _is_count(self.num_proc):
+            raise ValueError(f'num_proc must be None, "auto" or a whole number from 0 up, not {self.num_proc!r}')
+        if not _is_count(self.retries):
+            raise ValueError(f"retries must be a whole number from 0 up, not {self.retries!r}")
+        if self.timeout is not None and not _is_duration(self.timeout):
+            raise ValueError(f"timeout must be None or a number of seconds above 0, not {self.timeout!r}")
+        if self.on_error not in ("raise", "skip"):
+            raise ValueError(f'on_error must be "raise" or "skip", not {self.on_error!r}')
+        if isinstance(self.backend, type) and issubclass(self.backend, Executor):
+            raise TypeError(f"backend must be a name or an instance, not a class. Pass {self.backend.__name__}().")
+        for name in ("start_method", "serializer"):
+            self.setting(name)
+        if self._serial() and self.backend is not None:
+            for name in ("timeout", "start_method"):
+                if getattr(self, name) not in (None, "auto"):
+                    raise ValueError(
+                        f"{name}={getattr(self, name)!r} needs a worker process, and the backend 'serial' has none. "
+                        "Drop one of the two."
+                    )
+
+    def setting(self, name: str) -> Setting:
+        """Return the value of "backend" (when it is a name), "start_method" or "serializer", and its origin."""
+        keyword, variable = getattr(self, name), f"PARMAP_{name.upper()}"
+        if keyword is not None:
+            setting = Setting(keyword, f"the keyword {name}=", True)
+        elif value := os.environ.get(variable, "").strip():
+            setting = Setting(value, f"the environment variable {variable}", False)
+        else:
+            return Setting("auto", "the default", False)
+        if name == "backend":
+            if setting.value != "auto":
+                check_backend_name(setting.value, setting.origin)
+        elif setting.value not in _VALUES[name]:
+            raise ValueError(
+                f"unknown {name} {setting.value!r}, from {setting.origin}. The values are: {', '.join(_VALUES[name])}."
+            )
+        return setting
+
+    def workers(self) -> int:
+        """Return how many workers are asked for. 0 means the caller's own process."""
+        if self._serial() and self.timeout is None:
+            return 0
+        count = "auto" if self.num_proc is None and self.backend is not None else self.num_proc
+        if isinstance(count, str):
+            return self._capacity()
+        return int(count or 0) or int(self.timeout is not None)
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether parmap may choose where the work is done."""
+        if isinstance(self.backend, Executor):
+            return False
+        return all(self.setting(name).value == "auto" for name in ("backend", *_VALUES))
+
+    def _serial(self) -> bool:
+        if isinstance(self.backend, Executor):
+            return self.backend._parmap_in_process
+        return self.setting("backend").value == "serial"
+
+    def _capacity(self) -> int:
+        if isinstance(self.backend, Executor):
+            return self.backend._parmap_capacity()
+        name, origin, _ = self.setting("backend")
+        return backend_class(name, origin)()._parmap_capacity() if name == "ray" else usable_cpus()
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+def _is_duration(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) <= math.inf

@@ -1,0 +1,1 @@
+"""Handing tasks to workers, and dealing with their faults."""

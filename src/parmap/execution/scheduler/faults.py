@@ -1,0 +1,206 @@
+"""What follows when a worker dies or stalls: whom to blame, what to try again, and what to tell the user."""
+
+import os
+import re
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+from parmap.alerts import warn
+from parmap.errors import ParmapError, TaskTimeoutError, WorkerDiedError
+from parmap.execution.guards import cuda
+from parmap.execution.interface.job import NO_CALL, Job
+from parmap.execution.interface.options import RunOptions
+from parmap.execution.protocol.status_file import Position, StatusFile
+from parmap.execution.scheduler.task_queue import Ledger, Piece
+from parmap.execution.scheduler.worker_pool import WorkerHandle, WorkerPool
+
+PATIENCE = 30.0
+"""The seconds in one place after which a worker may be called stuck."""
+_FAR_LONGER = 20
+_SPLIT = 8
+_PACKAGE = os.path.join(Path(__file__).parents[2], "")
+_KILLS = {"SIGKILL", "SIGTERM"}
+
+
+class Faults:
+    """Each handler dismisses the worker if need be, gives its work back, and returns the piece that is hopeless."""
+
+    def __init__(self, job: Job, options: RunOptions, crew: WorkerPool, ledger: Ledger) -> None:
+        self._job = job
+        self._options = options
+        self._crew = crew
+        self._ledger = ledger
+        self._failed_starts: dict[int, int] = {}
+        self._warned = False
+        self.retries = 0
+        self.interval = max(min(options.timeout or PATIENCE, PATIENCE) / 10, 0.01)
+        """How long a worker may be quiet before its position is read."""
+
+    def started(self, hand: WorkerHandle) -> None:
+        """Note that a worker finished a task, so that earlier failures to start it were no pattern."""
+        self._failed_starts.pop(hand.rank, None)
+
+    def died(self, hand: WorkerHandle, code: int | None) -> tuple[Piece, ParmapError] | None:
+        position = hand.look(self._crew.executor, StatusFile.position)
+        stack = _tidy(hand.look(self._crew.executor, StatusFile.last_words))
+        lost_work = bool(hand.assigned) or (not hand.ready and not hand.reused)
+        piece = self._take_back(hand, position)
+        self.retries += lost_work
+        if piece is None:
+            if lost_work:
+                self._died_at_start(hand, code, stack)
+            return None
+        mark = position.mark if position is not None and _running(hand, position) is piece else NO_CALL
+        # With no mark to go by, the piece is narrowed down until it is one unit.
+        key = ("mark", mark) if mark >= 0 else ("unit", piece.start)
+        times = piece.cut.deaths[key] = piece.cut.deaths.get(key, 0) + 1
+        retries = self._options.retries
+        if times <= retries or (mark < 0 and piece.units > 1 and retries):
+            self._again(piece)
+            return None
+        self.retries -= 1
+        repeated = f", {times} times" if times > 1 else ""
+        if mark < 0:
+            where = "in" if position is None else "outside the function, while it read or wrote"
+            text = f"the worker {_fate(code)} {where} {self._job.span(piece.task())}{repeated}{_hint(code)}."
+            return piece, WorkerDiedError(f"{text}{stack}\nLower num_proc or batch_size, or raise retries.")
+        where = self._job.locate(piece.task(), mark)
+        text = f"the worker {_fate(code)} at {where}{repeated}{_hint(code)}"
+        advice = "Lower num_proc, or pass" if _signal_name(code) == "SIGKILL" else "Pass"
+        return self._give_up(piece, mark, WorkerDiedError, text, f"{stack}\n{advice} {_how_to_drop(where)}.")
+
+    def check(self, hand: WorkerHandle, now: float, usual: float | None) -> tuple[Piece, ParmapError] | None:
+        """Look at a quiet worker. A call is timed by how long its mark stays the same."""
+        if self._warned and self._options.timeout is None:
+            return None
+        position = hand.look(self._crew.executor, StatusFile.position)
+        hand.looked = now
+        if hand.seen is None or hand.seen[0] != position:
+            hand.seen = position, now
+            return None
+        seconds, timeout = now - hand.seen[1], self._options.timeout
+        running = _running(hand, position)
+        mark = position.mark if position is not None and running is not None else NO_CALL
+        if timeout is not None and mark >= 0:
+            return self._timed_out(hand, position, mark) if seconds >= timeout else None
+        if not self._warned and seconds >= max(PATIENCE, _FAR_LONGER * (usual or 0)):
+            self._warn(hand, running, mark, seconds)
+        return None
+
+    def _timed_out(self, hand: WorkerHandle, position: Position | None, mark: int) -> tuple[Piece, ParmapError] | None:
+        skips = self._options.on_error == "skip"
+        stack = "" if skips else _tidy(hand.look(self._crew.executor, StatusFile.stack))
+        piece = self._take_back(hand, position)
+        assert piece is not None
+        where = self._job.locate(piece.task(), mark)
+        text = f"the function took more than timeout={self._options.timeout:g} seconds at {where}"
+        advice = f"Raise timeout, or pass {_how_to_drop(where)}."
+        return self._give_up(piece, mark, TaskTimeoutError, text, f"{stack}\n{advice}")
+
+    def _warn(self, hand: WorkerHandle, running: Piece | None, mark: int, seconds: float) -> None:
+        stack = _tidy(hand.look(self._crew.executor, StatusFile.stack))
+        if running is not None and mark >= 0:
+            text = (
+                f"a worker has been at {self._job.locate(running.task(), mark)} for {seconds:.0f} s, far longer than "
+                f"usual. The work goes on; pass timeout= to put a limit on one call.{stack}"
+            )
+        elif running is not None:
+            span = self._job.span(running.task())
+            text = f"a worker has been reading or writing {span} for {seconds:.0f} s. The work goes on.{stack}"
+        elif not hand.ready and not any(other.assigned for other in self._crew.hands.values()):
+            why = stack or f" {self._crew.executor._parmap_why_waiting()}".rstrip()
+            some = any(other.ready for other in self._crew.hands.values())
+            who = "a worker is not" if some else "no worker is"
+            text = f"{who} ready after {seconds:.0f} s. The map keeps waiting.{why}"
+        else:
+            return
+        self._warned = True
+        warn(text, RuntimeWarning)
+
+    def _take_back(self, hand: WorkerHandle, position: Position | None) -> Piece | None:
+        """Dismiss a worker and give back its tasks, but for the one that it was running, which is returned."""
+        self._crew.dismiss(hand)
+        running = _running(hand, position)
+        if running is None and hand.assigned and hand.ready:
+            running = hand.assigned[0].piece
+        for piece in (hand.reserved, *(assignment.piece for assignment in hand.assigned)):
+            if piece is not None and piece is not running:
+                self._ledger.give_back(piece)
+        return running
+
+    def _again(self, piece: Piece) -> None:
+        """Give a piece back. After its second death it goes in parts, so that each further death costs less."""
+        piece = replace(piece, deaths=piece.deaths + 1)
+        step = piece.units if piece.deaths == 1 else -(-piece.units // _SPLIT)
+        for start in range(piece.start, piece.stop, step):
+            self._ledger.give_back(replace(piece, start=start, stop=min(start + step, piece.stop)))
+
+    def _give_up(
+        self, piece: Piece, mark: int, kind: type[ParmapError], text: str, rest: str
+    ) -> tuple[Piece, ParmapError] | None:
+        # A job that calls the function at a mark that it was told to skip would be retried for ever.
+        if self._options.on_error != "skip" or mark in piece.cut.skip:
+            return piece, kind(f"{text}.{rest}")
+        piece.cut.skip[mark] = f"{kind.__name__}: {text}"
+        self._again(piece)
+        return None
+
+    def _died_at_start(self, hand: WorkerHandle, code: int | None, stack: str) -> None:
+        times = self._failed_starts[hand.rank] = self._failed_starts.get(hand.rank, 0) + 1
+        # A kill comes from outside and may not come again. A crash or an exit would.
+        if (code is None or _signal_name(code) in _KILLS) and times <= self._options.retries:
+            return
+        repeated = f", {times} times" if times > 1 else ""
+        raise WorkerDiedError(
+            f"a worker {_fate(code)} as it started{repeated}{_hint(code)}, before any call of the function.{stack}\n"
+            "Look at setup and at what the function's modules do on import. The worker's own output may say more."
+        )
+
+
+def _running(hand: WorkerHandle, position: Position | None) -> Piece | None:
+    if position is None:
+        return None
+    return next((assignment.piece for assignment in hand.assigned if assignment.serial == position.task), None)
+
+
+def _how_to_drop(where: str) -> str:
+    unit = next((unit for unit in ("batch", "item") if unit in where), "row")
+    return f'on_error="skip" to drop the {unit}'
+
+
+def _signal_name(code: int | None) -> str | None:
+    if code is None or code >= 0:
+        return None
+    try:
+        return signal.Signals(-code).name
+    except ValueError:
+        return f"signal {-code}"
+
+
+def _fate(code: int | None) -> str:
+    if code is None:
+        return "died"
+    return f"exited with code {code}" if code >= 0 else f"was killed by {_signal_name(code)}"
+
+
+def _hint(code: int | None) -> str:
+    if code == cuda.BROKEN_EXIT_CODE:
+        return " (as it does after an error that leaves CUDA unusable; its output has the error)"
+    hints = {
+        "SIGKILL": " (often the out-of-memory killer)",
+        "SIGSEGV": " (a crash in native code)",
+        "SIGABRT": " (native code gave up)",
+        "SIGBUS": " (often a mapped file that shrank, or a full disk)",
+    }
+    return hints.get(_signal_name(code) or "", "")
+
+
+def _tidy(dump: str | None) -> str:
+    """Turn faulthandler's dump into the frames above parmap's own, in the order of a traceback."""
+    threads = (dump or "").split("\n\n")
+    job = next((thread for thread in threads if " in _serve\n" in thread and _PACKAGE in thread), dump or "")
+    frames = re.findall(r'^  File "(.*)", line (\d+) in (.*)$', job, re.MULTILINE)
+    ours = next((index for index, frame in enumerate(frames) if frame[0].startswith(_PACKAGE)), len(frames))
+    lines = [f'  File "{file}", line {line}, in {name}' for file, line, name in reversed(frames[:ours] or frames[:8])]
+    return "\n".join(["\nThe worker's stack (most recent call last):", *lines]) if lines else ""

@@ -1,0 +1,1 @@
+"""Carrying a function to a worker with its meaning intact."""

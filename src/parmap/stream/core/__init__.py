@@ -1,0 +1,1 @@
+"""What all sources and steps are made of."""

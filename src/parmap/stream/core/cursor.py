@@ -1,0 +1,133 @@
+"""The iterator of one step. It hands out runs of rows, and each run can tell the step's state after any of its rows.
+
+A state is plain JSON, and None is the start. States are worked out only when asked for, so a run carries a function
+and iteration pays nothing for being resumable. Those functions hold counters and other such functions, never rows.
+
+A pull that only prefetches can end in `NotYet`. A cursor that it passes through must lose nothing, and go on at the
+next pull.
+"""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from parmap.errors import DataFileError
+from parmap.stream.core.rows import Row, Rows, each_dict, joined
+
+State = Any
+Bookmark = Callable[[], State]
+
+MOST_ROWS = 1024
+"""The longest run that a step asks of its input, unless one of its units is longer."""
+
+
+class NotYet(Exception):
+    """Ends a prefetch because a later step has rows to hand out. The rows that it waits for may never come."""
+
+
+class Span(NamedTuple):
+    """One row or more."""
+
+    rows: Rows
+    after: Callable[[int], State]
+    """The state once this many of the rows, one at least, are handed out."""
+
+
+def fixed(state: State) -> Bookmark:
+    return lambda: state
+
+
+class Cursor(ABC):
+    """A subclass makes spans of any length. This class cuts and joins them to what the next step asks for."""
+
+    def __init__(self, state: State) -> None:
+        self.bookmark = fixed(state)
+        """The state after the last row that was handed out."""
+        self._span: Span | None = None
+        self._given = 0
+        self._put_back: deque[Span] = deque()
+        self._has_ended = False
+
+    @abstractmethod
+    def _produce(self, want: int) -> Span | None:
+        """Return the next rows, or None at the end. Work on more than `want` rows may be wasted."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def expect_at_most(self, count: int) -> None:  # noqa: B027
+        """Learn, before the first pull, that no more rows than this will be asked for."""
+
+    def discard(self, count: int) -> int:
+        """Pass over up to `count` rows before the first pull, and return how many: 0 only at the end."""
+        span = self.pull(min(count, MOST_ROWS))
+        return len(span.rows) if span else 0
+
+    def pull(self, want: int, unit: int = 1) -> Span | None:
+        """Return whole units: one at least, and up to `want` rows. Only the last span can end in a short unit."""
+        want = max(want, unit)
+        if not (ready := self._fill(want)):
+            return None
+        if ready >= unit:
+            span = self._cut(min(want, ready) // unit * unit)
+        else:
+            parts, missing = [], unit
+            try:
+                while missing and (ready := self._fill(missing)):
+                    parts.append(self._cut(min(missing, ready)))
+                    missing -= len(parts[-1].rows)
+            except NotYet:
+                self._put_back.extend(parts)
+                raise
+            span = join_spans(parts)
+        self.bookmark = partial(span.after, len(span.rows))
+        return span
+
+    def pull_dicts(self, want: int) -> tuple[Iterable[Row], Callable[[int], State]] | None:
+        """Like `pull`, for the last step of a plan, which may work on each row only when it is reached."""
+        span = self.pull(want)
+        return span and (each_dict(span.rows), span.after)
+
+    def _fill(self, want: int) -> int:
+        if self._span is None and self._put_back:
+            self._span, self._given = self._put_back.popleft(), 0
+        elif self._span is None and not self._has_ended:
+            self._span, self._given = self._produce(min(want, MOST_ROWS)), 0
+            self._has_ended = self._span is None
+        return 0 if self._span is None else len(self._span.rows) - self._given
+
+    def _cut(self, count: int) -> Span:
+        assert self._span is not None
+        span, start = self._span, self._given
+        self._given += count
+        if self._given == len(span.rows):
+            self._span = None
+            if not start:
+                return span
+        return Span(span.rows[start : start + count], shifted(span.after, start))
+
+
+def shifted(after: Callable[[int], State], offset: int) -> Callable[[int], State]:
+    return (lambda count: after(offset + count)) if offset else after
+
+
+def join_spans(parts: Sequence[Span]) -> Span:
+    afters = [part.after for part in parts]
+    edges = [0, *accumulate(len(part.rows) for part in parts)]
+
+    def after(count: int) -> State:
+        index = bisect_left(edges, count) - 1
+        return afters[index](count - edges[index])
+
+    return Span(joined([part.rows for part in parts]), after)
+
+
+def shorter_than_before(what: str) -> DataFileError:
+    return DataFileError(
+        f"The stream cannot go on from where it was: {what} has fewer rows than before. Its data has changed, or a "
+        "generator or function gives other rows at each run. Give a random map or filter a seed=."
+    )

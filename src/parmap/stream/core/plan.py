@@ -1,0 +1,106 @@
+"""A plan is an immutable tree of steps with sources as its leaves. It defines one sequence of rows for each epoch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+from parmap.stream.core.cursor import Cursor, State
+from parmap.table.features import Features
+
+if TYPE_CHECKING:
+    from parmap.stream.runtime.engine import Engine
+
+
+@dataclass(frozen=True)
+class BlockOrder:
+    """What a shuffle asks of the sources before it."""
+
+    seed: int
+    key: tuple[int, ...]
+    lanes: int
+    """How many blocks are read at once."""
+    window: int
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a step is told by the steps after it when it is opened."""
+
+    engine: "Engine"
+    epoch: int
+    """The epoch that decides order. It is 0 before a `take` or `skip`."""
+    block_order: BlockOrder | None = None
+    is_peek: bool = False
+    """Any one row will do."""
+
+    def in_file_order(self) -> Self:
+        """For the input of a step whose rows would be other ones if a later shuffle permuted the blocks."""
+        return replace(self, block_order=None)
+
+    def pinned(self) -> Self:
+        return replace(self, epoch=0, block_order=None)
+
+    def branch(self, index: int) -> Self:
+        """For one of several inputs, so that their blocks are not all permuted alike."""
+        order = self.block_order
+        return replace(self, block_order=order and replace(order, key=(*order.key, index)))
+
+
+@dataclass(frozen=True, eq=False)
+class Step(ABC):
+    """The defaults of its properties are the careful ones."""
+
+    inputs: tuple["Step", ...]
+
+    @abstractmethod
+    def open(self, context: Context, state: State) -> Cursor: ...
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Name the step with all that decides its rows. States hold this text, so it can never change."""
+
+    def features(self, peek: bool) -> Features | None:
+        """Return the features if they are known. With `peek`, a source may read its first rows to find them."""
+        return self.inputs[0].features(peek)
+
+    @property
+    def has_media(self) -> bool:
+        """Whether rows may hold encoded cells."""
+        return any(step.has_media for step in self.inputs)
+
+    @property
+    def num_blocks(self) -> int:
+        return sum(step.num_blocks for step in self.inputs)
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether running it on each part of its input gives the same set of rows as running it on the whole."""
+        return False
+
+    @property
+    def shards_by_block(self) -> bool:
+        """Whether `shard` may pick blocks before this step."""
+        return self.is_separable
+
+    @property
+    def holds_state(self) -> bool:
+        """Whether what it does to a row depends on the rows before."""
+        return True
+
+    @property
+    def drops_rows(self) -> bool:
+        """Whether the number of its rows depends on their values."""
+        return False
+
+
+def walk(plan: Step) -> Iterator[Step]:
+    """Yield all steps, each after its inputs."""
+    for step in plan.inputs:
+        yield from walk(step)
+    yield plan
+
+
+def rewrite(plan: Step, change: Callable[[Step], Step]) -> Step:
+    """Return the plan with each step replaced by `change(step)`, in the order of `walk`."""
+    return change(replace(plan, inputs=tuple(rewrite(step, change) for step in plan.inputs)))

@@ -1,0 +1,1 @@
+"""Running a stream's plan, and saving its position."""

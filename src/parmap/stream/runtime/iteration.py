@@ -1,0 +1,129 @@
+"""One pass over a plan, and its position."""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+from parmap.alerts import warn
+from parmap.execution import RunOptions
+from parmap.stream.core.cursor import MOST_ROWS, Cursor, State
+from parmap.stream.core.plan import Context, Step
+from parmap.stream.core.rows import Rows
+from parmap.stream.runtime.engine import Account, Engine
+from parmap.stream.runtime.splitting import for_loader_worker, repeated_functions
+from parmap.stream.runtime.stage import Share, applied, open_last
+from parmap.stream.runtime.stage_cursor import TASK_SECONDS
+from parmap.stream.runtime.state import Checkpoint
+from parmap.stream.steps.decode import Decode
+
+
+class Progress:
+    """How far an iterator has come. The stream keeps this and not the iterator, so dropping that ends the workers."""
+
+    __slots__ = ("_after", "_earlier", "account", "count", "is_finished", "loader", "start")
+
+    def __init__(self, start: Checkpoint) -> None:
+        self.start, self.loader = start, start.loader
+        self.account = Account()
+        self.count = 0
+        """How many rows of the current span are handed out."""
+        self.is_finished = start.is_finished
+        self._after: Callable[[int], State] | None = None
+        self._earlier: tuple[Callable[[int], State] | None, int] = None, 0
+
+    def enter(self, after: Callable[[int], State]) -> None:
+        if self.count:
+            self._earlier = self._after, self.count
+        self.count, self._after = 0, after
+
+    def checkpoint(self) -> Checkpoint:
+        after, count = (self._after, self.count) if self.count else self._earlier
+        if after is None:
+            return replace(self.start, is_finished=self.is_finished)
+        return Checkpoint(self.start.epoch, after(count), self.is_finished, self.loader)
+
+
+class Iteration:
+    """`share` is the index and number of the torch loader's workers, inside one of them."""
+
+    def __init__(self, plan: Step, options: RunOptions, progress: Progress, share: tuple[int, int] | None) -> None:
+        self._progress, self._options = progress, options
+        self._plan = self._part(plan, share if share and share[1] > 1 else None)
+
+    def _part(self, plan: Step, share: tuple[int, int] | None) -> Step:
+        start = self._progress.start
+        if start.loader and start.loader[:2] != share:
+            now = f"worker {share[0]} of {share[1]}" if share else "the whole stream"
+            raise ValueError(
+                f"This state is from worker {start.loader[0]} of a DataLoader with {start.loader[1]} workers, and "
+                f"cannot resume {now}. Use the same num_workers. With with_workers instead, the number may change."
+            )
+        if share is None:
+            return plan
+        # A position in the whole sequence means nothing to a part of the plan, so then only the last stage is split.
+        resumes_whole = start.position is not None and start.loader is None
+        is_late = resumes_whole or bool(start.loader and start.loader[2])
+        self._progress.loader = *share, is_late
+        plan = Share((plan,), *share, resumes_whole) if is_late else for_loader_worker(plan, *share)
+        if share[0] == 0 and (repeated := repeated_functions(plan)):
+            warn(
+                f"Each of the DataLoader's {share[1]} workers runs {', '.join(repeated)} on all rows, because there "
+                "are too few shards or a later step depends on position. Unless it gives the same rows in each, rows "
+                f"are lost and repeated. Use stream.with_workers({share[1]}) and num_workers=0 instead.",
+                RuntimeWarning,
+            )
+        if workers := self._options.workers():
+            self._options = replace(self._options, num_proc=-(-workers // share[1]))
+        return plan
+
+    @contextmanager
+    def _opened(
+        self, opener: Callable[[Step, Context, State], Cursor], decodes: bool, is_peek: bool = False
+    ) -> Iterator[Cursor]:
+        plan, start = self._plan, self._progress.start
+        plan = applied(plan, Decode()) if decodes and plan.has_media else plan
+        with (
+            Engine(plan, self._options, start.epoch, self._progress.account) as engine,
+            closing(opener(plan, Context(engine, start.epoch, is_peek=is_peek), start.position)) as cursor,
+        ):
+            yield cursor
+
+    def rows(
+        self, present: Callable[[Any], Any] | None = None, *, decodes: bool = True, is_peek: bool = False
+    ) -> Generator[Any, None, None]:
+        progress, want = self._progress, 1
+        if progress.is_finished:
+            return
+        with self._opened(open_last, decodes, is_peek) as cursor:
+            if is_peek:
+                cursor.expect_at_most(1)
+            while True:
+                began = perf_counter()
+                if not (pulled := cursor.pull_dicts(want)):
+                    break
+                # Long runs are fast. Short ones keep a slow step from holding back the rows that it has done.
+                want = min(2 * want, MOST_ROWS) if perf_counter() - began < TASK_SECONDS else max(1, want // 2)
+                rows, after = pulled
+                progress.enter(after)
+                # Not map(), which would take a StopIteration from a transform for the end of the run.
+                for progress.count, row in enumerate((present(row) for row in rows) if present else rows, 1):
+                    yield row
+                # Freed now, the values' memory is still in the processor's cache when the next ones need it.
+                del rows, pulled
+        progress.is_finished = True
+
+    def batches(self, size: int, drops_last: bool, present: Callable[[Rows], Any]) -> Generator[Any, None, None]:
+        progress = self._progress
+        if progress.is_finished:
+            return
+        # Without workers, `present` decodes the media, and so fetches those of a whole batch together.
+        decodes = self._options.workers() > 0
+        with self._opened(lambda plan, context, state: plan.open(context, state), decodes) as cursor:
+            while (span := cursor.pull(size, unit=size)) and not (drops_last and len(span.rows) < size):
+                batch = present(span.rows)
+                progress.enter(span.after)
+                progress.count = len(span.rows)
+                yield batch
+        progress.is_finished = True

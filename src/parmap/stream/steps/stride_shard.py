@@ -1,0 +1,63 @@
+"""Rows dealt out like cards: `split_dataset_by_node`, and `shard` where it cannot pick blocks.
+
+Its state is its input's at the end of a round, which is the same for all hands and means the same for any number.
+"""
+
+from dataclasses import dataclass
+
+from parmap.alerts import warn
+from parmap.stream.core.cursor import Cursor, Span, State
+from parmap.stream.core.plan import Context, Step, walk
+
+
+@dataclass(frozen=True, eq=False)
+class StrideShard(Step):
+    hands: int
+    index: int
+    to_nodes: bool
+    """Nodes must get equal shares, so a last round that is short is dropped."""
+
+    def describe(self) -> str:
+        return "split_dataset_by_node" if self.to_nodes else f"shard({self.hands}, {self.index})"
+
+    def open(self, context: Context, state: State) -> Cursor:
+        # Hands may be shuffled with different seeds later, and must not overlap even then.
+        return _StrideShardCursor(self, self.inputs[0].open(context.in_file_order(), state), state)
+
+
+def is_among_nodes(plan: Step) -> bool:
+    return any(isinstance(step, StrideShard) and step.to_nodes and step.hands > 1 for step in walk(plan))
+
+
+def check_ranks(step: Step) -> Step:
+    if step.drops_rows and is_among_nodes(step):
+        warn(unequal_ranks(step.describe()), RuntimeWarning)
+    return step
+
+
+def unequal_ranks(step: str) -> str:
+    return (
+        f"{step} comes after split_dataset_by_node and changes the number of rows. Ranks may get "
+        "unequal numbers, and the others then wait for ever for the first that ends. Split after this step."
+    )
+
+
+class _StrideShardCursor(Cursor):
+    def __init__(self, step: StrideShard, source: Cursor, state: State) -> None:
+        super().__init__(state)
+        self._step, self._input = step, source
+
+    def expect_at_most(self, count: int) -> None:
+        self._input.expect_at_most(count * self._step.hands)
+
+    def _produce(self, want: int) -> Span | None:
+        hands, index = self._step.hands, self._step.index
+        if not (span := self._input.pull(want * hands, unit=hands)):
+            return None
+        size, after = len(span.rows), span.after
+        if size <= index or (size < hands and self._step.to_nodes):
+            return None
+        return Span(span.rows[index::hands], lambda count: after(min(count * hands, size)))
+
+    def close(self) -> None:
+        self._input.close()

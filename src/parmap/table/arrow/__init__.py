@@ -1,0 +1,1 @@
+"""Arrow's arrays and files, with no notion of features."""

@@ -1,0 +1,312 @@
+"""A stored column as another feature. A value that would lose something is an error that names its row."""
+
+import reprlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from operator import iadd
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from parmap.errors import SchemaError
+from parmap.table.arrow import arrays
+from parmap.table.arrow.place import Place
+from parmap.table.codecs.jsontext import json_array
+from parmap.table.convert.decode import MIXED_NUMBERS, to_python
+from parmap.table.convert.leaves import value_of
+from parmap.table.convert.scan import Scanner
+from parmap.table.convert.value_types import group_by_sort, sort_of_feature
+from parmap.table.features import (
+    FILE_LAYOUT,
+    ClassLabel,
+    Feature,
+    Json,
+    LargeList,
+    List,
+    Value,
+    array_shape,
+    arrow_type,
+    is_file,
+    layout,
+)
+
+_ARROW_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
+_AS_LARGE = dict.fromkeys((pa.large_string(), pa.string_view()), pa.large_string())
+_AS_LARGE |= dict.fromkeys((pa.large_binary(), pa.binary_view()), pa.large_binary())
+
+
+class _TooLarge(Exception):
+    """The result needs offsets past 32 bits."""
+
+
+def cast_array(
+    array: pa.Array | pa.ChunkedArray,
+    source_feature: Feature,
+    target_feature: Feature,
+    *,
+    column: str,
+    row_of: Callable[[int], int] = int,
+) -> pa.Array | pa.ChunkedArray:
+    """Cast a column as HF does, to the storage form of the target.
+
+    With equal features this only removes extension types and dictionaries. An array may come back in chunks.
+    """
+    return Caster(own_json=True).cast_column(array, source_feature, target_feature, Place(column, row_of))
+
+
+@dataclass(frozen=True)
+class Caster:
+    exact: bool = False
+    """The target was chosen to fit the values, and a string stays a string even if it spells JSON."""
+    own_json: bool = False
+    """Json in the source is the column's feature, not just how one chunk held its values until now."""
+
+    def cast_column(
+        self, array: pa.Array | pa.ChunkedArray, source: Feature, target: Feature, place: Place
+    ) -> pa.Array | pa.ChunkedArray:
+        """Cast a whole column, in as many chunks as its offsets need."""
+        type_ = arrow_type(target)
+        if array.type == type_ and source == target:
+            return array
+        parts: list[pa.Array] = []
+        start = 0
+        for chunk in arrays.chunks_of(array):
+            parts += self._in_parts(chunk, source, target, place, start)
+            start += len(chunk)
+        return parts[0] if len(parts) == 1 and isinstance(array, pa.Array) else pa.chunked_array(parts, type_)
+
+    def _in_parts(self, array: pa.Array, source: Feature, target: Feature, place: Place, start: int) -> list[pa.Array]:
+        try:
+            return [self._cast(array, source, target, place.subset(range(start, start + len(array))))]
+        except _TooLarge:
+            if len(array) == 1:
+                advice = "Split it, or declare Value('large_string'), Value('large_binary') or LargeList"
+                raise place.error(start, f"the value is larger than 2 GiB. {advice}") from None
+        half = len(array) // 2
+        first = self._in_parts(array.slice(0, half), source, target, place, start)
+        return first + self._in_parts(array.slice(half), source, target, place, start + half)
+
+    def _cast(self, array: pa.Array, source: Feature, target: Feature, place: Place) -> pa.Array:
+        array = arrays.unwrap(array)
+        if array.null_count == len(array):
+            return arrays.nulls(len(array), arrow_type(target))
+        if isinstance(target, Json):
+            return _flat(self._to_json(array, source, place), pa.string(), place)
+        if isinstance(source, dict) and source.keys() == MIXED_NUMBERS.keys():
+            if isinstance(target, Value) and sort_of_feature(target) == "float":
+                return _flat(array.flatten()[0], target.pa_type, place)
+            return self._from_values(to_python(array, source), target, place)
+        if isinstance(source, Json) and source.decode:
+            return self._from_values(to_python(array, source), target, place)
+        plain, wanted = layout(source), layout(target)
+        if is_file(target) and not (isinstance(plain, dict) and plain.keys() <= FILE_LAYOUT.keys()):
+            return self._to_files(array, source, target, place)
+        if isinstance(plain, dict) and isinstance(wanted, dict):
+            return self._structs(array, plain, wanted, place)
+        if isinstance(plain, List | LargeList) and isinstance(wanted, List | LargeList):
+            offsets, items = arrays.list_parts(array)
+            items = self._cast(items, plain.feature, wanted.feature, place.items(offsets))
+            return _lists(offsets, items, arrays.validity(array), target, place)
+        if not isinstance(plain, Value) or not isinstance(wanted, Value):
+            raise _misfit(array, source, target, place)
+        if isinstance(target, ClassLabel) and source != target:
+            return _labels(array, plain, target, place)
+        return _flat(array, wanted.pa_type, place)
+
+    def _to_json(self, array: pa.Array, source: Feature, place: Place) -> pa.Array:
+        if isinstance(source, Json) and (source.decode or not self.exact):
+            return array
+        return json_array(to_python(array, source), place, texts_pass=not self.exact)
+
+    def _to_files(self, array: pa.Array, source: Feature, target: Feature, place: Place) -> pa.Array:
+        if isinstance(source, Value) and sort_of_feature(source) in ("str", "bytes"):
+            name = "path" if sort_of_feature(source) == "str" else "bytes"
+            files = arrays.struct_array({name: array}, len(array), arrays.validity(array))
+            return self._structs(files, {name: source}, FILE_LAYOUT, place)
+        node, files, form = Scanner(declared=True).scan(to_python(array, source), place, target)
+        if node.sorts.keys() != {getattr(target, "_type", None)}:
+            raise _misfit(array, source, target, place)
+        return self._cast(files, form, FILE_LAYOUT, place)
+
+    def _structs(self, array: pa.Array, source: dict[str, Any], target: dict[str, Any], place: Place) -> pa.Array:
+        parts = arrays.struct_parts(array)
+        for name, part in parts.items():
+            if name not in target and part.null_count < len(part):
+                raise _extra_key(name, target, place, _first_present(arrays.unwrap(part)))
+        fields = {
+            name: self._cast(parts[name], source[name], inner, place.field(name))
+            if name in parts
+            else arrays.nulls(len(array), arrow_type(inner))
+            for name, inner in target.items()
+        }
+        return arrays.struct_array(fields, len(array), arrays.validity(array))
+
+    def _encode(self, values: list[Any], target: Feature, place: Place) -> pa.Array:
+        _, array, form = Scanner(declared=not self.exact).scan(values, place, target)
+        return self._cast(array, form, target, place)
+
+    def _from_values(self, values: list[Any], target: Feature, place: Place) -> pa.Array:
+        """Store values of mixed sorts or keys, which no single array of the source held."""
+        wanted = layout(target)
+        groups = group_by_sort(values, place)
+        if not groups:
+            return arrays.nulls(len(values), arrow_type(target))
+        if isinstance(wanted, Value):
+            return self._flat_values(values, groups, target, place)
+        allowed = {"str", "dict"} if is_file(target) else {"dict"} if isinstance(wanted, dict) else {"list"}
+        if strays := [where[0] for sort, where in groups.items() if sort not in allowed]:
+            raise place.error(min(strays), f"{reprlib.repr(values[min(strays)])} does not fit {target!r}")
+        dense, valid = arrays.split_nulls(values)
+        if is_file(target):
+            node, files, form = Scanner(declared=True).scan(values, place, target)
+            if "dict" in node.sorts:
+                raise place.error(groups["dict"][0], f"the dict does not fit {target!r}")
+            return self._cast(files, form, target, place)
+        if isinstance(wanted, dict):
+            for index in groups["dict"]:
+                for name in values[index].keys() - wanted.keys():
+                    if values[index][name] is not None:
+                        raise _extra_key(name, wanted, place, index)
+            fields = {
+                name: self._encode([value.get(name) if value else None for value in values], inner, place.field(name))
+                for name, inner in wanted.items()
+            }
+            return arrays.struct_array(fields, len(values), valid)
+        offsets = arrays.offsets_of(arrays.scatter(arrays.lengths_of(dense), valid))
+        items = self._encode(reduce(iadd, dense, []), wanted.feature, place.items(offsets))
+        return _lists(offsets, items, valid, target, place)
+
+    def _flat_values(self, values: list[Any], groups: dict[str, list[int]], target: Feature, place: Place) -> pa.Array:
+        to_text = isinstance(target, Value) and sort_of_feature(target) == "str"
+        parts = []
+        for sort, where in groups.items():
+            some, inner = [values[index] for index in where], place.subset(where)
+            _, array, form = Scanner().scan(some, inner, None)
+            if sort == "str" and isinstance(form, Json):
+                index = next(i for i, text in enumerate(some) if text.encode(errors="replace").decode() != text)
+                raise inner.error(index, "the text holds a lone surrogate, which only Json can store")
+            # Arrow spells 1.0 as "1" and JSON does not, and a float's text must not depend on its neighbours.
+            as_json = to_text and sort != "str" and (sort != "float" or self.own_json)
+            if as_json or (sort == "int" and isinstance(form, Json)):
+                array = json_array(some, inner)
+                form = value_of(array.type)
+            elif sort in ("list", "dict"):
+                raise inner.error(0, f"{reprlib.repr(some[0])} does not fit {target!r}")
+            parts.append(self._cast(array, form, target, inner))
+        order = np.full(len(values), -1)
+        order[np.concatenate(list(groups.values()))] = np.arange(sum(map(len, parts)))
+        return arrays.pick(pa.concat_arrays(parts), arrays.numpy_to_arrow(order, order >= 0))
+
+
+def _lists(offsets: arrays.Offsets, items: pa.Array, valid: arrays.Mask, target: Feature, place: Place) -> pa.Array:
+    wanted = layout(target)
+    if isinstance(wanted, List) and wanted.length >= 0:
+        _check_lengths(offsets, valid, wanted.length, target, place)
+        return arrays.fixed_list_array(wanted.length, len(offsets) - 1, items, valid)
+    if isinstance(wanted, List) and len(items) > arrays.MAX_OFFSET:
+        raise _TooLarge
+    level = array = arrays.list_array(offsets, items, valid, large=isinstance(wanted, LargeList))
+    for size in array_shape(target) or ():
+        offsets, inner = arrays.list_parts(level)
+        if size is not None:
+            _check_lengths(offsets, arrays.validity(level), size, target, place)
+        level, place = inner, place.items(offsets)
+    return array
+
+
+def _check_lengths(offsets: arrays.Offsets, valid: arrays.Mask, size: int, target: Feature, place: Place) -> None:
+    lengths = np.diff(offsets)
+    wrong = lengths != size if valid is None else (lengths != size) & valid
+    if wrong.any():
+        index = int(wrong.argmax())
+        raise place.error(index, f"a list of length {lengths[index]} does not fit {target!r}")
+
+
+def _labels(array: pa.Array, source: Value, target: ClassLabel, place: Place) -> pa.Array:
+    valid = arrays.validity(array)
+    if sort_of_feature(source) == "str":
+        names = array.to_pylist()
+        numbers, positions = {None: 0}, target._positions()
+        for name in dict.fromkeys(names):
+            try:
+                numbers[name] = 0 if name is None else target._number(name, positions)
+            except ValueError as error:
+                raise place.error(names.index(name), str(error)) from None
+        return arrays.numpy_to_arrow(np.fromiter(map(numbers.__getitem__, names), np.int64, len(names)), valid)
+    array = _flat(array, pa.int64(), place)
+    data = arrays.present_values(array)
+    # As in HF, every negative number means "no label": -100 is the usual one among token labels.
+    if (wrong := data >= len(target.names)).any():
+        index = int(wrong.argmax())
+        raise place.present(valid).error(index, f"{data[index]} is not a label: there are {len(target.names)} classes")
+    return array
+
+
+def _flat(array: pa.Array, type_: pa.DataType, place: Place) -> pa.Array:
+    if array.type == type_:
+        return array
+    if type_ in (pa.string(), pa.binary()) and array.type in _AS_LARGE:
+        array = array.cast(_AS_LARGE[array.type])
+        offsets = np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, array.offset * 8)
+        if offsets[-1] - offsets[0] > arrays.MAX_OFFSET:
+            raise _TooLarge
+        if offsets[0]:  # a slice keeps its offsets, which may lie past 32 bits
+            array = pa.concat_arrays([array])
+    result = _try_flat(array, type_)
+    if result is not None:
+        return result
+    start, stop = 0, len(array)
+    while stop - start > 1:
+        middle = (start + stop) // 2
+        half = array.slice(start, middle - start)
+        fails = half.null_count < len(half) and _try_flat(half, type_) is None
+        start, stop = (start, middle) if fails else (middle, stop)
+    shown = reprlib.repr(to_python(array.slice(start, 1), value_of(array.type))[0])
+    raise place.error(start, f"{shown} does not fit {value_of(type_)!r}")
+
+
+def _try_flat(array: pa.Array, type_: pa.DataType) -> pa.Array | None:
+    have, want = arrays.numpy_dtype(array.type), arrays.numpy_dtype(type_)
+    if have is not None and want is not None:
+        return _numbers(array, want)
+    try:
+        result = array.cast(type_)
+        # Arrow's "safe" cast still drops the time of a timestamp, and turns 2 into True.
+        lossy = pa.types.is_date(type_) and pa.types.is_timestamp(array.type)
+        lossy = lossy or (pa.types.is_boolean(type_) and have is not None)
+        return None if lossy and not result.cast(array.type).equals(array) else result
+    except _ARROW_ERRORS:
+        return None
+
+
+def _numbers(array: pa.Array, dtype: np.dtype[Any]) -> pa.Array | None:
+    # NumPy does this, so that a worker that only narrows token ids need not import pyarrow.compute.
+    data, valid = arrays.present_values(array), arrays.validity(array)
+    with np.errstate(all="ignore"):
+        result = data.astype(dtype)
+        if dtype.kind != "f":
+            limits = np.iinfo(dtype)
+            fits = limits.min <= data.min().item() and data.max().item() <= limits.max
+            fits = fits and (data.dtype.kind != "f" or bool((result == data).all()))
+        elif data.dtype.kind == "f":  # rounding is what a narrower float asks for; overflow is not
+            fits = bool((np.isinf(result) == np.isinf(data)).all())
+        else:
+            fits = bool(np.isfinite(result).all() and (result.astype(data.dtype) == data).all())
+            fits = fits and result.max().item() <= np.iinfo(data.dtype).max
+    return arrays.numpy_to_arrow(arrays.scatter(result, valid), valid) if fits else None
+
+
+def _first_present(array: pa.Array) -> int:
+    valid = arrays.validity(array)
+    return 0 if valid is None else int(valid.argmax())
+
+
+def _misfit(array: pa.Array, source: Feature, target: Feature, place: Place) -> SchemaError:
+    index = _first_present(array)
+    return place.error(index, f"{reprlib.repr(to_python(array.slice(index, 1), source)[0])} does not fit {target!r}")
+
+
+def _extra_key(name: str, target: dict[str, Any], place: Place, index: int) -> SchemaError:
+    return place.error(index, f"the key {name!r} would be lost, since the feature has only {list(target)}")

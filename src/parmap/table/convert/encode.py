@@ -1,0 +1,139 @@
+"""Python values into Arrow, one chunk of one column at a time."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from parmap.errors import SchemaError
+from parmap.table.arrow import arrays
+from parmap.table.arrow.arrays import chunks_of
+from parmap.table.arrow.place import Place
+from parmap.table.convert.casting import Caster, cast_array
+from parmap.table.convert.join import Piece, TypeStats, conform, resolve
+from parmap.table.convert.plain import is_instance, plain_value
+from parmap.table.convert.rules import can_undo, fits, token_feature
+from parmap.table.convert.scan import Scanner
+from parmap.table.convert.survey import survey
+from parmap.table.convert.type_stats import EMPTY, join_nodes
+from parmap.table.features import (
+    Feature,
+    arrow_type,
+    as_feature,
+    contains,
+    feature_from_arrow,
+    is_file,
+    storage_key,
+)
+
+__all__ = ["Piece", "cast_piece", "encode", "encode_column", "infer", "stored"]
+
+_SCANNER, _EXACT = Scanner(), Caster(exact=True)
+
+
+def infer(
+    values: Any,
+    *,
+    column: str,
+    row_of: Callable[[int], int] = int,
+    previous: Feature | None = None,
+    token_widths: bool = True,
+) -> Piece:
+    """Store values without loss, before the column's feature is known.
+
+    `values` is a list, a tuple, a NumPy array, a tensor, a pandas Series or an Arrow array. `row_of(i)` is the row
+    that messages name for value i. `previous` and `token_widths` are what `resolve` will get.
+    """
+    values = _as_column(values, column)
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        feature = _feature_of(values, column)
+        # Arrow's type alone does not show that a struct is an image or a sound.
+        if previous is not None and contains(previous, is_file) and storage_key(previous) == storage_key(feature):
+            feature = previous
+        return stored(values, feature, column=column, row_of=row_of)
+    place = Place(column, row_of)
+    node, array, form = _SCANNER.scan(values, place, previous)
+    if array.get_total_buffer_size() > arrays.MAX_OFFSET:  # Json has no large form, so it needs more chunks
+        array = _EXACT.cast_column(array, form, form, place)
+    likely = token_feature(column, node) if previous is None and token_widths else previous
+    # Another chunk may yet rule the likely feature out, and an int stored as a float could not become an int again.
+    if (
+        likely is not None
+        and storage_key(likely) != storage_key(form)
+        and can_undo(form, likely)
+        and fits(node, likely)
+    ):
+        array, form = _EXACT.cast_column(array, form, likely, place), likely
+    return Piece(array, TypeStats(node, (form,), inferred=True))
+
+
+def stored(
+    array: pa.Array | pa.ChunkedArray, feature: Feature, *, column: str = "", row_of: Callable[[int], int] = int
+) -> Piece:
+    """Make a piece of values that have a feature already. Extension types and dictionaries are accepted."""
+    array = cast_array(array, feature, feature, column=column, row_of=row_of)
+    nodes, start = [], 0
+    for chunk in chunks_of(array):
+        nodes.append(survey(chunk, feature, Place(column, row_of).subset(range(start, start + len(chunk)))))
+        start += len(chunk)
+    return Piece(array, TypeStats(reduce(join_nodes, nodes, EMPTY), (feature,), (feature,)))
+
+
+def encode(
+    values: Any, feature: Feature, *, column: str, row_of: Callable[[int], int] = int
+) -> pa.Array | pa.ChunkedArray:
+    """Store values as the feature that the user declared. A value that would lose something is a `SchemaError`."""
+    values = _as_column(values, column)
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return cast_array(values, _feature_of(values, column), feature, column=column, row_of=row_of)
+    place = Place(column, row_of)
+    _, array, form = Scanner(declared=True).scan(values, place, feature)
+    return Caster().cast_column(array, form, feature, place)
+
+
+def cast_piece(
+    piece: Piece, feature: Feature, *, column: str, row_of: Callable[[int], int] = int
+) -> pa.Array | pa.ChunkedArray:
+    """Store a piece as the feature that the user declared, as `encode` would have stored its values."""
+    caster = Caster(own_json=not piece.kind.inferred)
+    return caster.cast_column(piece.array, piece.kind.forms[0], feature, Place(column, row_of))
+
+
+def encode_column(
+    values: Any, *, column: str, feature: Feature | None = None, on_mixed_types: str | None = "use_json"
+) -> tuple[pa.ChunkedArray, Feature]:
+    """Store a whole column, and return it with its feature."""
+    if feature is None:
+        piece = infer(values, column=column)
+        feature = resolve(piece.kind, column=column, on_mixed_types=on_mixed_types)
+        array = conform(piece, feature)
+    else:
+        feature = as_feature(feature)
+        array = encode(values, feature, column=column)
+    return pa.chunked_array(chunks_of(array), arrow_type(feature)), feature
+
+
+def _feature_of(array: pa.Array | pa.ChunkedArray, column: str) -> Feature:
+    try:
+        return feature_from_arrow(array.type)
+    except SchemaError as error:
+        raise SchemaError(f"Column {column!r}: {error}") from None
+
+
+def _as_column(values: Any, column: str) -> Any:
+    if type(values) in (list, tuple) or isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if is_instance(values, "polars", "Series"):
+        return values.to_arrow()
+    if not isinstance(values, str | bytes | bytearray | Mapping | set | frozenset):
+        # A lazy column of a dataset offers __array__ too, which would force ragged or mixed values into one dtype.
+        arraylike = hasattr(values, "shape") or not isinstance(values, Iterable)
+        plain = plain_value(values) if arraylike else list(values)
+        if isinstance(plain, list | np.ndarray):
+            return plain
+    raise SchemaError(
+        f"Column {column!r} must be a list or an array with one value for each row, and is of type "
+        f"{type(values).__name__}."
+    )

@@ -1,0 +1,305 @@
+"""One pass over Python values that stores them without loss and gathers the facts about them.
+
+The pass goes a level at a time, not a value at a time: all items of all lists are one run of values, and so is each
+field of all dicts. So the loops over values are those of C.
+"""
+
+import json
+import struct
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import chain
+from operator import attrgetter, countOf, iadd, itemgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from parmap.errors import SchemaError
+from parmap.table.arrow import arrays
+from parmap.table.arrow.arrays import Mask
+from parmap.table.arrow.place import Place
+from parmap.table.codecs.jsontext import json_array
+from parmap.table.codecs.media_encoding import as_media_file, file_array, is_media_type
+from parmap.table.convert import branches, leaves
+from parmap.table.convert.decode import MIXED_NUMBERS
+from parmap.table.convert.leaves import Scanned
+from parmap.table.convert.plain import plain_value
+from parmap.table.convert.rules import joins_as_float, no_common_type
+from parmap.table.convert.type_stats import MAX_FIELDS, Facts, Node, dict_node, join_nodes, leaf, media_name
+from parmap.table.convert.value_types import group_by_sort, is_numeric, sort_of, sort_of_type
+from parmap.table.features import Feature, Json, LargeList, List, is_file, layout
+
+MAX_DEPTH = 60
+"""Arrow's readers refuse types that nest deeper than 64."""
+
+_MANY_ITEMS = 200_000
+_NONE = type(None)
+_JSON = Json()
+_DTYPE, _NDIM = attrgetter("dtype"), attrgetter("ndim")
+_BUILDERS: dict[str, Callable[[Sequence[Any], Mask, Place], Scanned]] = {
+    "bool": leaves.from_bools,
+    "float": leaves.from_floats,
+    "bytes": leaves.from_bytes,
+    "date": leaves.from_dates,
+    "Decimal": leaves.from_decimals,
+    **dict.fromkeys(("datetime", "datetime with a time zone", "time", "timedelta"), leaves.from_moments),
+}
+
+
+@dataclass(frozen=True)
+class Scanner:
+    declared: bool = False
+    """The guide is a feature that the user asked for, not just the one that the column had."""
+    facts_only: bool = False
+    """The values will be stored as Json further up, so the arrays of this level are not used."""
+
+    def scan(self, values: Any, place: Place, guide: Feature | None) -> Scanned:
+        """Scan a list, tuple or NumPy array. `guide` says where media and Json are expected."""
+        if not len(values):
+            return branches.from_nulls(0)
+        if place.depth > MAX_DEPTH:
+            _refuse_any(values, place)
+        if guide is not None:
+            if is_file(guide):
+                values = self._adopt(values, place, guide)
+            elif isinstance(guide, Json) and (guide.decode or self.declared):
+                node = replace(self, facts_only=True).scan(values, place, None).node
+                if node.opaque is None:
+                    return self._json(node, values, place, texts_pass=self.declared)
+        if isinstance(values, np.ndarray):
+            if is_numeric(values.dtype) and values.ndim == 1:
+                return leaves.from_numbers(values.flatten(), None, place)
+            if is_numeric(values.dtype):
+                shapes = np.array([values.shape[1:]], np.int64).repeat(len(values), 0)
+                return branches.from_shapes(shapes, values.flatten(), None, place)
+            values = list(values)
+        first = type(values[0])
+        if first is str:
+            try:
+                return leaves.from_text(values, None, place)
+            except (TypeError, UnicodeEncodeError):
+                pass
+        elif first in (int, float, bool) and (data := leaves.unmarshal(values)) is not None:
+            return leaves.from_numbers(data, None, place)
+        return self._any(values, place, guide)
+
+    def _any(self, values: Sequence[Any], place: Place, guide: Feature | None) -> Scanned:
+        types = set(map(type, values))
+        if types == {np.ndarray} and _are_alike(values, guide):
+            return branches.from_arrays(values, None, place)
+        sorts = set(map(sort_of_type, types - {_NONE}))
+        if None in sorts:  # the type alone does not tell
+            values = list(map(plain_value, values))
+            types = set(map(type, values))
+            if types == {np.ndarray} and _are_alike(values, guide):
+                return branches.from_arrays(values, None, place)
+            if any(map(is_media_type, types)):
+                values = self._adopt(values, place, None)
+            sorts = {sort_of(value, place, index) for index, value in enumerate(values) if value is not None}
+        if not sorts:
+            return branches.from_nulls(len(values))
+        if len(sorts) > 1:
+            return self._mixed(values, place, guide)
+        dense, valid = arrays.split_nulls(values) if _NONE in types else (values, None)
+        sort, inner = str(sorts.pop()), place.present(valid)
+        if sort == "list":
+            return self._lists(dense, valid, place, guide, np.ndarray in types)
+        if sort == "dict":
+            return self._dicts(values, dense, valid, place, guide)
+        if sort == "int":
+            return self._ints(values, dense, valid, place, types - {_NONE})
+        if sort == "str":
+            try:
+                return leaves.from_text(dense, valid, inner)
+            except UnicodeEncodeError as error:
+                row = inner.row_of(dense.index(error.object))
+                return self._json(leaf("str", Facts(row, precision=1)), values, place)
+        if sort in _BUILDERS:
+            return _BUILDERS[sort](dense, valid, inner)
+        features = {id(file.feature): file.feature for file in dense}.values()
+        facts = Facts(inner.row_of(0), types=frozenset(map(media_name, features)))
+        return Scanned(leaf(sort, facts), *file_array([value and value.stored for value in values]))
+
+    def _adopt(self, values: Any, place: Place, guide: Feature | None) -> list[Any]:
+        adopted = []
+        for index, value in enumerate(values):
+            try:
+                adopted.append(as_media_file(value, guide, declared=self.declared) or value)
+            except (ValueError, TypeError, OSError) as error:
+                raise place.error(index, str(error)) from error
+        return adopted
+
+    def _json(self, node: Node, values: Sequence[Any], place: Place, *, texts_pass: bool = False) -> Scanned:
+        if self.facts_only:
+            return branches.from_nulls(len(values))._replace(node=node)
+        return Scanned(node, json_array(values, place, texts_pass=texts_pass), _JSON)
+
+    def _ints(
+        self, values: Sequence[Any], dense: Sequence[Any], valid: Mask, place: Place, classes: set[type]
+    ) -> Scanned:
+        inner, types = place.present(valid), leaves.dtypes_of(classes)
+        data: NDArray[Any]
+        try:
+            data = np.frombuffer(struct.pack(f"{len(dense)}q", *dense), np.int64)
+            low, high = int(data.min()), int(data.max())
+        except struct.error:
+            data = np.array(list(map(int, dense)), object)
+            low, high = data.min(), data.max()
+        if dtype := leaves.int_type(low, high, types):
+            return leaves.from_numbers(data.astype(dtype, copy=False), valid, inner, types)
+        return self._json(leaf("int", Facts(inner.row_of(0), low, high, 0, types)), values, place)
+
+    def _mixed(self, values: Sequence[Any], place: Place, guide: Feature | None) -> Scanned:
+        groups = group_by_sort(values, place)
+        scanner = replace(self, facts_only=True)
+        nodes = (scanner.scan([values[i] for i in where], place.subset(where), guide).node for where in groups.values())
+        node = reduce(join_nodes, nodes)
+        if node.opaque:
+            raise no_common_type(node, place.column, place.path)
+        if not joins_as_float(node):
+            return self._json(node, values, place)
+        dense, valid = arrays.split_nulls(values)
+        is_int = np.zeros(len(values), np.bool_)
+        is_int[groups["int"]] = True
+        parts = (arrays.scatter(np.array(dense, np.float64), valid), is_int)
+        fields = {name: arrays.numpy_to_arrow(part) for name, part in zip(MIXED_NUMBERS, parts, strict=True)}
+        return Scanned(node, arrays.struct_array(fields, len(values), valid), MIXED_NUMBERS)
+
+    def _lists(self, dense: Sequence[Any], valid: Mask, place: Place, guide: Feature | None, numpy: bool) -> Scanned:
+        if numpy and set(map(type, dense)) == {np.ndarray} and _are_alike(dense, guide):
+            return branches.from_arrays(dense, valid, place)
+        lengths = arrays.lengths_of(dense)
+        offsets = arrays.offsets_of(arrays.scatter(lengths, valid))
+        if offsets[-1] > _MANY_ITEMS:
+            _refuse_cycles(dense, place.present(valid))
+        # `list += ndarray` would be NumPy's addition.
+        flat = list(chain.from_iterable(dense)) if numpy else reduce(iadd, dense, [])
+        items = self.scan(flat, place.items(offsets), _item_guide(guide)) if flat else branches.from_nulls(0)
+        if numpy:
+            empty = (a for a in dense if isinstance(a, np.ndarray) and not len(a) and is_numeric(a.dtype))
+            hint = max(((array.ndim - 1, array.dtype.name) for array in empty), default=None)
+            items = items._replace(node=join_nodes(items.node, Node({}, hint=hint)))
+        return branches.from_items(items, lengths, offsets, valid, place)
+
+    def _dicts(
+        self, values: Sequence[Any], dense: Sequence[Any], valid: Mask, place: Place, guide: Feature | None
+    ) -> Scanned:
+        plain = None if guide is None else layout(guide)
+        guides = plain if isinstance(plain, dict) else {}
+        row = place.present(valid).row_of(0)
+        columns = _columns(values, dense, valid)
+        if columns is not None:
+            _check_keys(columns, values, place)
+            fields = self._fields(columns, place, guides)
+            node = dict_node(row, {name: field.node for name, field in fields.items()})
+            # Parquet and HF cannot hold a struct without fields. Nor does a struct keep each dict's own order of
+            # keys, which would show if another chunk made the column Json.
+            if not fields or not (self.declared or node.opaque or _in_one_order(dense)):
+                return self._json(node, values, place)
+            return branches.from_fields(node, fields, len(values), valid)
+        node = self._ragged(values, row, place, guides)
+        if not node.opaque:
+            return self._json(node, values, place)
+        if node.fields is None:
+            raise no_common_type(node, place.column, place.path)
+        # Json cannot hold these, so they are of use only where missing keys may become None.
+        filled = {name: [value.get(name) if value else None for value in values] for name in node.fields}
+        return branches.from_fields(node, self._fields(filled, place, guides), len(values), valid)
+
+    def _fields(self, columns: dict[str, list[Any]], place: Place, guides: dict[str, Any]) -> dict[str, Scanned]:
+        return {
+            str.__str__(name): self.scan(column, place.field(name), guides.get(name))
+            for name, column in columns.items()
+        }
+
+    def _ragged(self, values: Sequence[Any], row: int, place: Place, guides: dict[str, Any]) -> Node:
+        scanner = replace(self, facts_only=True)
+        names = dict.fromkeys(chain.from_iterable(filter(None, values)))
+        _check_keys(names, values, place)
+        if len(names) > MAX_FIELDS:
+            pooled = scanner.scan([list(value.values()) if value else None for value in values], place, None)
+            return Node({"dict": Facts(row)}, ragged=True, opaque=pooled.node.opaque)
+        where: dict[str, list[int]] = {name: [] for name in names}
+        for index, value in enumerate(values):
+            for name in value or ():
+                where[name].append(index)
+        fields = {
+            str.__str__(name): scanner.scan(
+                [values[index][name] for index in indices], place.subset(indices).field(name), guides.get(name)
+            ).node
+            for name, indices in where.items()
+        }
+        return dict_node(row, fields, ragged=True)
+
+
+def _item_guide(guide: Feature | None) -> Feature | None:
+    plain = None if guide is None else layout(guide)
+    return plain.feature if isinstance(plain, List | LargeList) else None
+
+
+def _are_alike(values: Sequence[NDArray[Any]], guide: Feature | None) -> bool:
+    """Tell whether arrays are numbers of one dtype and one depth, and not stacks of pictures."""
+    dtype, ndim = values[0].dtype, values[0].ndim
+    if not ndim or not is_numeric(dtype) or is_file(_item_guide(guide)):
+        return False
+    return countOf(map(_DTYPE, values), dtype) == countOf(map(_NDIM, values), ndim) == len(values)
+
+
+def _columns(values: Sequence[Any], dense: Sequence[Any], valid: Mask) -> dict[str, list[Any]] | None:
+    """Turn dicts into one list for each key, or return None if their keys differ."""
+    names = dense[0]
+    if sum(map(len, dense)) != len(names) * len(dense):
+        return None
+    if valid is not None:
+        blank = dict.fromkeys(names)
+        values = [blank if value is None else value for value in values]
+    try:
+        return {name: list(map(itemgetter(name), values)) for name in names}
+    except KeyError:
+        return None
+
+
+def _in_one_order(dicts: Sequence[Any]) -> bool:
+    return len(dicts[0]) == 1 or list(chain.from_iterable(dicts)) == list(dicts[0]) * len(dicts)
+
+
+def _check_keys(names: dict[Any, Any], values: Sequence[Any], place: Place) -> None:
+    for name in names:
+        if not isinstance(name, str):
+            problem = f"the dict key {name!r} is not a str, so it would not be read back as it is. Use str(key)"
+        elif not name.isascii() and name.encode(errors="replace").decode() != name:
+            problem = f"the dict key {name!r} holds a lone surrogate"
+        else:
+            continue
+        raise place.error(next(index for index, value in enumerate(values) if value and name in value), problem)
+
+
+def _too_deep(index: int, place: Place) -> SchemaError:
+    whole = Place(place.column, place.row_of)
+    return whole.error(index, f"the value is nested over {MAX_DEPTH} deep, or contains itself")
+
+
+def _refuse_any(values: Sequence[Any], place: Place) -> None:
+    for index, value in enumerate(values):
+        if value is not None:
+            raise _too_deep(index, place)
+
+
+def _refuse_cycles(lists: Sequence[Any], place: Place) -> None:
+    """A list that contains itself twice doubles at each level, and would fill the memory long before the limit."""
+    counts = Counter(map(id, lists))
+    if len(counts) < len(lists):
+        for index, value in enumerate(lists):
+            if counts.pop(id(value), 0) > 1 and _contains_itself(value):
+                raise _too_deep(index, place)
+
+
+def _contains_itself(value: Any) -> bool:
+    try:
+        json.dumps(value, default=lambda _: None, skipkeys=True)
+    except (ValueError, RecursionError):
+        return True
+    return False

@@ -1,0 +1,208 @@
+"""What is known about the values of a column, chunk by chunk, and the one join of that knowledge.
+
+A kind holds facts and no decisions: which sorts of value occur at each depth, their ranges, the keys of dicts. Facts
+join by min, max and union, so the order and the size of chunks cannot matter. `join` decides at the end.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from parmap.table.features import Feature, feature_from_dict, feature_to_dict, storage_key
+
+MAX_FIELDS = 4096
+"""Dicts with more keys than this among them are mappings, not records: their fields are not followed one by one."""
+
+JSON_SORTS = frozenset({"bool", "int", "float", "str", "list", "dict", "Json"})
+
+
+class Facts(NamedTuple):
+    """About the values of one sort at one depth.
+
+    | sort                        | low, high           | precision          | types                |
+    | int                         | the range           |                    | dtypes               |
+    | float                       |                     | bits needed        | dtypes               |
+    | str                         |                     | 1: lone surrogates |                      |
+    | bytes, list                 | the range of length |                    |                      |
+    | datetime, time, timedelta   | range, in seconds   | decimals needed    | dtypes               |
+    | Decimal                     | see below           | decimals written   |                      |
+    | Audio, Image, Video, ...    |                     |                    | features, as JSON    |
+
+    For decimals `high` is the digits before the point, and `-low` those after it, less the zeros at the end.
+    """
+
+    row: int
+    low: int = 0
+    high: int = 0
+    precision: int = 0
+    types: frozenset[str] = frozenset()
+
+
+class Node(NamedTuple):
+    """About the values at one depth. Nulls leave no trace."""
+
+    sorts: dict[str, Facts]
+    item: Node | None = None
+    fields: dict[str, Node] | None = None
+    """None where there are dicts: they have too many keys."""
+    ragged: bool = False
+    """The keys of the dicts differ."""
+    opaque: tuple[int, str] | None = None
+    """The first row, and the sort, of a value here or deeper that Json cannot hold."""
+    hint: tuple[int, str] | None = None
+    """The depth and dtype of an empty NumPy array, which count only where no value is ever seen."""
+
+
+EMPTY = Node({})
+
+
+def leaf(sort: str, facts: Facts) -> Node:
+    """Return the node for values of one sort that have no parts."""
+    return Node({sort: facts}, opaque=None if sort in JSON_SORTS else (facts.row, sort))
+
+
+def media_name(feature: Feature) -> str:
+    """Spell a media feature for `Facts.types`."""
+    return json.dumps(feature_to_dict(feature), sort_keys=True)
+
+
+def list_node(facts: Facts, item: Node) -> Node:
+    """Return the node for lists."""
+    return Node({"list": facts}, item=item, opaque=item.opaque)
+
+
+def dict_node(row: int, fields: dict[str, Node], *, ragged: bool = False) -> Node:
+    """Return the node for dicts."""
+    opaque = min((node.opaque for node in fields.values() if node.opaque), default=None)
+    too_many = ragged and len(fields) > MAX_FIELDS
+    return Node({"dict": Facts(row)}, fields=None if too_many else fields, ragged=ragged, opaque=opaque)
+
+
+def join_nodes(a: Node, b: Node) -> Node:
+    """Return the node for the values of both."""
+    if a is EMPTY or a is b:
+        return b
+    if b is EMPTY:
+        return a
+    sorts = dict(a.sorts)
+    for sort, y in b.sorts.items():
+        x = sorts.get(sort, y)
+        sorts[sort] = Facts(
+            min(x.row, y.row), min(x.low, y.low), max(x.high, y.high), max(x.precision, y.precision), x.types | y.types
+        )
+    item = join_nodes(a.item, b.item) if a.item and b.item else a.item or b.item
+    ragged = a.ragged or b.ragged
+    if "dict" not in a.sorts or "dict" not in b.sorts:
+        fields = a.fields if "dict" in a.sorts else b.fields
+    elif a.fields is None or b.fields is None:
+        fields = None
+    else:
+        ragged = ragged or a.fields.keys() != b.fields.keys()
+        fields = {**a.fields, **b.fields} if a.sorts["dict"].row <= b.sorts["dict"].row else {**b.fields, **a.fields}
+        for name in a.fields.keys() & b.fields.keys():
+            fields[name] = join_nodes(a.fields[name], b.fields[name])
+        if ragged and len(fields) > MAX_FIELDS:
+            fields = None
+    opaque = min(filter(None, (a.opaque, b.opaque)), default=None)
+    return Node(sorts, item, fields, ragged, opaque, max(filter(None, (a.hint, b.hint)), default=None))
+
+
+@dataclass(frozen=True, eq=False)
+class TypeStats:
+    """What is known about some rows of a column."""
+
+    node: Node = EMPTY
+    forms: tuple[Feature, ...] = ()
+    """How the rows are stored now: one feature for one piece, and at most two, to show that they differ, for many."""
+    declared: tuple[Feature, ...] = field(default=())
+    """The features that rows came with."""
+    inferred: bool = False
+    """Some rows came with no feature."""
+
+    @cached_property
+    def form_keys(self) -> tuple[Hashable, ...]:
+        return tuple(map(storage_key, self.forms))
+
+    def to_json(self) -> dict[str, Any]:
+        """Return a form that `json.dumps` takes. The order of its keys is that of struct fields, so keep it."""
+        return {
+            "node": _node_to_json(self.node),
+            "forms": list(map(feature_to_dict, self.forms)),
+            "declared": list(map(feature_to_dict, self.declared)),
+            "inferred": self.inferred,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> TypeStats:
+        """Undo `to_json`."""
+        forms, declared = (tuple(map(feature_from_dict, data[name])) for name in ("forms", "declared"))
+        return cls(_node_from_json(data["node"]), forms, declared, data["inferred"])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TypeStats) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    @cached_property
+    def _identity(self) -> str:
+        return json.dumps(self.to_json())
+
+
+NULL_KIND = TypeStats()
+"""The kind of no rows at all."""
+
+
+def join(a: TypeStats, b: TypeStats) -> TypeStats:
+    """Return the kind of the rows of both. Associative and commutative."""
+    if a is NULL_KIND or a is b:
+        return b
+    if b is NULL_KIND:
+        return a
+    forms, declared = a.forms, a.declared
+    if a.form_keys != b.form_keys:
+        by_key = dict(zip(a.form_keys + b.form_keys, a.forms + b.forms, strict=True))
+        forms = tuple(by_key[key] for key in sorted(by_key, key=repr)[:2])
+    if declared != b.declared:
+        declared = tuple(sorted([*declared, *(new for new in b.declared if new not in declared)], key=repr))
+    return TypeStats(join_nodes(a.node, b.node), forms, declared, a.inferred or b.inferred)
+
+
+def by_first_row(node: Node) -> Iterator[tuple[str, int]]:
+    """Yield each sort with its first row, in the order of the rows."""
+    for row, sort in sorted((facts.row, sort) for sort, facts in node.sorts.items()):
+        yield sort, row
+
+
+def _node_to_json(node: Node) -> dict[str, Any]:
+    # Bounds are text, since many JSON readers round large integers.
+    sorts = {
+        sort: [int(facts.row), hex(facts.low), hex(facts.high), facts.precision, sorted(facts.types)]
+        for sort, facts in sorted(node.sorts.items())
+    }
+    rest = {
+        "item": node.item and _node_to_json(node.item),
+        "fields": None if node.fields is None else [[name, _node_to_json(f)] for name, f in node.fields.items()],
+        "ragged": node.ragged or None,
+        "opaque": node.opaque and [int(node.opaque[0]), node.opaque[1]],
+        "hint": node.hint and list(node.hint),
+    }
+    return {"sorts": sorts, **{name: value for name, value in rest.items() if value is not None}}
+
+
+def _node_from_json(data: dict[str, Any]) -> Node:
+    return Node(
+        {
+            sort: Facts(row, int(low, 16), int(high, 16), precision, frozenset(types))
+            for sort, (row, low, high, precision, types) in data["sorts"].items()
+        },
+        _node_from_json(data["item"]) if "item" in data else None,
+        {name: _node_from_json(inner) for name, inner in data["fields"]} if "fields" in data else None,
+        data.get("ragged", False),
+        tuple(data["opaque"]) if "opaque" in data else None,
+        tuple(data["hint"]) if "hint" in data else None,
+    )
