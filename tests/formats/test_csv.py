@@ -335,7 +335,7 @@ def test_blocks_of_any_size_in_any_order_hold_each_row_once(rows, end, bare_quot
     st.lists(st.sampled_from(["a", ",", '"', '""', "\n", "\r\n", "\r", 'a,"b"\n', '"",""""\n', ",\r\n"]), max_size=9)
 )
 def test_arrows_parser_agrees_with_the_exact_one_on_any_text(parts):
-    chunk = chunks.Chunk("".join(parts).encode() + b"x,y\n", chunks.Place(DataFile("/data", 0)))
+    chunk = chunks.Chunk("".join(parts).encode() + b"x,y\n", chunks.FileLine(DataFile("/data", 0)))
     layout, options = Layout(Dialect(b","), ("u", "v"), 2), parse_options({})
 
     def outcome():

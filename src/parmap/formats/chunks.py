@@ -17,6 +17,7 @@ from parmap.files.opening import FIRST_READ, Readable, open_stored
 from parmap.formats.base import BLOCK_BYTES
 
 LONGEST_RECORD = 256 << 20
+MOST_COLUMNS = 100_000
 OVERHANG = 8 << 10
 _LINE_END = re.compile(rb"\r\n?|\n")
 _COUNT_REMOTE_LINES_UP_TO = 256 << 20
@@ -32,15 +33,15 @@ def count_lines(data: bytes) -> int:
 
 
 @dataclass(frozen=True)
-class Place:
+class FileLine:
     """A line, counted from where reading began. Its number in the file is worked out only for a message."""
 
     file: DataFile
     start: int = 0
     lines: int = 0
 
-    def after(self, lines: int) -> "Place":
-        return Place(self.file, self.start, self.lines + lines)
+    def after(self, lines: int) -> "FileLine":
+        return FileLine(self.file, self.start, self.lines + lines)
 
     def __str__(self) -> str:
         if not self.file.is_local and self.start > _COUNT_REMOTE_LINES_UP_TO:
@@ -59,9 +60,9 @@ class Place:
 @dataclass(frozen=True)
 class Chunk:
     data: bytes
-    place: Place
+    place: FileLine
 
-    def at(self, offset: int) -> Place:
+    def at(self, offset: int) -> FileLine:
         return self.place.after(count_lines(self.data[:offset]))
 
 
@@ -92,7 +93,7 @@ class Anywhere(Lines):
         return next((end for end in range(len(data) - 1, 0, -1) if data[end] & 0xC0 != 0x80 and data[end] != 10), 0)
 
 
-def cut(stream: Readable, records: Lines, place: Place, owned: int | None = None) -> Iterator[Chunk]:
+def cut(stream: Readable, records: Lines, place: FileLine, owned: int | None = None) -> Iterator[Chunk]:
     """Yield the records that start in the next `owned` bytes. Reads double while a record lasts, to stay linear."""
     _keep_freed_memory()
     usual = records.chunk_bytes or BLOCK_BYTES
@@ -112,7 +113,7 @@ def cut(stream: Readable, records: Lines, place: Place, owned: int | None = None
             chunk = Chunk(data[:end], place)
             yield chunk
             # A range is of stored bytes, whose lines can be counted later if a message needs them.
-            place = place.after(count_lines(chunk.data)) if owned is None else Place(place.file, place.start + end)
+            place = place.after(count_lines(chunk.data)) if owned is None else FileLine(place.file, place.start + end)
         if not more:
             return
         size, rest = usual, data[end:]
@@ -133,7 +134,7 @@ def _next_read(usual: int, begun: bytes) -> int:
     return max(usual, min(len(begun), LONGEST_RECORD + 2 - len(begun)))
 
 
-def _too_long(place: Place, records: Lines) -> DataFileError:
+def _too_long(place: FileLine, records: Lines) -> DataFileError:
     return place.error(f"a record is longer than the limit of {LONGEST_RECORD >> 20} MiB. {records.too_long}")
 
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from parmap.files import DataFile
 from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, ByteRanges, Columns, Format, check_choice
-from parmap.formats.chunks import LONGEST_RECORD, Anywhere, Chunk, Lines, Place
+from parmap.formats.chunks import LONGEST_RECORD, Anywhere, Chunk, FileLine, Lines
 from parmap.formats.encodings import Decoding
 from parmap.formats.pieces import strings, to_pieces
 from parmap.formats.textfiles import open_text, plain_head
@@ -49,13 +49,13 @@ class TextFormat(Format):
         by_line = self._sample_by == "line"
         with open_text(block, self._decoding, may_be_html=True) as text:
             chunks, rows = text.chunks(Lines() if by_line else Anywhere()), 0
-            for place, column in self._lines(chunks) if by_line else self._passages(chunks, Place(block.file)):
+            for place, column in self._lines(chunks) if by_line else self._passages(chunks, FileLine(block.file)):
                 yield to_pieces({self._column: column}, self.features, first_row + rows, place.after)
                 rows += len(column)
             if not rows:
-                yield to_pieces({self._column: strings([])}, self.features, 0, Place(block.file).after)
+                yield to_pieces({self._column: strings([])}, self.features, 0, FileLine(block.file).after)
 
-    def _lines(self, chunks: Iterator[Chunk]) -> Iterator[tuple[Place, pa.Array]]:
+    def _lines(self, chunks: Iterator[Chunk]) -> Iterator[tuple[FileLine, pa.Array]]:
         for chunk in chunks:
             data = _with_line_feeds(chunk.data)
             ends = np.flatnonzero(np.frombuffer(data, np.uint8) == 10)
@@ -69,7 +69,7 @@ class TextFormat(Format):
             buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
             yield chunk.place, pa.Array.from_buffers(pa.string(), len(offsets) - 1, buffers)
 
-    def _passages(self, chunks: Iterator[Chunk], place: Place) -> Iterator[tuple[Place, pa.Array]]:
+    def _passages(self, chunks: Iterator[Chunk], place: FileLine) -> Iterator[tuple[FileLine, pa.Array]]:
         """Yield paragraphs, which a blank line ends, or the whole document."""
         rest = bytearray()
         for chunk in chunks:

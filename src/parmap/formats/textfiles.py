@@ -9,7 +9,7 @@ from parmap.errors import DataFileError
 from parmap.files import DataFile
 from parmap.files.opening import FIRST_READ, Content, Readable, open_content, open_stored
 from parmap.formats.base import BLOCK_BYTES, Block
-from parmap.formats.chunks import OVERHANG, Chunk, Lines, Place, cut
+from parmap.formats.chunks import OVERHANG, Chunk, FileLine, Lines, cut
 from parmap.formats.encodings import Decoding, as_windows_1252, is_utf8, keeps_ascii
 from parmap.formats.signatures import refuse_other_formats
 
@@ -30,7 +30,7 @@ def _pass_line(content: Content, most: int) -> int:
 class Text:
     """An open block."""
 
-    def __init__(self, stream: Readable, place: Place, owned: int | None, codec: str, decoding: Decoding) -> None:
+    def __init__(self, stream: Readable, place: FileLine, owned: int | None, codec: str, decoding: Decoding) -> None:
         self._stream, self._place, self._owned = stream, place, owned
         self._codec, self._decoding = codec, decoding
         self.bytes_used = 0
@@ -71,19 +71,19 @@ def open_text(
             content = Content(stored, is_plain=True)
             if start is None:
                 start = block.start - 1 + _pass_line(content, block.stop - block.start + 1)
-            yield Text(content, Place(file, start), block.stop - start, decoding.encoding or "utf-8", decoding)
+            yield Text(content, FileLine(file, start), block.stop - start, decoding.encoding or "utf-8", decoding)
         return
     with open_content(file, block.stop) as content:
         head = content.peek(FIRST_READ)
         refuse_other_formats(file, head, may_be_html=may_be_html)
         codec = decoding.codec(head)
         if not keeps_ascii(codec):
-            yield Text(_Transcoded(content, codec, decoding.errors, file), Place(file), None, "utf-8", decoding)
+            yield Text(_Transcoded(content, codec, decoding.errors, file), FileLine(file), None, "utf-8", decoding)
             return
         mark = len(content.read(3)) if codec == "utf-8" and head.startswith(codecs.BOM_UTF8) else 0
         text = Text(
             content,
-            Place(file, mark if block.stop else 0),
+            FileLine(file, mark if block.stop else 0),
             None if block.stop is None else block.stop - mark,
             codec,
             decoding,
@@ -103,7 +103,7 @@ class _Transcoded:
     """UTF-8 from an encoding whose bytes cannot be searched for line ends."""
 
     def __init__(self, stream: Readable, codec: str, errors: str, file: DataFile) -> None:
-        self._stream, self._codec, self._place = stream, codec, Place(file)
+        self._stream, self._codec, self._place = stream, codec, FileLine(file)
         self._decoder = codecs.getincrementaldecoder(codec)(errors)
         self._at_start = True
 
@@ -132,7 +132,7 @@ class _Transcoded:
             return 0
 
 
-def _undecodable(place: Place, error: UnicodeError, codec: str) -> DataFileError:
+def _undecodable(place: FileLine, error: UnicodeError, codec: str) -> DataFileError:
     what = f"byte 0x{error.object[error.start]:02x}" if isinstance(error, UnicodeDecodeError) else "the text"
     return place.error(
         f'{what} is not valid {codec.upper()}. Name the file\'s encoding, as in encoding="cp1252" or "utf-16", '

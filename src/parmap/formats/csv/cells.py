@@ -15,7 +15,7 @@ from parmap.alerts import warn
 from parmap.files import DataFile
 from parmap.files.opening import open_stored
 from parmap.formats.base import Block
-from parmap.formats.chunks import OVERHANG, Chunk, Place, cut
+from parmap.formats.chunks import OVERHANG, Chunk, FileLine, cut
 from parmap.formats.csv.dialect import Dialect, Record, Records
 from parmap.formats.csv.layout import Layout, quoting_error
 from parmap.formats.csv.options import CsvOptions
@@ -41,7 +41,7 @@ class Cells:
             self._check_quotes(len(columns[0]))
         self.columns = dict(zip(layout.names, columns, strict=True))
 
-    def place(self, row: int) -> Place:
+    def place(self, row: int) -> FileLine:
         return self._chunk.at(next((record.start for record in islice(self._rows(warns=False), row, None)), 0))
 
     def _check_quotes(self, rows: int) -> None:
@@ -190,7 +190,7 @@ def _record_start(block: Block, dialect: Dialect) -> int:
     while offset < block.start:
         offset += size
         with open_stored(block.file, position, offset + OVERHANG) as stored:
-            chunks = cut(stored, Records(dialect), Place(block.file, position), offset - position)
+            chunks = cut(stored, Records(dialect), FileLine(block.file, position), offset - position)
             starts[offset] = position = position + sum(len(chunk.data) for chunk in chunks)
     return position
 

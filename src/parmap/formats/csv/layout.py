@@ -15,7 +15,7 @@ from parmap.alerts import warn
 from parmap.errors import DataFileError
 from parmap.files import DataFile
 from parmap.formats.base import BLOCK_BYTES, Block
-from parmap.formats.chunks import Chunk, Lines, Place
+from parmap.formats.chunks import Chunk, FileLine, Lines
 from parmap.formats.csv.dialect import Dialect, Record
 from parmap.formats.csv.options import CsvOptions
 from parmap.formats.csv.values import NA_WORDS
@@ -50,10 +50,10 @@ def layout_of(file: DataFile, options: CsvOptions) -> Layout:
         data = b""
         for chunk in text.chunks(Lines()):
             data += chunk.data
-            head = _Head(Chunk(data, Place(file)), options, whole=text.bytes_used == file.size)
+            head = _Head(Chunk(data, FileLine(file)), options, whole=text.bytes_used == file.size)
             if head.is_enough():
                 return head.layout()
-    return _Head(Chunk(data, Place(file)), options, whole=True).layout()
+    return _Head(Chunk(data, FileLine(file)), options, whole=True).layout()
 
 
 class _Reading:
@@ -244,11 +244,11 @@ class _Head:
                 f"if it holds units, skiprows=[{following}]; if it is a row like the others, header=0."
             )
 
-    def _at(self, reading: _Reading) -> Place:
+    def _at(self, reading: _Reading) -> FileLine:
         return self.chunk.at(reading.rows[reading.start].start)
 
 
-def quoting_error(place: Place, fault: str) -> DataFileError:
+def quoting_error(place: FileLine, fault: str) -> DataFileError:
     return place.error(
         f"{fault}. If quotes are plain text in this file, pass quoting=3. "
         'If it writes a quote within a field as \\", pass escapechar="\\\\".'

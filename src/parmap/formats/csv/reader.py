@@ -16,7 +16,7 @@ from parmap.errors import DataFileError
 from parmap.files import DataFile
 from parmap.files.opening import FIRST_READ
 from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, ByteRanges, Columns, Format, Mapper, NeedsSurveyError
-from parmap.formats.chunks import Place
+from parmap.formats.chunks import FileLine
 from parmap.formats.csv.cells import Cells, read_cells
 from parmap.formats.csv.deciding import Decision, Setting, decide
 from parmap.formats.csv.declared import has_decimal_comma, holds_fractions, prepare
@@ -81,7 +81,7 @@ class CsvFormat(Format):
             first_row += len(columns[names[0]])
         if cells is None and names:
             columns = {name: self._typed(strings([]), name, plan, layout, None) for name in names}
-            yield to_pieces(columns, self.features, first_row, Place(block.file).after)
+            yield to_pieces(columns, self.features, first_row, FileLine(block.file).after)
 
     def _cells(self, block: Block, layout: Layout, quiet: bool = False) -> Iterator[Cells]:
         options = self._options

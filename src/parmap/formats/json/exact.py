@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from parmap.errors import DataFileError
-from parmap.formats.chunks import LONGEST_RECORD, Chunk, Place, count_lines
+from parmap.formats.chunks import LONGEST_RECORD, Chunk, FileLine, count_lines
 from parmap.formats.json.nesting import DEEPEST, depth
 
 # Files that were joined have a byte order mark in the middle. DOS ends a file with Ctrl-Z.
@@ -42,16 +42,16 @@ class Mark(NamedTuple):
 
     text: str
     offset: int
-    origin: Place
+    origin: FileLine
 
-    def place(self) -> Place:
+    def place(self) -> FileLine:
         return self.origin.after(count_lines(self.text[: self.offset].encode()))
 
 
 class Scanner:
     """A cursor over chunks. `by_line` says that each chunk ends with a line, so that no token is cut in two."""
 
-    def __init__(self, chunks: Iterator[Chunk], place: Place, by_line: bool) -> None:
+    def __init__(self, chunks: Iterator[Chunk], place: FileLine, by_line: bool) -> None:
         self._chunks = chunks
         self._margin = 0 if by_line else _LONGEST_TOKEN
         self._text, self._offset, self._place = "", 0, place

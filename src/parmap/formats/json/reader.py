@@ -13,7 +13,7 @@ import pyarrow as pa
 from parmap.files import DataFile
 from parmap.files.opening import open_content
 from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, ByteRanges, Columns, Format, check_choice
-from parmap.formats.chunks import Anywhere, Chunk, Lines, Place
+from parmap.formats.chunks import Anywhere, Chunk, FileLine, Lines
 from parmap.formats.encodings import Decoding
 from parmap.formats.json.exact import Mark, Scanner
 from parmap.formats.json.fast import FastReader
@@ -41,7 +41,7 @@ class _Parsed:
     def __len__(self) -> int:
         return len(self.table)
 
-    def place(self, row: int) -> Place:
+    def place(self, row: int) -> FileLine:
         numbers = [number for number, line in enumerate(self.chunk.data.splitlines()) if line]
         return self.chunk.place.after(numbers[row])
 
