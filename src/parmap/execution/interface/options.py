@@ -33,6 +33,7 @@ class RunOptions:
     retries: int = 2
     timeout: float | None = None
     on_error: str = "raise"
+    shortcuts: bool | None = None
 
     def __post_init__(self) -> None:
         if self.num_proc not in (None, "auto") and not _is_count(self.num_proc):
@@ -43,6 +44,7 @@ class RunOptions:
             raise ValueError(f"timeout must be None or a number of seconds above 0, not {self.timeout!r}")
         if self.on_error not in ("raise", "skip"):
             raise ValueError(f'on_error must be "raise" or "skip", not {self.on_error!r}')
+        self.allows_shortcuts()
         if isinstance(self.backend, type) and issubclass(self.backend, Executor):
             raise TypeError(f"backend must be a name or an instance, not a class. Pass {self.backend.__name__}().")
         for name in ("start_method", "serializer"):
@@ -72,6 +74,17 @@ class RunOptions:
                 f"unknown {name} {setting.value!r}, from {setting.origin}. The values are: {', '.join(_VALUES[name])}."
             )
         return setting
+
+    def allows_shortcuts(self) -> bool:
+        """Tell whether a faster way to the same rows, such as a formula, may take the place of plain calls."""
+        if self.shortcuts is not None:
+            if self.shortcuts not in (True, False):
+                raise TypeError(f"shortcuts must be True, False or None, not {self.shortcuts!r}")
+            return bool(self.shortcuts)
+        value = os.environ.get("PARMAP_SHORTCUTS", "").strip()
+        if value not in ("", "0", "1"):
+            raise ValueError(f"the environment variable PARMAP_SHORTCUTS must be 0 or 1, not {value!r}")
+        return value != "0"
 
     def workers(self) -> int:
         """Return how many workers are asked for. 0 means the caller's own process."""
