@@ -12,7 +12,7 @@ _SERIALIZERS = ("pickle", "cloudpickle", "dill")
 
 
 def trials(settings: Settings) -> Iterator[Trial]:
-    from parmap.execution.interface.registry import backend_class
+    from parmap.execution.backends.registry import backend_class
 
     for name in settings.workloads or ["lower"]:
         for backend in settings.backends or _BACKENDS:

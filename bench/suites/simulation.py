@@ -13,7 +13,7 @@ from typing import Any
 from bench.settings import Settings, Trial
 from bench.trial import Bench
 from parmap.execution import Executor, Job, RangeSource, Run, RunOptions
-from parmap.execution.worker import handler as worker
+from parmap.execution.protocol import messages
 
 _SLOTS = 1000
 _SECONDS = 5.0
@@ -45,13 +45,13 @@ class SimulatedExecutor(Executor):
 
     def send(self, slot: int, message: bytes) -> None:
         seconds, reply = 0.0, None
-        if message[:1] == worker.RUN:
-            _, start, stop, *_ = worker.decode(message)
+        if message[:1] == messages.RUN:
+            _, start, stop, *_ = messages.decode(message)
             seconds = (stop - start) * self._seconds_per_row
-            reply = worker.encode(worker.DONE, (stop, None, seconds))
+            reply = messages.encode(messages.DONE, (stop, None, seconds))
         self.busy_seconds += seconds
         due = self._free_at[slot] = max(self._free_at[slot], time.monotonic()) + seconds
-        heapq.heappush(self._replies, (due, next(self._order), slot, reply or worker.encode(worker.READY, True)))
+        heapq.heappush(self._replies, (due, next(self._order), slot, reply or messages.encode(messages.READY, True)))
 
     def wait(self, slots: Sequence[int], timeout: float) -> list[tuple[int, bytes]]:
         pause = min(timeout, self._replies[0][0] - time.monotonic()) if self._replies else timeout

@@ -13,7 +13,6 @@ _MOVED = {
     "dataset.column": "dataset.access.column",
     "execution.executor": "execution.interface.executor",
     "execution.identity": "execution.serialization.identity",
-    "execution.options": "execution.interface.options",
     "execution.picklers": "execution.serialization.picklers",
     "execution.replicas": "execution.serialization.replicas",
     "execution.report": "execution.interface.report",

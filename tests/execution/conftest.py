@@ -27,7 +27,7 @@ def name(request, plugin_folder, monkeypatch):
     if request.param == "subprocess":
         monkeypatch.syspath_prepend(plugin_folder)
         monkeypatch.setenv("PYTHONPATH", str(plugin_folder), prepend=os.pathsep)
-        monkeypatch.setattr("parmap.execution.interface.registry._registered", {})
+        monkeypatch.setattr("parmap.execution.backends.registry._registered", {})
     elif request.param == "ray":
         request.node.ray_driver = request.getfixturevalue("ray_driver")
     return request.param

@@ -7,9 +7,9 @@ import pytest
 import parmap
 from parmap import explain, imap
 from parmap.execution import RunOptions
+from parmap.execution.backends import registry
 from parmap.execution.backends.loky import LokyExecutor
 from parmap.execution.guards import usable_cpus
-from parmap.execution.interface import registry
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import parmap
-from parmap.execution.protocol.values import dumps_value, loads_value
+from parmap.execution.protocol.messages import dumps_value, loads_value
 from parmap.execution.serialization.serializers import loads, probe
 
 

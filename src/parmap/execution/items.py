@@ -9,9 +9,9 @@ from parmap.alerts import warn
 from parmap.errors import SerializationError
 from parmap.execution.interface.executor import Executor
 from parmap.execution.interface.job import Job, Stopped, Task, Worker
-from parmap.execution.interface.options import RunOptions
 from parmap.execution.interface.report import Report, RowError
-from parmap.execution.protocol.values import dumps_value, loads_value
+from parmap.execution.options import RunOptions
+from parmap.execution.protocol.messages import dumps_value, loads_value
 from parmap.execution.scheduler.planning import make_plan
 from parmap.execution.scheduler.running import Run
 from parmap.execution.scheduler.sources import ItemSource

@@ -17,8 +17,9 @@ from typing import Any, BinaryIO, ClassVar
 from parmap.execution.backends import launching, lifeline
 from parmap.execution.backends.channel import ParentEnd, WorkerEnd
 from parmap.execution.interface.executor import Executor
+from parmap.execution.protocol.messages import RELEASE
 from parmap.execution.protocol.status_file import InheritedStatusFile, StatusFile
-from parmap.execution.worker.handler import RELEASE, Bootstrap
+from parmap.execution.worker.handler import Bootstrap
 from parmap.execution.worker.surroundings import Surroundings
 
 _GRACE_SECONDS = 5.0

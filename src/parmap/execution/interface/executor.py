@@ -84,7 +84,7 @@ class Executor(ABC):
             hands.append(idle.pop())
         self._parmap_retire([hand.slot for hand in hands])
         for hand in hands:
-            hand.dismiss(self)
+            hand.kill(self)
 
     def __enter__(self) -> Self:
         return self

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parmap.execution.protocol.failures import add_note
+from parmap.execution.protocol.status_file import NO_CALL as NO_CALL
 from parmap.introspect import Findings, function_name, walk
-
-NO_CALL = -1
 
 
 @dataclass(frozen=True)

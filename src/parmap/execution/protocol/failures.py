@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from parmap.errors import SerializationError, WorkerDiedError
-from parmap.execution.protocol.values import dumps_value, loads_value
+from parmap.execution.protocol.messages import dumps_value, loads_value
 
 
 class RemoteTraceback(Exception):

@@ -17,10 +17,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from parmap.execution.interface.job import NO_CALL
-
 MARK, TASK, PID = range(3)
-NO_TASK = -1
+NO_CALL = NO_TASK = -1
 
 _HEADER = struct.Struct("3q")
 _EMPTY = _HEADER.pack(NO_CALL, NO_TASK, 0)
@@ -98,7 +96,7 @@ class StatusFile(ABC):
             return os.pread(descriptor, size - start, start).decode(errors="replace")
         return ""
 
-    def last_words(self) -> str:
+    def crash_stack(self) -> str:
         """Return the stack that a crash left, if any."""
         with contextlib.suppress(OSError), self._opened() as descriptor:
             text = os.pread(descriptor, os.fstat(descriptor).st_size, _HEADER.size).decode(errors="replace")

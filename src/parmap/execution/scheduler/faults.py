@@ -10,7 +10,7 @@ from parmap.alerts import warn
 from parmap.errors import ParmapError, TaskTimeoutError, WorkerDiedError
 from parmap.execution.guards import cuda
 from parmap.execution.interface.job import NO_CALL, Job
-from parmap.execution.interface.options import RunOptions
+from parmap.execution.options import RunOptions
 from parmap.execution.protocol.status_file import Position, StatusFile
 from parmap.execution.scheduler.task_queue import Ledger, Piece
 from parmap.execution.scheduler.worker_pool import WorkerHandle, WorkerPool
@@ -26,10 +26,10 @@ _KILLS = {"SIGKILL", "SIGTERM"}
 class Faults:
     """Each handler dismisses the worker if need be, gives its work back, and returns the piece that is hopeless."""
 
-    def __init__(self, job: Job, options: RunOptions, crew: WorkerPool, ledger: Ledger) -> None:
+    def __init__(self, job: Job, options: RunOptions, pool: WorkerPool, ledger: Ledger) -> None:
         self._job = job
         self._options = options
-        self._crew = crew
+        self._pool = pool
         self._ledger = ledger
         self._failed_starts: dict[int, int] = {}
         self._warned = False
@@ -37,21 +37,21 @@ class Faults:
         self.interval = max(min(options.timeout or PATIENCE, PATIENCE) / 10, 0.01)
         """How long a worker may be quiet before its position is read."""
 
-    def started(self, hand: WorkerHandle) -> None:
+    def started(self, worker: WorkerHandle) -> None:
         """Note that a worker finished a task, so that earlier failures to start it were no pattern."""
-        self._failed_starts.pop(hand.rank, None)
+        self._failed_starts.pop(worker.rank, None)
 
-    def died(self, hand: WorkerHandle, code: int | None) -> tuple[Piece, ParmapError] | None:
-        position = hand.look(self._crew.executor, StatusFile.position)
-        stack = _tidy(hand.look(self._crew.executor, StatusFile.last_words))
-        lost_work = bool(hand.assigned) or (not hand.ready and not hand.reused)
-        piece = self._take_back(hand, position)
+    def died(self, worker: WorkerHandle, code: int | None) -> tuple[Piece, ParmapError] | None:
+        position = self._pool.read_status(worker, StatusFile.position)
+        stack = _tidy(self._pool.read_status(worker, StatusFile.crash_stack))
+        lost_work = bool(worker.assigned) or (not worker.ready and not worker.reused)
+        piece = self._take_back(worker, position)
         self.retries += lost_work
         if piece is None:
             if lost_work:
-                self._died_at_start(hand, code, stack)
+                self._died_at_start(worker, code, stack)
             return None
-        mark = position.mark if position is not None and _running(hand, position) is piece else NO_CALL
+        mark = position.mark if position is not None and _running(worker, position) is piece else NO_CALL
         # With no mark to go by, the piece is narrowed down until it is one unit.
         key = ("mark", mark) if mark >= 0 else ("unit", piece.start)
         times = piece.cut.deaths[key] = piece.cut.deaths.get(key, 0) + 1
@@ -70,36 +70,38 @@ class Faults:
         advice = "Lower num_proc, or pass" if _signal_name(code) == "SIGKILL" else "Pass"
         return self._give_up(piece, mark, WorkerDiedError, text, f"{stack}\n{advice} {_how_to_drop(where)}.")
 
-    def check(self, hand: WorkerHandle, now: float, usual: float | None) -> tuple[Piece, ParmapError] | None:
+    def check(self, worker: WorkerHandle, now: float, usual: float | None) -> tuple[Piece, ParmapError] | None:
         """Look at a quiet worker. A call is timed by how long its mark stays the same."""
         if self._warned and self._options.timeout is None:
             return None
-        position = hand.look(self._crew.executor, StatusFile.position)
-        hand.looked = now
-        if hand.seen is None or hand.seen[0] != position:
-            hand.seen = position, now
+        position = self._pool.read_status(worker, StatusFile.position)
+        worker.checked_at = now
+        if worker.last_position is None or worker.last_position[0] != position:
+            worker.last_position = position, now
             return None
-        seconds, timeout = now - hand.seen[1], self._options.timeout
-        running = _running(hand, position)
+        seconds, timeout = now - worker.last_position[1], self._options.timeout
+        running = _running(worker, position)
         mark = position.mark if position is not None and running is not None else NO_CALL
         if timeout is not None and mark >= 0:
-            return self._timed_out(hand, position, mark) if seconds >= timeout else None
+            return self._timed_out(worker, position, mark) if seconds >= timeout else None
         if not self._warned and seconds >= max(PATIENCE, _FAR_LONGER * (usual or 0)):
-            self._warn(hand, running, mark, seconds)
+            self._warn(worker, running, mark, seconds)
         return None
 
-    def _timed_out(self, hand: WorkerHandle, position: Position | None, mark: int) -> tuple[Piece, ParmapError] | None:
+    def _timed_out(
+        self, worker: WorkerHandle, position: Position | None, mark: int
+    ) -> tuple[Piece, ParmapError] | None:
         skips = self._options.on_error == "skip"
-        stack = "" if skips else _tidy(hand.look(self._crew.executor, StatusFile.stack))
-        piece = self._take_back(hand, position)
+        stack = "" if skips else _tidy(self._pool.read_status(worker, StatusFile.stack))
+        piece = self._take_back(worker, position)
         assert piece is not None
         where = self._job.locate(piece.task(), mark)
         text = f"the function took more than timeout={self._options.timeout:g} seconds at {where}"
         advice = f"Raise timeout, or pass {_how_to_drop(where)}."
         return self._give_up(piece, mark, TaskTimeoutError, text, f"{stack}\n{advice}")
 
-    def _warn(self, hand: WorkerHandle, running: Piece | None, mark: int, seconds: float) -> None:
-        stack = _tidy(hand.look(self._crew.executor, StatusFile.stack))
+    def _warn(self, worker: WorkerHandle, running: Piece | None, mark: int, seconds: float) -> None:
+        stack = _tidy(self._pool.read_status(worker, StatusFile.stack))
         if running is not None and mark >= 0:
             text = (
                 f"a worker has been at {self._job.locate(running.task(), mark)} for {seconds:.0f} s, far longer than "
@@ -108,9 +110,9 @@ class Faults:
         elif running is not None:
             span = self._job.span(running.task())
             text = f"a worker has been reading or writing {span} for {seconds:.0f} s. The work goes on.{stack}"
-        elif not hand.ready and not any(other.assigned for other in self._crew.hands.values()):
-            why = stack or f" {self._crew.executor._parmap_why_waiting()}".rstrip()
-            some = any(other.ready for other in self._crew.hands.values())
+        elif not worker.ready and not any(other.assigned for other in self._pool.workers.values()):
+            why = stack or f" {self._pool.why_waiting()}".rstrip()
+            some = any(other.ready for other in self._pool.workers.values())
             who = "a worker is not" if some else "no worker is"
             text = f"{who} ready after {seconds:.0f} s. The map keeps waiting.{why}"
         else:
@@ -118,13 +120,13 @@ class Faults:
         self._warned = True
         warn(text, RuntimeWarning)
 
-    def _take_back(self, hand: WorkerHandle, position: Position | None) -> Piece | None:
+    def _take_back(self, worker: WorkerHandle, position: Position | None) -> Piece | None:
         """Dismiss a worker and give back its tasks, but for the one that it was running, which is returned."""
-        self._crew.dismiss(hand)
-        running = _running(hand, position)
-        if running is None and hand.assigned and hand.ready:
-            running = hand.assigned[0].piece
-        for piece in (hand.reserved, *(assignment.piece for assignment in hand.assigned)):
+        self._pool.remove(worker)
+        running = _running(worker, position)
+        if running is None and worker.assigned and worker.ready:
+            running = worker.assigned[0].piece
+        for piece in (worker.reserved, *(assignment.piece for assignment in worker.assigned)):
             if piece is not None and piece is not running:
                 self._ledger.give_back(piece)
         return running
@@ -146,8 +148,8 @@ class Faults:
         self._again(piece)
         return None
 
-    def _died_at_start(self, hand: WorkerHandle, code: int | None, stack: str) -> None:
-        times = self._failed_starts[hand.rank] = self._failed_starts.get(hand.rank, 0) + 1
+    def _died_at_start(self, worker: WorkerHandle, code: int | None, stack: str) -> None:
+        times = self._failed_starts[worker.rank] = self._failed_starts.get(worker.rank, 0) + 1
         # A kill comes from outside and may not come again. A crash or an exit would.
         if (code is None or _signal_name(code) in _KILLS) and times <= self._options.retries:
             return
@@ -158,10 +160,10 @@ class Faults:
         )
 
 
-def _running(hand: WorkerHandle, position: Position | None) -> Piece | None:
+def _running(worker: WorkerHandle, position: Position | None) -> Piece | None:
     if position is None:
         return None
-    return next((assignment.piece for assignment in hand.assigned if assignment.serial == position.task), None)
+    return next((assignment.piece for assignment in worker.assigned if assignment.serial == position.task), None)
 
 
 def _how_to_drop(where: str) -> str:

@@ -3,15 +3,15 @@
 import sys
 from dataclasses import dataclass, replace
 
+from parmap.execution.backends.registry import backend_class, backend_name
 from parmap.execution.guards import choose_start_method, find_hazards
 from parmap.execution.interface.executor import Executor
-from parmap.execution.interface.options import RunOptions
-from parmap.execution.interface.registry import backend_class, backend_name
+from parmap.execution.options import RunOptions
 from parmap.execution.worker.handler import is_importing_in_worker
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     executor: Executor
     backend: str
     start_method: str | None
@@ -29,13 +29,15 @@ class Plan:
         return self.start_method == "fork" and not self.warm
 
 
-def make_plan(options: RunOptions, units: int | None = None) -> Plan:
+def make_plan(options: RunOptions, units: int | None = None) -> RunPlan:
     """Decide how to run a job of this many units. Nothing is started."""
     asked = options.workers()
     if not asked:
         return _in_process(options)
     if is_importing_in_worker():
-        return Plan(_built_in("serial"), "serial", None, 0, False, ("a worker is importing the module with this map",))
+        return RunPlan(
+            _built_in("serial"), "serial", None, 0, False, ("a worker is importing the module with this map",)
+        )
     workers = asked if units is None else max(1, min(asked, units))
     reasons = []
     if workers < asked:
@@ -64,10 +66,10 @@ def make_plan(options: RunOptions, units: int | None = None) -> Plan:
     if method is None:
         method = _fresh_method(executor)
     warm = isinstance(options.backend, Executor)
-    return Plan(executor, name, method, workers, warm, (*reasons, *executor._parmap_reasons()), warning, is_free)
+    return RunPlan(executor, name, method, workers, warm, (*reasons, *executor._parmap_reasons()), warning, is_free)
 
 
-def revise_plan(plan: Plan) -> Plan:
+def revise_plan(plan: RunPlan) -> RunPlan:
     """Return the plan for the workers that are yet to start, which differs if it is no longer safe to fork."""
     if plan.start_method != "fork" or not plan.method_is_free or (method := _fresh_method(plan.executor)) is None:
         return plan
@@ -85,13 +87,13 @@ def _built_in(name: str) -> Executor:
     return backend_class(name, "parmap")()
 
 
-def _in_process(options: RunOptions) -> Plan:
+def _in_process(options: RunOptions) -> RunPlan:
     if isinstance(options.backend, Executor) and options.backend._parmap_in_process:
-        return Plan(options.backend, "serial", None, 0, True, ("the backend 'serial' runs in this process",))
+        return RunPlan(options.backend, "serial", None, 0, True, ("the backend 'serial' runs in this process",))
     reason = f"num_proc is {options.num_proc}, so the function runs in this process"
     if not isinstance(options.backend, Executor) and (setting := options.setting("backend")).value == "serial":
         reason = f"the backend 'serial', from {setting.origin}, runs in this process"
-    return Plan(_built_in("serial"), "serial", None, 0, False, (reason,))
+    return RunPlan(_built_in("serial"), "serial", None, 0, False, (reason,))
 
 
 def _named_executor(options: RunOptions, reasons: list[str]) -> tuple[Executor | None, str]:

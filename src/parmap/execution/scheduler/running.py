@@ -6,8 +6,8 @@ from types import TracebackType
 from typing import Any, Self
 
 from parmap.execution.interface.job import Job, Task
-from parmap.execution.interface.options import RunOptions
 from parmap.execution.interface.report import Report
+from parmap.execution.options import RunOptions
 from parmap.execution.scheduler.planning import make_plan
 from parmap.execution.scheduler.scheduler import Scheduler
 from parmap.execution.scheduler.sources import Source

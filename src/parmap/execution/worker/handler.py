@@ -28,14 +28,21 @@ from parmap.execution.backends import lifeline
 from parmap.execution.guards import Repair, cuda
 from parmap.execution.interface.job import NO_CALL, Job, Stopped, Task, Worker, close_runner
 from parmap.execution.protocol.failures import Failure
+from parmap.execution.protocol.messages import (
+    ANSWER,
+    DONE,
+    FAILED,
+    LOAD,
+    QUESTION,
+    READY,
+    RELEASE,
+    UNLOADABLE,
+    decode,
+    encode,
+)
 from parmap.execution.protocol.status_file import MARK, NO_TASK, TASK, StatusFile
-from parmap.execution.protocol.values import dumps_value, loads_value
 from parmap.execution.serialization import serializers
 from parmap.execution.worker.surroundings import Surroundings
-
-LOAD, RUN, ANSWER, RELEASE = b"L", b"T", b"A", b"X"
-READY, DONE, FAILED, UNLOADABLE, QUESTION = b"R", b"D", b"F", b"U", b"Q"
-
 
 _is_worker = False
 
@@ -52,14 +59,6 @@ def _frames_of_this_job() -> Iterator[FrameType]:
     """A forked worker also has its parent's frames, below ours."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return takewhile(lambda frame: frame.f_code is not _guarded.__code__, frames)
-
-
-def encode(kind: bytes, body: object = None) -> bytes:
-    return kind + dumps_value(body)
-
-
-def decode(message: bytes) -> Any:
-    return loads_value(message[1:])
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from parmap.execution.backends.ray.resources import Resources, describe
 from parmap.execution.backends.ray.slots import ActorSlot, ParkingSlot, Slot
 from parmap.execution.guards import usable_cpus
 from parmap.execution.interface.executor import Executor, require
-from parmap.execution.worker.handler import LOAD, Bootstrap
+from parmap.execution.protocol.messages import LOAD
+from parmap.execution.worker.handler import Bootstrap
 
 T = TypeVar("T")
 

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from parmap.execution.backends.ray.residue import Baseline
 from parmap.execution.backends.ray.session import set_variables
-from parmap.execution.worker.handler import FAILED, Bootstrap
+from parmap.execution.protocol.messages import FAILED
+from parmap.execution.worker.handler import Bootstrap
 
 _logger = logging.getLogger(__name__)
 

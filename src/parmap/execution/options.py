@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Literal, NamedTuple
 
+from parmap.execution.backends.registry import backend_class, check_backend_name
 from parmap.execution.guards import usable_cpus
 from parmap.execution.interface.executor import Executor
-from parmap.execution.interface.registry import backend_class, check_backend_name
 
 _VALUES = {
     "start_method": ("auto", "fork", "forkserver", "spawn"),
