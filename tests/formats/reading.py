@@ -32,6 +32,6 @@ def ranges(file, size, context=None):
 def rows_of(format, block):
     rows = []
     for pieces in format.read(block):
-        columns = {name: to_python(piece.array, piece.kind.forms[0]) for name, piece in pieces.items()}
+        columns = {name: to_python(piece.array, piece.stats.forms[0]) for name, piece in pieces.items()}
         rows += [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     return rows

@@ -13,8 +13,7 @@ from parmap.cache.entry import write_atomically
 from parmap.files.scratch import unique_name
 from parmap.table.arrow.mapped import file_identity
 from parmap.table.formatting import with_hf_schema
-from parmap.table.storage.parts import even_part
-from parmap.table.storage.stores import digest_of
+from parmap.table.storage.stores import digest_of, even_part
 from parmap.table.table import Table
 
 FORMAT = 1

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from parmap.table.convert.join import TypeStats
+from parmap.table.convert.type_stats import TypeStats
 from parmap.table.features import Features
 
 
@@ -32,7 +32,7 @@ class Span:
     count: int
     returned: bool
     dropped: frozenset[str]
-    kinds: dict[str, TypeStats]
+    type_stats: dict[str, TypeStats]
     """What each new column holds, until the types are settled."""
     blobs: list[Blob] = field(default_factory=list)
     """A column in a later blob replaces the one in an earlier blob."""
@@ -48,7 +48,7 @@ class Span:
             "count": self.count,
             "returned": self.returned,
             "dropped": sorted(self.dropped),
-            "kinds": {name: kind.to_json() for name, kind in self.kinds.items()},
+            "kinds": {name: stats.to_json() for name, stats in self.type_stats.items()},
             "blobs": [blob.to_json() for blob in self.blobs],
             "rows": self.rows and self.rows.to_json(),
         }
@@ -61,7 +61,7 @@ class Span:
             data["count"],
             data["returned"],
             frozenset(data["dropped"]),
-            {name: TypeStats.from_json(kind) for name, kind in data["kinds"].items()},
+            {name: TypeStats.from_json(stats) for name, stats in data["kinds"].items()},
             [Blob(*blob) for blob in data["blobs"]],
             data["rows"] and Blob(*data["rows"]),
         )
@@ -131,7 +131,7 @@ class Result:
     def to_json(self) -> dict[str, Any]:
         return {
             "features": self.features.to_dict(),
-            "spans": [replace(span, kinds={}).to_json() for span in self.spans],
+            "spans": [replace(span, type_stats={}).to_json() for span in self.spans],
             "errors": self.errors,
             "state": self.state,
             "fault_policy": self.conditions.fault_policy,

@@ -17,7 +17,7 @@ from parmap.cache.records import Blob, Span
 from parmap.files.scratch import unique_name
 from parmap.table.arrow.arrays import numpy_to_arrow
 from parmap.table.arrow.mapped import write_ipc
-from parmap.table.convert.join import NULL_KIND, join
+from parmap.table.convert.type_stats import NO_STATS, merge_stats
 from parmap.table.output import Output
 from parmap.table.storage.stores import Rows, as_positions
 
@@ -201,20 +201,20 @@ class SpanWriter:
 
     def add(self, output: Output) -> bool:
         """Store an output, and tell whether the task has room for more."""
-        forms = [(name, piece.kind.form_keys, piece.array.type) for name, piece in output.pieces.items()]
+        forms = [(name, piece.stats.form_keys, piece.array.type) for name, piece in output.columns.items()]
         shape = (output.returned, output.dropped, forms)
         span = self._open
         if span is None or shape != self._shape:
             self._end_span()
             span = self._open = Span(output.start, output.stop, 0, output.returned, output.dropped, {})
             self._shape = shape
-        for name, piece in output.pieces.items():
-            span.kinds[name] = join(span.kinds.get(name, NULL_KIND), piece.kind)
+        for name, piece in output.columns.items():
+            span.type_stats[name] = merge_stats(span.type_stats.get(name, NO_STATS), piece.stats)
         span.stop, span.count = output.stop, span.count + output.count
         self._rows.append(range(output.start, output.stop) if output.rows is None else output.rows)
-        if output.pieces:
-            arrays = [piece.array for piece in output.pieces.values()]
-            self._bytes += self._segment.write(pa.Table.from_arrays(arrays, list(output.pieces)))
+        if output.columns:
+            arrays = [piece.array for piece in output.columns.values()]
+            self._bytes += self._segment.write(pa.Table.from_arrays(arrays, list(output.columns)))
         return self._bytes < self._limit
 
     def commit(self) -> list[Span]:
@@ -236,7 +236,7 @@ class SpanWriter:
         span, rows, self._open, self._rows = self._open, self._rows, None, []
         if span is None:
             return
-        if span.kinds:
+        if span.type_stats:
             span.blobs.append(self._segment.finish())
         if span.count == sum(map(len, rows)) < span.stop - span.start:
             positions = np.concatenate([as_positions(part) for part in rows])

@@ -13,7 +13,8 @@ from parmap.cache.records import Span
 from parmap.cache.segments import Segment
 from parmap.errors import SchemaError
 from parmap.table.convert.encode import stored
-from parmap.table.convert.join import NULL_KIND, Piece, conform, conforms, join, keeps_feature, resolve
+from parmap.table.convert.type_stats import NO_STATS, merge_stats
+from parmap.table.convert.unify import TypedArray, conform, conforms, keeps_feature, resolve
 from parmap.table.features import Feature, Features, storage_key
 from parmap.table.storage.stores import as_positions
 from parmap.table.table import Table
@@ -45,7 +46,7 @@ class SchemaUnifier:
     def settle(self, spans: list[Span]) -> tuple[Features, list[Span]]:
         spans = [replace(span, blobs=list(span.blobs)) for span in spans]
         filled = [span for span in spans if span.count] or spans
-        new = dict.fromkeys(chain.from_iterable(span.kinds for span in filled))
+        new = dict.fromkeys(chain.from_iterable(span.type_stats for span in filled))
         gone = frozenset.intersection(*{span.dropped for span in filled}) if filled else frozenset()
         present = {name for name in self.base.stores if name not in gone} | new.keys()
         names = [name for name in dict.fromkeys([*self.typing.input_order, *new]) if name in present]
@@ -59,32 +60,32 @@ class SchemaUnifier:
         return Features(features), spans
 
     def _column(self, name: str, spans: list[Span]) -> Feature:
-        written = [span for span in spans if name in span.kinds]
-        kept = [span for span in spans if span.count and name not in span.kinds and keeps(span, name, self.base)]
-        kind = reduce(join, (span.kinds[name] for span in written), NULL_KIND)
+        written = [span for span in spans if name in span.type_stats]
+        kept = [span for span in spans if span.count and name not in span.type_stats and keeps(span, name, self.base)]
+        stats = reduce(merge_stats, (span.type_stats[name] for span in written), NO_STATS)
         previous = self.typing.previous.get(name)
-        if kept and (previous is None or not keeps_feature(kind, previous)):
-            kind = reduce(join, (piece.kind for span in kept for piece in self._kept(name, span)), kind)
+        if kept and (previous is None or not keeps_feature(stats, previous)):
+            stats = reduce(merge_stats, (piece.stats for span in kept for piece in self._kept(name, span)), stats)
         feature = resolve(
-            kind,
+            stats,
             column=name,
             previous=previous,
             on_mixed_types=self.typing.on_mixed_types,
             token_widths=self.typing.token_widths,
         )
         for span in written:
-            if span.count and not conforms(span.kinds[name], feature):
+            if span.count and not conforms(span.type_stats[name], feature):
                 self._rewrite(name, span, self._written(name, span), feature)
         if kept and storage_key(feature) != storage_key(self.base.features[name]):
             for span in kept:
                 self._rewrite(name, span, self._kept(name, span), feature)
         return feature
 
-    def _written(self, name: str, span: Span) -> Iterator[Piece]:
+    def _written(self, name: str, span: Span) -> Iterator[TypedArray]:
         for chunk in self.shelf.table(span.blobs[0]).column(name).chunks:
-            yield Piece(chunk, span.kinds[name])
+            yield TypedArray(chunk, span.type_stats[name])
 
-    def _kept(self, name: str, span: Span) -> Iterator[Piece]:
+    def _kept(self, name: str, span: Span) -> Iterator[TypedArray]:
         rows, step = self.shelf.rows(span), 16
         while len(rows):
             part, rows = rows[:step], rows[step:]
@@ -93,7 +94,7 @@ class SchemaUnifier:
             step = max(1, min(_KEPT_ROWS, step * 16, step * _KEPT_BYTES // max(1, array.nbytes)))
             yield stored(array, self.base.features[name], column=name, row_of=row_of)
 
-    def _rewrite(self, name: str, span: Span, pieces: Iterable[Piece], feature: Feature) -> None:
+    def _rewrite(self, name: str, span: Span, pieces: Iterable[TypedArray], feature: Feature) -> None:
         for piece in pieces:
             self.segment.write(pa.Table.from_arrays([conform(piece, feature)], [name]))
         span.blobs.append(self.segment.finish())

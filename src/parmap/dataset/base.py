@@ -3,12 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
-from parmap.dataset.access.reading import Reader, Rows, TableReader
+from parmap.dataset.access.reading import RowReader, Rows, TableRowReader
 from parmap.hf.disguise import Disguised
 from parmap.hf.info import DatasetInfo, as_info
 from parmap.keywords import accept_defaults
-from parmap.table.arrow.dicts import each_row
-from parmap.table.convert.decode import to_python
+from parmap.table.convert.decode import each_row, to_python
 from parmap.table.features import Features
 from parmap.table.formatting import Format
 from parmap.table.table import Table
@@ -27,7 +26,7 @@ class DatasetBase(Disguised):
     _format: Format
     _info: DatasetInfo
     _split: str | None
-    _last_reader: Reader | None = None
+    _last_reader: RowReader | None = None
 
     @classmethod
     def _from_table(cls, table: Table, info: Any = None, split: Any = None) -> Self:
@@ -88,10 +87,10 @@ class DatasetBase(Disguised):
         columns = {name: to_python(self._table.read(name, rows), feature) for name, feature in self._features().items()}
         return list(each_row(columns))
 
-    def _new_reader(self, format: Format) -> Reader:
-        return TableReader(self._table, format)
+    def _new_reader(self, format: Format) -> RowReader:
+        return TableRowReader(self._table, format)
 
-    def _reader(self) -> Reader:
+    def _reader(self) -> RowReader:
         reader = self._last_reader
         if reader is None or reader.format is not self._format:
             reader = self._last_reader = self._new_reader(self._format)

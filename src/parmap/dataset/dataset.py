@@ -7,7 +7,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from parmap.dataset.access.column import Column
-from parmap.dataset.access.reading import TableReader, as_index, position, positions
+from parmap.dataset.access.reading import TableRowReader, as_index, position, positions
 from parmap.dataset.base import only_none
 from parmap.dataset.column_methods import ColumnMethods
 from parmap.dataset.exchange_methods import ExchangeMethods
@@ -27,7 +27,7 @@ from parmap.dataset.row_methods import RowMethods
 from parmap.hf.convert import from_hf_dataset
 from parmap.hf.info import DatasetInfo
 from parmap.keywords import accept_defaults
-from parmap.table.arrow.dicts import each_row
+from parmap.table.convert.decode import each_row
 from parmap.table.features import Features
 from parmap.table.formatting import with_hf_schema
 from parmap.table.storage.stores import digest_of
@@ -248,7 +248,7 @@ class Dataset(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, MapMeth
         if self._format.is_table:
             return [self[key] for key in keys]
         reader = self._reader()
-        if isinstance(reader, TableReader) and self._format.is_plain:
+        if isinstance(reader, TableRowReader) and self._format.is_plain:
             return reader.plain_rows(keys)
         batch = self[keys]
         if self._format.transform is None:

@@ -12,10 +12,9 @@ from parmap.dataset.io.saving import save_dataset
 from parmap.dataset.ops.batching import check_batch_size
 from parmap.dataset.ops.rewriting import Storing, flattened_rows
 from parmap.hf.convert import to_hf_dataset
-from parmap.table.arrow.dicts import each_row
-from parmap.table.convert.decode import to_python
+from parmap.table.convert.decode import each_row, to_python
 from parmap.table.formatting import to_frame, with_hf_schema
-from parmap.table.storage.orders import without_order
+from parmap.table.table import without_order
 
 if TYPE_CHECKING:
     from parmap.stream import IterableDataset

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from parmap.dataset.access.reading import Reader, Rows
+from parmap.dataset.access.reading import RowReader, Rows
 from parmap.dataset.compute.mapping import Caching
 from parmap.dataset.dataset import Dataset, digest_or_unique
 from parmap.dataset.ops.construction import columns_of_rows
@@ -135,7 +135,7 @@ class IndexedDataset(Dataset):
     def _columns(self, names: Sequence[str]) -> Table:
         return self._table if "_table" in vars(self) else self._project(names)._table
 
-    def _new_reader(self, format: Format) -> Reader:
+    def _new_reader(self, format: Format) -> RowReader:
         return _ItemReader(self._items, self._order, format)
 
     def _head(self, count: int) -> list[dict[str, Any]]:

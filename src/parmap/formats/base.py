@@ -12,7 +12,7 @@ import xxhash
 
 from parmap.errors import DataFileError
 from parmap.files import DataFile
-from parmap.table.convert.encode import Piece
+from parmap.table.convert.unify import TypedArray
 from parmap.table.features import Features
 
 # Both decide the order of a shuffled stream and what a saved position means. Changing one needs a new `_VERSION`.
@@ -20,7 +20,7 @@ BLOCK_BYTES = 1 << 20
 _VERSION = 1
 PART_BYTES = 4 << 20
 
-Columns = Mapping[str, Piece]
+Columns = Mapping[str, TypedArray]
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 
 

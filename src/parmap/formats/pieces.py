@@ -9,7 +9,8 @@ import pyarrow as pa
 from parmap.errors import DataFileError, SchemaError
 from parmap.table.arrow.arrays import binary_array, nulls
 from parmap.table.convert.casting import cast_array
-from parmap.table.convert.encode import Piece, encode, infer, stored
+from parmap.table.convert.encode import encode, infer, stored
+from parmap.table.convert.unify import TypedArray
 from parmap.table.features import Features, arrow_type
 
 Where = Callable[[int], object]
@@ -23,11 +24,11 @@ def to_pieces(
     where: Where,
     own: Features | None = None,
     advice: str = "",
-) -> dict[str, Piece]:
+) -> dict[str, TypedArray]:
     """Infer the columns' types, or cast them to `features`, from their `own` if they have some."""
     count = len(next(iter(columns.values()), ()))
 
-    def piece(name: str) -> Piece:
+    def piece(name: str) -> TypedArray:
         values, row_of = columns.get(name), first_row.__add__
         if features is None:
             return infer(values, token_widths=False, column=name, row_of=row_of)

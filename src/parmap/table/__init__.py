@@ -1,18 +1,24 @@
 """Columns, their types and their values. This layer knows Arrow and no processes.
 
-    Python values --encode.infer--> Piece(array, kind) --join.conform--> stored array --decode.to_python--> values
-                                         |                    ^
-                                    join.join ... join.resolve (the feature of the whole column)
+    Python values --infer--> TypedArray(array, stats) --conform--> stored array --to_python--> Python values
+                                               |          ^
+                                          merge_stats, resolve (the feature of the whole column)
 
-| job                                 | modules                                                     |
-| the types that users see            | features, feature_types, dtypes                             |
-| values into Arrow, with their facts | encode, scan, sorts, leaves, branches, plain, survey, kinds |
-| choosing and changing a type        | join, rules, casting                                        |
-| Arrow into values                   | decode, formatting, tensors                                 |
-| images and sounds                   | media, media_encoding, images, audio                        |
-| columns in memory and in files      | table, stores, mapped, orders                               |
+Each folder imports only those below it.
+
+| formatting/ | rows as NumPy arrays, tensors, pandas or Arrow tables                 |
+| table.py    | named columns with their features                                     |
+| storage/    | where a column's values are: in memory, in files, picked from another |
+| convert/    | Python values into Arrow and back; choosing and changing a type       |
+| codecs/     | single values: images, sounds, JSON text, other libraries' objects    |
+| features/   | the types that users see                                              |
+| arrow/      | Arrow's arrays and files                                              |
 """
 
 from parmap.released_names import provide_old_modules
+from parmap.table.convert.decode import decode_values
+from parmap.table.convert.encode import encode_values
+from parmap.table.features.types import FeatureType
 
 provide_old_modules(__name__)
+FeatureType._encode_values, FeatureType._decode_values = encode_values, decode_values

@@ -13,8 +13,8 @@ import pyarrow as pa
 from parmap.errors import SchemaError
 from parmap.table.arrow.mapped import MappedFile, Region, is_pickling_for_workers, read_ipc, write_ipc
 from parmap.table.features import Features, arrow_type
-from parmap.table.storage.picking import Picker
-from parmap.table.storage.stores import Chain, InFile, InMemory, Rows, Store, digest_of
+from parmap.table.storage.picking import Picker, take_apart
+from parmap.table.storage.stores import Chain, InFile, InMemory, Positions, Rows, Store, digest_of
 
 TEMPORARY = "tmp-"
 """Starts the id of a step whose result is not in the cache."""
@@ -168,6 +168,23 @@ def concat_tables(tables: Sequence[Table]) -> Table:
     )
     features = tables[0].features
     return Table({name: Chain(table.stores[name] for table in tables) for name in features}, features, lineage)
+
+
+def without_order(table: Table) -> tuple[Table, Positions | None] | None:
+    """Return a table that is read without a copy, and the rows of it that `table` shows (None: all, in order).
+
+    Returns None if the columns differ in their order, as after a shuffle and then a map.
+    """
+    parts = {name: take_apart(store) for name, store in table.stores.items()}
+    if all(rows is None for _, rows in parts.values()):
+        return table, None
+    first, order = next(iter(parts.values()))
+    for store, rows in parts.values():
+        if rows is None or order is None or store.length != first.length:
+            return None
+        if rows is not order and not np.array_equal(rows, order):
+            return None
+    return Table({name: store for name, (store, _) in parts.items()}, table.features, table.lineage), order
 
 
 def _features_of(schema: Any, features: Features | None) -> Features:

@@ -15,10 +15,11 @@ import pyarrow as pa
 
 from parmap.errors import SchemaError
 from parmap.table.convert.casting import cast_array
-from parmap.table.convert.encode import Piece, encode, infer
-from parmap.table.convert.type_stats import Facts, TypeStats, leaf
+from parmap.table.convert.encode import encode, infer
+from parmap.table.convert.type_stats import TypeStats, ValueStats, leaf
+from parmap.table.convert.unify import TypedArray
 from parmap.table.features import Features, Value, arrow_type
-from parmap.table.output import Output, declared_piece
+from parmap.table.output import Output, declared_array
 from parmap.table.storage.stores import InMemory
 from parmap.transform.returned import as_table, check_name, column_length, common_length, not_a_row
 from parmap.transform.rows import UNREAD, View
@@ -95,7 +96,7 @@ class Collector:
                 form = Value("string") if previous is None else previous
                 if self._declared is None and form in _TEXT_FORMS:
                     array = values if values.type == arrow_type(form) else values.cast(arrow_type(form))
-                    pieces[name] = Piece(array, TypeStats(leaf("str", Facts(start)), (form,), inferred=True))
+                    pieces[name] = TypedArray(array, TypeStats(leaf("str", ValueStats(start)), (form,), inferred=True))
                     continue
                 values = values.to_pylist()
             elif isinstance(values, np.ndarray) and (self._declared or not isinstance(previous, Value | None)):
@@ -207,12 +208,12 @@ class Collector:
         start = strip.rows.start
         return (lambda index: start + offsets[index]) if count == len(offsets) else (lambda _: start + offsets[0])
 
-    def _piece(self, name: str, values: Any, row_of: Callable[[int], int], where: str) -> Piece:
+    def _piece(self, name: str, values: Any, row_of: Callable[[int], int], where: str) -> TypedArray:
         check_name(name, where)
         if self._declared is None:
             return infer(values, column=name, row_of=row_of, previous=self._previous.get(name))
         feature = self._declared_feature(name, where)
-        return declared_piece(encode(values, feature, column=name, row_of=row_of), feature)
+        return declared_array(encode(values, feature, column=name, row_of=row_of), feature)
 
     def _declared_feature(self, name: str, where: str) -> Any:
         assert self._declared is not None
@@ -224,7 +225,7 @@ class Collector:
         return self._declared[name]
 
     def _output(
-        self, strip: Strip, offsets: Sequence[int], count: int, pieces: dict[str, Piece], dropped: set[str]
+        self, strip: Strip, offsets: Sequence[int], count: int, pieces: dict[str, TypedArray], dropped: set[str]
     ) -> Output:
         start, stop = strip.rows[offsets[0]], strip.rows[offsets[-1]] + 1
         rows = None if len(offsets) == stop - start else np.array(offsets, dtype=np.int64) + strip.rows.start
@@ -234,7 +235,7 @@ class Collector:
                 array = strip.arrow(name)
                 kept = InMemory(array, array.type).read(np.array(offsets, dtype=np.int64))
                 array = cast_array(pa.chunked_array(kept), self._features[name], feature, column=name)
-                pieces[name] = declared_piece(array, feature)
+                pieces[name] = declared_array(array, feature)
         return Output(start, stop, count, pieces, frozenset(dropped), rows)
 
 

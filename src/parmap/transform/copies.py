@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from parmap.table.convert.plain import is_instance, plain_value
+from parmap.table.codecs.plain import is_instance, plain_value
 from parmap.transform.rows import UNREAD, View
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, type(UNREAD)})

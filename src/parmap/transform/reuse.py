@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from parmap.table.convert.plain import is_instance
+from parmap.table.codecs.plain import is_instance
 from parmap.transform.copies import ATOMS, copied
 from parmap.transform.rows import LazyRow
 from parmap.transform.strip import Strip

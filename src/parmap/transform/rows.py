@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from itertools import repeat
 from typing import Any, Self
 
-from parmap.table.arrow.dicts import each_row
+from parmap.table.convert.decode import each_row
 from parmap.transform.strip import Strip
 
 UNREAD: Any = object()

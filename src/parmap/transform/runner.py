@@ -188,12 +188,12 @@ class Runner:
     def _resize(self, strip: Strip, done: int, outputs: list[Output]) -> None:
         if self._caller.is_async:
             return
-        written = sum(piece.array.nbytes for output in outputs for piece in output.pieces.values())
+        written = sum(piece.array.nbytes for output in outputs for piece in output.columns.values())
         row_bytes = strip.nbytes / len(strip.rows) + written / done
         decodes = self._layout.media and (not self._format.is_plain or self._layout.media.intersection(strip))
         most = _MEDIA_STRIP_ROWS if decodes else _STRIP_ROWS
         # Each column of a strip has a fixed cost, which many columns must spread over enough rows.
-        self._width = len(strip) + max((len(output.pieces) for output in outputs), default=0)
+        self._width = len(strip) + max((len(output.columns) for output in outputs), default=0)
         budget = min(_STRIP_BYTES * (1 + self._width // 4), _WIDE_STRIP_BYTES)
         self._strip_rows = max(1, min(most, self._strip_rows * 8, int(budget / (row_bytes + 1))))
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 from parmap.dataset.access.getters import Getter, getter
 from parmap.table.convert.decode import to_python
 from parmap.table.features import Feature, Json, Value, contains
-from parmap.table.storage.orders import take_apart
+from parmap.table.storage.picking import take_apart
 from parmap.table.storage.stores import Positions
 from parmap.table.table import Table
 

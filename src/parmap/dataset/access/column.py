@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from parmap.dataset.access.reading import Reader, as_index, position, positions
+from parmap.dataset.access.reading import RowReader, as_index, position, positions
 from parmap.dataset.base import DatasetBase
 
 
@@ -21,7 +21,7 @@ class Column(Sequence[Any]):
         self.source = source
         self.column_name = fields[-1] if fields else column_name
         self._name, self._fields = column_name, fields
-        self._last_reader: Reader | None = None
+        self._last_reader: RowReader | None = None
         self._seen_format = source._format
 
     @property
@@ -66,7 +66,7 @@ class Column(Sequence[Any]):
             value = None if value is None else value[field]
         return value
 
-    def _reader(self) -> Reader:
+    def _reader(self) -> RowReader:
         format = self.source._format
         if self._last_reader is None or format is not self._seen_format:
             self._seen_format = format

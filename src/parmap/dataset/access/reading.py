@@ -10,9 +10,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from parmap.dataset.access.cells import CellReader
-from parmap.table.arrow.dicts import each_row
 from parmap.table.codecs.media import decode_media, has_media
-from parmap.table.convert.decode import to_python
+from parmap.table.convert.decode import each_row, to_python
 from parmap.table.features import Feature
 from parmap.table.formatting import Format
 from parmap.table.table import Table
@@ -80,7 +79,7 @@ def _integers(key: Any) -> NDArray[Any]:
     return rows
 
 
-class Reader(Protocol):
+class RowReader(Protocol):
     """Reads a dataset's rows in one format."""
 
     format: Format
@@ -95,7 +94,7 @@ class Reader(Protocol):
     def cells(self, name: str) -> Iterator[Any]: ...
 
 
-class TableReader:
+class TableRowReader:
     """Reads a table. Only the columns that the format shows are touched."""
 
     def __init__(self, table: Table, format: Format) -> None:

@@ -20,10 +20,10 @@ from parmap.dataset.compute.work import Producer, Work
 from parmap.errors import SchemaError
 from parmap.execution import RunOptions, Task, Worker
 from parmap.table.arrow.arrays import nulls
-from parmap.table.convert.encode import Piece, cast_piece, stored
-from parmap.table.convert.join import conforms
+from parmap.table.convert.encode import cast_typed, stored
+from parmap.table.convert.unify import TypedArray, conforms
 from parmap.table.features import Features, arrow_type
-from parmap.table.output import Output, declared_piece
+from parmap.table.output import Output, declared_array
 from parmap.table.storage.stores import digest_of
 from parmap.table.table import Lineage, Table
 
@@ -32,7 +32,7 @@ P = TypeVar("P")
 
 def build_table(
     parts: Sequence[P],
-    read: Callable[[P], Iterable[pa.Table | Mapping[str, Piece]]],
+    read: Callable[[P], Iterable[pa.Table | Mapping[str, TypedArray]]],
     *,
     key: str | None,
     name: str,
@@ -101,7 +101,7 @@ class _Reader:
         commit.warnings = [(warning.category, str(warning.message)) for warning in caught or ()]
         return commit
 
-    def _pieces(self, chunk: Any, count: int) -> dict[str, Piece]:
+    def _pieces(self, chunk: Any, count: int) -> dict[str, TypedArray]:
         if isinstance(chunk, pa.Table):
             own = Features.from_arrow_schema(chunk.schema)
             chunk = {name: stored(chunk[name], feature, column=name) for name, feature in own.items()}
@@ -114,18 +114,18 @@ class _Reader:
         for name, feature in declared.items():
             if (piece := chunk.get(name)) is None:
                 array = nulls(count, arrow_type(feature))
-            elif piece.kind.declared == (feature,) and conforms(piece.kind, feature):
+            elif piece.stats.declared == (feature,) and conforms(piece.stats, feature):
                 array = piece.array
             else:
-                array = cast_piece(piece, feature, column=name)
-            pieces[name] = declared_piece(array, feature)
+                array = cast_typed(piece, feature, column=name)
+            pieces[name] = declared_array(array, feature)
         return pieces
 
     def close(self) -> None:
         """A reader holds nothing between parts."""
 
 
-def _row_count(chunk: pa.Table | Mapping[str, Piece]) -> int:
+def _row_count(chunk: pa.Table | Mapping[str, TypedArray]) -> int:
     if isinstance(chunk, pa.Table):
         return int(chunk.num_rows)
     return next((len(piece.array) for piece in chunk.values()), 0)

@@ -21,9 +21,10 @@ from parmap.execution import RunOptions
 from parmap.introspect import walk
 from parmap.table.arrow.arrays import struct_array
 from parmap.table.arrow.mapped import file_identity
-from parmap.table.convert.encode import Piece, encode, infer
+from parmap.table.convert.encode import encode, infer
+from parmap.table.convert.unify import TypedArray
 from parmap.table.features import Features
-from parmap.table.output import declared_piece
+from parmap.table.output import declared_array
 from parmap.table.storage.stores import digest_of
 from parmap.table.table import Table
 from parmap.transform.copies import copied
@@ -103,7 +104,7 @@ class _Generate:
     keywords: dict[str, Any]
     features: Features | None
 
-    def __call__(self, shards: range) -> Iterator[pa.Table | dict[str, Piece]]:
+    def __call__(self, shards: range) -> Iterator[pa.Table | dict[str, TypedArray]]:
         rows = chain.from_iterable(map(self._shard, shards))
         done, count = 0, 16
         # Each row is copied at once, since a generator may fill the same dict, list or array again.
@@ -123,13 +124,13 @@ class _Generate:
             }
         )
 
-    def _pieces(self, columns: dict[str, list[Any]], count: int, row_of: Callable[[int], int]) -> dict[str, Piece]:
+    def _pieces(self, columns: dict[str, list[Any]], count: int, row_of: Callable[[int], int]) -> dict[str, TypedArray]:
         if self.features is None:
             return {name: infer(values, column=name, row_of=row_of) for name, values in columns.items()}
         if extra := [name for name in columns if name not in self.features]:
             raise SchemaError(f"The generator gave the columns {extra}, which features ({list(self.features)}) lacks.")
         return {
-            name: declared_piece(
+            name: declared_array(
                 encode(columns.get(name, [None] * count), feature, column=name, row_of=row_of), feature
             )
             for name, feature in self.features.items()

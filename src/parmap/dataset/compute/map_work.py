@@ -61,7 +61,7 @@ class MapWork(Work):
 
     def least_units(self, commit: Commit) -> int:
         # With many columns one row takes as long as a thousand, so its cost says nothing of how large a task can be.
-        columns = max([len(self.table.features), *(len(span.kinds) for span in commit.spans)])
+        columns = max([len(self.table.features), *(len(span.type_stats) for span in commit.spans)])
         is_wide = columns >= _MANY_COLUMNS and not self.plan.spec.batched
         return max(self.min_units, columns if is_wide else 1)
 

@@ -19,8 +19,7 @@ import pyarrow as pa
 from parmap.dataset.ops.batching import check_batch_size
 from parmap.errors import SchemaError
 from parmap.progress import Progress
-from parmap.table.arrow.dicts import each_row
-from parmap.table.convert.decode import to_python
+from parmap.table.convert.decode import each_row, to_python
 from parmap.table.features import ClassLabel, Feature, Value
 from parmap.table.formatting import to_frame, with_hf_schema
 from parmap.table.table import Table

@@ -30,7 +30,7 @@ from parmap.dataset.ops.ordering import shard_rows
 from parmap.files.scratch import Scratch
 from parmap.hf.info import info_to_json
 from parmap.progress import Progress
-from parmap.table.codecs.media import embed_media
+from parmap.table.convert.encode import embed_media
 from parmap.table.features import contains, is_file
 from parmap.table.formatting import with_hf_schema
 from parmap.table.table import Table

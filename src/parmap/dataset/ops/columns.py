@@ -13,8 +13,7 @@ from parmap.errors import SchemaError
 from parmap.table.codecs.media import has_media
 from parmap.table.convert.decode import to_python
 from parmap.table.features import Feature, Features, is_file, layout
-from parmap.table.storage.orders import without_order
-from parmap.table.table import Table
+from parmap.table.table import Table, without_order
 
 
 def existing(names: str | Iterable[str], columns: list[str]) -> list[str]:

@@ -10,10 +10,10 @@ import pyarrow as pa
 from parmap.alerts import warn
 from parmap.dataset.access.column import Column
 from parmap.errors import SchemaError
+from parmap.table.codecs.plain import is_instance
 from parmap.table.convert.casting import cast_array
 from parmap.table.convert.encode import encode_column, infer
-from parmap.table.convert.join import conform, resolve
-from parmap.table.convert.plain import is_instance
+from parmap.table.convert.unify import conform, resolve
 from parmap.table.features import Features, LargeList, List, Value, as_features
 from parmap.table.table import Table
 
@@ -51,7 +51,7 @@ def table_of_column(name: str, values: Any, feature: Any) -> Table:
     values = _as_values(name, values)
     if feature is None:
         piece = infer(values, column=name, token_widths=False)
-        feature = resolve(piece.kind, column=name, on_mixed_types=None, token_widths=False)
+        feature = resolve(piece.stats, column=name, on_mixed_types=None, token_widths=False)
         return Table.from_arrow(pa.table({name: conform(piece, feature)}), Features({name: feature}))
     return table_from_columns({name: values}, as_features({name: feature}).copy(), on_mixed_types=None)
 

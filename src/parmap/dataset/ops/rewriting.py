@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 
 from parmap import config
-from parmap.table.convert.encode import Piece
+from parmap.table.convert.unify import TypedArray
 from parmap.table.features import Features, arrow_type
-from parmap.table.output import declared_piece
+from parmap.table.output import declared_array
 from parmap.table.storage.stores import InMemory, digest_of
 from parmap.table.table import Table
 
@@ -97,9 +97,9 @@ def _converted(table: Table, convert: Convert, part: range) -> Iterator[Sequence
 
 def _pieces(
     read: Callable[[range], Iterator[Sequence[Any]]], features: Features, part: range
-) -> Iterator[dict[str, Piece]]:
+) -> Iterator[dict[str, TypedArray]]:
     for arrays in read(part):
         yield {
-            name: declared_piece(array, feature)
+            name: declared_array(array, feature)
             for (name, feature), array in zip(features.items(), arrays, strict=True)
         }

@@ -63,7 +63,7 @@ class Sweep:
             self._unfit, self._patience = strip.rows, self._patience - len(strip.rows)
             return None
         self._patience += len(strip.rows)
-        written = sum(piece.array.nbytes for piece in output.pieces.values())
+        written = sum(piece.array.nbytes for piece in output.columns.values())
         most = min(max(64 * len(strip.rows), self._strip_rows), _STRIP_ROWS)
         self._strip_rows = _rows_for((strip.nbytes + written) / len(strip.rows), most)
         return output

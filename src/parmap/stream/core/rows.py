@@ -12,10 +12,9 @@ import pyarrow as pa
 
 from parmap.stream.core.media import Encoded
 from parmap.table.arrow.arrays import numpy_to_arrow
-from parmap.table.arrow.dicts import each_row
 from parmap.table.arrow.mapped import read_ipc, write_ipc
 from parmap.table.codecs.media import has_media
-from parmap.table.convert.decode import to_python
+from parmap.table.convert.decode import each_row, to_python
 from parmap.table.features import Feature, Features, Value
 
 Row = dict[str, Any]

@@ -9,7 +9,7 @@ from parmap.stream.runtime.state import signature_of
 from parmap.stream.sources.source import Source
 from parmap.stream.steps.repeat import Repeat
 from parmap.stream.steps.stride_shard import StrideShard
-from parmap.table.storage.parts import even_part
+from parmap.table.storage.stores import even_part
 
 
 def shard(plan: Step, count: int, index: int, contiguous: bool) -> Step:

@@ -23,8 +23,9 @@ from parmap.stream.sources.source import Reader, Typing
 from parmap.table.arrow.arrays import nulls
 from parmap.table.arrow.mapped import read_ipc, write_ipc
 from parmap.table.convert.encode import infer
-from parmap.table.convert.join import Piece, TypeStats, conform, resolve
 from parmap.table.convert.rules import fits
+from parmap.table.convert.type_stats import TypeStats
+from parmap.table.convert.unify import TypedArray, conform, resolve
 from parmap.table.features import Features, arrow_type
 
 _MOST_PATHS = 16
@@ -35,7 +36,7 @@ class _Chunk:
     """Columns whose features are not chosen yet."""
 
     table: Any
-    kinds: Mapping[str, TypeStats] | None
+    type_stats: Mapping[str, TypeStats] | None
     """None where the Arrow types say all."""
     passed: int
     """The rows before a resume. They are cut off last, so that the others get the types that they had before."""
@@ -44,15 +45,19 @@ class _Chunk:
         return int(self.table.num_rows) - self.passed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load_chunk, (write_ipc(self.table), self.kinds, self.passed)
+        return _load_chunk, (write_ipc(self.table), self.type_stats, self.passed)
 
-    def piece(self, name: str) -> Piece:
+    def piece(self, name: str) -> TypedArray:
         array = self.table.column(name)
-        return infer(array, column=name, token_widths=False) if self.kinds is None else Piece(array, self.kinds[name])
+        return (
+            infer(array, column=name, token_widths=False)
+            if self.type_stats is None
+            else TypedArray(array, self.type_stats[name])
+        )
 
 
-def _load_chunk(data: Any, kinds: Mapping[str, TypeStats] | None, passed: int) -> _Chunk:
-    return _Chunk(read_ipc(data), kinds, passed)
+def _load_chunk(data: Any, type_stats: Mapping[str, TypeStats] | None, passed: int) -> _Chunk:
+    return _Chunk(read_ipc(data), type_stats, passed)
 
 
 class FileReader(Reader):
@@ -106,7 +111,7 @@ class FileReader(Reader):
                     chunk = _Chunk(columns, None, start)
                 else:
                     table = pa.Table.from_arrays([piece.array for piece in columns.values()], list(columns))
-                    chunk = _Chunk(table, {name: piece.kind for name, piece in columns.items()}, start)
+                    chunk = _Chunk(table, {name: piece.stats for name, piece in columns.items()}, start)
                 if start < chunk.table.num_rows:
                     yield chunk
                 start = max(0, start - chunk.table.num_rows)
@@ -129,10 +134,10 @@ class FileReader(Reader):
         features, columns = Features(usual), {}
         for name in chunk.table.column_names:
             piece = chunk.piece(name)
-            kind = piece.kind
-            if name not in usual or not (kind.declared == (usual[name],) or fits(kind.node, usual[name])):
+            stats = piece.stats
+            if name not in usual or not (stats.declared == (usual[name],) or fits(stats.node, usual[name])):
                 mixed = self._format.on_mixed_types
-                features[name] = resolve(kind, column=name, on_mixed_types=mixed, token_widths=False)
+                features[name] = resolve(stats, column=name, on_mixed_types=mixed, token_widths=False)
             columns[name] = conform(piece, features[name])
         size = chunk.table.num_rows
         arrays = [columns[n] if n in columns else nulls(size, arrow_type(f)) for n, f in features.items()]
@@ -155,7 +160,7 @@ class _FileTyping(Typing):
             if self._usual is None:
                 self._usual = self._reader.first_features(chunk if is_first else None)
                 self._saved = json.dumps(self._usual.to_dict(), separators=(",", ":"))
-        if chunk.kinds is None and self._is_usual(chunk.table.schema, self._usual):
+        if chunk.type_stats is None and self._is_usual(chunk.table.schema, self._usual):
             return Stored(chunk.table.slice(chunk.passed), self._usual)
         return self._reader.typed(chunk, self._usual)
 

@@ -11,7 +11,7 @@ from parmap.stream.core.signature import digest
 from parmap.stream.sources.source import Reader
 from parmap.table.convert.decode import to_python
 from parmap.table.features import Features
-from parmap.table.storage.parts import even_part
+from parmap.table.storage.stores import even_part
 from parmap.table.table import Table
 
 _SAMPLED_ROWS = 32

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from parmap.errors import SchemaError
 from parmap.table.arrow.arrays import split_nulls, text_array
-from parmap.table.arrow.place import Place
-from parmap.table.convert.plain import plain_value
+from parmap.table.arrow.location import Location
+from parmap.table.codecs.plain import plain_value
 
 
 def _simpler(value: Any) -> Any:
@@ -26,7 +26,7 @@ _dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_si
 _dumps_escaped = json.JSONEncoder(separators=(",", ":"), default=_simpler).encode
 
 
-def json_array(values: Sequence[Any], place: Place, *, texts_pass: bool = False) -> pa.Array:
+def json_array(values: Sequence[Any], place: Location, *, texts_pass: bool = False) -> pa.Array:
     """Store values as JSON text. With `texts_pass`, a string that is JSON already is taken as that text, as in HF."""
     dense, valid = split_nulls(values)
     dumps = _passing(_dumps) if texts_pass else _dumps
@@ -61,7 +61,7 @@ def _passing(dumps: Callable[[Any], str]) -> Callable[[Any], str]:
     return lambda value: value if isinstance(value, str) and _is_json(value) else dumps(value)
 
 
-def _carefully(value: Any, dumps: Callable[[Any], str], place: Place, index: int) -> str:
+def _carefully(value: Any, dumps: Callable[[Any], str], place: Location, index: int) -> str:
     try:
         text = dumps(value)
         text.encode()

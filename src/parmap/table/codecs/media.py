@@ -4,43 +4,28 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import pyarrow as pa
-
 from parmap.errors import DataFileError
 from parmap.files.datafile import is_url
 from parmap.files.fetch import fetch_many
 from parmap.files.threads import concurrently
-from parmap.table.arrow import arrays
-from parmap.table.arrow.place import Place
 from parmap.table.codecs.audio import AudioDecoder
 from parmap.table.codecs.images import decode_image
-from parmap.table.codecs.media_encoding import file_array
-from parmap.table.convert.casting import Caster
-from parmap.table.convert.decode import to_python
 from parmap.table.features import (
     Audio,
     Feature,
     Image,
     LargeList,
     List,
-    arrow_type,
     contains,
     is_file,
 )
 
-_EMBED_ROWS = 64
 _WORTH_THREADS = 200_000  # bytes of images
 
 
 def has_media(feature: Feature) -> bool:
     """Tell whether a feature holds, at any depth, files that are decoded when read."""
     return contains(feature, _is_decoded)
-
-
-def python_values(array: pa.Array | pa.ChunkedArray, feature: Feature) -> list[Any]:
-    """Return a column as the user sees it without a format: media are fetched and decoded."""
-    values = to_python(array, feature)
-    return decode_media(values, feature) if has_media(feature) else values
 
 
 def decode_media(values: list[Any], feature: Feature) -> list[Any]:
@@ -67,16 +52,12 @@ def decode_media(values: list[Any], feature: Feature) -> list[Any]:
     return _replace_files(values, feature, lambda *_: next(decoded))
 
 
-def embed_media(array: pa.Array | pa.ChunkedArray, feature: Feature) -> pa.Array | pa.ChunkedArray:
-    """Put the bytes of each local file into a column and keep only its name, as HF does when it saves. URLs stay."""
-    if not contains(feature, is_file):
-        return array
-    parts = []
-    for chunk in arrays.chunks_of(array):
-        for start in range(0, len(chunk), _EMBED_ROWS):
-            embedded, form = _embed(chunk.slice(start, _EMBED_ROWS), feature)
-            parts += arrays.chunks_of(Caster(exact=True).cast_column(embedded, form, feature, Place("", int)))
-    return pa.chunked_array(parts, arrow_type(feature))
+def with_local_bytes(files: list[dict[str, Any] | None]) -> list[dict[str, Any] | None]:
+    """Put the bytes of each local file into its dict, and keep only the last part of its path. URLs stay."""
+    local = [file for file in files if file and file["bytes"] is None and file["path"] and not is_url(file["path"])]
+    for file, data in zip(local, _contents(local), strict=True):
+        file.update(bytes=data, path=os.path.basename(file["path"]))
+    return files
 
 
 def _is_decoded(feature: Feature) -> bool:
@@ -123,22 +104,3 @@ def _contents(files: list[dict[str, Any]]) -> list[bytes]:
 def _decode(job: tuple[dict[str, Any], bytes, Audio | Image]) -> Any:
     stored, data, feature = job
     return AudioDecoder(stored, data, feature) if isinstance(feature, Audio) else decode_image(stored, data, feature)
-
-
-def _embed(array: pa.Array, feature: Feature) -> tuple[pa.Array, Feature]:
-    if not contains(feature, is_file):
-        return array, feature
-    valid = arrays.validity(array)
-    if isinstance(feature, List | LargeList):
-        offsets, items = arrays.list_parts(array)
-        items, form = _embed(items, feature.feature)
-        return arrays.list_array(offsets, items, valid, large=True), LargeList(form)
-    if isinstance(feature, dict):
-        fields = {name: _embed(part, feature[name]) for name, part in arrays.struct_parts(array).items()}
-        struct = arrays.struct_array({name: part for name, (part, _) in fields.items()}, len(array), valid)
-        return struct, {name: form for name, (_, form) in fields.items()}
-    files = array.to_pylist()
-    local = [file for file in files if file and file["bytes"] is None and file["path"] and not is_url(file["path"])]
-    for file, data in zip(local, _contents(local), strict=True):
-        file.update(bytes=data, path=os.path.basename(file["path"]))
-    return file_array(files)

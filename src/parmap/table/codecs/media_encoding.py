@@ -12,7 +12,7 @@ import pyarrow as pa
 from parmap.table.arrow import arrays
 from parmap.table.codecs.audio import AudioDecoder, to_wav
 from parmap.table.codecs.images import encode_image, image_from_array, is_picture
-from parmap.table.convert.plain import is_instance, plain_value
+from parmap.table.codecs.plain import is_instance, plain_value
 from parmap.table.features import Audio, Feature, Foreign, Image, feature_from_arrow
 
 _Media = TypeVar("_Media", Audio, Image)

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from parmap.table.arrow import arrays
 from parmap.table.arrow.arrays import Mask
-from parmap.table.arrow.place import Place
+from parmap.table.arrow.location import Location
 from parmap.table.convert import leaves
 from parmap.table.convert.leaves import Scanned, value_of
-from parmap.table.convert.type_stats import EMPTY, Facts, Node, list_node
+from parmap.table.convert.type_stats import EMPTY, Node, ValueStats, list_node
 from parmap.table.features import LargeList, List
 
 
-def from_arrays(values: Sequence[Any], valid: Mask, place: Place) -> Scanned:
+def from_arrays(values: Sequence[Any], valid: Mask, place: Location) -> Scanned:
     """Store NumPy arrays of numbers that have one dtype and one depth."""
     dtype, ndim = values[0].dtype, values[0].ndim
     sizes = map(len, values) if ndim == 1 else chain.from_iterable(map(attrgetter("shape"), values))
@@ -36,7 +36,7 @@ def from_nulls(count: int) -> Scanned:
     return Scanned(EMPTY, pa.nulls(count), value_of(pa.null()))
 
 
-def from_shapes(shapes: NDArray[np.int64], data: NDArray[Any], valid: Mask, place: Place) -> Scanned:
+def from_shapes(shapes: NDArray[np.int64], data: NDArray[Any], valid: Mask, place: Location) -> Scanned:
     """Store arrays, one for each row of `shapes`, whose numbers lie end to end in `data`."""
     if not shapes.shape[1]:
         return leaves.from_numbers(data, valid, place)
@@ -51,10 +51,10 @@ def from_shapes(shapes: NDArray[np.int64], data: NDArray[Any], valid: Mask, plac
     return from_items(items, lengths, offsets, valid, place)
 
 
-def from_items(items: Scanned, lengths: NDArray[Any], offsets: arrays.Offsets, valid: Mask, place: Place) -> Scanned:
+def from_items(items: Scanned, lengths: NDArray[Any], offsets: arrays.Offsets, valid: Mask, place: Location) -> Scanned:
     """Store lists, given all their items end to end."""
     array = arrays.list_array(offsets, items.array, valid)
-    facts = Facts(place.present(valid).row_of(0), int(np.minimum.reduce(lengths)), int(np.maximum.reduce(lengths)))
+    facts = ValueStats(place.present(valid).row_of(0), int(np.minimum.reduce(lengths)), int(np.maximum.reduce(lengths)))
     form = LargeList(items.form) if pa.types.is_large_list(array.type) else List(items.form)
     return Scanned(list_node(facts, items.node), array, form)
 

@@ -12,11 +12,11 @@ import pyarrow as pa
 
 from parmap.errors import SchemaError
 from parmap.table.arrow import arrays
-from parmap.table.arrow.place import Place
+from parmap.table.arrow.location import Location
 from parmap.table.codecs.jsontext import json_array
 from parmap.table.convert.decode import MIXED_NUMBERS, to_python
 from parmap.table.convert.leaves import value_of
-from parmap.table.convert.scan import Scanner
+from parmap.table.convert.scan import ValueScanner
 from parmap.table.convert.value_types import group_by_sort, sort_of_feature
 from parmap.table.features import (
     FILE_LAYOUT,
@@ -53,7 +53,7 @@ def cast_array(
 
     With equal features this only removes extension types and dictionaries. An array may come back in chunks.
     """
-    return Caster(own_json=True).cast_column(array, source_feature, target_feature, Place(column, row_of))
+    return Caster(own_json=True).cast_column(array, source_feature, target_feature, Location(column, row_of))
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Caster:
     """Json in the source is the column's feature, not just how one chunk held its values until now."""
 
     def cast_column(
-        self, array: pa.Array | pa.ChunkedArray, source: Feature, target: Feature, place: Place
+        self, array: pa.Array | pa.ChunkedArray, source: Feature, target: Feature, place: Location
     ) -> pa.Array | pa.ChunkedArray:
         """Cast a whole column, in as many chunks as its offsets need."""
         type_ = arrow_type(target)
@@ -77,7 +77,9 @@ class Caster:
             start += len(chunk)
         return parts[0] if len(parts) == 1 and isinstance(array, pa.Array) else pa.chunked_array(parts, type_)
 
-    def _in_parts(self, array: pa.Array, source: Feature, target: Feature, place: Place, start: int) -> list[pa.Array]:
+    def _in_parts(
+        self, array: pa.Array, source: Feature, target: Feature, place: Location, start: int
+    ) -> list[pa.Array]:
         try:
             return [self._cast(array, source, target, place.subset(range(start, start + len(array))))]
         except _TooLarge:
@@ -88,7 +90,7 @@ class Caster:
         first = self._in_parts(array.slice(0, half), source, target, place, start)
         return first + self._in_parts(array.slice(half), source, target, place, start + half)
 
-    def _cast(self, array: pa.Array, source: Feature, target: Feature, place: Place) -> pa.Array:
+    def _cast(self, array: pa.Array, source: Feature, target: Feature, place: Location) -> pa.Array:
         array = arrays.unwrap(array)
         if array.null_count == len(array):
             return arrays.nulls(len(array), arrow_type(target))
@@ -115,22 +117,22 @@ class Caster:
             return _labels(array, plain, target, place)
         return _flat(array, wanted.pa_type, place)
 
-    def _to_json(self, array: pa.Array, source: Feature, place: Place) -> pa.Array:
+    def _to_json(self, array: pa.Array, source: Feature, place: Location) -> pa.Array:
         if isinstance(source, Json) and (source.decode or not self.exact):
             return array
         return json_array(to_python(array, source), place, texts_pass=not self.exact)
 
-    def _to_files(self, array: pa.Array, source: Feature, target: Feature, place: Place) -> pa.Array:
+    def _to_files(self, array: pa.Array, source: Feature, target: Feature, place: Location) -> pa.Array:
         if isinstance(source, Value) and sort_of_feature(source) in ("str", "bytes"):
             name = "path" if sort_of_feature(source) == "str" else "bytes"
             files = arrays.struct_array({name: array}, len(array), arrays.validity(array))
             return self._structs(files, {name: source}, FILE_LAYOUT, place)
-        node, files, form = Scanner(declared=True).scan(to_python(array, source), place, target)
+        node, files, form = ValueScanner(declared=True).scan(to_python(array, source), place, target)
         if node.sorts.keys() != {getattr(target, "_type", None)}:
             raise _misfit(array, source, target, place)
         return self._cast(files, form, FILE_LAYOUT, place)
 
-    def _structs(self, array: pa.Array, source: dict[str, Any], target: dict[str, Any], place: Place) -> pa.Array:
+    def _structs(self, array: pa.Array, source: dict[str, Any], target: dict[str, Any], place: Location) -> pa.Array:
         parts = arrays.struct_parts(array)
         for name, part in parts.items():
             if name not in target and part.null_count < len(part):
@@ -143,11 +145,11 @@ class Caster:
         }
         return arrays.struct_array(fields, len(array), arrays.validity(array))
 
-    def _encode(self, values: list[Any], target: Feature, place: Place) -> pa.Array:
-        _, array, form = Scanner(declared=not self.exact).scan(values, place, target)
+    def _encode(self, values: list[Any], target: Feature, place: Location) -> pa.Array:
+        _, array, form = ValueScanner(declared=not self.exact).scan(values, place, target)
         return self._cast(array, form, target, place)
 
-    def _from_values(self, values: list[Any], target: Feature, place: Place) -> pa.Array:
+    def _from_values(self, values: list[Any], target: Feature, place: Location) -> pa.Array:
         """Store values of mixed sorts or keys, which no single array of the source held."""
         wanted = layout(target)
         groups = group_by_sort(values, place)
@@ -160,7 +162,7 @@ class Caster:
             raise place.error(min(strays), f"{reprlib.repr(values[min(strays)])} does not fit {target!r}")
         dense, valid = arrays.split_nulls(values)
         if is_file(target):
-            node, files, form = Scanner(declared=True).scan(values, place, target)
+            node, files, form = ValueScanner(declared=True).scan(values, place, target)
             if "dict" in node.sorts:
                 raise place.error(groups["dict"][0], f"the dict does not fit {target!r}")
             return self._cast(files, form, target, place)
@@ -178,12 +180,14 @@ class Caster:
         items = self._encode(reduce(iadd, dense, []), wanted.feature, place.items(offsets))
         return _lists(offsets, items, valid, target, place)
 
-    def _flat_values(self, values: list[Any], groups: dict[str, list[int]], target: Feature, place: Place) -> pa.Array:
+    def _flat_values(
+        self, values: list[Any], groups: dict[str, list[int]], target: Feature, place: Location
+    ) -> pa.Array:
         to_text = isinstance(target, Value) and sort_of_feature(target) == "str"
         parts = []
         for sort, where in groups.items():
             some, inner = [values[index] for index in where], place.subset(where)
-            _, array, form = Scanner().scan(some, inner, None)
+            _, array, form = ValueScanner().scan(some, inner, None)
             if sort == "str" and isinstance(form, Json):
                 index = next(i for i, text in enumerate(some) if text.encode(errors="replace").decode() != text)
                 raise inner.error(index, "the text holds a lone surrogate, which only Json can store")
@@ -200,7 +204,7 @@ class Caster:
         return arrays.pick(pa.concat_arrays(parts), arrays.numpy_to_arrow(order, order >= 0))
 
 
-def _lists(offsets: arrays.Offsets, items: pa.Array, valid: arrays.Mask, target: Feature, place: Place) -> pa.Array:
+def _lists(offsets: arrays.Offsets, items: pa.Array, valid: arrays.Mask, target: Feature, place: Location) -> pa.Array:
     wanted = layout(target)
     if isinstance(wanted, List) and wanted.length >= 0:
         _check_lengths(offsets, valid, wanted.length, target, place)
@@ -216,7 +220,7 @@ def _lists(offsets: arrays.Offsets, items: pa.Array, valid: arrays.Mask, target:
     return array
 
 
-def _check_lengths(offsets: arrays.Offsets, valid: arrays.Mask, size: int, target: Feature, place: Place) -> None:
+def _check_lengths(offsets: arrays.Offsets, valid: arrays.Mask, size: int, target: Feature, place: Location) -> None:
     lengths = np.diff(offsets)
     wrong = lengths != size if valid is None else (lengths != size) & valid
     if wrong.any():
@@ -224,7 +228,7 @@ def _check_lengths(offsets: arrays.Offsets, valid: arrays.Mask, size: int, targe
         raise place.error(index, f"a list of length {lengths[index]} does not fit {target!r}")
 
 
-def _labels(array: pa.Array, source: Value, target: ClassLabel, place: Place) -> pa.Array:
+def _labels(array: pa.Array, source: Value, target: ClassLabel, place: Location) -> pa.Array:
     valid = arrays.validity(array)
     if sort_of_feature(source) == "str":
         names = array.to_pylist()
@@ -244,7 +248,7 @@ def _labels(array: pa.Array, source: Value, target: ClassLabel, place: Place) ->
     return array
 
 
-def _flat(array: pa.Array, type_: pa.DataType, place: Place) -> pa.Array:
+def _flat(array: pa.Array, type_: pa.DataType, place: Location) -> pa.Array:
     if array.type == type_:
         return array
     if type_ in (pa.string(), pa.binary()) and array.type in _AS_LARGE:
@@ -303,10 +307,10 @@ def _first_present(array: pa.Array) -> int:
     return 0 if valid is None else int(valid.argmax())
 
 
-def _misfit(array: pa.Array, source: Feature, target: Feature, place: Place) -> SchemaError:
+def _misfit(array: pa.Array, source: Feature, target: Feature, place: Location) -> SchemaError:
     index = _first_present(array)
     return place.error(index, f"{reprlib.repr(to_python(array.slice(index, 1), source)[0])} does not fit {target!r}")
 
 
-def _extra_key(name: str, target: dict[str, Any], place: Place, index: int) -> SchemaError:
+def _extra_key(name: str, target: dict[str, Any], place: Location, index: int) -> SchemaError:
     return place.error(index, f"the key {name!r} would be lost, since the feature has only {list(target)}")

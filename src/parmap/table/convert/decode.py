@@ -1,19 +1,23 @@
 """Stored columns as Python values."""
 
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from functools import lru_cache
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 
 from parmap.table.arrow.arrays import list_parts, numpy_dtype, raw_values, struct_parts, unwrap, validity
-from parmap.table.arrow.dicts import each_row
 from parmap.table.codecs.jsontext import parse_texts
+from parmap.table.codecs.media import decode_media, has_media
 from parmap.table.convert.snapshots import outline, pickled
 from parmap.table.features import ClassLabel, Feature, Json, LargeList, List, Value, contains
 
 MIXED_NUMBERS: dict[str, Any] = {"parmap:number": Value("float64"), "parmap:is_int": Value("bool")}
 """How a chunk holds ints beside floats until the column's feature is known: should that be Json, 1 is still 1."""
+
+_Maker = Callable[..., Iterator[dict[str, Any]]]
 
 _FEW = 16
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -31,6 +35,39 @@ def to_python(array: pa.Array | pa.ChunkedArray, feature: Feature) -> list[Any]:
     if len(array) >= _FEW and _holds_numbers(array.type) and not array.null_count:
         return _numbers(array)
     return array.to_pylist()  # type: ignore[no-any-return]
+
+
+def python_values(array: pa.Array | pa.ChunkedArray, feature: Feature) -> list[Any]:
+    """Return a column as the user sees it without a format: media are fetched and decoded."""
+    values = to_python(array, feature)
+    return decode_media(values, feature) if has_media(feature) else values
+
+
+def decode_values(values: Iterable[Any], feature: Feature) -> list[Any]:
+    return decode_media([_parsed(value, feature) for value in values], feature)
+
+
+def _parsed(value: Any, feature: Feature) -> Any:
+    if value is None or not contains(feature, lambda inner: isinstance(inner, Json) and inner.decode):
+        return value
+    if isinstance(feature, List | LargeList):
+        return [_parsed(item, feature.feature) for item in value]
+    if isinstance(feature, dict):
+        return {name: _parsed(item, feature[name]) if name in feature else item for name, item in value.items()}
+    return parse_texts([value])[0] if isinstance(value, str) else value
+
+
+def each_row(columns: Mapping[str, Iterable[Any]]) -> Iterator[dict[str, Any]]:
+    """Yield a new dict for each position in columns of equal length. Without a column there are no rows."""
+    return _maker(len(columns))(*columns, *columns.values()) if columns else iter(())
+
+
+@lru_cache(maxsize=64)
+def _maker(width: int) -> _Maker:
+    # A dict display builds a row three times as fast as dict(zip(...)). Only numbers go into this source.
+    keys, columns, values = (", ".join(f"{letter}{i}" for i in range(width)) for letter in "kcv")
+    items = ", ".join(f"k{i}: v{i}" for i in range(width))
+    return cast(_Maker, eval(f"lambda {keys}, {columns}: ({{{items}}} for {values}, in zip({columns}))"))
 
 
 def is_mutable(feature: Feature) -> bool:

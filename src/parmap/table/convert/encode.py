@@ -10,16 +10,20 @@ import pyarrow as pa
 from parmap.errors import SchemaError
 from parmap.table.arrow import arrays
 from parmap.table.arrow.arrays import chunks_of
-from parmap.table.arrow.place import Place
+from parmap.table.arrow.location import Location
+from parmap.table.codecs.media import with_local_bytes
+from parmap.table.codecs.media_encoding import file_array
+from parmap.table.codecs.plain import is_instance, plain_value
 from parmap.table.convert.casting import Caster, cast_array
-from parmap.table.convert.join import Piece, TypeStats, conform, resolve
-from parmap.table.convert.plain import is_instance, plain_value
 from parmap.table.convert.rules import can_undo, fits, token_feature
-from parmap.table.convert.scan import Scanner
+from parmap.table.convert.scan import ValueScanner
 from parmap.table.convert.survey import survey
-from parmap.table.convert.type_stats import EMPTY, join_nodes
+from parmap.table.convert.type_stats import EMPTY, TypeStats, join_nodes
+from parmap.table.convert.unify import TypedArray, conform, resolve
 from parmap.table.features import (
     Feature,
+    LargeList,
+    List,
     arrow_type,
     as_feature,
     contains,
@@ -28,9 +32,8 @@ from parmap.table.features import (
     storage_key,
 )
 
-__all__ = ["Piece", "cast_piece", "encode", "encode_column", "infer", "stored"]
-
-_SCANNER, _EXACT = Scanner(), Caster(exact=True)
+_EMBED_ROWS = 64
+_SCANNER, _EXACT = ValueScanner(), Caster(exact=True)
 
 
 def infer(
@@ -40,7 +43,7 @@ def infer(
     row_of: Callable[[int], int] = int,
     previous: Feature | None = None,
     token_widths: bool = True,
-) -> Piece:
+) -> TypedArray:
     """Store values without loss, before the column's feature is known.
 
     `values` is a list, a tuple, a NumPy array, a tensor, a pandas Series or an Arrow array. `row_of(i)` is the row
@@ -53,7 +56,7 @@ def infer(
         if previous is not None and contains(previous, is_file) and storage_key(previous) == storage_key(feature):
             feature = previous
         return stored(values, feature, column=column, row_of=row_of)
-    place = Place(column, row_of)
+    place = Location(column, row_of)
     node, array, form = _SCANNER.scan(values, place, previous)
     if array.get_total_buffer_size() > arrays.MAX_OFFSET:  # Json has no large form, so it needs more chunks
         array = _EXACT.cast_column(array, form, form, place)
@@ -66,19 +69,19 @@ def infer(
         and fits(node, likely)
     ):
         array, form = _EXACT.cast_column(array, form, likely, place), likely
-    return Piece(array, TypeStats(node, (form,), inferred=True))
+    return TypedArray(array, TypeStats(node, (form,), inferred=True))
 
 
 def stored(
     array: pa.Array | pa.ChunkedArray, feature: Feature, *, column: str = "", row_of: Callable[[int], int] = int
-) -> Piece:
+) -> TypedArray:
     """Make a piece of values that have a feature already. Extension types and dictionaries are accepted."""
     array = cast_array(array, feature, feature, column=column, row_of=row_of)
     nodes, start = [], 0
     for chunk in chunks_of(array):
-        nodes.append(survey(chunk, feature, Place(column, row_of).subset(range(start, start + len(chunk)))))
+        nodes.append(survey(chunk, feature, Location(column, row_of).subset(range(start, start + len(chunk)))))
         start += len(chunk)
-    return Piece(array, TypeStats(reduce(join_nodes, nodes, EMPTY), (feature,), (feature,)))
+    return TypedArray(array, TypeStats(reduce(join_nodes, nodes, EMPTY), (feature,), (feature,)))
 
 
 def encode(
@@ -88,17 +91,17 @@ def encode(
     values = _as_column(values, column)
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return cast_array(values, _feature_of(values, column), feature, column=column, row_of=row_of)
-    place = Place(column, row_of)
-    _, array, form = Scanner(declared=True).scan(values, place, feature)
+    place = Location(column, row_of)
+    _, array, form = ValueScanner(declared=True).scan(values, place, feature)
     return Caster().cast_column(array, form, feature, place)
 
 
-def cast_piece(
-    piece: Piece, feature: Feature, *, column: str, row_of: Callable[[int], int] = int
+def cast_typed(
+    piece: TypedArray, feature: Feature, *, column: str, row_of: Callable[[int], int] = int
 ) -> pa.Array | pa.ChunkedArray:
     """Store a piece as the feature that the user declared, as `encode` would have stored its values."""
-    caster = Caster(own_json=not piece.kind.inferred)
-    return caster.cast_column(piece.array, piece.kind.forms[0], feature, Place(column, row_of))
+    caster = Caster(own_json=not piece.stats.inferred)
+    return caster.cast_column(piece.array, piece.stats.forms[0], feature, Location(column, row_of))
 
 
 def encode_column(
@@ -107,12 +110,43 @@ def encode_column(
     """Store a whole column, and return it with its feature."""
     if feature is None:
         piece = infer(values, column=column)
-        feature = resolve(piece.kind, column=column, on_mixed_types=on_mixed_types)
+        feature = resolve(piece.stats, column=column, on_mixed_types=on_mixed_types)
         array = conform(piece, feature)
     else:
         feature = as_feature(feature)
         array = encode(values, feature, column=column)
     return pa.chunked_array(chunks_of(array), arrow_type(feature)), feature
+
+
+def encode_values(values: Iterable[Any], feature: Feature, column: str) -> list[Any]:
+    return list(encode(values, feature, column=column).to_pylist())
+
+
+def embed_media(array: pa.Array | pa.ChunkedArray, feature: Feature) -> pa.Array | pa.ChunkedArray:
+    """Put the bytes of each local file into a column and keep only its name, as HF does when it saves. URLs stay."""
+    if not contains(feature, is_file):
+        return array
+    parts = []
+    for chunk in arrays.chunks_of(array):
+        for start in range(0, len(chunk), _EMBED_ROWS):
+            embedded, form = _embed(chunk.slice(start, _EMBED_ROWS), feature)
+            parts += arrays.chunks_of(Caster(exact=True).cast_column(embedded, form, feature, Location("", int)))
+    return pa.chunked_array(parts, arrow_type(feature))
+
+
+def _embed(array: pa.Array, feature: Feature) -> tuple[pa.Array, Feature]:
+    if not contains(feature, is_file):
+        return array, feature
+    valid = arrays.validity(array)
+    if isinstance(feature, List | LargeList):
+        offsets, items = arrays.list_parts(array)
+        items, form = _embed(items, feature.feature)
+        return arrays.list_array(offsets, items, valid, large=True), LargeList(form)
+    if isinstance(feature, dict):
+        fields = {name: _embed(part, feature[name]) for name, part in arrays.struct_parts(array).items()}
+        struct = arrays.struct_array({name: part for name, (part, _) in fields.items()}, len(array), valid)
+        return struct, {name: form for name, (_, form) in fields.items()}
+    return file_array(with_local_bytes(array.to_pylist()))
 
 
 def _feature_of(array: pa.Array | pa.ChunkedArray, column: str) -> Feature:

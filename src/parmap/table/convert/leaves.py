@@ -17,8 +17,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from parmap.table.arrow.arrays import Mask, binary_array, numpy_to_arrow, scatter, text_array
-from parmap.table.arrow.place import Place
-from parmap.table.convert.type_stats import Facts, Node, leaf
+from parmap.table.arrow.location import Location
+from parmap.table.convert.type_stats import Node, ValueStats, leaf
 from parmap.table.features import Feature, Value
 from parmap.table.features.dtypes import dtype_name, parse_dtype
 
@@ -71,7 +71,7 @@ def unmarshal(values: list[Any] | tuple[Any, ...]) -> NDArray[Any] | None:
     return np.ndarray(count, written, data, 6, (size,)).astype(dtype)
 
 
-def from_numbers(data: NDArray[Any], valid: Mask, place: Place, types: frozenset[str] | None = None) -> Scanned:
+def from_numbers(data: NDArray[Any], valid: Mask, place: Location, types: frozenset[str] | None = None) -> Scanned:
     """Store NumPy numbers or bools. `types` are the dtypes that they had, if not this one."""
     array = numpy_to_arrow(scatter(data, valid), valid)
     form = value_of(array.type)
@@ -79,13 +79,13 @@ def from_numbers(data: NDArray[Any], valid: Mask, place: Place, types: frozenset
     return Scanned(leaf(_SORT_OF_DTYPE[data.dtype.kind], facts), array, form)
 
 
-def number_facts(data: NDArray[Any], row: int, types: frozenset[str]) -> Facts:
+def number_facts(data: NDArray[Any], row: int, types: frozenset[str]) -> ValueStats:
     """Gather the facts about at least one number."""
     if data.dtype.kind == "b":
-        return Facts(row)
+        return ValueStats(row)
     if data.dtype.kind != "f":
-        return Facts(row, int(np.minimum.reduce(data)), int(np.maximum.reduce(data)), 0, types)
-    return Facts(row, 0, 0, _bits_needed(data), types)
+        return ValueStats(row, int(np.minimum.reduce(data)), int(np.maximum.reduce(data)), 0, types)
+    return ValueStats(row, 0, 0, _bits_needed(data), types)
 
 
 def _bits_needed(data: NDArray[Any]) -> int:
@@ -135,11 +135,11 @@ def _int_range(dtype: str) -> tuple[int, int]:
     return (np.iinfo(dtype).min, np.iinfo(dtype).max) if "int" in dtype else (1, 0)
 
 
-def from_bools(values: Sequence[Any], valid: Mask, place: Place) -> Scanned:
+def from_bools(values: Sequence[Any], valid: Mask, place: Location) -> Scanned:
     return from_numbers(np.array(values, np.bool_), valid, place)
 
 
-def from_floats(values: Sequence[Any], valid: Mask, place: Place) -> Scanned:
+def from_floats(values: Sequence[Any], valid: Mask, place: Location) -> Scanned:
     types = dtypes_of(set(map(type, values)))
     return from_numbers(np.array(values, max(types)), valid, place, types)
 
@@ -149,26 +149,26 @@ def dtypes_of(classes: set[type]) -> frozenset[str]:
     return frozenset(np.dtype(cls).name for cls in classes)
 
 
-def from_text(values: Sequence[str], valid: Mask, place: Place) -> Scanned:
+def from_text(values: Sequence[str], valid: Mask, place: Location) -> Scanned:
     array = text_array(values, valid)
-    return Scanned(leaf("str", Facts(place.row_of(0))), array, value_of(array.type))
+    return Scanned(leaf("str", ValueStats(place.row_of(0))), array, value_of(array.type))
 
 
-def from_bytes(values: Sequence[bytes], valid: Mask, place: Place) -> Scanned:
+def from_bytes(values: Sequence[bytes], valid: Mask, place: Location) -> Scanned:
     array, sizes = binary_array(values, valid), set(map(len, values))
-    return Scanned(leaf("bytes", Facts(place.row_of(0), min(sizes), max(sizes))), array, value_of(array.type))
+    return Scanned(leaf("bytes", ValueStats(place.row_of(0), min(sizes), max(sizes))), array, value_of(array.type))
 
 
-def from_dates(values: Sequence[Any], valid: Mask, place: Place) -> Scanned:
+def from_dates(values: Sequence[Any], valid: Mask, place: Location) -> Scanned:
     origin = _EPOCH.toordinal()
     days = [
         day.toordinal() - origin if isinstance(day, date) else int(day.astype("M8[D]").view("i8")) for day in values
     ]
     array = numpy_to_arrow(scatter(np.array(days, np.int32), valid), valid, pa.date32())
-    return Scanned(leaf("date", Facts(place.row_of(0))), array, value_of(array.type))
+    return Scanned(leaf("date", ValueStats(place.row_of(0))), array, value_of(array.type))
 
 
-def from_moments(values: Sequence[Any], valid: Mask, place: Place) -> Scanned:
+def from_moments(values: Sequence[Any], valid: Mask, place: Location) -> Scanned:
     """Store datetimes, times or timedeltas, all of one sort."""
     counts, dtypes = [], set()
     for index, value in enumerate(values):
@@ -196,11 +196,11 @@ def moment_sort(type_: pa.DataType) -> str:
     return "time" if pa.types.is_time(type_) else "timedelta"
 
 
-def moment_facts(counts: NDArray[Any], type_: pa.DataType, row: int, types: frozenset[str]) -> Facts:
+def moment_facts(counts: NDArray[Any], type_: pa.DataType, row: int, types: frozenset[str]) -> ValueStats:
     """Gather the facts about at least one count of `type_`'s unit."""
     decimals = DECIMALS[type_.unit]
     needed = next(wanted for wanted in DECIMALS.values() if not (counts % 10 ** (decimals - wanted)).any())
-    return Facts(row, int(counts.min()) // 10**decimals, int(counts.max()) // 10**decimals, needed, types)
+    return ValueStats(row, int(counts.min()) // 10**decimals, int(counts.max()) // 10**decimals, needed, types)
 
 
 def moment_type(dtypes: frozenset[str]) -> pa.DataType:
@@ -244,7 +244,7 @@ def _zone_name(moment: Any) -> str:
     return f"{'-' if minutes < 0 else '+'}{abs(minutes) // 60:02}:{abs(minutes) % 60:02}"
 
 
-def from_decimals(values: Sequence[Decimal], valid: Mask, place: Place) -> Scanned:
+def from_decimals(values: Sequence[Decimal], valid: Mask, place: Location) -> Scanned:
     facts = decimal_facts(values, place)
     type_ = decimal_type(facts)
     if type_ is None:
@@ -258,7 +258,7 @@ def from_decimals(values: Sequence[Decimal], valid: Mask, place: Place) -> Scann
     return Scanned(leaf("Decimal", facts), array, value_of(type_))
 
 
-def decimal_facts(values: Sequence[Decimal], place: Place) -> Facts:
+def decimal_facts(values: Sequence[Decimal], place: Location) -> ValueStats:
     """Count the digits that decimals need before and after the point."""
     whole = scale = needed = 0
     for index, value in enumerate(values):
@@ -268,10 +268,10 @@ def decimal_facts(values: Sequence[Decimal], place: Place) -> Facts:
         whole, scale = max(whole, len(digits) + exponent), max(scale, -exponent)
         if -exponent > needed and value:
             needed = max(needed, -exponent - len(digits) + len(bytes(digits).rstrip(b"\0")))
-    return Facts(place.row_of(0), -needed, whole, scale)
+    return ValueStats(place.row_of(0), -needed, whole, scale)
 
 
-def decimal_type(facts: Facts) -> pa.DataType | None:
+def decimal_type(facts: ValueStats) -> pa.DataType | None:
     """Return the smallest decimal type with those digits, if there is one."""
     digits = max(facts.high + facts.precision, 1)
     if digits > MAX_DIGITS:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from parmap.errors import SchemaError
-from parmap.table.arrow.place import name_place
+from parmap.table.arrow.location import name_place
 from parmap.table.convert import leaves
-from parmap.table.convert.type_stats import EMPTY, MAX_FIELDS, Facts, Node, by_first_row, media_name
+from parmap.table.convert.type_stats import EMPTY, MAX_FIELDS, Node, ValueStats, by_first_row, media_name
 from parmap.table.convert.value_types import sort_of_feature
 from parmap.table.features import array_shape, feature_from_dict, is_file, layout
 from parmap.table.features.dtypes import dtype_name
@@ -97,7 +97,7 @@ def _fits_value(node: Node, feature: Value) -> bool:
     return facts.precision <= leaves.DECIMALS[type_.unit] and _in_range(facts, type_)
 
 
-def _in_range(facts: Facts, type_: pa.DataType) -> bool:
+def _in_range(facts: ValueStats, type_: pa.DataType) -> bool:
     per_second = 10 ** leaves.DECIMALS[type_.unit]
     return leaves.holds_ints("int64", facts.low * per_second, (facts.high + 1) * per_second - 1)
 
@@ -145,7 +145,7 @@ def _mixture(node: Node) -> str:
 
 
 @dataclass
-class Chooser:
+class FeatureChooser:
     """Finds the feature for a column's values, and notes what the user should be warned of."""
 
     column: str
@@ -218,7 +218,7 @@ class Chooser:
             )
         return Value(dtype_name(type_))
 
-    def _media(self, facts: Facts, path: str) -> Feature:
+    def _media(self, facts: ValueStats, path: str) -> Feature:
         # A stored file may rely on a setting to be read as it was, so the feature with the most settings wins.
         feature = feature_from_dict(json.loads(max(sorted(facts.types), key=len)))
         if len(facts.types) > 1:

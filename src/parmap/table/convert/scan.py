@@ -20,15 +20,15 @@ from numpy.typing import NDArray
 from parmap.errors import SchemaError
 from parmap.table.arrow import arrays
 from parmap.table.arrow.arrays import Mask
-from parmap.table.arrow.place import Place
+from parmap.table.arrow.location import Location
 from parmap.table.codecs.jsontext import json_array
 from parmap.table.codecs.media_encoding import as_media_file, file_array, is_media_type
+from parmap.table.codecs.plain import plain_value
 from parmap.table.convert import branches, leaves
 from parmap.table.convert.decode import MIXED_NUMBERS
 from parmap.table.convert.leaves import Scanned
-from parmap.table.convert.plain import plain_value
 from parmap.table.convert.rules import joins_as_float, no_common_type
-from parmap.table.convert.type_stats import MAX_FIELDS, Facts, Node, dict_node, join_nodes, leaf, media_name
+from parmap.table.convert.type_stats import MAX_FIELDS, Node, ValueStats, dict_node, join_nodes, leaf, media_name
 from parmap.table.convert.value_types import group_by_sort, is_numeric, sort_of, sort_of_type
 from parmap.table.features import Feature, Json, LargeList, List, is_file, layout
 
@@ -39,7 +39,7 @@ _MANY_ITEMS = 200_000
 _NONE = type(None)
 _JSON = Json()
 _DTYPE, _NDIM = attrgetter("dtype"), attrgetter("ndim")
-_BUILDERS: dict[str, Callable[[Sequence[Any], Mask, Place], Scanned]] = {
+_BUILDERS: dict[str, Callable[[Sequence[Any], Mask, Location], Scanned]] = {
     "bool": leaves.from_bools,
     "float": leaves.from_floats,
     "bytes": leaves.from_bytes,
@@ -50,13 +50,13 @@ _BUILDERS: dict[str, Callable[[Sequence[Any], Mask, Place], Scanned]] = {
 
 
 @dataclass(frozen=True)
-class Scanner:
+class ValueScanner:
     declared: bool = False
     """The guide is a feature that the user asked for, not just the one that the column had."""
     facts_only: bool = False
     """The values will be stored as Json further up, so the arrays of this level are not used."""
 
-    def scan(self, values: Any, place: Place, guide: Feature | None) -> Scanned:
+    def scan(self, values: Any, place: Location, guide: Feature | None) -> Scanned:
         """Scan a list, tuple or NumPy array. `guide` says where media and Json are expected."""
         if not len(values):
             return branches.from_nulls(0)
@@ -86,7 +86,7 @@ class Scanner:
             return leaves.from_numbers(data, None, place)
         return self._any(values, place, guide)
 
-    def _any(self, values: Sequence[Any], place: Place, guide: Feature | None) -> Scanned:
+    def _any(self, values: Sequence[Any], place: Location, guide: Feature | None) -> Scanned:
         types = set(map(type, values))
         if types == {np.ndarray} and _are_alike(values, guide):
             return branches.from_arrays(values, None, place)
@@ -116,14 +116,14 @@ class Scanner:
                 return leaves.from_text(dense, valid, inner)
             except UnicodeEncodeError as error:
                 row = inner.row_of(dense.index(error.object))
-                return self._json(leaf("str", Facts(row, precision=1)), values, place)
+                return self._json(leaf("str", ValueStats(row, precision=1)), values, place)
         if sort in _BUILDERS:
             return _BUILDERS[sort](dense, valid, inner)
         features = {id(file.feature): file.feature for file in dense}.values()
-        facts = Facts(inner.row_of(0), types=frozenset(map(media_name, features)))
+        facts = ValueStats(inner.row_of(0), types=frozenset(map(media_name, features)))
         return Scanned(leaf(sort, facts), *file_array([value and value.stored for value in values]))
 
-    def _adopt(self, values: Any, place: Place, guide: Feature | None) -> list[Any]:
+    def _adopt(self, values: Any, place: Location, guide: Feature | None) -> list[Any]:
         adopted = []
         for index, value in enumerate(values):
             try:
@@ -132,13 +132,13 @@ class Scanner:
                 raise place.error(index, str(error)) from error
         return adopted
 
-    def _json(self, node: Node, values: Sequence[Any], place: Place, *, texts_pass: bool = False) -> Scanned:
+    def _json(self, node: Node, values: Sequence[Any], place: Location, *, texts_pass: bool = False) -> Scanned:
         if self.facts_only:
             return branches.from_nulls(len(values))._replace(node=node)
         return Scanned(node, json_array(values, place, texts_pass=texts_pass), _JSON)
 
     def _ints(
-        self, values: Sequence[Any], dense: Sequence[Any], valid: Mask, place: Place, classes: set[type]
+        self, values: Sequence[Any], dense: Sequence[Any], valid: Mask, place: Location, classes: set[type]
     ) -> Scanned:
         inner, types = place.present(valid), leaves.dtypes_of(classes)
         data: NDArray[Any]
@@ -150,9 +150,9 @@ class Scanner:
             low, high = data.min(), data.max()
         if dtype := leaves.int_type(low, high, types):
             return leaves.from_numbers(data.astype(dtype, copy=False), valid, inner, types)
-        return self._json(leaf("int", Facts(inner.row_of(0), low, high, 0, types)), values, place)
+        return self._json(leaf("int", ValueStats(inner.row_of(0), low, high, 0, types)), values, place)
 
-    def _mixed(self, values: Sequence[Any], place: Place, guide: Feature | None) -> Scanned:
+    def _mixed(self, values: Sequence[Any], place: Location, guide: Feature | None) -> Scanned:
         groups = group_by_sort(values, place)
         scanner = replace(self, facts_only=True)
         nodes = (scanner.scan([values[i] for i in where], place.subset(where), guide).node for where in groups.values())
@@ -168,7 +168,7 @@ class Scanner:
         fields = {name: arrays.numpy_to_arrow(part) for name, part in zip(MIXED_NUMBERS, parts, strict=True)}
         return Scanned(node, arrays.struct_array(fields, len(values), valid), MIXED_NUMBERS)
 
-    def _lists(self, dense: Sequence[Any], valid: Mask, place: Place, guide: Feature | None, numpy: bool) -> Scanned:
+    def _lists(self, dense: Sequence[Any], valid: Mask, place: Location, guide: Feature | None, numpy: bool) -> Scanned:
         if numpy and set(map(type, dense)) == {np.ndarray} and _are_alike(dense, guide):
             return branches.from_arrays(dense, valid, place)
         lengths = arrays.lengths_of(dense)
@@ -185,7 +185,7 @@ class Scanner:
         return branches.from_items(items, lengths, offsets, valid, place)
 
     def _dicts(
-        self, values: Sequence[Any], dense: Sequence[Any], valid: Mask, place: Place, guide: Feature | None
+        self, values: Sequence[Any], dense: Sequence[Any], valid: Mask, place: Location, guide: Feature | None
     ) -> Scanned:
         plain = None if guide is None else layout(guide)
         guides = plain if isinstance(plain, dict) else {}
@@ -209,19 +209,19 @@ class Scanner:
         filled = {name: [value.get(name) if value else None for value in values] for name in node.fields}
         return branches.from_fields(node, self._fields(filled, place, guides), len(values), valid)
 
-    def _fields(self, columns: dict[str, list[Any]], place: Place, guides: dict[str, Any]) -> dict[str, Scanned]:
+    def _fields(self, columns: dict[str, list[Any]], place: Location, guides: dict[str, Any]) -> dict[str, Scanned]:
         return {
             str.__str__(name): self.scan(column, place.field(name), guides.get(name))
             for name, column in columns.items()
         }
 
-    def _ragged(self, values: Sequence[Any], row: int, place: Place, guides: dict[str, Any]) -> Node:
+    def _ragged(self, values: Sequence[Any], row: int, place: Location, guides: dict[str, Any]) -> Node:
         scanner = replace(self, facts_only=True)
         names = dict.fromkeys(chain.from_iterable(filter(None, values)))
         _check_keys(names, values, place)
         if len(names) > MAX_FIELDS:
             pooled = scanner.scan([list(value.values()) if value else None for value in values], place, None)
-            return Node({"dict": Facts(row)}, ragged=True, opaque=pooled.node.opaque)
+            return Node({"dict": ValueStats(row)}, ragged=True, opaque=pooled.node.opaque)
         where: dict[str, list[int]] = {name: [] for name in names}
         for index, value in enumerate(values):
             for name in value or ():
@@ -266,7 +266,7 @@ def _in_one_order(dicts: Sequence[Any]) -> bool:
     return len(dicts[0]) == 1 or list(chain.from_iterable(dicts)) == list(dicts[0]) * len(dicts)
 
 
-def _check_keys(names: dict[Any, Any], values: Sequence[Any], place: Place) -> None:
+def _check_keys(names: dict[Any, Any], values: Sequence[Any], place: Location) -> None:
     for name in names:
         if not isinstance(name, str):
             problem = f"the dict key {name!r} is not a str, so it would not be read back as it is. Use str(key)"
@@ -277,18 +277,18 @@ def _check_keys(names: dict[Any, Any], values: Sequence[Any], place: Place) -> N
         raise place.error(next(index for index, value in enumerate(values) if value and name in value), problem)
 
 
-def _too_deep(index: int, place: Place) -> SchemaError:
-    whole = Place(place.column, place.row_of)
+def _too_deep(index: int, place: Location) -> SchemaError:
+    whole = Location(place.column, place.row_of)
     return whole.error(index, f"the value is nested over {MAX_DEPTH} deep, or contains itself")
 
 
-def _refuse_any(values: Sequence[Any], place: Place) -> None:
+def _refuse_any(values: Sequence[Any], place: Location) -> None:
     for index, value in enumerate(values):
         if value is not None:
             raise _too_deep(index, place)
 
 
-def _refuse_cycles(lists: Sequence[Any], place: Place) -> None:
+def _refuse_cycles(lists: Sequence[Any], place: Location) -> None:
     """A list that contains itself twice doubles at each level, and would fill the memory long before the limit."""
     counts = Counter(map(id, lists))
     if len(counts) < len(lists):

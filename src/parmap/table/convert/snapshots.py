@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from parmap.table.codecs.audio import AudioDecoder
-from parmap.table.convert.plain import is_instance
+from parmap.table.codecs.plain import is_instance
 
 _DEEPEST = 6
 _LONG_LIST = 16

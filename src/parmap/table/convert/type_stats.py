@@ -1,7 +1,7 @@
-"""What is known about the values of a column, chunk by chunk, and the one join of that knowledge.
+"""What is known about the values of a column, chunk by chunk, and how that knowledge is merged.
 
-A kind holds facts and no decisions: which sorts of value occur at each depth, their ranges, the keys of dicts. Facts
-join by min, max and union, so the order and the size of chunks cannot matter. `join` decides at the end.
+Type stats hold facts and no decisions: which value types occur at each depth, their ranges, the keys of dicts. They
+are merged by min, max and union, so the order and the size of chunks cannot matter. `unify` decides at the end.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ MAX_FIELDS = 4096
 JSON_SORTS = frozenset({"bool", "int", "float", "str", "list", "dict", "Json"})
 
 
-class Facts(NamedTuple):
+class ValueStats(NamedTuple):
     """About the values of one sort at one depth.
 
     | sort                        | low, high           | precision          | types                |
@@ -45,7 +45,7 @@ class Facts(NamedTuple):
 class Node(NamedTuple):
     """About the values at one depth. Nulls leave no trace."""
 
-    sorts: dict[str, Facts]
+    sorts: dict[str, ValueStats]
     item: Node | None = None
     fields: dict[str, Node] | None = None
     """None where there are dicts: they have too many keys."""
@@ -60,17 +60,17 @@ class Node(NamedTuple):
 EMPTY = Node({})
 
 
-def leaf(sort: str, facts: Facts) -> Node:
+def leaf(sort: str, facts: ValueStats) -> Node:
     """Return the node for values of one sort that have no parts."""
     return Node({sort: facts}, opaque=None if sort in JSON_SORTS else (facts.row, sort))
 
 
 def media_name(feature: Feature) -> str:
-    """Spell a media feature for `Facts.types`."""
+    """Spell a media feature for `ValueStats.types`."""
     return json.dumps(feature_to_dict(feature), sort_keys=True)
 
 
-def list_node(facts: Facts, item: Node) -> Node:
+def list_node(facts: ValueStats, item: Node) -> Node:
     """Return the node for lists."""
     return Node({"list": facts}, item=item, opaque=item.opaque)
 
@@ -79,7 +79,7 @@ def dict_node(row: int, fields: dict[str, Node], *, ragged: bool = False) -> Nod
     """Return the node for dicts."""
     opaque = min((node.opaque for node in fields.values() if node.opaque), default=None)
     too_many = ragged and len(fields) > MAX_FIELDS
-    return Node({"dict": Facts(row)}, fields=None if too_many else fields, ragged=ragged, opaque=opaque)
+    return Node({"dict": ValueStats(row)}, fields=None if too_many else fields, ragged=ragged, opaque=opaque)
 
 
 def join_nodes(a: Node, b: Node) -> Node:
@@ -91,7 +91,7 @@ def join_nodes(a: Node, b: Node) -> Node:
     sorts = dict(a.sorts)
     for sort, y in b.sorts.items():
         x = sorts.get(sort, y)
-        sorts[sort] = Facts(
+        sorts[sort] = ValueStats(
             min(x.row, y.row), min(x.low, y.low), max(x.high, y.high), max(x.precision, y.precision), x.types | y.types
         )
     item = join_nodes(a.item, b.item) if a.item and b.item else a.item or b.item
@@ -153,15 +153,15 @@ class TypeStats:
         return json.dumps(self.to_json())
 
 
-NULL_KIND = TypeStats()
+NO_STATS = TypeStats()
 """The kind of no rows at all."""
 
 
-def join(a: TypeStats, b: TypeStats) -> TypeStats:
+def merge_stats(a: TypeStats, b: TypeStats) -> TypeStats:
     """Return the kind of the rows of both. Associative and commutative."""
-    if a is NULL_KIND or a is b:
+    if a is NO_STATS or a is b:
         return b
-    if b is NULL_KIND:
+    if b is NO_STATS:
         return a
     forms, declared = a.forms, a.declared
     if a.form_keys != b.form_keys:
@@ -197,7 +197,7 @@ def _node_to_json(node: Node) -> dict[str, Any]:
 def _node_from_json(data: dict[str, Any]) -> Node:
     return Node(
         {
-            sort: Facts(row, int(low, 16), int(high, 16), precision, frozenset(types))
+            sort: ValueStats(row, int(low, 16), int(high, 16), precision, frozenset(types))
             for sort, (row, low, high, precision, types) in data["sorts"].items()
         },
         _node_from_json(data["item"]) if "item" in data else None,

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from parmap.table.arrow.place import Place
+from parmap.table.arrow.location import Location
 from parmap.table.codecs.media_encoding import MediaFile
 from parmap.table.convert.leaves import moment_sort
 from parmap.table.features import Value
@@ -22,7 +22,7 @@ _DTYPE_SORTS = {"int": "int", "float": "float", "string": "str", "utf8": "str", 
 _DTYPE_SORTS |= {"date": "date", "decimal": "Decimal", "null": "null"}
 
 
-def group_by_sort(values: Sequence[Any], place: Place) -> dict[str, list[int]]:
+def group_by_sort(values: Sequence[Any], place: Location) -> dict[str, list[int]]:
     """Return the positions of the values of each sort."""
     groups = defaultdict(list)
     for index, value in enumerate(values):
@@ -39,7 +39,7 @@ def sort_of_type(type_: type) -> str | None:
     return _PLAIN_SORTS.get(type_)
 
 
-def sort_of(value: Any, place: Place, index: int) -> str:
+def sort_of(value: Any, place: Location, index: int) -> str:
     """Return the sort of a plain value. One that no feature holds is a `SchemaError` that names its row."""
     if isinstance(value, np.ndarray):
         return "list"

@@ -19,6 +19,7 @@ from parmap.table.features.types import (
     Audio,
     ClassLabel,
     Feature,
+    FeatureType,
     Foreign,
     Image,
     Json,
@@ -159,9 +160,7 @@ class Features(dict[str, Any]):
 
     def encode_column(self, column: Iterable[Any], column_name: str) -> list[Any]:
         """Do `encode_example` for one column: `features.encode_column(["pos", "neg"], "label")`."""
-        from parmap.table.convert.coding import encode_values
-
-        return encode_values(column, self[column_name], column_name)
+        return FeatureType._encode_values(column, self[column_name], column_name)
 
     def decode_example(self, example: Mapping[str, Any]) -> dict[str, Any]:
         """Return a stored row as it is read, with `Json` parsed and media decoded.
@@ -177,9 +176,7 @@ class Features(dict[str, Any]):
 
     def decode_column(self, column: Iterable[Any], column_name: str) -> list[Any]:
         """Do `decode_example` for one column: `features.decode_column(["1", "[2]"], "meta")`."""
-        from parmap.table.convert.coding import decode_values
-
-        return decode_values(column, self[column_name])
+        return FeatureType._decode_values(column, self[column_name])
 
     def copy(self) -> Features:
         """Return a deep copy, which is safe to change: `wider = ds.features.copy(); wider["n"] = Value("int64")`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias, overload
@@ -18,8 +18,12 @@ from parmap.table.features.dtypes import parse_dtype
 _FILE_STRUCT = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 
 
-class _FeatureType:
+class FeatureType:
     """Equal to the feature of Hugging Face `datasets` that has the same name and settings."""
+
+    # Converting values is built on these classes, so `parmap.table` hands them the two functions that they offer.
+    _encode_values: ClassVar[Callable[[Iterable[Any], Feature, str], list[Any]]]
+    _decode_values: ClassVar[Callable[[Iterable[Any], Feature], list[Any]]]
 
     @property
     def _type(self) -> str:
@@ -28,7 +32,7 @@ class _FeatureType:
     def __eq__(self, other: object) -> bool:
         if type(other) is type(self):
             return self is other or vars(self) == vars(other)
-        if isinstance(other, _FeatureType) or not _is_described(other):
+        if isinstance(other, FeatureType) or not _is_described(other):
             return NotImplemented
         return bool(feature_to_dict(self) == feature_to_dict(other))
 
@@ -36,19 +40,15 @@ class _FeatureType:
 
     def encode_example(self, value: Any) -> Any:
         """Return a value as it is stored: `ClassLabel(names=["neg", "pos"]).encode_example("pos") == 1`."""
-        from parmap.table.convert.coding import encode_values
-
-        return encode_values([value], as_feature(self), self._type)[0]
+        return FeatureType._encode_values([value], as_feature(self), self._type)[0]
 
     def decode_example(self, value: Any) -> Any:
         """Return a stored value as it is read: `Image().decode_example({"path": "cat.png", "bytes": None}).size`."""
-        from parmap.table.convert.coding import decode_values
-
-        return decode_values([value], as_feature(self))[0]
+        return FeatureType._decode_values([value], as_feature(self))[0]
 
 
 @dataclass(eq=False, repr=False)
-class Value(_FeatureType):
+class Value(FeatureType):
     """A number, string, date or other single value, by the name of its Arrow type.
 
     >>> Value("int32")
@@ -74,7 +74,7 @@ class Value(_FeatureType):
         return f"Value({self.dtype!r})"
 
 
-class Sequence(_FeatureType):
+class Sequence(FeatureType):
     """The older name of `List`. Around a dict it makes a dict of lists.
 
     >>> Sequence({"start": Value("int32")})
@@ -107,7 +107,7 @@ class List(Sequence):
 
 
 @dataclass(eq=False, repr=False)
-class LargeList(_FeatureType):
+class LargeList(FeatureType):
     """A `List` with 64-bit offsets.
 
     >>> LargeList(Value("int8"))
@@ -125,7 +125,7 @@ class LargeList(_FeatureType):
 
 
 @dataclass(eq=False, repr=False, init=False)
-class ClassLabel(_FeatureType):
+class ClassLabel(FeatureType):
     """Integer labels that have names. -1 stands for no label.
 
     >>> ClassLabel(names=["neg", "pos"]).num_classes
@@ -236,7 +236,7 @@ class ClassLabel(_FeatureType):
 
 
 @dataclass(eq=False)
-class Json(_FeatureType):
+class Json(FeatureType):
     """Any value that JSON can hold, stored as its text. With `decode=False` the text is what is read.
 
     >>> Json()
@@ -249,7 +249,7 @@ class Json(_FeatureType):
 
 
 @dataclass(eq=False)
-class Audio(_FeatureType):
+class Audio(FeatureType):
     """Sound as a path, a URL or bytes, fetched when it is read. With `decode=False` it is read as `{"bytes", "path"}`.
 
     >>> ds.cast_column("audio", Audio(sampling_rate=16000))[0]["audio"]["array"]  # doctest: +SKIP
@@ -273,7 +273,7 @@ class Audio(_FeatureType):
 
 
 @dataclass(eq=False)
-class Image(_FeatureType):
+class Image(FeatureType):
     """A picture as a path, a URL or bytes, read as a PIL image, or as `{"bytes", "path"}` with `decode=False`.
 
     >>> ds.cast_column("image", Image(mode="RGB"))[0]["image"].size  # doctest: +SKIP
@@ -291,7 +291,7 @@ _FOREIGN_FILES = ("Video", "Pdf", "Nifti", "Mesh", "BioSequence", "BioStructure"
 _FOREIGN_ARRAYS = ("Array2D", "Array3D", "Array4D", "Array5D")
 
 
-class Foreign(_FeatureType):
+class Foreign(FeatureType):
     """A feature that only Hugging Face `datasets` has. It is carried as described, over plain storage."""
 
     def __init__(self, description: Mapping[str, Any]) -> None:
@@ -349,7 +349,7 @@ def array_shape(feature: object) -> tuple[int | None, ...] | None:
 
 def as_feature(feature: Any) -> Feature:
     """Accept one of our features, one of HF's, a dict of them, or the old `[feature]` for a list."""
-    if isinstance(feature, _FeatureType):
+    if isinstance(feature, FeatureType):
         return feature  # type: ignore[return-value]
     if isinstance(feature, Mapping):
         return {name: as_feature(inner) for name, inner in feature.items()}

@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from parmap.alerts import warn
-from parmap.table.codecs.media import has_media, python_values
-from parmap.table.convert.decode import to_python
+from parmap.table.codecs.media import has_media
+from parmap.table.convert.decode import python_values, to_python
 from parmap.table.convert.encode import encode_column
 from parmap.table.features import Feature, Features, contains
 from parmap.table.formatting.tensors import NumpyConverter, TorchConverter, holds_json

@@ -10,8 +10,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from parmap.table.arrow.arrays import arrow_to_numpy, list_parts, raw_values, validity
-from parmap.table.codecs.media import python_values
-from parmap.table.convert.plain import is_instance
+from parmap.table.codecs.plain import is_instance
+from parmap.table.convert.decode import python_values
 from parmap.table.features import Feature, Json, arrow_type, contains
 
 _WIDTHS = {"i": np.int64, "u": np.int64, "f": np.float32}

@@ -53,3 +53,22 @@ class Picker:
         if store.order not in self._combined:
             self._combined[store.order] = RowOrder(store.order.pick(rows))
         return Picked(store.store, self._combined[store.order])
+
+
+def take_apart(store: Store) -> tuple[Store, Positions | None]:
+    """Return a store that is read without a copy, and the rows of it that `store` shows (None: all, in order)."""
+    if isinstance(store, Picked):
+        inner, order = take_apart(store.store)
+        rows = store.order.rows
+        if not store.length or (order is None and isinstance(rows, range) and rows.step == 1):
+            return store, None
+        return inner, as_positions(rows if order is None else RowOrder(order).pick(rows))
+    if isinstance(store, Chain):
+        parts = [take_apart(part) for part in store.stores]
+        if any(order is not None for _, order in parts):
+            orders, start = [], 0
+            for inner, order in parts:
+                orders.append(start + (np.arange(inner.length) if order is None else order))
+                start += inner.length
+            return Chain(inner for inner, _ in parts), np.concatenate(orders)
+    return store, None

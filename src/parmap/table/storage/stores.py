@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from parmap.files.scratch import Scratch
 from parmap.table.arrow.arrays import nulls, numpy_to_arrow, pick
 from parmap.table.arrow.mapped import MappedFile, Region, is_pickling_for_workers, read_ipc, write_ipc
-from parmap.table.arrow.spans import Spans, gather, spans_of
+from parmap.table.storage.spans import Spans, gather, spans_of
 
 Positions: TypeAlias = NDArray[np.int64]
 Rows: TypeAlias = range | Positions
@@ -38,6 +38,12 @@ def digest_of(parts: Iterable[object]) -> str:
 
 def as_positions(rows: Rows) -> Positions:
     return np.arange(rows.start, rows.stop, rows.step, dtype=np.int64) if isinstance(rows, range) else rows
+
+
+def even_part(size: int, count: int, index: int) -> range:
+    """Return one of `count` successive parts of near-equal length. The first ones take the remainder."""
+    each, extra = divmod(size, count)
+    return range(each * index + min(index, extra), each * (index + 1) + min(index + 1, extra))
 
 
 class Store(ABC):

@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 
 from parmap import Audio, ClassLabel, Json, LargeList, List, SchemaError, Value
 from parmap.table.convert.decode import to_python
-from parmap.table.convert.encode import Piece, encode, infer, stored
-from parmap.table.convert.join import NULL_KIND, TypeStats, conform, conforms, join, resolve
+from parmap.table.convert.encode import encode, infer, stored
+from parmap.table.convert.type_stats import NO_STATS, TypeStats, merge_stats
+from parmap.table.convert.unify import TypedArray, conform, conforms, resolve
 from parmap.table.features import arrow_type
 
 pytestmark = pytest.mark.filterwarnings("ignore:Column .* stored as Json")
@@ -30,9 +31,9 @@ def through_files(piece):
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
-    kind = TypeStats.from_json(json.loads(json.dumps(piece.kind.to_json())))
-    assert kind == piece.kind == pickle.loads(pickle.dumps(kind))
-    return Piece(pa.ipc.open_stream(sink.getvalue()).read_all()["x"], kind)
+    kind = TypeStats.from_json(json.loads(json.dumps(piece.stats.to_json())))
+    assert kind == piece.stats == pickle.loads(pickle.dumps(kind))
+    return TypedArray(pa.ipc.open_stream(sink.getvalue()).read_all()["x"], kind)
 
 
 def pieces_of(values, cuts, column="x", previous=None):
@@ -44,13 +45,15 @@ def pieces_of(values, cuts, column="x", previous=None):
 
 def finish(pieces, column="x", **keywords):
     pieces = list(map(through_files, pieces))
-    feature = resolve(reduce(join, [piece.kind for piece in reversed(pieces)], NULL_KIND), column=column, **keywords)
+    feature = resolve(
+        reduce(merge_stats, [piece.stats for piece in reversed(pieces)], NO_STATS), column=column, **keywords
+    )
     values = []
     for piece in pieces:
         array = conform(piece, feature)
         array.validate(full=True)
         assert array.type == arrow_type(feature)
-        assert not conforms(piece.kind, feature) or array is piece.array
+        assert not conforms(piece.stats, feature) or array is piece.array
         values += to_python(array, feature)
     return feature, values
 
@@ -75,7 +78,7 @@ def every_way(values, column="x", previous=None, **keywords):
 
 
 def expected_feature(values):
-    """The join, as a plain recursion over all values at once."""
+    """The merge_stats, as a plain recursion over all values at once."""
     values = [value for value in values if value is not None]
     types = set(map(type, values))
     ints = [value for value in values if type(value) is int]
@@ -168,9 +171,9 @@ def test_kept_rows_count_the_same_from_arrow_as_from_python(old, new):
 @settings(max_examples=100)
 @given(COLUMNS, COLUMNS, COLUMNS)
 def test_join_is_associative_and_commutative(first, second, third):
-    a, b, c = (infer(v, column="x", row_of=(10 * n).__add__).kind for n, v in enumerate([first, second, third]))
-    assert join(join(a, b), c) == join(a, join(b, c)) == join(c, join(b, a))
-    assert join(a, NULL_KIND) == a
+    a, b, c = (infer(v, column="x", row_of=(10 * n).__add__).stats for n, v in enumerate([first, second, third]))
+    assert merge_stats(merge_stats(a, b), c) == merge_stats(a, merge_stats(b, c)) == merge_stats(c, merge_stats(b, a))
+    assert merge_stats(a, NO_STATS) == a
 
 
 @pytest.mark.parametrize(
@@ -281,13 +284,13 @@ def test_token_columns_are_narrow_only_where_all_values_fit():
     assert every_way([[[1]], [[0]]], "attention_mask")[0] == List(List(Value("int8")))
     assert every_way([[1], [0.5]], "attention_mask")[0] == List(FLOAT)
     piece = infer([[1]], column="input_ids", token_widths=False)
-    assert resolve(piece.kind, column="input_ids", token_widths=False) == List(INT)
+    assert resolve(piece.stats, column="input_ids", token_widths=False) == List(INT)
 
 
 def test_a_piece_is_already_in_the_likely_type():
-    assert conforms(infer([[1, 2]], column="input_ids").kind, List(Value("int32")))
-    assert conforms(infer([None], column="x", previous=TEXT).kind, TEXT)
-    assert not conforms(infer(["1"], column="x").kind, Json())
+    assert conforms(infer([[1, 2]], column="input_ids").stats, List(Value("int32")))
+    assert conforms(infer([None], column="x", previous=TEXT).stats, TEXT)
+    assert not conforms(infer(["1"], column="x").stats, Json())
 
 
 @pytest.mark.parametrize(
@@ -352,7 +355,7 @@ def test_dicts_with_very_many_keys_keep_a_small_kind():
     counts = [{f"word{row}-{n}": n for n in range(2000)} for row in range(3)]
     for cuts in ([], [1, 2]):
         pieces = pieces_of(counts, cuts)
-        kind = reduce(join, [piece.kind for piece in pieces])
+        kind = reduce(merge_stats, [piece.stats for piece in pieces])
         assert kind.node.fields is None
         assert resolve(kind, column="x") == Json()
         assert [row for piece in pieces for row in to_python(conform(piece, Json()), Json())] == counts
@@ -373,4 +376,4 @@ def test_parts_with_features_keep_them_or_widen():
 
 def test_an_unknown_on_mixed_types_is_refused():
     with pytest.raises(ValueError, match="use_json"):
-        resolve(NULL_KIND, column="x", on_mixed_types="json")
+        resolve(NO_STATS, column="x", on_mixed_types="json")

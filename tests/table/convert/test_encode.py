@@ -13,8 +13,8 @@ from parmap import ClassLabel, Image, Json, LargeList, List, SchemaError, Value
 from parmap.table.arrow import arrays
 from parmap.table.convert.casting import cast_array
 from parmap.table.convert.decode import to_python
-from parmap.table.convert.encode import cast_piece, encode, encode_column, infer
-from parmap.table.convert.join import conform, resolve
+from parmap.table.convert.encode import cast_typed, encode, encode_column, infer
+from parmap.table.convert.unify import conform, resolve
 
 pytestmark = pytest.mark.filterwarnings("ignore:Column .* stored as Json")
 
@@ -120,7 +120,7 @@ def test_arrays_are_stored_by_value_whatever_their_layout(rows, dtype):
 
 def kept_as(values, dtype):
     piece = infer(values, column="x", previous=Value(dtype))
-    return resolve(piece.kind, column="x", previous=Value(dtype)) == Value(dtype)
+    return resolve(piece.stats, column="x", previous=Value(dtype)) == Value(dtype)
 
 
 @pytest.mark.parametrize("wide", [np.float32, np.float64])
@@ -207,7 +207,7 @@ def test_arrow_arrays_keep_their_type_in_its_plain_form(array, feature, read):
 def test_an_arrow_array_over_a_column_keeps_the_feature_only_if_it_keeps_the_type():
     def over(previous, array):
         piece = infer(array, column="x", previous=previous)
-        feature = resolve(piece.kind, column="x", previous=previous)
+        feature = resolve(piece.stats, column="x", previous=previous)
         return feature, to_python(conform(piece, feature), feature)
 
     assert over(ClassLabel(2), pa.array([1])) == (ClassLabel(2), [1])
@@ -294,7 +294,7 @@ def test_the_text_of_a_float_does_not_depend_on_its_neighbours(beside):
     alone = [encode([value], TEXT, column="x")[0].as_py() for value in values]
     assert alone[:3] == ["1", "nan", "1e-7"]
     assert encode(values, TEXT, column="x").to_pylist() == alone
-    assert cast_piece(infer(values, column="x"), TEXT, column="x").to_pylist() == alone
+    assert cast_typed(infer(values, column="x"), TEXT, column="x").to_pylist() == alone
 
 
 def test_a_json_column_cast_to_text_keeps_the_spelling_of_its_numbers():
@@ -303,7 +303,7 @@ def test_a_json_column_cast_to_text_keeps_the_spelling_of_its_numbers():
 
 def test_a_piece_is_cast_to_a_declared_feature():
     piece = infer([{"a": 1}, {"b": "yes"}], column="x")
-    array = cast_piece(piece, {"a": FLOAT, "b": ClassLabel(names=["no", "yes"])}, column="x")
+    array = cast_typed(piece, {"a": FLOAT, "b": ClassLabel(names=["no", "yes"])}, column="x")
     assert array.to_pylist() == [{"a": 1.0, "b": None}, {"a": None, "b": 1}]
 
 

@@ -13,7 +13,7 @@ from parmap import SchemaError
 from parmap.table.convert.casting import cast_array
 from parmap.table.convert.decode import to_python
 from parmap.table.convert.encode import encode_column, infer
-from parmap.table.convert.join import conform, resolve
+from parmap.table.convert.unify import conform, resolve
 from parmap.table.features import arrow_type, as_feature
 
 pytestmark = pytest.mark.filterwarnings("ignore:Column .* stored as Json")
@@ -76,7 +76,7 @@ def test_a_map_gives_the_feature_and_values_that_hf_gives(column, previous, valu
     theirs = source.map(lambda _, index: {column: values[index]}, with_indices=True)
     previous = previous and as_feature(previous)
     piece = infer(values, column=column, previous=previous)
-    feature = resolve(piece.kind, column=column, previous=previous)
+    feature = resolve(piece.stats, column=column, previous=previous)
     assert repr(feature) == repr(theirs.features[column])
     assert to_python(conform(piece, feature), feature) == theirs[column][:]
 

@@ -10,9 +10,9 @@ import pytest
 import soundfile
 
 from parmap import Audio, DataFileError, Dataset, Features, Image, List, SchemaError, Value
-from parmap.table.codecs.media import decode_media, embed_media, has_media
+from parmap.table.codecs.media import decode_media, has_media
 from parmap.table.convert.decode import to_python
-from parmap.table.convert.encode import encode
+from parmap.table.convert.encode import embed_media, encode
 from tests.http_server import serve
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)

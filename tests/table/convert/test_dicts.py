@@ -1,6 +1,6 @@
 import pytest
 
-from parmap.table.arrow.dicts import each_row
+from parmap.table.convert.decode import each_row
 
 
 @pytest.mark.parametrize("width", [1, 2, 3000])
