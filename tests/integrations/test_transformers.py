@@ -78,13 +78,28 @@ def test_a_resume_ends_with_equal_weights_within_an_epoch_and_across_its_end(t, 
         assert rest.state.epoch == whole.state.epoch
 
 
-@pytest.mark.parametrize(("saving", "step"), [("epoch", 3), ("steps", 3)])
-def test_a_checkpoint_at_an_epochs_end_resumes_before_or_after_its_evaluation(t, tmp_path, data, saving, step):
-    keywords = {"gradient_accumulation_steps": 5, "save_strategy": saving, "eval_strategy": "epoch", "max_steps": 5}
-    keywords["evaluate"] = t.make_stream(data).take(4)
+@pytest.mark.parametrize("saving", ["epoch", "steps"])
+@pytest.mark.parametrize("per_step", [4, 5], ids=["whole", "short_last_step"])
+def test_a_checkpoint_at_an_epochs_end_resumes_before_or_after_its_evaluation(t, tmp_path, data, saving, per_step):
+    keywords = {"gradient_accumulation_steps": per_step, "save_strategy": saving, "eval_strategy": "epoch"}
+    keywords |= {"max_steps": 5, "evaluate": t.make_stream(data).take(4)}
     whole = t.train(tmp_path / "whole", t.make_stream(data), **keywords)
-    rest = t.train(tmp_path / "rest", t.make_stream(data), tmp_path / "whole" / f"checkpoint-{step}", **keywords)
+    rest = t.train(tmp_path / "rest", t.make_stream(data), tmp_path / "whole" / "checkpoint-3", **keywords)
     assert t.weights(rest) == t.weights(whole)
+
+
+def test_a_resume_trains_on_the_next_rows(t, tmp_path):
+    def rows_trained_on(name, resume=None):
+        seen = []
+        stream = Dataset.from_list([{"input_ids": [n, n], "labels": [n, n]} for n in range(20)]).to_iterable_dataset()
+        model = t.make_model()
+        model.register_forward_pre_hook(lambda _, __, given: seen.append(given["input_ids"][0, 0]), with_kwargs=True)
+        arguments = t.make_arguments(tmp_path / name, per_device_train_batch_size=1)
+        t.Trainer(model, arguments, train_dataset=stream).train(resume_from_checkpoint=resume)
+        return list(map(int, seen))
+
+    assert rows_trained_on("whole") == list(range(8))
+    assert rows_trained_on("rest", str(tmp_path / "whole" / "checkpoint-3")) == [3, 4, 5, 6, 7]
 
 
 def test_the_number_of_loader_workers_changes_no_weight_and_may_differ_at_a_resume(t, tmp_path, data):
@@ -190,3 +205,10 @@ def test_with_a_dataset_it_is_the_stock_trainer(t, tmp_path, data):
     dataset = Dataset.from_list(list(t.make_stream(data)))
     stock = t.train(tmp_path / "stock", dataset, kind=t.transformers.Trainer, max_steps=4)
     assert t.weights(t.train(tmp_path, dataset, tmp_path / "stock" / "checkpoint-2", max_steps=4)) == t.weights(stock)
+
+
+@pytest.mark.parametrize("version", ["4.56.2", "6.0.0.dev0"])
+def test_a_version_that_may_resume_wrongly_is_refused_by_name(t, tmp_path, data, monkeypatch, version):
+    monkeypatch.setattr("parmap.integrations.transformers.transformers.__version__", version)
+    with pytest.raises(ImportError, match=f"4.57 and 5, but {version} is installed"):
+        t.train(tmp_path, t.make_stream(data))

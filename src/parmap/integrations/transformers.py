@@ -4,14 +4,16 @@ They take the arguments of the classes in `transformers`, and with any other kin
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from accelerate.utils import broadcast_object_list
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from parmap.alerts import warn
@@ -55,7 +57,7 @@ class _Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         path.write_text(json.dumps({"version": _VERSION, "steps": steps, "epoch_over": is_over, "stream": state}))
 
     def load(self, path: Path) -> tuple[int, int]:
-        """Seek, and return the epoch to go on with and how many of its batches are used."""
+        """Seek, and return the epoch to go on with and how many of its steps are done."""
         saved = json.loads(path.read_text())
         if saved.get("version") != _VERSION:
             raise ValueError(
@@ -69,7 +71,7 @@ class _Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         if saved["epoch_over"]:
             return saved["stream"]["epoch"] + 1, 0
         self._used_before = saved["steps"] * self._per_step
-        return saved["stream"]["epoch"], self._used_before
+        return saved["stream"]["epoch"], saved["steps"]
 
 
 class _StreamLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
@@ -78,11 +80,38 @@ class _StreamLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
 
 
 class _EpochWatcher(transformers.TrainerCallback):  # type: ignore[misc]
-    def __init__(self, batches: _Batches) -> None:
-        self._batches = batches
+    def __init__(self, at_end: Callable[[], None]) -> None:
+        self._at_end = at_end
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
-        self._batches.is_epoch_over = True
+        self._at_end()
+
+
+class _StepsPerEpoch(int):
+    """Tells the training loop where to go on.
+
+    The loop finds the epoch, and the step in it, by dividing the steps done by this number. For a stream that is
+    `max_steps`, so all steps would count into epoch 0. Before version 5.3 no method could be overridden instead.
+    """
+
+    epoch: int
+    steps: int
+
+    def __rfloordiv__(self, steps_done: int) -> int:
+        return self.epoch
+
+    def __rmod__(self, steps_done: int) -> int:
+        return self.steps
+
+
+def _check_version() -> None:
+    major, minor = map(int, transformers.__version__.split(".")[:2])
+    if not (4, 57) <= (major, minor) < (6, 0):
+        raise ImportError(
+            f"parmap's Trainer resumes a stream rightly with transformers 4.57 and 5, but {transformers.__version__} "
+            "is installed. Run: pip install 'transformers>=4.57,<6'. Or use transformers.Trainer, which reads the "
+            "earlier steps again on a resume."
+        )
 
 
 def _as_it_is(batch: Any) -> Any:
@@ -102,19 +131,23 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     >>> trainer.train(resume_from_checkpoint=True)
     """
 
-    _batches: _Batches | None = None
+    _loader: _StreamLoader | None = None
+    _checkpoint: str | None = None
+    _rest_of_epoch: Iterator[Any] | None = None
 
     def get_train_dataloader(self) -> Any:
         """Return the loader of this rank's batches, as in `next(iter(trainer.get_train_dataloader()))`."""
         if not issubclass(type(self.train_dataset), IterableDataset):
             return super().get_train_dataloader()
+        _check_version()
         batches = _Batches(self._collated_stream(self.train_dataset), self.args.gradient_accumulation_steps)
-        # A callback may ask for a loader of its own while the training loop uses another.
-        if self._batches is None:
-            self._batches = batches
         # Not through accelerate, which would split among the ranks again and read a batch ahead.
         pins = self.args.dataloader_pin_memory and torch.accelerator.is_available()
-        return _StreamLoader(batches, batch_size=None, collate_fn=_as_it_is, pin_memory=pins)
+        loader = _StreamLoader(batches, batch_size=None, collate_fn=_as_it_is, pin_memory=pins)
+        # A callback may ask for a loader of its own while the training loop uses another.
+        if self._loader is None:
+            self._loader = loader
+        return loader
 
     def _collated_stream(self, stream: IterableDataset) -> IterableDataset:
         args, recipe = self.args, stream._recipe
@@ -124,7 +157,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 RuntimeWarning,
             )
         # Processes that hold parts of one model get the same batches.
-        group = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
+        layout = getattr(self.accelerator, "parallelism_config", None)
+        group = self.get_tp_size() * getattr(layout, "cp_size", 1) * getattr(layout, "sp_size", 1)
         rank, ranks = args.process_index // group, args.world_size // group
         plan = recipe.plan
         if not recipe.is_one_rank:
@@ -145,42 +179,69 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return stream._derive(plan, options=options, format=Format())
 
     def _inner_training_loop(self, *args: Any, **keywords: Any) -> Any:
-        self._batches = None
+        self._loader, self._rest_of_epoch = None, None
+        self._checkpoint = keywords.get("resume_from_checkpoint")
         try:
             return super()._inner_training_loop(*args, **keywords)
         finally:
             self.remove_callback(_EpochWatcher)
 
-    def _init_training_state(
-        self, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: str | None, trial: Any
-    ) -> tuple[int, int]:
-        # The stock class cannot know how long a stream's epoch is, and counts all earlier steps into epoch 0.
-        start: tuple[int, int] = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
-        if self._batches is None:
-            return start
-        self.add_callback(_EpochWatcher(self._batches))
-        if checkpoint is None or self.args.ignore_data_skip or not self.state.global_step:
-            return start
+    def set_initial_training_values(self, *args: Any, **keywords: Any) -> Any:
+        """Count the run's steps as transformers does, and on a resume seek to the stream's saved position."""
+        epochs, steps_per_epoch, *others = super().set_initial_training_values(*args, **keywords)
+        if self._loader is not None:
+            self.add_callback(_EpochWatcher(self._end_epoch))
+            if (start := self._seek(self._loader.dataset)) is not None:
+                steps_per_epoch = _StepsPerEpoch(steps_per_epoch)
+                steps_per_epoch.epoch, steps_per_epoch.steps = start
+                if steps_per_epoch.steps:
+                    self._rest_of_epoch = chain.from_iterable([self._loader])
+        return epochs, steps_per_epoch, *others
+
+    def _seek(self, batches: _Batches) -> tuple[int, int] | None:
+        """Return the epoch to go on with and how many of its steps are done, or None to start afresh."""
+        checkpoint = self._checkpoint
+        if checkpoint is None or self.args.ignore_data_skip or not Path(checkpoint, TRAINER_STATE_NAME).is_file():
+            return None
+        if not (steps := transformers.TrainerState.load_from_json(Path(checkpoint, TRAINER_STATE_NAME)).global_step):
+            return None
         # A rank that is new takes the first rank's position. The stream refuses it if the two may differ.
         for path in (_state_file(checkpoint, self.args.process_index), _state_file(checkpoint, 0)):
             if path.exists():
-                return self._batches.load(path)
+                return batches.load(path)
+        batches.to_replay = steps * self.args.gradient_accumulation_steps
         warn(
-            f"{checkpoint} holds no stream position, so its first {start[1]:,} batches are read again and dropped.",
+            f"{checkpoint} holds no stream position, so its first {batches.to_replay:,} batches are read again and "
+            "dropped.",
             RuntimeWarning,
         )
-        self._batches.to_replay = start[1]
-        return start
+        return 0, steps
+
+    def get_batch_samples(self, epoch_iterator: Any, *args: Any, **keywords: Any) -> Any:
+        """Return the batches of one step. In a resumed epoch they come from where the stream was saved."""
+        if self._rest_of_epoch is None:
+            return super().get_batch_samples(epoch_iterator, *args, **keywords)
+        # Before version 5.25 the loop's own iterator drops the earlier batches, though the stream is past them.
+        samples = super().get_batch_samples(self._rest_of_epoch, *args, **keywords)
+        if self._checkpoint is not None:
+            # Starting a loader draws a number. Before version 5.3 the loop puts that right only if a batch follows.
+            self._load_rng_state(self._checkpoint)
+            self._checkpoint = None
+        return samples
+
+    def _end_epoch(self) -> None:
+        assert self._loader is not None
+        self._loader.dataset.is_epoch_over, self._rest_of_epoch = True, None
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """Return the loader for the rest of the epoch, as `trainer.train(resume_from_checkpoint=...)` asks for."""
-        return super().get_resumed_dataloader(dataloader, num_batches) if self._batches is None else dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches) if self._loader is None else dataloader
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         # First, so that a checkpoint which is otherwise complete never lacks it.
-        if self._batches is not None:
+        if self._loader is not None:
             folder = Path(self._get_output_dir(trial=trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
-            self._batches.save(_state_file(folder, self.args.process_index))
+            self._loader.dataset.save(_state_file(folder, self.args.process_index))
         super()._save_checkpoint(model, trial)
 
 
