@@ -1,8 +1,9 @@
 """What a stream holds, and all that concerns iterating over it: epoch, position, pickling."""
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from multiprocessing.context import get_spawning_popen
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
@@ -181,16 +182,21 @@ class StreamBase(Disguised):
             self._loaded = None
         return self._loaded if self._loaded and self._loaded.epoch == self.epoch else Checkpoint(self.epoch)
 
-    def _stored_rows(self, *, is_peek: bool = False) -> Generator[Row, None, None]:
+    def _stored_rows(self, *, peeked: int = 0) -> Generator[Row, None, None]:
         """Iterate over the whole epoch with media still encoded, and leave the stream's position alone."""
         iteration = Iteration(self._recipe.plan, self._recipe.options, Progress(Checkpoint(self.epoch)), None)
-        return iteration.rows(decodes=False, is_peek=is_peek)
+        return iteration.rows(decodes=False, peeked=peeked)
 
-    def _peek_columns(self) -> list[str]:
-        if (names := self.column_names) is not None:
-            return names
-        with closing(self._stored_rows(is_peek=True)) as rows:
-            return list(next(rows, ()))
+    def _first_rows(self) -> list[Row]:
+        """Return a few rows that show the columns of a stream without features: five, as in HF."""
+        # A second row may never come out of a filter.
+        count = 1 if any(step.drops_rows for step in walk(self._recipe.plan)) else 5
+        with closing(self._stored_rows(peeked=count)) as rows:
+            first = list(islice(rows, 1))
+            # The error of a later row belongs to the loop that reaches it, after the rows before it.
+            with suppress(Exception):
+                first.extend(islice(rows, count - 1))
+        return first
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position of the latest iterator: a few kB of JSON, with no rows in it.

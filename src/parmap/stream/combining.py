@@ -11,7 +11,8 @@ from parmap.errors import SchemaError
 from parmap.hf.info import as_info, merge_infos
 from parmap.stream.base import Recipe
 from parmap.stream.core.arguments import whole_number
-from parmap.stream.core.plan import Step
+from parmap.stream.core.media import Encoded
+from parmap.stream.core.plan import Step, has_guessed_features
 from parmap.stream.core.randomness import Seed, choose_seed
 from parmap.stream.iterable_dataset import IterableDataset
 from parmap.stream.runtime import splitting
@@ -20,7 +21,9 @@ from parmap.stream.runtime.state import drawn_seeds
 from parmap.stream.steps.columns import FillColumns
 from parmap.stream.steps.concatenate import Concatenate, Zip
 from parmap.stream.steps.interleave import STRATEGIES, Interleave
-from parmap.table.features import Features, Value
+from parmap.table.convert.encode import infer
+from parmap.table.convert.rules import FeatureChooser
+from parmap.table.features import Feature, Features, Value
 from parmap.table.formatting import Format
 
 _NULL = Value("null")
@@ -43,20 +46,21 @@ def interleave_streams(
         if min(weights) < 0 or not math.isclose(sum(weights), 1, abs_tol=1e-6):
             raise ValueError(f"probabilities must not be negative and must sum to 1, but are {list(weights)}.")
     draws = Seed(0) if weights is None else choose_seed(seed)
-    plan = Interleave(_aligned(streams), weights, draws, stopping_strategy, _joint_features(streams))
+    columns = _Columns(streams)
+    plan = Interleave(columns.aligned(), weights, draws, stopping_strategy, **columns.features())
     return _combined(plan, streams, info, split)
 
 
 def concatenate_streams(
     streams: Sequence[IterableDataset], info: Any = None, split: Any = None, axis: int = 0
 ) -> IterableDataset:
+    columns = _Columns(streams)
     if axis == 0:
-        return _combined(Concatenate(_aligned(streams), _joint_features(streams)), streams, info, split)
-    columns = tuple(tuple(stream._peek_columns()) for stream in streams)
-    names = list(chain.from_iterable(columns))
+        return _combined(Concatenate(columns.aligned(), **columns.features()), streams, info, split)
+    names = list(chain.from_iterable(columns.each))
     if twice := sorted({name for name in names if names.count(name) > 1}):
         raise SchemaError(f"Streams that go side by side must have distinct columns, but several have {twice}.")
-    plan = Zip(tuple(stream._recipe.plan for stream in streams), columns, _joint_features(streams))
+    plan = Zip(tuple(stream._recipe.plan for stream in streams), columns.each, **columns.features())
     return _combined(plan, streams, info, split)
 
 
@@ -81,14 +85,41 @@ def split_stream_by_node(
     return stream._derive(splitting.shard(plan, count, rank, contiguous=False), is_one_rank=True)
 
 
-def _aligned(streams: Sequence[IterableDataset]) -> tuple[Step, ...]:
-    """Return the plans, each with the columns of all. As in HF, a stream without features shows one row for that."""
-    columns = [stream._peek_columns() for stream in streams]
-    names = list(dict.fromkeys(chain.from_iterable(columns)))
-    return tuple(
-        stream._recipe.plan if own == names else applied(stream._recipe.plan, FillColumns(tuple(names)))
-        for stream, own in zip(streams, columns, strict=True)
-    )
+class _Columns:
+    """The columns of several streams. One without features shows its first rows for that, as in HF."""
+
+    def __init__(self, streams: Sequence[IterableDataset]) -> None:
+        self._streams = streams
+        self._known = [stream.features or Features() for stream in streams]
+        self._rows = [[] if known else stream._first_rows() for stream, known in zip(streams, self._known, strict=True)]
+        self.each = tuple(
+            tuple(dict.fromkeys(chain(known, *rows))) for known, rows in zip(self._known, self._rows, strict=True)
+        )
+        self._all = tuple(dict.fromkeys(chain(*self.each)))
+
+    def aligned(self) -> tuple[Step, ...]:
+        """Return the plans, each with the columns of all."""
+        plans = [stream._recipe.plan for stream in self._streams]
+        return tuple(
+            plan if {own, *map(tuple, rows)} == {self._all} else applied(plan, FillColumns(self._all))
+            for plan, own, rows in zip(plans, self.each, self._rows, strict=True)
+        )
+
+    def features(self) -> dict[str, Any]:
+        """Return the keywords of a `Combination`."""
+        joint = _joint_features(self._streams)
+        guessed = None if joint else Features({name: self._guess(name) for name in self._all})
+        return {"joint_features": joint, "guessed_features": guessed}
+
+    def _guess(self, name: str) -> Feature:
+        cells = [row.get(name) for row in chain(*self._rows)]
+        stated = [known[name] for known in self._known if name in known]
+        stated += [cell.feature for cell in cells if type(cell) is Encoded]
+        try:
+            stats = infer([cell for cell in cells if type(cell) is not Encoded], column=name, token_widths=False).stats
+            return FeatureChooser(name, use_json=True).choose(stats.node, stated)
+        except SchemaError:
+            return _NULL  # A stream may carry objects that no feature holds.
 
 
 def _joint_features(streams: Sequence[IterableDataset]) -> Features | None:
@@ -96,8 +127,9 @@ def _joint_features(streams: Sequence[IterableDataset]) -> Features | None:
     joint, declared = Features(), Features()
     is_known = True
     for stream in streams:
-        is_known &= stream.features is not None
-        for name, feature in (stream.features or {}).items():
+        features = None if has_guessed_features(stream._recipe.plan) else stream.features
+        is_known &= features is not None
+        for name, feature in (features or {}).items():
             if feature == _NULL:
                 joint.setdefault(name, feature)
                 continue

@@ -16,7 +16,7 @@ from parmap.stream.base import Recipe
 from parmap.stream.core.arguments import whole_number
 from parmap.stream.core.media import Encoded, decoded_column
 from parmap.stream.core.operation import Operation
-from parmap.stream.core.plan import Step
+from parmap.stream.core.plan import Step, has_guessed_features
 from parmap.stream.core.randomness import choose_seed
 from parmap.stream.core.rows import Row
 from parmap.stream.function_methods import FunctionMethods, with_pinned_seeds
@@ -71,7 +71,9 @@ class IterableDataset(FunctionMethods):
     def to_hf(self) -> Any:
         """Return a `datasets.IterableDataset` that reads this stream, as in `stream.to_hf().to_csv(path)`."""
         datasets = import_hf()
-        info = datasets.DatasetInfo.from_dict(info_to_json(self.info))
+        # HF casts every row to the features that it is given.
+        features = None if has_guessed_features(self._recipe.plan) else self.features
+        info = datasets.DatasetInfo.from_dict(info_to_json(replace(self.info, features=features)))
         rows = datasets.iterable_dataset.ExamplesIterable(partial(_rows_for_hf, self, info.features is not None), {})
         stream = datasets.IterableDataset(rows, info=info, split=hf_split(str(self.split) if self.split else None))
         return stream if self._recipe.format.type in (None, "custom") else stream.with_format(self._recipe.format.type)

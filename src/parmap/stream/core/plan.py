@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
 from parmap.stream.core.cursor import Cursor, State
@@ -32,7 +32,7 @@ class Context:
     """The epoch that decides order. It is 0 before a `take` or `skip`."""
     block_order: BlockOrder | None = None
     is_peek: bool = False
-    """Any one row will do."""
+    """Any few rows will do."""
 
     def in_file_order(self) -> Self:
         """For the input of a step whose rows would be other ones if a later shuffle permuted the blocks."""
@@ -94,6 +94,18 @@ class Step(ABC):
         return False
 
 
+@dataclass(frozen=True, eq=False)
+class Combination(Step):
+    """A step with several inputs."""
+
+    joint_features: Features | None = field(kw_only=True)
+    guessed_features: Features | None = field(kw_only=True, default=None)
+    """What the inputs' first rows showed, where a function hides the features. No row is checked or cast by them."""
+
+    def features(self, peek: bool) -> Features | None:
+        return self.guessed_features if peek and self.joint_features is None else self.joint_features
+
+
 def walk(plan: Step) -> Iterator[Step]:
     """Yield all steps, each after its inputs."""
     for step in plan.inputs:
@@ -104,3 +116,9 @@ def walk(plan: Step) -> Iterator[Step]:
 def rewrite(plan: Step, change: Callable[[Step], Step]) -> Step:
     """Return the plan with each step replaced by `change(step)`, in the order of `walk`."""
     return change(replace(plan, inputs=tuple(rewrite(step, change) for step in plan.inputs)))
+
+
+def has_guessed_features(plan: Step) -> bool:
+    """Tell whether the features come from a few rows that a function made, so that later rows may not fit them."""
+    has_guess = any(isinstance(step, Combination) and step.joint_features is None for step in walk(plan))
+    return has_guess and plan.features(peek=False) is None

@@ -91,14 +91,14 @@ class Iteration:
             yield cursor
 
     def rows(
-        self, present: Callable[[Any], Any] | None = None, *, decodes: bool = True, is_peek: bool = False
+        self, present: Callable[[Any], Any] | None = None, *, decodes: bool = True, peeked: int = 0
     ) -> Generator[Any, None, None]:
         progress, want = self._progress, 1
         if progress.is_finished:
             return
-        with self._opened(open_last, decodes, is_peek) as cursor:
-            if is_peek:
-                cursor.expect_at_most(1)
+        with self._opened(open_last, decodes, peeked > 0) as cursor:
+            if peeked:
+                cursor.expect_at_most(peeked)
             while True:
                 began = perf_counter()
                 if not (pulled := cursor.pull_dicts(want)):

@@ -4,22 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from parmap.stream.core.cursor import Cursor, Span, State
-from parmap.stream.core.plan import Context, Step
+from parmap.stream.core.plan import Combination, Context
 from parmap.stream.core.randomness import permutation
 from parmap.stream.core.round_robin import RoundRobinCursor
 from parmap.stream.core.rows import Row, as_dicts
-from parmap.table.features import Features
 
 
 @dataclass(frozen=True, eq=False)
-class Concatenate(Step):
-    joint_features: Features | None
-
+class Concatenate(Combination):
     def describe(self) -> str:
         return f"concatenate({len(self.inputs)} streams)"
-
-    def features(self, peek: bool) -> Features | None:
-        return self.joint_features
 
     @property
     def is_separable(self) -> bool:
@@ -40,17 +34,13 @@ class Concatenate(Step):
 
 
 @dataclass(frozen=True, eq=False)
-class Zip(Step):
+class Zip(Combination):
     """Goes on to the end of the longest stream, with None in the columns of the others."""
 
     columns: tuple[tuple[str, ...], ...]
-    joint_features: Features | None
 
     def describe(self) -> str:
         return f"concatenate({len(self.inputs)} streams, axis=1)"
-
-    def features(self, peek: bool) -> Features | None:
-        return self.joint_features
 
     @property
     def num_blocks(self) -> int:

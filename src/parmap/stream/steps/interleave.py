@@ -6,27 +6,22 @@ from dataclasses import dataclass
 from functools import partial
 
 from parmap.stream.core.cursor import MOST_ROWS, Bookmark, Cursor, Span, State, fixed
-from parmap.stream.core.plan import Context, Step
+from parmap.stream.core.plan import Combination, Context
 from parmap.stream.core.randomness import Seed, choices
 from parmap.stream.core.rows import Row, as_dicts
-from parmap.table.features import Features
 
 FIRST, ALL, EACH_ONCE = STRATEGIES = ("first_exhausted", "all_exhausted", "all_exhausted_without_replacement")
 
 
 @dataclass(frozen=True, eq=False)
-class Interleave(Step):
+class Interleave(Combination):
     probabilities: tuple[float, ...] | None
     seed: Seed
     strategy: str
-    joint_features: Features | None
 
     def describe(self) -> str:
         draws = "" if self.probabilities is None else f", probabilities={list(self.probabilities)}, seed={self.seed}"
         return f"interleave({len(self.inputs)} streams{draws}, {self.strategy})"
-
-    def features(self, peek: bool) -> Features | None:
-        return self.joint_features
 
     @property
     def is_separable(self) -> bool:

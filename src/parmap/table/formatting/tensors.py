@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from parmap.table.arrow.arrays import arrow_to_numpy, list_parts, raw_values, validity
-from parmap.table.codecs.plain import is_instance
+from parmap.table.codecs.plain import is_instance, plain_value
 from parmap.table.convert.decode import python_values
 from parmap.table.features import Feature, Json, arrow_type, contains
 
@@ -53,15 +53,18 @@ class Converter(ABC):
             return self._scalar(value) if value.dtype.kind in "biuf" else value
         if isinstance(value, bool | int | float):
             return self._number(value)
-        if type(value) is dict:
+        if isinstance(value, Mapping):
             fields = feature if isinstance(feature, Mapping) else {}
             return {key: self.value(item, fields.get(key)) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return self._sequence(value, getattr(feature, "feature", None))
         if is_instance(value, "PIL.Image", "Image"):
             return self._image(np.array(value))
-        if is_instance(value, "torch", "Tensor"):
-            value = value.detach().cpu().numpy()
+        if hasattr(type(value), "__array__") and not isinstance(value, np.ndarray):
+            # A tensor, a pandas Series, an Arrow array: it is shown as a Dataset would store it.
+            if not isinstance(value := plain_value(value), np.ndarray | np.generic):
+                return self.value(value, feature)
+            value = np.asarray(value)
         if isinstance(value, np.ndarray):
             return self._array(value) if value.dtype.kind in "biuf" else self.value(value.tolist(), feature)
         return value
