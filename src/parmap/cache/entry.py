@@ -18,6 +18,7 @@ import xxhash
 from parmap.cache.records import Blob, Commit, Result
 from parmap.cache.segments import SUFFIX, naming_folder
 from parmap.files.scratch import unique_name
+from parmap.system.files import boot_id
 from parmap.table.arrow.mapped import file_identity
 
 FORMAT = 1
@@ -73,12 +74,6 @@ def _unseal(text: bytes, name: str) -> Any:
     except (ValueError, KeyError, TypeError, RecursionError):
         pass
     raise DamagedEntryError(f"{name} is cut short or altered")
-
-
-def _boot_id() -> str:
-    with contextlib.suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return ""
 
 
 @dataclass(frozen=True)
@@ -198,7 +193,7 @@ class Entry:
             raise DamagedEntryError(f"{Path(error.filename).name} is missing") from None
         youngest = max((identity[2] for identity in identities.values()), default=0) / 1e9
         on_disk = time.time() - youngest > _WRITTEN_BACK_SECONDS
-        return {"files": identities, "boot": None if on_disk else _boot_id()}
+        return {"files": identities, "boot": None if on_disk else boot_id()}
 
     def _is_stamped(self, now: dict[str, Any]) -> bool:
         """Tell whether the files are untouched since they were written or checked, so that none need be read."""
@@ -206,7 +201,7 @@ class Entry:
             stamp = self._read(_STAMP)
         except (DamagedEntryError, NewerFormatError):
             return False
-        return bool(stamp["files"] == now["files"] and stamp["boot"] in (None, _boot_id()))
+        return bool(stamp["files"] == now["files"] and stamp["boot"] in (None, boot_id()))
 
     def _verify(self, blobs: Iterable[Blob]) -> None:
         for blob in blobs:

@@ -6,6 +6,7 @@ import stat
 from parmap.errors import DataFileError
 from parmap.files.datafile import DataFile
 from parmap.files.positioned import PositionedReader
+from parmap.system.files import read_at
 
 
 def describe(path: str) -> DataFile:
@@ -32,7 +33,7 @@ class LocalReader(PositionedReader):
     def _read_some(self, size: int) -> bytes:
         descriptor = os.open(self.file.url, os.O_RDONLY)
         try:
-            data = os.pread(descriptor, size, self._position)
+            data = read_at(descriptor, size, self._position)
             status = os.fstat(descriptor)
         finally:
             os.close(descriptor)

@@ -1,6 +1,5 @@
 """Opening a `DataFile`: its bytes as they are stored, or its content, decompressed."""
 
-import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from parmap.files.datafile import DataFile, is_http
 from parmap.files.local import LocalReader
 from parmap.files.positioned import PositionedReader
 from parmap.files.remote import RemoteReader
+from parmap.system.files import read_at
 
 FIRST_READ = 64 << 10
 
@@ -128,7 +128,7 @@ class _Copy(PositionedReader):
         self._descriptor = descriptor
 
     def _read_some(self, size: int) -> bytes:
-        return os.pread(self._descriptor, size, self._position)
+        return read_at(self._descriptor, size, self._position)
 
 
 def _decompressor(compression: str, content: Any) -> Callable[[int], bytes]:

@@ -5,10 +5,8 @@ whose lock is free belongs to a dead process, and any later process may remove i
 """
 
 import contextlib
-import getpass
 import os
 import shutil
-import sys
 import tempfile
 import time
 import weakref
@@ -17,9 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from parmap import config
-
-if sys.platform != "win32":
-    import fcntl
+from parmap.system.files import create_locked, is_locked, is_own, user_id
 
 _LOCK = "owner.lock"
 _LEASE = "lease-"
@@ -45,17 +41,10 @@ def _remove(path: Path, owner: int, descriptor: int | None = None) -> None:
 
 def _is_alive(home: Path) -> bool:
     try:
-        if sys.platform == "win32":
-            # Windows refuses to rename a file that is open.
-            os.rename(home / _LOCK, home / _LOCK)
-        else:
-            with open(home / _LOCK, "r+b") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return is_locked(home / _LOCK)
     except FileNotFoundError:
         with contextlib.suppress(OSError):
             return time.time() - home.stat().st_mtime < _UNCLAIMED_SECONDS
-    except OSError:
-        return True
     return False
 
 
@@ -76,15 +65,7 @@ class _Home:
         sweep(root)
         self.path = root / f"{os.getpid()}-{unique_name()}"
         self.path.mkdir(parents=True)
-        # The lock gets its name only once it is held, or a sweep could take a new home for a dead one.
-        first = self.path / (_LOCK if sys.platform == "win32" else "new.lock")
-        descriptor = os.open(first, os.O_RDWR | os.O_CREAT, 0o666)
-        weakref.finalize(self, _remove, self.path, os.getpid(), descriptor)
-        if sys.platform != "win32":
-            # Where the file system has no locks, probes fail too, and the home counts as alive.
-            with contextlib.suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            first.rename(self.path / _LOCK)
+        weakref.finalize(self, _remove, self.path, os.getpid(), create_locked(self.path / _LOCK))
 
 
 _latest: list[_Home] = []
@@ -100,9 +81,9 @@ def _home(root: Path) -> _Home:
 
 
 def _system_root() -> Path:
-    root = Path(tempfile.gettempdir(), f"parmap-{os.getuid() if sys.platform != 'win32' else getpass.getuser()}")
+    root = Path(tempfile.gettempdir(), f"parmap-{user_id()}")
     root.mkdir(mode=0o700, exist_ok=True)
-    if sys.platform != "win32" and root.lstat().st_uid != os.getuid():
+    if not is_own(root):
         raise PermissionError(f"The cache folder is not writable, and {root} is another user's. Set PARMAP_CACHE_DIR.")
     return root
 

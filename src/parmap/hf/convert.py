@@ -11,6 +11,7 @@ import pyarrow as pa
 from parmap.errors import DataFileError, SchemaError
 from parmap.hf.disguise import is_hf
 from parmap.hf.info import DatasetInfo, info_to_json
+from parmap.system.files import is_still_mapped
 from parmap.table.arrow.arrays import arrow_to_numpy, numpy_to_arrow
 from parmap.table.features import as_features
 from parmap.table.formatting import Format, with_hf_schema
@@ -84,7 +85,7 @@ def _in_files(theirs: Any) -> Table | None:
         return concat_tables(tables) if all(table.features == tables[0].features for table in tables) else None
     if not hasattr(theirs, "replays"):
         return Table.from_arrow(theirs.table)
-    if not _is_still_mapped(theirs.path):
+    if not is_still_mapped(theirs.path):  # HF's rows may come from an older file of this name.
         return None
     table = Table.from_files([theirs.path])
     for step, arguments, keywords in theirs.replays:
@@ -103,17 +104,6 @@ def _in_files(theirs: Any) -> Table | None:
             kept = arguments[0] if step == "select" else [n for n in table.column_names if n not in arguments[0]]
             table = table.project(kept)
     return table
-
-
-def _is_still_mapped(path: str) -> bool:
-    """Tell that no mapping in this process is of an older file of this name, which HF's rows might come from."""
-    try:
-        with open("/proc/self/maps", errors="surrogateescape") as maps:
-            listing = maps.read()
-    except OSError:
-        return False
-    path = os.path.realpath(path)
-    return f" {path}\n" in listing and f" {path} (deleted)\n" not in listing
 
 
 def _same_shape(one: Table, other: Table) -> bool:

@@ -1,19 +1,18 @@
 """Replaces a set of files in a folder all at once, and leaves the folder's other files alone."""
 
 import contextlib
-import ctypes
 import os
 import shutil
 import socket
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from parmap.system.files import exchange
+from parmap.system.processes import pid_namespace
 from parmap.table.arrow.mapped import file_identity
 
 _PREFIX = ".parmap-saving-"
 _LOOKS = 50
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 @contextlib.contextmanager
@@ -68,12 +67,11 @@ def _swap(new: Path, folder: Path, files_of: Callable[[Path], list[str]]) -> boo
         with contextlib.suppress(OSError):
             new.rename(folder)
             return True
-    exchange = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     # The user may have put files there while we wrote.
-    if exchange is None or not _can_be_swapped(folder, files_of):
+    if not _can_be_swapped(folder, files_of):
         return False
     shutil.copymode(folder, new)
-    return bool(exchange(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(folder), _RENAME_EXCHANGE) == 0)
+    return exchange(new, folder)
 
 
 def _move_files(new: Path, folder: Path, old: Path, files_of: Callable[[Path], list[str]]) -> None:
@@ -98,8 +96,7 @@ def _move_files(new: Path, folder: Path, old: Path, files_of: Callable[[Path], l
 
 def _owner() -> str:
     # A process id means something only on its own host, and in its own container.
-    namespace = os.stat("/proc/self/ns/pid").st_ino if os.path.exists("/proc/self/ns/pid") else 0
-    return f"{_PREFIX}{socket.gethostname()[:64]}-{namespace}-"
+    return f"{_PREFIX}{socket.gethostname()[:64]}-{pid_namespace()}-"
 
 
 def _sweep(place: Path) -> None:

@@ -10,6 +10,7 @@ from parmap.files import DataFile
 from parmap.files.datafile import public_name
 from parmap.files.local import check_unchanged
 from parmap.stream.core.signature import digest
+from parmap.system.files import read_at
 
 _MOST_GROUPS = 16
 _SAMPLE_BYTES = 4096
@@ -48,6 +49,6 @@ def _sampled(file: DataFile, samples: int) -> str:
         starts = [index * (size - _SAMPLE_BYTES) // (samples - 1) for index in range(samples)]
     with open(file.url, "rb", buffering=0) as opened:
         for start in starts:
-            hasher.update(os.pread(opened.fileno(), _SAMPLE_BYTES, start))
+            hasher.update(read_at(opened.fileno(), _SAMPLE_BYTES, start))
         check_unchanged(file, os.fstat(opened.fileno()))
     return hasher.hexdigest()

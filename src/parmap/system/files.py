@@ -1,0 +1,117 @@
+"""Reading, locking and swapping files, and the facts that tell whose a file is and whether it is still the same."""
+
+import contextlib
+import ctypes
+import getpass
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+if sys.platform != "win32":
+    import fcntl
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+def read_at(descriptor: int, size: int, position: int) -> bytes:
+    """Read up to `size` bytes without moving the file's position, which a forked process may share."""
+    return os.pread(descriptor, size, position)
+
+
+def read_kernel_file(path: str) -> bytes:
+    """Return the start of a file under /proc or /sys, or nothing if it cannot be read."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return b""
+    try:
+        return os.read(descriptor, 16384)
+    except OSError:
+        return b""
+    finally:
+        os.close(descriptor)
+
+
+def create_locked(path: Path, mode: int = 0o666) -> int:
+    """Create a file that `is_locked` until the returned descriptor is closed, as it is when this process dies."""
+    if sys.platform == "win32":
+        return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+    # The file gets its name only once it is locked, or another process could take it for a dead one's.
+    unlocked = path.with_name(f".{path.name}.new")
+    descriptor = os.open(unlocked, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+    # Where the file system has no locks, `is_locked` cannot take one either, and so answers True.
+    with contextlib.suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    unlocked.rename(path)
+    return descriptor
+
+
+def is_locked(path: Path) -> bool:
+    """Tell whether a process may still hold a file from `create_locked`. A missing file raises `FileNotFoundError`."""
+    try:
+        if sys.platform == "win32":
+            os.rename(path, path)  # Windows refuses to rename a file that is open.
+        else:
+            with open(path, "r+b", buffering=0) as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        raise
+    except OSError:
+        return True
+    return False
+
+
+def exchange(one: Path, other: Path) -> bool:
+    """Swap two files or folders in one step. Return False if the system or the file system cannot."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    return rename is not None and rename(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE) == 0
+
+
+def anonymous_file(label: str) -> int:
+    """Open a new file that has no name, so that nothing is left of it after any kill."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(label)
+    descriptor, path = tempfile.mkstemp(prefix=label)
+    os.unlink(path)
+    return descriptor
+
+
+def machine_temp_folder() -> Path:
+    """Return a temporary folder that all processes of this machine agree on. TMPDIR is only the fallback."""
+    return Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir())
+
+
+def user_id() -> str:
+    """Return a word that tells this user from the machine's others."""
+    return getpass.getuser() if sys.platform == "win32" else str(os.getuid())
+
+
+def is_own(path: Path) -> bool:
+    """Tell whether this user owns a file. On Windows each user has a temporary folder, so the answer is yes."""
+    return sys.platform == "win32" or path.lstat().st_uid == os.getuid()
+
+
+def boot_id() -> str:
+    """Return an id that changes when the machine restarts, or "" if the system has none."""
+    return read_kernel_file("/proc/sys/kernel/random/boot_id").decode().strip()
+
+
+def mapped_files() -> set[str]:
+    """Return the paths that this process has mapped, or none if the system does not tell.
+
+    The path of a file that has since been replaced ends in " (deleted)".
+    """
+    try:
+        with open("/proc/self/maps", "rb") as maps:
+            lines = maps.read().split(b"\n")
+    except OSError:
+        return set()
+    return {"/" + os.fsdecode(path) for path in {line.partition(b"/")[2] for line in lines} if path}
+
+
+def is_still_mapped(path: str) -> bool:
+    """Tell that this process maps the file, and no older file of the same name. False if the system does not tell."""
+    path, mapped = os.path.realpath(path), mapped_files()
+    return path in mapped and f"{path} (deleted)" not in mapped

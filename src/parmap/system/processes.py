@@ -1,0 +1,160 @@
+"""Forking, signalling and killing processes."""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+PLATFORM = sys.platform
+
+_PR_SET_CHILD_SUBREAPER = 36
+_NO_FORK = {
+    "linux": None,
+    "darwin": "macOS system libraries crash in a forked child",
+    "win32": "Windows has no fork",
+}
+
+
+def why_no_fork(platform: str) -> str | None:
+    """Return why workers are never forked on a platform, or None if they may be."""
+    return _NO_FORK.get(platform, f"the guards cannot inspect a process on {platform}")
+
+
+def check_local_workers() -> None:
+    """Raise if this system lacks what workers on this machine need."""
+    if os.name != "posix":
+        raise NotImplementedError("parmap's local workers need Linux or macOS. Use WSL, or leave num_proc unset.")
+
+
+def after_fork(function: Callable[[], object]) -> None:
+    """Call a function in every child that this process forks from now on."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=function)
+
+
+def pid_namespace() -> int:
+    """Return a number that differs between containers, in which one process id means different processes."""
+    return os.stat("/proc/self/ns/pid").st_ino if os.path.exists("/proc/self/ns/pid") else 0
+
+
+def kill(pid: int, *, with_descendants: bool) -> None:
+    """End a process at once, and if asked those that it started, such as a command that hangs."""
+    for each in (pid, *(_descendants(pid) if with_descendants else ())):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(each, signal.SIGKILL)
+
+
+def _descendants(pid: int) -> list[int]:
+    # psutil reads every process of the machine for this, so it is only the fallback.
+    if os.path.exists(f"/proc/{pid}/task/{pid}/children"):
+        children: list[int] = []
+        with contextlib.suppress(OSError):
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                with open(f"/proc/{pid}/task/{thread}/children") as file:
+                    children += map(int, file.read().split())
+        return [*children, *(other for child in children for other in _descendants(child))]
+    import psutil
+
+    try:
+        return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+@contextlib.contextmanager
+def forked_tree(target: Callable[[], object]) -> Iterator[None]:
+    """Run `target` in a forked child. At the end of the block, kill all descendants of this process.
+
+    On Linux this process adopts those whose parent has ended, so that none escapes.
+    """
+    import psutil
+
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    if os.fork() == 0:
+        try:
+            target()
+        finally:
+            os._exit(1)
+    try:
+        yield
+    finally:
+        while descendants := psutil.Process().children(recursive=True):
+            for process in descendants:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            with contextlib.suppress(ChildProcessError):
+                os.wait()
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
+
+
+def remove_openmp_file(pid: int) -> None:
+    """Remove the file that LLVM OpenMP leaves for each process that ends without its exit handlers."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
+
+
+@contextlib.contextmanager
+def ctrl_c_blocked() -> Iterator[None]:
+    """Hold Ctrl-C back in this thread. A child that starts in the block inherits that, until `ignore_ctrl_c`."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def ignore_ctrl_c() -> None:
+    """In a worker: Ctrl-C reaches the whole process group, and the parent alone reports it."""
+    signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass to the function's subprocesses.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+
+
+def reset_signals(*, forked: bool) -> None:
+    """In a worker, drop the parent's signal settings that would keep it from stopping."""
+    if threading.current_thread() is not threading.main_thread():
+        return
+    # An ignored or blocked signal stays so even through exec.
+    if forked or signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    if forked:
+        # The parent's event loop would take this worker's signals for its own.
+        signal.set_wakeup_fd(-1)
+        # Other handlers stay: a function may count on the parent's SIGALRM handler.
+        for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGCHLD):
+            if callable(signal.getsignal(number)):
+                signal.signal(number, signal.SIG_DFL)
+
+
+def answer_stack_requests(descriptor: int, *, all_threads: bool) -> bool:
+    """Write this process's stack to a file at each `request_stack`. Return False if the system has no way to."""
+    if (number := _stack_signal()) is not None:
+        faulthandler.register(number, descriptor, all_threads=all_threads)
+    return number is not None
+
+
+def request_stack(pid: int) -> None:
+    """Make a process write its stack. It must have called `answer_stack_requests`, or this kills it."""
+    if (number := _stack_signal()) is not None:
+        os.kill(pid, number)
+
+
+def _stack_signal() -> int | None:
+    # Programs that use the user signals are common, and those that use the real-time ones are rare.
+    return signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", None)
+
+
+def reload_time_zone() -> None:
+    """Follow a change of the variable TZ, where the system can."""
+    if hasattr(time, "tzset"):
+        time.tzset()
