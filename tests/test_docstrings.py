@@ -18,7 +18,7 @@ import soundfile
 from torch.utils.data import DataLoader
 
 import parmap
-from parmap.dataset.access.column import Column
+from parmap.dataset.column import Column
 from parmap.table.codecs.audio import AudioDecoder
 from tests.http_server import serve
 

@@ -65,11 +65,9 @@ _HOMES = {
     "table.features": "Features Value List LargeList Sequence ClassLabel Json Audio Image",
     "hf.info": "DatasetInfo Split",
     "stream": "IterableDataset IterableDatasetDict",
-    "dataset.dataset": "Dataset",
-    "dataset.dataset_dict": "DatasetDict",
+    "dataset.dataset": "Dataset DatasetDict load_from_disk",
     "loading": "load_dataset",
     "dataset.combining": "concatenate_datasets interleave_datasets split_dataset_by_node",
-    "dataset.io.disk": "load_from_disk",
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names.split()}
 _MODULES = {"distributed": "distributed", "features": "features", "logging": "utils.logging", "utils": "utils"}
@@ -87,9 +85,7 @@ if TYPE_CHECKING:
         is_caching_enabled,
     )
     from parmap.dataset.combining import concatenate_datasets, interleave_datasets, split_dataset_by_node
-    from parmap.dataset.dataset import Dataset
-    from parmap.dataset.dataset_dict import DatasetDict
-    from parmap.dataset.io.disk import load_from_disk
+    from parmap.dataset.dataset import Dataset, DatasetDict, load_from_disk
     from parmap.errors import (
         DataFileError,
         ParmapError,

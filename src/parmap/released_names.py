@@ -10,7 +10,10 @@ from types import ModuleType
 
 # As stored, and as it is today. A line for one name ("module:Name") beats the line for its module.
 _MOVED = {
-    "dataset.column": "dataset.access.column",
+    "dataset.dataset_dict": "dataset.split_methods",
+    "dataset.dataset_dict:DatasetDict": "dataset.dataset:DatasetDict",
+    "dataset.indexable": "dataset.indexable_methods",
+    "dataset.indexable:IndexedDataset": "dataset.dataset:IndexedDataset",
     "execution.executor": "execution.interface.executor",
     "execution.identity": "execution.serialization.identity",
     "execution.picklers": "execution.serialization.picklers",

@@ -3,13 +3,14 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
-from parmap.dataset.access.reading import RowReader, Rows, TableRowReader
+from parmap.dataset.access.reading import RowReader, TableRowReader
 from parmap.hf.disguise import Disguised
 from parmap.hf.info import DatasetInfo, as_info
 from parmap.keywords import accept_defaults
 from parmap.table.convert.decode import each_row, to_python
 from parmap.table.features import Features
 from parmap.table.formatting import Format
+from parmap.table.storage.stores import Rows
 from parmap.table.table import Table
 
 

@@ -1,40 +1,38 @@
-"""`Dataset`: how one is made and read. Its other methods are in the `*_methods` modules beside this one."""
+"""`Dataset` and `DatasetDict`, with the methods that make one of either. The rest are in the `*methods` modules."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, TypeVar
 
-import pyarrow as pa
+import numpy as np
 
-from parmap.dataset.access.column import Column
-from parmap.dataset.access.reading import TableRowReader, as_index, position, positions
 from parmap.dataset.base import only_none
-from parmap.dataset.column_methods import ColumnMethods
-from parmap.dataset.exchange_methods import ExchangeMethods
-from parmap.dataset.format_methods import FormatMethods
-from parmap.dataset.map_methods import MapMethods
-from parmap.dataset.ops.batching import check_batch_size
+from parmap.dataset.indexable_methods import IndexableMethods
+from parmap.dataset.io.layout import SavePath, Storage
+from parmap.dataset.io.loading import load_saved
+from parmap.dataset.methods import DatasetMethods
 from parmap.dataset.ops.casting import cast_table
+from parmap.dataset.ops.columns import existing
 from parmap.dataset.ops.construction import (
-    columns_of_rows,
     declared_features,
     table_from_arrow,
     table_from_columns,
     table_from_frame,
 )
+from parmap.dataset.ops.ordering import choose_generator
 from parmap.dataset.ops.rewriting import Storing
-from parmap.dataset.row_methods import RowMethods
+from parmap.dataset.ops.splitting import random_split, split_sizes, stratified_split
+from parmap.dataset.split_methods import SplitMethods
 from parmap.hf.convert import from_hf_dataset
-from parmap.hf.info import DatasetInfo
 from parmap.keywords import accept_defaults
-from parmap.table.convert.decode import each_row
-from parmap.table.features import Features
-from parmap.table.formatting import with_hf_schema
-from parmap.table.storage.stores import digest_of
+from parmap.table.convert.encode import columns_of_rows
+from parmap.table.storage.stores import Rows
 from parmap.table.table import Table
 
+T = TypeVar("T")
 
-class Dataset(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, MapMethods):
+
+class Dataset(DatasetMethods):
     """Rows by position, in Arrow columns that are usually mapped from files. Operations return a new dataset.
 
     The constructor takes a `pyarrow.Table`, or anything with the Arrow C stream interface.
@@ -64,7 +62,7 @@ class Dataset(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, MapMeth
         split: Any = None,
         on_mixed_types: str | None = None,
     ) -> Self:
-        """Make a dataset in memory from columns. `on_mixed_types="use_json"` stores values of mixed kinds as `Json`.
+        """Make a dataset in memory from columns. `on_mixed_types="use_json"` stores values of mixed types as `Json`.
 
         >>> Dataset.from_dict({"text": ["good", "bad"], "label": [1, 0]})
         """
@@ -159,8 +157,6 @@ class Dataset(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, MapMeth
 
         >>> Dataset.from_indexable(speech).shuffle(seed=42).map(extract_features, num_proc=8)
         """
-        from parmap.dataset.indexable import IndexedDataset
-
         return IndexedDataset(obj)
 
     @classmethod
@@ -187,131 +183,102 @@ class Dataset(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, MapMeth
 
         >>> Dataset.load_from_disk("prepared")
         """
-        from parmap.dataset.io.disk import load_saved
+        return _load_as(Dataset, dataset_path, keep_in_memory, storage_options)
 
-        return load_saved(dataset_path, keep_in_memory, storage_options, Dataset)
+    def train_test_split(
+        self,
+        test_size: float | None = None,
+        train_size: float | None = None,
+        shuffle: bool = True,
+        stratify_by_column: str | None = None,
+        seed: int | None = None,
+        generator: np.random.Generator | None = None,
+        keep_in_memory: bool = False,
+        load_from_cache_file: bool | None = None,
+        train_indices_cache_file_name: None = None,
+        test_indices_cache_file_name: None = None,
+        writer_batch_size: int | None = 1000,
+        train_new_fingerprint: None = None,
+        test_new_fingerprint: None = None,
+    ) -> "DatasetDict":
+        """Split into `"train"` and `"test"`. A size is a count or a fraction; by default test gets a quarter.
 
-    @property
-    def features(self) -> Features:
-        """A copy of the columns' types, as in `ds.features["label"].names`. `cast` changes them."""
-        return self._features().copy()
+        `stratify_by_column` names a `ClassLabel` column whose classes both splits keep in proportion.
 
-    @property
-    def column_names(self) -> list[str]:
-        """The names of the columns, as in `ds.map(f, remove_columns=ds.column_names)`."""
-        return self._names()
-
-    @property
-    def num_rows(self) -> int:
-        """The number of rows: `ds.num_rows == len(ds)`."""
-        return len(self)
-
-    @property
-    def num_columns(self) -> int:
-        """The number of columns: `ds.num_columns == len(ds.column_names)`."""
-        return len(self._names())
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """The numbers of rows and columns: `rows, columns = ds.shape`."""
-        return self.num_rows, self.num_columns
-
-    @property
-    def info(self) -> DatasetInfo:
-        """What is saved beside the rows, as in `ds.info.description = "Reviews, without duplicates"`."""
-        self._info.features = self.features
-        return self._info
-
-    @property
-    def split(self) -> str | None:
-        """The name of the split that the rows were loaded as, as in `ds.split == "train"`."""
-        return self._split
-
-    @property
-    def data(self) -> pa.Table:
-        """The rows as a `pyarrow.Table`, as in `ds.data.nbytes`. After a shuffle or filter this is a copy."""
-        return with_hf_schema(self._table.to_arrow(), self._table.features)
-
-    def __getitem__(self, key: Any) -> Any:
-        """Return a row for an index, a batch for a slice or a list of indices, and a lazy column for a name."""
-        if type(key) is int:
-            reader = self._reader()
-            return reader.row(key if 0 <= key < reader.size else position(key, reader.size))
-        if isinstance(key, str):
-            return self._column(key)
-        if (index := as_index(key)) is not None:
-            return self._reader().row(position(index, len(self)))
-        return self._reader().batch(positions(key, len(self)))
-
-    def __getitems__(self, keys: Iterable[int]) -> list[Any]:
-        """Return a list of rows in one read and one call of the transform. torch's `DataLoader` uses this."""
-        if self._format.is_table:
-            return [self[key] for key in keys]
-        reader = self._reader()
-        if isinstance(reader, TableRowReader) and self._format.is_plain:
-            return reader.plain_rows(keys)
-        batch = self[keys]
-        if self._format.transform is None:
-            # Iterating over a tensor costs less than indexing it for each row.
-            return list(each_row(batch))
-        columns = list(batch.items())
-        count = len(columns[0][1]) if columns else 0
-        return [{name: values[index] for name, values in columns} for index in range(count)]
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._reader().rows()
-
-    def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
-        """Yield batches of `batch_size` rows, in the dataset's format.
-
-        >>> for batch in ds.iter(batch_size=32):
-        ...     print(batch["text"])
+        >>> splits = ds.train_test_split(test_size=0.1, seed=42)
         """
-        check_batch_size(batch_size)
-        reader, size = self._reader(), len(self)
-        starts = range(0, size - size % batch_size if drop_last_batch else size, batch_size)
-        return (reader.batch(range(start, min(start + batch_size, size))) for start in starts)
-
-    def __repr__(self) -> str:
-        return f"Dataset({{\n    features: {self._names()},\n    num_rows: {len(self)}\n}})"
-
-    def _repr_html_(self) -> str:
-        from parmap.dataset.notebook import dataset_html
-
-        return dataset_html(self)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        """Do nothing: a dataset holds no open file."""
-
-    def _column(self, name: str) -> Any:
-        if name not in self._names():
-            error = KeyError if self._format.is_table else ValueError
-            raise error(f"Column {name!r} doesn't exist. Current columns in the dataset: {self._names()}")
-        if not self._format.is_table:
-            return Column(self, name)
-        table = self._columns([name])
-        return self._format.column(table.to_arrow(columns=[name]), table.features)
-
-    @property
-    def _fingerprint(self) -> str:
-        """What HF's users read to see whether two datasets are the same."""
-        return self._parmap_fingerprint_()[:16]
-
-    def _parmap_fingerprint_(self) -> str:
-        """Stand for this dataset in the cache key of a function that captured it."""
-        return digest_of([self._table.fingerprint, self._format_digest()])
-
-    def _format_digest(self) -> str:
-        if self._format.transform is None:
-            return repr(self._format)
-        return digest_or_unique(self._format.as_keywords())
+        only_none(
+            "train_test_split",
+            train_indices_cache_file_name=train_indices_cache_file_name,
+            test_indices_cache_file_name=test_indices_cache_file_name,
+            train_new_fingerprint=train_new_fingerprint,
+            test_new_fingerprint=test_new_fingerprint,
+        )
+        if stratify_by_column is not None and not shuffle:
+            raise ValueError("Stratified train/test split is not implemented for `shuffle=False`")
+        train, test = split_sizes(len(self), train_size, test_size) if len(self) else (0, 0)
+        rows: tuple[Rows, Rows]
+        if not shuffle or not len(self):
+            rows = range(train), range(train, train + test)
+        elif stratify_by_column is None:
+            rows = random_split(len(self), train, test, choose_generator(seed, generator))
+        else:
+            labels = self._columns(existing([stratify_by_column], self._names()))
+            rows = stratified_split(labels, stratify_by_column, train, test, choose_generator(seed, generator))
+        return DatasetDict(train=self._pick(rows[0]), test=self._pick(rows[1]))
 
 
-def digest_or_unique(value: object) -> str:
-    """Return a digest of a user's object, or else a string that equals no other, so that nothing stale is reused."""
-    from parmap.introspect import walk
+class IndexedDataset(IndexableMethods, Dataset):
+    """What `Dataset.from_indexable` returns. An operation that stores its rows gives an ordinary dataset."""
 
-    return walk({"dataset": value}, digest=True).digest or os.urandom(16).hex()
+    @classmethod
+    def _from_table(cls, table: Table, info: Any = None, split: Any = None) -> Any:
+        return Dataset._from_table(table, info, split)
+
+
+class DatasetDict(SplitMethods[Dataset]):
+    """A dict from the names of splits to datasets. Keywords that a method does not list go to `Dataset`'s.
+
+    >>> splits = DatasetDict({"train": train, "test": test}).map(tokenize, batched=True, num_proc=4)
+    >>> splits["train"][0]
+    """
+
+    _hf_name = "DatasetDict"
+    _split_class = Dataset
+
+    @classmethod
+    def from_hf(cls, dataset_dict: Any) -> "DatasetDict":
+        """Take over a `datasets.DatasetDict` without a copy, as in `DatasetDict.from_hf(splits)`."""
+        if not isinstance(dataset_dict, Mapping):
+            raise TypeError(f"DatasetDict.from_hf() takes a datasets.DatasetDict, not {type(dataset_dict).__name__}.")
+        return cls({str(name): Dataset.from_hf(dataset) for name, dataset in dataset_dict.items()})
+
+    @staticmethod
+    def load_from_disk(
+        dataset_dict_path: str | os.PathLike[str],
+        keep_in_memory: bool | None = None,
+        storage_options: dict[str, Any] | None = None,
+    ) -> "DatasetDict":
+        """Open a folder of splits that parmap or HF saved, as in `DatasetDict.load_from_disk("prepared")`."""
+        return _load_as(DatasetDict, dataset_dict_path, keep_in_memory, storage_options)
+
+    def _empty(self) -> "DatasetDict":
+        return DatasetDict()
+
+
+def load_from_disk(dataset_path: SavePath, keep_in_memory: bool | None = None, storage_options: Storage = None) -> Any:
+    """Open the `Dataset` or `DatasetDict` that parmap's or HF's `save_to_disk` wrote. Its files are mapped, not read.
+
+    >>> splits = load_from_disk("prepared")
+    """
+    loaded = load_saved(dataset_path, keep_in_memory, storage_options, Dataset)
+    return DatasetDict(loaded) if isinstance(loaded, dict) else loaded
+
+
+def _load_as(expected: type[T], path: SavePath, keep_in_memory: bool | None, storage: Storage) -> T:
+    loaded = load_from_disk(path, keep_in_memory, storage)
+    if not isinstance(loaded, expected):
+        raise FileNotFoundError(
+            f"{path} holds a {type(loaded).__name__}, not a {expected.__name__}. load_from_disk() opens either."
+        )
+    return loaded

@@ -1,7 +1,6 @@
 """What a notebook shows for a dataset: its first rows as they are stored. No media are fetched, no transform runs."""
 
 import reprlib
-from collections.abc import Mapping
 from html import escape
 
 from parmap.dataset.base import DatasetBase
@@ -26,10 +25,6 @@ def dataset_html(dataset: DatasetBase, title: str = "Dataset") -> str:
         f"<div><p><b>{escape(title)}</b>: {len(dataset):,} rows × {len(names):,} columns</p>"
         f"<table><thead><tr><th></th>{header}</tr></thead><tbody>{rows}</tbody></table></div>"
     )
-
-
-def splits_html(splits: Mapping[str, DatasetBase]) -> str:
-    return "".join(dataset_html(dataset, str(name)) for name, dataset in splits.items())
 
 
 def _cell(value: object) -> str:

@@ -5,23 +5,18 @@ A row order lives in memory and is worked out afresh each time, so `keep_in_memo
 """
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
-from parmap.dataset.access.reading import Rows
 from parmap.dataset.base import DatasetBase, only_none
 from parmap.dataset.ops.batching import batched
 from parmap.dataset.ops.casting import cast_table
 from parmap.dataset.ops.columns import existing
-from parmap.dataset.ops.ordering import choose_generator, selected_rows, shard_rows, shuffled_rows, sorted_rows
+from parmap.dataset.ops.ordering import selected_rows, shard_rows, shuffled_rows, sorted_rows
 from parmap.dataset.ops.rewriting import Storing, flattened_rows
-from parmap.dataset.ops.splitting import random_split, split_sizes, stratified_split
 from parmap.keywords import accept_defaults
 from parmap.table.features import as_features
-
-if TYPE_CHECKING:
-    from parmap.dataset.dataset_dict import DatasetDict
 
 
 class RowMethods(DatasetBase):
@@ -105,51 +100,6 @@ class RowMethods(DatasetBase):
         only_none("sort", indices_cache_file_name=indices_cache_file_name, new_fingerprint=new_fingerprint)
         names = existing(column_names, self._names())
         return self._pick(sorted_rows(self._columns(names), names, reverse, null_placement))
-
-    def train_test_split(
-        self,
-        test_size: float | None = None,
-        train_size: float | None = None,
-        shuffle: bool = True,
-        stratify_by_column: str | None = None,
-        seed: int | None = None,
-        generator: np.random.Generator | None = None,
-        keep_in_memory: bool = False,
-        load_from_cache_file: bool | None = None,
-        train_indices_cache_file_name: None = None,
-        test_indices_cache_file_name: None = None,
-        writer_batch_size: int | None = 1000,
-        train_new_fingerprint: None = None,
-        test_new_fingerprint: None = None,
-    ) -> "DatasetDict":
-        """Split into `"train"` and `"test"`. A size is a count or a fraction; by default test gets a quarter.
-
-        `stratify_by_column` names a `ClassLabel` column whose classes both splits keep in proportion.
-
-        >>> splits = ds.train_test_split(test_size=0.1, seed=42)
-        """
-        from parmap.dataset.dataset_dict import DatasetDict
-
-        only_none(
-            "train_test_split",
-            train_indices_cache_file_name=train_indices_cache_file_name,
-            test_indices_cache_file_name=test_indices_cache_file_name,
-            train_new_fingerprint=train_new_fingerprint,
-            test_new_fingerprint=test_new_fingerprint,
-        )
-        if stratify_by_column is not None and not shuffle:
-            raise ValueError("Stratified train/test split is not implemented for `shuffle=False`")
-        train, test = split_sizes(len(self), train_size, test_size) if len(self) else (0, 0)
-        rows: tuple[Rows, Rows]
-        if not shuffle or not len(self):
-            rows = range(train), range(train, train + test)
-        elif stratify_by_column is None:
-            rows = random_split(len(self), train, test, choose_generator(seed, generator))
-        else:
-            labels = self._columns(existing([stratify_by_column], self._names()))
-            rows = stratified_split(labels, stratify_by_column, train, test, choose_generator(seed, generator))
-        splits: dict[str, Any] = {"train": self._pick(rows[0]), "test": self._pick(rows[1])}
-        return DatasetDict(splits)
 
     def flatten_indices(
         self,

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from parmap.dataset.dataset import Dataset
-from parmap.dataset.dataset_dict import DatasetDict
+from parmap.dataset.dataset import Dataset, DatasetDict
 from parmap.formats import FORMAT_NAMES
 from parmap.table.features import as_features
 

@@ -4,8 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from parmap.dataset.dataset import Dataset
-from parmap.dataset.dataset_dict import DatasetDict
+from parmap.dataset.dataset import Dataset, DatasetDict
 from parmap.execution import RunOptions
 from parmap.files import DataFile
 from parmap.formats import FORMAT_NAMES, Format, get_format

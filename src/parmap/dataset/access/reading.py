@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -14,9 +14,8 @@ from parmap.table.codecs.media import decode_media, has_media
 from parmap.table.convert.decode import each_row, to_python
 from parmap.table.features import Feature
 from parmap.table.formatting import Format
+from parmap.table.storage.stores import Rows
 from parmap.table.table import Table
-
-Rows: TypeAlias = range | NDArray[np.int64]
 
 _FIRST_RUN = 16
 _LONGEST_RUN = 8192

@@ -14,18 +14,16 @@ import pyarrow as pa
 from parmap import config
 from parmap.alerts import warn
 from parmap.dataset.compute.building import build_table
-from parmap.dataset.ops.construction import columns_of_rows
-from parmap.dataset.ops.ordering import shard_rows
 from parmap.errors import SchemaError
 from parmap.execution import RunOptions
 from parmap.introspect import walk
 from parmap.table.arrow.arrays import struct_array
 from parmap.table.arrow.mapped import file_identity
-from parmap.table.convert.encode import encode, infer
+from parmap.table.convert.encode import columns_of_rows, encode, infer
 from parmap.table.convert.unify import TypedArray
 from parmap.table.features import Features
 from parmap.table.output import declared_array
-from parmap.table.storage.stores import digest_of
+from parmap.table.storage.stores import digest_of, even_part
 from parmap.table.table import Table
 from parmap.transform.copies import copied
 
@@ -58,7 +56,7 @@ def generate_table(
     shards = max([1, *lengths.values()])
     count = min(shards, max(1, options.workers() * _PARTS_PER_WORKER))
     return build_table(
-        [shard_rows(shards, count, index, contiguous=True) for index in range(count)],
+        [even_part(shards, count, index) for index in range(count)],
         _Generate(generator, dict(keywords), features),
         key=_key(generator, keywords, features, fingerprint),
         name="from_generator",

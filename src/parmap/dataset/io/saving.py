@@ -12,20 +12,20 @@ from typing import Any
 import pyarrow as pa
 
 from parmap.dataset.base import DatasetBase
-from parmap.dataset.io.replacing import replacing
-from parmap.dataset.io.saved import (
+from parmap.dataset.io.layout import (
     FORMAT_VERSION,
     INFO,
     SPLITS,
     STATE,
     VERSION_KEY,
-    Location,
+    SavePath,
     Storage,
     is_inside,
     locate,
     saved_files,
     write_json,
 )
+from parmap.dataset.io.replacing import replacing
 from parmap.dataset.ops.ordering import shard_rows
 from parmap.files.scratch import Scratch
 from parmap.hf.info import info_to_json
@@ -42,7 +42,7 @@ _MEDIA_ROWS = 32
 
 
 def save_dataset(
-    dataset: DatasetBase, location: Location, max_shard_size: int | str | None, num_shards: int | None, storage: Storage
+    dataset: DatasetBase, location: SavePath, max_shard_size: int | str | None, num_shards: int | None, storage: Storage
 ) -> None:
     with _destination(location, storage) as folder:
         _write_dataset(dataset, folder, max_shard_size, num_shards)
@@ -50,7 +50,7 @@ def save_dataset(
 
 def save_splits(
     splits: Mapping[str, DatasetBase],
-    location: Location,
+    location: SavePath,
     max_shard_size: int | str | None,
     num_shards: Mapping[str, int] | None,
     storage: Storage,
@@ -67,7 +67,7 @@ def save_splits(
 
 
 @contextmanager
-def _destination(location: Location, storage: Storage) -> Iterator[Path]:
+def _destination(location: SavePath, storage: Storage) -> Iterator[Path]:
     system, path = locate(location, storage)
     if system is None:
         with replacing(Path(path), saved_files) as folder:

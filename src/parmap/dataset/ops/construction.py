@@ -1,6 +1,6 @@
 """Tables from values in memory, and from other libraries' tables."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -8,7 +8,6 @@ from typing import Any
 import pyarrow as pa
 
 from parmap.alerts import warn
-from parmap.dataset.access.column import Column
 from parmap.errors import SchemaError
 from parmap.table.codecs.plain import is_instance
 from parmap.table.convert.casting import cast_array
@@ -54,17 +53,6 @@ def table_of_column(name: str, values: Any, feature: Any) -> Table:
         feature = resolve(piece.stats, column=name, on_mixed_types=None, token_widths=False)
         return Table.from_arrow(pa.table({name: conform(piece, feature)}), Features({name: feature}))
     return table_from_columns({name: values}, as_features({name: feature}).copy(), on_mixed_types=None)
-
-
-def columns_of_rows(rows: Iterable[Any], first: int = 0) -> dict[str, list[Any]]:
-    """Turn rows into columns. A key that only some rows have is None in the others."""
-    rows = list(rows)
-    names: dict[str, Any] = {}
-    for index, row in enumerate(rows, first):
-        if type(row) is not dict and not isinstance(row, Mapping):
-            raise TypeError(f"Each row must be a dict, but row {index:,} is {type(row).__name__}: {row!r:.80}")
-        names.update(row)
-    return {name: [row.get(name) for row in rows] for name in names}
 
 
 def table_from_arrow(source: Any, features: Features | None) -> Table:
@@ -118,7 +106,7 @@ def _as_values(name: object, values: Any) -> Any:
         raise TypeError(f"A column's name must be a string, not {name!r}.")
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise TypeError(f"Column {name!r} must be a list with a value for each row, not {type(values).__name__}.")
-    if isinstance(values, list | tuple) or (hasattr(values, "__array__") and not isinstance(values, Column)):
+    if isinstance(values, list | tuple) or (hasattr(values, "__array__") and not isinstance(values, Sequence)):
         return values
     return list(values)
 

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from parmap.dataset.access.reading import Rows, positions
+from parmap.dataset.access.reading import positions
 from parmap.table.arrow.arrays import arrow_to_numpy
-from parmap.table.storage.stores import even_part
+from parmap.table.storage.stores import Rows, even_part
 from parmap.table.table import Table
 
 _NULL_PLACES = {"at_start": "at_start", "first": "at_start", "at_end": "at_end", "last": "at_end"}

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from parmap.dataset.access.reading import Rows
 from parmap.table.arrow.arrays import arrow_to_numpy
 from parmap.table.features import ClassLabel
+from parmap.table.storage.stores import Rows
 from parmap.table.table import Table
 
 

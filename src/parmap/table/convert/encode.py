@@ -118,6 +118,17 @@ def encode_column(
     return pa.chunked_array(chunks_of(array), arrow_type(feature)), feature
 
 
+def columns_of_rows(rows: Iterable[Any], first: int = 0) -> dict[str, list[Any]]:
+    """Turn rows into columns. A key that only some rows have is None in the others."""
+    rows = list(rows)
+    names: dict[str, Any] = {}
+    for index, row in enumerate(rows, first):
+        if type(row) is not dict and not isinstance(row, Mapping):
+            raise TypeError(f"Each row must be a dict, but row {index:,} is {type(row).__name__}: {row!r:.80}")
+        names.update(row)
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
 def encode_values(values: Iterable[Any], feature: Feature, column: str) -> list[Any]:
     return list(encode(values, feature, column=column).to_pylist())
 

@@ -16,11 +16,11 @@ FORMAT_VERSION = 1
 VERSION_KEY = "_parmap_format_version"
 STATE, INFO, SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
 
-Location: TypeAlias = str | os.PathLike[str]
+SavePath: TypeAlias = str | os.PathLike[str]
 Storage: TypeAlias = dict[str, Any] | None
 
 
-def locate(location: Location, storage: Storage) -> tuple[Any, str]:
+def locate(location: SavePath, storage: Storage) -> tuple[Any, str]:
     """Return the fsspec file system, or None for the local one, and the path in it."""
     name = os.fspath(location)
     if not name:

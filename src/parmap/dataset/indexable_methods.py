@@ -12,18 +12,17 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from parmap.dataset.access.reading import RowReader, Rows
+from parmap.dataset.access.reading import RowReader
 from parmap.dataset.compute.mapping import Caching
-from parmap.dataset.dataset import Dataset, digest_or_unique
-from parmap.dataset.ops.construction import columns_of_rows
+from parmap.dataset.methods import DatasetMethods, digest_or_unique
 from parmap.errors import SchemaError
 from parmap.execution import RunOptions
 from parmap.execution.worker.calls import is_async
 from parmap.table.arrow.arrays import arrow_to_numpy, numpy_to_arrow
-from parmap.table.convert.encode import encode_column
+from parmap.table.convert.encode import columns_of_rows, encode_column
 from parmap.table.features import Feature, Features, Json
 from parmap.table.formatting import Format
-from parmap.table.storage.stores import RowOrder, as_positions, digest_of
+from parmap.table.storage.stores import RowOrder, Rows, as_positions, digest_of
 from parmap.table.table import Table
 from parmap.transform.spec import Spec
 
@@ -62,7 +61,7 @@ class _Items:
         return columns_of_rows(map(self.row, positions))
 
 
-class IndexedDataset(Dataset):
+class IndexableMethods(DatasetMethods):
     def __init__(self, obj: Any) -> None:
         if not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")) or isinstance(obj, str | bytes):
             raise TypeError(
@@ -72,10 +71,6 @@ class IndexedDataset(Dataset):
         self._items = _Items(obj)
         self._order = RowOrder(range(len(obj)))
         self._describe(None, None)
-
-    @classmethod
-    def _from_table(cls, table: Table, info: Any = None, split: Any = None) -> Any:
-        return Dataset._from_table(table, info, split)
 
     @cached_property
     def _table(self) -> Table:  # type: ignore[override]
@@ -157,16 +152,17 @@ class IndexedDataset(Dataset):
             spec.input_columns,
             spec.remove_columns,
         )
-        positions = Dataset(pa.table({_POSITION: numpy_to_arrow(as_positions(self._order.rows))}))
+        positions = self._from_table(
+            Table.from_arrow(pa.table({_POSITION: numpy_to_arrow(as_positions(self._order.rows))}))
+        )
         spec = replace(
             spec, function=call, input_columns=(_POSITION,), remove_columns=() if spec.is_filter else (_POSITION,)
         )
         done = positions._transform(spec, options, caching, desc)
-        result: Dataset
         if spec.is_filter:
             result = self._changed(self._items, RowOrder(arrow_to_numpy(done._table.read(_POSITION))), self._format)
         else:
-            result = Dataset._from_table(done._table, self._info, self._split)
+            result = self._from_table(done._table, self._info, self._split)
             result._exports = done._exports
             if self._format.columns is None:
                 result._format = self._format

@@ -1,19 +1,10 @@
 """`load_from_disk`: opening a folder that parmap or HF saved."""
 
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from parmap.dataset.dataset import Dataset
-from parmap.dataset.dataset_dict import DatasetDict
-from parmap.dataset.io.saved import (
-    INFO,
-    SPLITS,
-    STATE,
-    Location,
-    Storage,
-    locate,
-    read_json,
-)
+from parmap.dataset.base import DatasetBase
+from parmap.dataset.io.layout import INFO, SPLITS, STATE, SavePath, Storage, locate, read_json
 from parmap.dataset.ops.casting import cast_table
 from parmap.dataset.ops.rewriting import Storing
 from parmap.errors import DataFileError
@@ -23,41 +14,25 @@ from parmap.table.arrow.mapped import file_identity
 from parmap.table.formatting import Format
 from parmap.table.table import Table
 
-Saved = TypeVar("Saved", bound=Dataset | DatasetDict)
+D = TypeVar("D", bound=DatasetBase)
 
 _ATTEMPTS = 50
 
 
-def load_from_disk(dataset_path: Location, keep_in_memory: bool | None = None, storage_options: Storage = None) -> Any:
-    """Open the `Dataset` or `DatasetDict` that parmap's or HF's `save_to_disk` wrote. Its files are mapped, not read.
-
-    >>> splits = load_from_disk("prepared")
-    """
-    return _load(dataset_path, keep_in_memory, storage_options)
-
-
-def load_saved(location: Location, keep_in_memory: bool | None, storage: Storage, expected: type[Saved]) -> Saved:
-    loaded = _load(location, keep_in_memory, storage)
-    if not isinstance(loaded, expected):
-        raise FileNotFoundError(
-            f"{location} holds a {type(loaded).__name__}, not a {expected.__name__}. load_from_disk() opens either."
-        )
-    return loaded
-
-
-def _load(location: Location, keep_in_memory: bool | None, storage: Storage) -> Dataset | DatasetDict:
+def load_saved(location: SavePath, keep_in_memory: bool | None, storage: Storage, cls: type[D]) -> D | dict[str, D]:
+    """Open a dataset, or one for each split."""
     system, path = locate(location, storage)
     if system is not None:
         scratch = Scratch()
         if system.isdir(path):
             system.get(f"{path}/", f"{scratch.path}/", recursive=True)
-        return _read(scratch.path, str(location), bool(keep_in_memory), scratch)
+        return _read(cls, scratch.path, str(location), bool(keep_in_memory), scratch)
     folder = Path(path)
     # Another process may replace the save while we open it, and we must not get some files of each.
     for _ in range(_ATTEMPTS):
         before = _indexes(folder)
         try:
-            loaded = _read(folder, path, bool(keep_in_memory), None)
+            loaded = _read(cls, folder, path, bool(keep_in_memory), None)
         except (OSError, ValueError):
             if _indexes(folder) == before:
                 raise
@@ -71,12 +46,12 @@ def _indexes(folder: Path) -> list[tuple[int, ...]]:
     return [file_identity(folder / name) for name in (STATE, SPLITS) if (folder / name).is_file()]
 
 
-def _read(folder: Path, shown: str, in_memory: bool, scratch: Scratch | None) -> Dataset | DatasetDict:
+def _read(cls: type[D], folder: Path, shown: str, in_memory: bool, scratch: Scratch | None) -> D | dict[str, D]:
     if (folder / STATE).is_file():
-        return _read_dataset(folder, in_memory, scratch)
+        return _read_dataset(cls, folder, in_memory, scratch)
     if (folder / SPLITS).is_file():
         names = read_json(folder / SPLITS, "splits")["splits"]
-        return DatasetDict({name: _read_dataset(folder / name, in_memory, scratch) for name in names})
+        return {name: _read_dataset(cls, folder / name, in_memory, scratch) for name in names}
     if not folder.exists():
         raise FileNotFoundError(f"Directory {shown} not found")
     raise FileNotFoundError(
@@ -85,7 +60,7 @@ def _read(folder: Path, shown: str, in_memory: bool, scratch: Scratch | None) ->
     )
 
 
-def _read_dataset(folder: Path, in_memory: bool, scratch: Scratch | None) -> Dataset:
+def _read_dataset(cls: type[D], folder: Path, in_memory: bool, scratch: Scratch | None) -> D:
     state = read_json(folder / STATE, "_data_files")
     info = info_from_json(read_json(folder / INFO))
     paths = [folder / entry["filename"] for entry in state["_data_files"]]
@@ -99,7 +74,7 @@ def _read_dataset(folder: Path, in_memory: bool, scratch: Scratch | None) -> Dat
                 f"{folder / INFO} names the columns {list(info.features)}, but the shards have {table.column_names}."
             )
         table = cast_table(table, info.features, Storing()).project(table.column_names)
-    dataset = Dataset._from_table(table.in_memory() if in_memory else table, info, state.get("_split"))
+    dataset = cls._from_table(table.in_memory() if in_memory else table, info, state.get("_split"))
     dataset._format = Format.from_hf(
         state.get("_format_type"),
         state.get("_format_columns"),

@@ -1,77 +1,38 @@
-"""`DatasetDict`: named splits. Each method does to every split what `Dataset`'s of that name does."""
+"""The methods of `DatasetDict`. Each does to every split what `Dataset`'s of that name does."""
 
 import os
-import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from parmap.dataset.dataset import Dataset
 from parmap.dataset.io.saving import save_splits
-from parmap.hf.convert import import_hf
-from parmap.hf.disguise import Disguised, is_hf
+from parmap.dataset.methods import DatasetMethods
+from parmap.dataset.notebook import dataset_html
+from parmap.hf.splits import SplitsBase
 
-T = TypeVar("T")
+D = TypeVar("D", bound=DatasetMethods)
 
 
-class DatasetDict(Disguised, dict[str, Dataset]):
-    """A dict from the names of splits to datasets. Keywords that a method does not list go to `Dataset`'s.
-
-    >>> splits = DatasetDict({"train": train, "test": test}).map(tokenize, batched=True, num_proc=4)
-    >>> splits["train"][0]
-    """
-
-    _hf_name = "DatasetDict"
-
-    def __getitem__(self, k: Any) -> Dataset:
+class SplitMethods(SplitsBase[D]):
+    def __getitem__(self, k: Any) -> D:
         # HF's `Split.TRAIN` hashes and compares like the string.
-        if isinstance(k, int | slice | list | range) or k not in self:
-            if isinstance(k, str) or not self:
-                raise KeyError(f"There is no split {k!r}. Available splits: {list(self)}")
+        if self and not isinstance(k, str) and (isinstance(k, int | slice | list | range) or k not in self):
             raise KeyError(
                 f"Invalid key: {k}. Please first select a split, as in splits[{next(iter(self))!r}][{k}]. "
                 f"Available splits: {list(self)}"
             )
-        return dict.__getitem__(self, k)
-
-    def __repr__(self) -> str:
-        body = "\n".join(f"{name}: {dataset}" for name, dataset in self.items())
-        return f"DatasetDict({{\n{textwrap.indent(body, '    ') or '    '}\n}})"
+        return dict.__getitem__(self, k) if self else self.__missing__(k)
 
     def _repr_html_(self) -> str | None:
-        from parmap.dataset.notebook import splits_html
+        return "".join(dataset_html(dataset, str(name)) for name, dataset in self._splits().items()) or None
 
-        return splits_html(self._splits()) or None
-
-    def __enter__(self) -> "DatasetDict":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         """Do nothing: a dataset holds no open file."""
-
-    @classmethod
-    def from_hf(cls, dataset_dict: Any) -> "DatasetDict":
-        """Take over a `datasets.DatasetDict` without a copy, as in `DatasetDict.from_hf(splits)`."""
-        if not isinstance(dataset_dict, Mapping):
-            raise TypeError(f"DatasetDict.from_hf() takes a datasets.DatasetDict, not {type(dataset_dict).__name__}.")
-        return cls({str(name): Dataset.from_hf(dataset) for name, dataset in dataset_dict.items()})
-
-    def to_hf(self) -> Any:
-        """Return a `datasets.DatasetDict` over the same data, as in `splits.to_hf().push_to_hub("me/prepared")`."""
-        return import_hf().DatasetDict(self._each(Dataset.to_hf))
-
-    @staticmethod
-    def load_from_disk(
-        dataset_dict_path: str | os.PathLike[str],
-        keep_in_memory: bool | None = None,
-        storage_options: dict[str, Any] | None = None,
-    ) -> "DatasetDict":
-        """Open a folder of splits that parmap or HF saved, as in `DatasetDict.load_from_disk("prepared")`."""
-        from parmap.dataset.io.disk import load_saved
-
-        return load_saved(dataset_dict_path, keep_in_memory, storage_options, DatasetDict)
 
     def save_to_disk(
         self,
@@ -95,19 +56,9 @@ class DatasetDict(Disguised, dict[str, Dataset]):
         return self._each(attrgetter("cache_files"))
 
     @property
-    def num_columns(self) -> dict[str, int]:
-        """Each split's number of columns, as in `splits.num_columns["train"]`."""
-        return self._each(attrgetter("num_columns"))
-
-    @property
     def num_rows(self) -> dict[str, int]:
         """Each split's number of rows, as in `splits.num_rows["train"]`."""
         return self._each(len)
-
-    @property
-    def column_names(self) -> dict[str, list[str]]:
-        """Each split's columns, as in `splits.column_names["train"]`."""
-        return self._each(attrgetter("column_names"))
 
     @property
     def shape(self) -> dict[str, tuple[int, int]]:
@@ -135,7 +86,7 @@ class DatasetDict(Disguised, dict[str, Dataset]):
         cache_file_names: Mapping[str, str | None] | None = None,
         on_mixed_types: str | None = None,
         **keywords: Any,
-    ) -> "DatasetDict":
+    ) -> Self:
         """Map each split. `with_split` passes its name as the function's last positional argument.
 
         >>> splits.map(tokenize, batched=True, remove_columns=["text"], num_proc=4)
@@ -162,7 +113,7 @@ class DatasetDict(Disguised, dict[str, Dataset]):
         *,
         cache_file_names: Mapping[str, str | None] | None = None,
         **keywords: Any,
-    ) -> "DatasetDict":
+    ) -> Self:
         """Filter each split, as in `splits.filter(lambda row: row["text"], num_proc=4)`."""
         files = self._by_split("cache_file_names", cache_file_names)
         keywords.update(input_columns=input_columns, batched=batched, batch_size=batch_size)
@@ -177,7 +128,7 @@ class DatasetDict(Disguised, dict[str, Dataset]):
         *,
         indices_cache_file_names: None = None,
         **keywords: Any,
-    ) -> "DatasetDict":
+    ) -> Self:
         """Shuffle each split, with one seed or one for each, as in `splits.shuffle(seed=42)`."""
         if seed is not None and seeds is not None:
             raise ValueError("Please specify seed or seeds, but not both")
@@ -195,68 +146,42 @@ class DatasetDict(Disguised, dict[str, Dataset]):
         *,
         indices_cache_file_names: None = None,
         **keywords: Any,
-    ) -> "DatasetDict":
+    ) -> Self:
         """Sort each split, as in `splits.sort("length")`."""
         keywords["indices_cache_file_name"] = indices_cache_file_names
         return self._all("sort", column_names, reverse, null_placement, **keywords)
 
-    def select(self, indices: Iterable[int], **keywords: Any) -> "DatasetDict":
+    def select(self, indices: Iterable[int], **keywords: Any) -> Self:
         """Keep the same rows of each split, as in `splits.select(range(10))`."""
         return self._all("select", list(indices) if isinstance(indices, Iterator) else indices, **keywords)
 
-    def take(self, n: int) -> "DatasetDict":
+    def take(self, n: int) -> Self:
         """Keep the first rows of each split, as in `splits.take(100)`."""
         return self._all("take", n)
 
-    def skip(self, n: int) -> "DatasetDict":
+    def skip(self, n: int) -> Self:
         """Drop the first rows of each split, as in `splits.skip(100)`."""
         return self._all("skip", n)
 
-    def shard(self, num_shards: int, index: int, contiguous: bool = True, **keywords: Any) -> "DatasetDict":
+    def shard(self, num_shards: int, index: int, contiguous: bool = True, **keywords: Any) -> Self:
         """Keep one part of each split, as in `splits.shard(num_shards=8, index=0)`."""
         return self._all("shard", num_shards, index, contiguous, **keywords)
 
-    def batch(self, batch_size: int | None = None, **keywords: Any) -> "DatasetDict":
+    def batch(self, batch_size: int | None = None, **keywords: Any) -> Self:
         """Group the rows of each split, as in `splits.batch(32)`."""
         return self._all("batch", batch_size, **keywords)
 
-    def flatten_indices(
-        self, keep_in_memory: bool = False, cache_file_names: None = None, **keywords: Any
-    ) -> "DatasetDict":
+    def flatten_indices(self, keep_in_memory: bool = False, cache_file_names: None = None, **keywords: Any) -> Self:
         """Store each split in its present order, as in `splits.shuffle(seed=42).flatten_indices()`."""
         return self._all("flatten_indices", keep_in_memory, cache_file_names, **keywords)
 
-    def flatten(self, max_depth: int = 16) -> "DatasetDict":
+    def flatten(self, max_depth: int = 16) -> Self:
         """Replace columns of dicts by their fields, as in `splits.flatten()`."""
         return self._all("flatten", max_depth=max_depth)
 
-    def cast(self, features: Any) -> "DatasetDict":
-        """Convert all columns, as in `splits.cast(Features({"text": Value("large_string")}))`."""
-        return self._all("cast", features)
-
-    def cast_column(self, column: str, feature: Any) -> "DatasetDict":
-        """Convert one column, as in `splits.cast_column("audio", Audio(sampling_rate=16000))`."""
-        return self._all("cast_column", column, feature)
-
-    def class_encode_column(self, column: str, include_nulls: bool = False) -> "DatasetDict":
+    def class_encode_column(self, column: str, include_nulls: bool = False) -> Self:
         """Make a column a `ClassLabel` of each split's own values, as in `splits.class_encode_column("genre")`."""
         return self._all("class_encode_column", column, include_nulls)
-
-    def remove_columns(self, column_names: str | Sequence[str]) -> "DatasetDict":
-        """Drop columns, as in `splits.remove_columns("url")`."""
-        return self._all("remove_columns", column_names)
-
-    def select_columns(self, column_names: str | Sequence[str]) -> "DatasetDict":
-        """Keep only these columns, as in `splits.select_columns(["text", "label"])`."""
-        return self._all("select_columns", column_names)
-
-    def rename_column(self, original_column_name: str, new_column_name: str) -> "DatasetDict":
-        """Rename a column, as in `splits.rename_column("label", "labels")`."""
-        return self._all("rename_column", original_column_name, new_column_name)
-
-    def rename_columns(self, column_mapping: Mapping[str, str]) -> "DatasetDict":
-        """Rename several columns, as in `splits.rename_columns({"sentence": "text"})`."""
-        return self._all("rename_columns", column_mapping)
 
     def set_format(
         self,
@@ -274,7 +199,7 @@ class DatasetDict(Disguised, dict[str, Dataset]):
         columns: str | Sequence[str] | None = None,
         output_all_columns: bool = False,
         **format_kwargs: Any,
-    ) -> "DatasetDict":
+    ) -> Self:
         """Return the splits in another format, as in `splits.with_format("torch")`."""
         return self._all("with_format", type, columns, output_all_columns, **format_kwargs)
 
@@ -310,32 +235,9 @@ class DatasetDict(Disguised, dict[str, Dataset]):
         transform: Callable[[dict[str, Any]], Any],
         columns: str | Sequence[str] | None = None,
         output_all_columns: bool = False,
-    ) -> "DatasetDict":
+    ) -> Self:
         """Return the splits with a transform, as in `splits.with_transform(encode)`."""
         return self._all("with_transform", transform, columns, output_all_columns)
-
-    def _splits(self) -> dict[str, Dataset]:
-        for name, dataset in self.items():
-            if not isinstance(dataset, Dataset):
-                hint = " Convert it with Dataset.from_hf()." if is_hf(dataset, "Dataset") else ""
-                raise TypeError(f"Split {name!r} should be a parmap Dataset, but is {type(dataset)}.{hint}")
-        return dict(self)
-
-    def _each(self, get: Callable[[Dataset], T]) -> dict[str, T]:
-        return {name: get(dataset) for name, dataset in self._splits().items()}
-
-    def _named(self, change: Callable[[str, Dataset], Dataset]) -> "DatasetDict":
-        result = DatasetDict()
-        for name, dataset in self._splits().items():
-            try:
-                result[name] = change(name, dataset)
-            except Exception as error:
-                error.add_note(f"This was in the split {name!r}.")
-                raise
-        return result
-
-    def _all(self, method: str, /, *arguments: Any, **keywords: Any) -> "DatasetDict":
-        return self._named(lambda _, dataset: getattr(dataset, method)(*arguments, **keywords))
 
     def _by_split(self, keyword: str, values: Mapping[str, Any] | None) -> Mapping[str, Any]:
         if values is None:
