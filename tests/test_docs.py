@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
+import parmap
 from tests.http_server import serve
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 FILES = """
     import gzip, json, pathlib
@@ -79,3 +80,8 @@ def test_the_quickstart_runs_and_then_hits_the_cache(run_script, tmp_path):
     first, second = (run_script(source, env={"TMPDIR": str(tmp_path)}).stdout for _ in range(2))
     assert "'words': [" in first
     assert ("cached=False" in first, "cached=True" in second) == (True, True)
+
+
+def test_the_api_page_has_every_public_name():
+    listed = re.findall(r"^::: parmap\.(\w+)$", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(parmap.__all__)
