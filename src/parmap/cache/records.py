@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from parmap.introspect.usage import Used
 from parmap.table.convert.type_stats import TypeStats
 from parmap.table.features import Features
 
@@ -81,6 +82,10 @@ class Commit:
     """On their way from the worker to the user; never stored."""
     from_afar: bool = False
     """It was made without the folder, so its blobs bring their bytes along; never stored."""
+    shortcut: str | None = None
+    """A line for the report, if a shortcut stood in for the calls; never stored."""
+    used: Used = field(default_factory=dict)
+    """What its worker's `Recorder` noted."""
 
     def blobs(self) -> list[Blob]:
         return [blob for span in self.spans for blob in span.all_blobs()]
