@@ -7,7 +7,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from parmap import DataFileError
-from parmap.files import retry
+from parmap.files import remote
 from parmap.files.fetch import fetch_many
 from parmap.files.opening import open_stored
 from parmap.files.patterns import resolve
@@ -19,7 +19,7 @@ DATA = random.Random(0).randbytes(300_000)
 @pytest.fixture(autouse=True)
 def waits(monkeypatch):
     waited = []
-    monkeypatch.setattr(retry, "sleep", waited.append)
+    monkeypatch.setattr(remote, "sleep", waited.append)
     return waited
 
 

@@ -1,28 +1,83 @@
-"""Fetching many small files at once, as a batch of media needs."""
+"""Fetching many small files at once, as a batch of media needs, and telling later whether they have changed."""
 
+import io
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
-from parmap.files.datafile import is_http, is_url
+import xxhash
+
+from parmap.files.datafile import DataFile
 from parmap.files.threads import concurrently
+from parmap.files.urls import is_http, is_url
+
+OnVersion = Callable[[str, str], None]
+
+_MISSING = "missing"
+_CONTENT = "content "
 
 
-def fetch_many(locations: Iterable[str | os.PathLike[str]]) -> list[bytes]:
-    """Return the bytes at each path or URL, in order. One that is named twice is fetched once."""
+def fetch_many(locations: Iterable[str | os.PathLike[str]], on_version: OnVersion | None = None) -> list[bytes]:
+    """Return the bytes at each path or URL, in order. One that is named twice is fetched once.
+
+    `on_version` gets each location with a text for `has_version`, also where the file is missing.
+    """
     names = [os.fspath(location) for location in locations]
     distinct = list(dict.fromkeys(names))
-    fetched = dict(zip(distinct, concurrently(fetch, distinct, when=any(map(is_url, distinct))), strict=True))
+    contents = concurrently(partial(_fetch, on_version), distinct, when=any(map(is_url, distinct)))
+    fetched = dict(zip(distinct, contents, strict=True))
     return [fetched[name] for name in names]
 
 
-def fetch(location: str) -> bytes:
-    if is_http(location):
-        from parmap.files import http
+def has_version(location: str, version: str) -> bool:
+    """Tell whether a file is as `fetch_many` found it. A server that cannot be asked is an error."""
+    try:
+        if not is_url(location):
+            return version == _local_version(os.stat(os.path.expanduser(location)))
+        if version.startswith(_CONTENT):
+            return version == _download(location, versioned=True)[1]
+        if is_http(location):
+            from parmap.files import http
 
-        return http.download(location)
-    if is_url(location):
+            return version == http.describe(location, {}).version
         from parmap.files import filesystems
 
-        return filesystems.download(location)
-    with open(os.path.expanduser(location), "rb") as file:
-        return file.read()
+        return version == filesystems.describe(location).version
+    except (FileNotFoundError, NotADirectoryError):
+        return version == _MISSING
+
+
+def _fetch(on_version: OnVersion | None, location: str) -> bytes:
+    try:
+        data, version = _download(location, versioned=on_version is not None)
+    except (FileNotFoundError, NotADirectoryError):
+        if on_version is not None:
+            on_version(location, _MISSING)
+        raise
+    if on_version is not None:
+        on_version(location, version)
+    return data
+
+
+def _download(location: str, *, versioned: bool) -> tuple[bytes, str]:
+    """The version is taken before the bytes, so that a change between the two is noticed later."""
+    if not is_url(location):
+        with open(os.path.expanduser(location), "rb") as opened:
+            version = _local_version(os.fstat(opened.fileno())) if versioned else ""
+            return opened.read(), version
+    if is_http(location):
+        from parmap.files import http, opening
+
+        file, data = http.download(location)
+        if file.codings:
+            data = b"".join(iter(partial(opening.decoded(io.BytesIO(data), file).read, 1 << 20), b""))
+    else:
+        from parmap.files import filesystems
+
+        file = filesystems.describe(location) if versioned else DataFile(location, None)
+        data = filesystems.download(location)
+    return data, file.version or _CONTENT + xxhash.xxh3_64_hexdigest(data)
+
+
+def _local_version(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"

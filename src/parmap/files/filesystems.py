@@ -7,9 +7,9 @@ from typing import Any
 
 from fsspec.core import url_to_fs
 
-from parmap.files.datafile import DataFile, public_name
-from parmap.files.remote import Body
-from parmap.files.retry import TransientError, with_retries
+from parmap.files.datafile import DataFile
+from parmap.files.remote import Body, TransientError, with_retries
+from parmap.files.urls import keeping_secrets, public_name
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "sha", "CRC", "LastModified", "last_modified", "mtime")
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ImportError, ValueError)
@@ -22,8 +22,7 @@ def find(pattern: str, storage_options: Mapping[str, Any]) -> list[tuple[str, Da
     protocol = first.partition("://")[0]
 
     def attempt() -> dict[str, Any]:
-        with _transient():
-            filesystem, path = _filesystem(pattern, storage_options)
+        with _opened(pattern, storage_options) as (filesystem, path):
             filesystem.invalidate_cache()
             found: dict[str, Any] = filesystem.glob(path, detail=True)
             if [info["type"] for info in found.values()] == ["directory"] and "*" not in path:
@@ -34,18 +33,25 @@ def find(pattern: str, storage_options: Mapping[str, Any]) -> list[tuple[str, Da
     for path, info in sorted(with_retries(attempt, public_name(pattern)).items()):
         if info["type"] == "file":
             url = "::".join([path if "://" in path else f"{protocol}://{path}", *hops])
-            files.append((path, DataFile(url, info["size"], _version(info), storage_options=storage_options)))
+            version = _version(info) if storage_options.get("check_version", True) else ""
+            files.append((path, DataFile(url, info["size"], version, storage_options=storage_options)))
     return files
+
+
+def describe(url: str) -> DataFile:
+    def attempt() -> DataFile:
+        with _opened(url, {}) as (filesystem, path):
+            info = _fresh_info(filesystem, path)
+        return DataFile(url, info["size"], _version(info))
+
+    return with_retries(attempt, public_name(url))
 
 
 def request(file: DataFile, start: int, stop: int | None) -> Body:
     """Fetch a range. The file is looked at afterwards, so bytes of a newer version cannot pass."""
-    with _transient():
-        filesystem, path = _filesystem(file.url, file.storage_options)
+    with _opened(file.url, file.storage_options) as (filesystem, path):
         data = memoryview(filesystem.cat_file(path, start=start, end=stop))
-        with suppress(NotImplementedError):
-            filesystem.invalidate_cache(path)
-        info = filesystem.info(path)
+        info = _fresh_info(filesystem, path)
     file.check(info["size"], _version(info))
     if stop is not None and len(data) > stop - start:
         if len(data) != file.size:
@@ -65,19 +71,16 @@ def request(file: DataFile, start: int, stop: int | None) -> Body:
 
 def download(url: str) -> bytes:
     def attempt() -> bytes:
-        with _transient():
-            filesystem, path = _filesystem(url, {})
+        with _opened(url, {}) as (filesystem, path):
             return bytes(filesystem.cat_file(path))
 
     return with_retries(attempt, public_name(url))
 
 
-def _filesystem(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
-    """fsspec keeps one instance for each process, so a file is never opened through a parent's."""
-    protocol = url.partition("://")[0]
-    options = storage_options if "::" in url else storage_options.get(protocol, storage_options)
-    filesystem, path = url_to_fs(url, **options)
-    return filesystem, path
+def _fresh_info(filesystem: Any, path: str) -> Any:
+    with suppress(NotImplementedError):
+        filesystem.invalidate_cache(path)
+    return filesystem.info(path)
 
 
 def _version(info: Mapping[str, Any]) -> str:
@@ -90,12 +93,15 @@ def _version(info: Mapping[str, Any]) -> str:
 
 
 @contextmanager
-def _transient() -> Iterator[None]:
+def _opened(url: str, storage_options: Mapping[str, Any]) -> Iterator[tuple[Any, str]]:
+    """Give the file system and the path. fsspec keeps one instance for each process, so none is a parent's."""
+    options = storage_options if "::" in url else storage_options.get(url.partition("://")[0], storage_options)
     try:
-        yield
+        with keeping_secrets(url, storage_options):
+            yield url_to_fs(url, **{name: value for name, value in options.items() if name != "check_version"})
     except (*_LASTING, *_MISTAKES):
         raise
     except Exception as error:
         # Each file system has errors of its own, and only some derive from OSError.
         tries = None if isinstance(error, OSError) else 4
-        raise TransientError(f"{type(error).__name__}: {error}", tries=tries) from error
+        raise TransientError(f"{type(error).__name__}: {error}", tries=tries) from None

@@ -4,8 +4,7 @@ import os
 import stat
 
 from parmap.errors import DataFileError
-from parmap.files.datafile import DataFile
-from parmap.files.positioned import PositionedReader
+from parmap.files.datafile import DataFile, PositionedReader
 from parmap.system.files import read_at
 
 

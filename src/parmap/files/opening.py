@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 from parmap.errors import DataFileError
-from parmap.files.datafile import DataFile, is_http
+from parmap.files.datafile import DataFile, PositionedReader
 from parmap.files.local import LocalReader
-from parmap.files.positioned import PositionedReader
 from parmap.files.remote import RemoteReader
+from parmap.files.urls import is_http
 from parmap.system.files import read_at
 
 FIRST_READ = 64 << 10
@@ -81,7 +81,7 @@ class Content:
 def open_content(file: DataFile, until: int | None = None) -> Iterator[Content]:
     with ExitStack() as stack:
         if file.member is None:
-            content = Content(stack.enter_context(open_stored(file, until=until)), is_plain=True)
+            content = decoded(stack.enter_context(open_stored(file, until=until)), file)
         else:
             archive = stack.enter_context(open_zip(file))
             try:
@@ -89,12 +89,21 @@ def open_content(file: DataFile, until: int | None = None) -> Iterator[Content]:
             except (RuntimeError, NotImplementedError) as error:
                 raise DataFileError(f"{file.name} cannot be unpacked: {error}") from None
             content = Content(_Unpacked(member.read, file, "zip"), is_plain=False)
-        # A file can be compressed twice: by its author and by a server.
+        # A file can be compressed twice: by its author, and by a server that does not say so.
         for _ in range(2):
             if compression := compression_of(content.peek(FIRST_READ)):
-                read = _decompressor(compression, content)
-                content = Content(_Unpacked(read, file, compression), is_plain=False)
+                content = _unpacked(content, file, compression)
         yield content
+
+
+def decoded(stored: Readable, file: DataFile) -> Content:
+    """Undo the server's Content-Encoding."""
+    content = Content(stored, is_plain=True)
+    for coding in reversed(file.codings):
+        # Buckets often label a plain file as gzip.
+        if content.peek(16) and (coding not in _SIGNATURES or compression_of(content.peek(16)) == coding):
+            content = _unpacked(content, file, coding)
+    return content
 
 
 @contextmanager
@@ -104,7 +113,7 @@ def open_zip(file: DataFile) -> Iterator[Any]:
     with ExitStack() as stack:
         stored: Any = stack.enter_context(open_stored(file))
         if not file.seekable:
-            stored = stack.enter_context(spooled(stored))
+            stored = stack.enter_context(spooled(decoded(stored, file)))
         try:
             archive = stack.enter_context(zipfile.ZipFile(stored))
         except zipfile.BadZipFile as error:
@@ -131,8 +140,18 @@ class _Copy(PositionedReader):
         return read_at(self._descriptor, size, self._position)
 
 
+def _unpacked(content: Content, file: DataFile, compression: str) -> Content:
+    return Content(_Unpacked(_decompressor(compression, content), file, compression), is_plain=False)
+
+
 def _decompressor(compression: str, content: Any) -> Callable[[int], bytes]:
+    if compression == "deflate":
+        import urllib3
+
+        # Servers mean either of two formats by this name, and urllib3 knows both.
+        return urllib3.HTTPResponse(content, {"Content-Encoding": "deflate"}, preload_content=False).read
     if compression == "gzip":
+        # urllib3 takes gzip data that is cut short for whole.
         import gzip
 
         return gzip.GzipFile(fileobj=content, mode="rb").read
@@ -143,7 +162,8 @@ def _decompressor(compression: str, content: Any) -> Callable[[int], bytes]:
     # Arrow refuses a damaged second stream of bz2, where Python's module takes it for the end.
     import pyarrow as pa
 
-    read: Callable[[int], bytes] = pa.CompressedInputStream(pa.PythonFile(content, mode="r"), compression).read
+    codec = "brotli" if compression == "br" else compression
+    read: Callable[[int], bytes] = pa.CompressedInputStream(pa.PythonFile(content, mode="r"), codec).read
     return read
 
 

@@ -2,17 +2,22 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from parmap.files import local
-from parmap.files.datafile import DataFile, is_http, is_url, public_name
+from parmap.files.datafile import DataFile
 from parmap.files.opening import open_zip
 from parmap.files.threads import concurrently
+from parmap.files.urls import is_http, is_url, public_name
 
 # What a dataset's folder holds beside its data. A wildcard passes over these, as in HF.
 _COMPANIONS = {"README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
+_MARKER = re.compile(r"_SUCCESS(\.\w+)?|_(common_)?metadata|_(started|committed)_(vacuum)?\d+|.*_\$folder\$")
+# Where Spark and Hadoop keep the output of unfinished tasks, and their own records.
+_WORK_FOLDERS = {"_temporary", "_spark_metadata"}
 
 
 def resolve(
@@ -20,9 +25,25 @@ def resolve(
 ) -> list[DataFile]:
     """Return the files of each pattern in turn, sorted by name within it. A relative pattern starts at `base`."""
     located = [_locate(os.fspath(pattern), base) for pattern in patterns]
-    remote = any(is_http(pattern) for _, pattern in located)
-    found = concurrently(lambda pair: _matches(*pair, storage_options or {}), located, when=remote)
+    options = storage_options or {}
+    schemes = {pattern.partition(":")[0] for _, pattern in located if is_http(pattern)}
+    for scheme in schemes if options else ():
+        from parmap.files.http_client import warn_of_unused
+
+        warn_of_unused(_options_for(scheme, options))
+    found = concurrently(lambda pair: _matches(*pair, options), located, when=bool(schemes))
     return [member for files in found for file in files for member in _members(file)]
+
+
+def is_marker(file: DataFile) -> bool:
+    """Tell whether Spark, Hadoop or Dask left this file beside its output. Other names with "_" may hold data."""
+    return bool(_MARKER.fullmatch(os.path.basename(file.member or file.name)))
+
+
+def _options_for(scheme: str, storage_options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Options may stand under the name of their protocol. Beside such an entry, only ours counts."""
+    ours = {"check_version": storage_options.get("check_version", True)}
+    return {**ours, **storage_options.get(scheme, storage_options)}
 
 
 def _locate(pattern: str, base: str) -> tuple[str, str]:
@@ -40,7 +61,7 @@ def _matches(folder: str, pattern: str, storage_options: Mapping[str, Any]) -> l
     if is_http(pattern):
         from parmap.files import http
 
-        return [http.describe(pattern, storage_options.get(pattern.partition(":")[0], storage_options))]
+        return [http.describe(pattern, _options_for(pattern.partition(":")[0], storage_options))]
     if is_url(pattern):
         from parmap.files import filesystems
 
@@ -75,7 +96,7 @@ def _is_wanted(path: str, pattern: str) -> bool:
     def special(name: str) -> int:
         *folders, _ = parts = name.split("/")
         hidden = sum(part.startswith(".") and part not in (".", "..") for part in parts)
-        return hidden + sum(part.startswith("__") for part in folders)
+        return hidden + sum(part.startswith("__") or part in _WORK_FOLDERS for part in folders)
 
     name = path.rpartition("/")[2]
     if name in _COMPANIONS and name != pattern.rpartition("/")[2]:

@@ -1,18 +1,66 @@
 """A remote file that outlives its connections: after a break, or a fork, it goes on from the byte it had reached."""
 
+import logging
 import os
+import random
 from collections.abc import Callable
-from typing import NamedTuple
+from time import sleep
+from typing import NamedTuple, TypeVar
 
 import xxhash
 
 from parmap.alerts import warn
 from parmap.errors import DataFileError
-from parmap.files.datafile import DataFile
-from parmap.files.positioned import PositionedReader
-from parmap.files.retry import TransientError, with_retries
+from parmap.files.datafile import DataFile, PositionedReader
+from parmap.files.urls import redact
 
+T = TypeVar("T")
+
+WAITS = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
+"""Seconds before each new try. A read that gains any bytes starts again from the first."""
+LONGEST_RETRY_AFTER = 3600
 _LONGEST_REQUEST = 64 << 20
+
+_logger = logging.getLogger(__name__)
+# The global generator belongs to the user's function.
+_jitter = random.SystemRandom()
+
+
+class TransientError(Exception):
+    """A failure that may pass. `tries` caps the tries for one that seldom does."""
+
+    def __init__(self, cause: str, *, tries: int | None = None) -> None:
+        super().__init__(cause)
+        self.tries = tries
+
+
+class UnreachableError(DataFileError, ConnectionError):
+    """A remote file could not be read, for a reason that says nothing about its content."""
+
+
+def with_retries(attempt: Callable[[], T], name: str) -> T:
+    """Call `attempt` until it raises no `TransientError`. urllib3 retries neither a body nor another protocol."""
+    failures = 0
+    while True:
+        try:
+            return attempt()
+        except TransientError as error:
+            cause, tries = str(error), error.tries
+        failures += 1
+        wait_to_retry(name, cause, failures, tries=tries)
+
+
+def wait_to_retry(name: str, cause: str, failures: int, *, tries: int | None = None, asked: float = 0) -> None:
+    """Wait longer after each failure, and at least as long as the server has asked. Raise when it is time to stop."""
+    cause = redact(cause, name, {})
+    if failures > len(WAITS) or (tries is not None and failures >= tries):
+        raise UnreachableError(f"{name} could not be read in {failures} tries. The last: {cause}")
+    if asked > LONGEST_RETRY_AFTER:
+        raise UnreachableError(f"{name} could not be read: {cause}, and asks for a wait of over an hour.")
+    wait = max(WAITS[failures - 1] * _jitter.uniform(0.75, 1.25), asked)
+    level = logging.WARNING if wait > 1.5 else logging.INFO
+    _logger.log(level, "Reading %s failed (%s). Trying again in %.1f s.", name, cause, wait)
+    sleep(wait)
 
 
 class Body(NamedTuple):

@@ -1,4 +1,8 @@
-"""Many slow calls at once, on threads that do not outlive them."""
+"""Many slow calls at once, on threads that do not outlive them.
+
+Python joins the threads of a `ThreadPoolExecutor` at exit, so after Ctrl-C a program would wait for a silent server
+through all its retries. `multiprocessing.pool.ThreadPool` fixes the program's start method as a side effect.
+"""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -29,7 +33,6 @@ def concurrently(function: Callable[[T], R], items: Sequence[T], *, when: bool =
             except BaseException as error:
                 failures[index] = error
 
-    # Daemons, so that Ctrl-C need not wait for a server.
     threads = [threading.Thread(target=work, name="parmap-fetch", daemon=True) for _ in items[:THREADS]]
     try:
         for thread in threads:

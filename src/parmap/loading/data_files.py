@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from parmap.files import DataFile
-from parmap.files.datafile import is_url
 from parmap.files.patterns import resolve
+from parmap.files.urls import is_url
 
 SPLIT_NAME = r"\w+(?:\.\w+)*"
 _WORDS = {

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import xxhash
 
 from parmap.files import DataFile
-from parmap.files.datafile import public_name
 from parmap.files.local import check_unchanged
+from parmap.files.urls import public_name
 from parmap.stream.core.signature import digest
 from parmap.system.files import read_at
 
