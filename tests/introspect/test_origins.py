@@ -118,14 +118,14 @@ def test_an_optional_module_counts_once_it_is_there(install):
     assert before not in (None, walk({"function": imports_sample}, digest=True).digest)
 
 
-def test_parmap_counts_by_its_version(monkeypatch):
+def test_a_key_outlives_an_upgrade_of_parmap(monkeypatch):
     label = parmap.ClassLabel(names=["a", "b"])
     before = walk({"features": parmap.Features({"label": label})}, digest=True)
     assert set(before.parts) == {"features", "package parmap", "Python"}
     label.str2int("a")
     assert walk({"features": parmap.Features({"label": label})}, digest=True).digest == before.digest
     monkeypatch.setattr(parmap, "__version__", "99")
-    assert walk({"features": parmap.Features({"label": label})}, digest=True).digest != before.digest
+    assert walk({"features": parmap.Features({"label": label})}, digest=True).digest == before.digest
 
 
 def test_a_key_needs_no_slow_import(run_script):

@@ -18,6 +18,9 @@ _SITE_FOLDERS = ("site-packages", "dist-packages")
 # Modules without a file, in which compiled extensions keep the classes of their functions.
 _RUNTIMES = ("_cython_", "cython_runtime", "pybind11_builtins", "pyo3_runtime", "swig_runtime")
 _STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# What every release of parmap puts in a key, so that entries outlive an upgrade. An entry notes who really wrote it.
+_OWN_VERSION = "0.1.0"
 
 
 class Origin(enum.Enum):
@@ -49,6 +52,24 @@ def origin_of(module_name: object) -> Origin:
         is_standard = top in sys.stdlib_module_names or top in sys.builtin_module_names or top.startswith(_RUNTIMES)
         return Origin.STANDARD if is_standard else Origin.USER
     return _origin_at(top, location)
+
+
+def origin_in(namespace: dict[str, Any]) -> Origin:
+    """Tell whose the module with these globals is. A file can be loaded under any name, such as `code` or `numpy`."""
+    name, file = namespace.get("__name__"), namespace.get("__file__")
+    if not isinstance(name, str) or namespace_of(sys.modules.get(name)) is namespace:
+        return origin_of(name)
+    if isinstance(file, str):
+        return origin_of_file(file, name)
+    # A compiled package makes submodules that have no file, and a built-in module has a spec.
+    return origin_of(name) if "." in name or namespace.get("__spec__") else Origin.USER
+
+
+def origin_of_file(path: str, module_name: str | None = None) -> Origin:
+    """Tell whose a source file is."""
+    path = os.path.abspath(path)
+    top = (module_name or os.path.basename(path)).partition(".")[0]
+    return Origin.INSTALLED if path.startswith(_OWN_FOLDER) else _origin_at(top, path)
 
 
 def locate(module_name: str) -> str | None:
@@ -93,7 +114,7 @@ def version_of(module_name: str) -> str:
     """Return a text that changes with the release of an installed package."""
     top = module_name.partition(".")[0]
     if top == "parmap":
-        return str(sys.modules["parmap"].__version__)
+        return _OWN_VERSION
     location = locate(module_name) or ""
     root = _root(top, location)
     releases = [_release(root, folder) for folder in _owners(root, top, _stamp(root))] or [_contents(root, top)]

@@ -21,6 +21,35 @@ _BYTES_COMPARED = 1 << 16
 _MAX_WATCHED = 2_000
 
 
+UNCHECKED = "perhaps something that the failed call put back"
+"""The rows of this one task cannot be resumed from. Those of earlier tasks can."""
+_DOUBT, _GENERATOR = "perhaps ", "the random generator "
+
+
+def state_reason(state: str) -> str:
+    """Turn an answer of `StateWatch.changed` into a clause."""
+    if state.startswith(_DOUBT):
+        return f"the function may change {state.removeprefix(_DOUBT)}"
+    return f"the function {'draws from' if state.startswith(_GENERATOR) else 'changes'} {state}"
+
+
+def state_warning(state: str) -> str | None:
+    """Return what a run with several workers should say of an answer of `StateWatch.changed`, if anything."""
+    # Whoever asks for a setup in each worker knows that each has its own.
+    if state.startswith(_DOUBT) or state.removeprefix(_GENERATOR).startswith("setup"):
+        return None
+    if state.startswith(_GENERATOR):
+        return (
+            f"The function draws from {state}, but each worker has its own copy of it, so the workers draw the same "
+            "numbers. Use the global generators with seed=, or make one for each row, such as "
+            "np.random.default_rng([0, index]) under with_indices=True."
+        )
+    return (
+        f"The function changes {state}, but each worker has its own copy of it. If the result depends on it (a set of "
+        "rows already seen, a counter), the result is wrong: run without workers (num_proc=None)."
+    )
+
+
 class StateWatch:
     """Watches the user's own containers and counters among all that the roots reach.
 
@@ -44,7 +73,7 @@ class StateWatch:
                 self._containers.append((container, limit, before, trail))
         self._variables = [variable for variable in finder.variables if _is_named(variable[3], names)]
 
-    def changed(self) -> str | None:
+    def changed(self, *, failed: bool = False) -> str | None:
         """Return the path to something that has changed since the watch was made, or None."""
         for container, limit, before, trail in self._containers:
             now = _snapshot(container, limit)

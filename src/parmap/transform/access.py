@@ -10,7 +10,7 @@ from itertools import pairwise
 from types import CodeType
 from typing import Any
 
-from parmap.transform.instructions import instructions, unwrap
+from parmap.introspect.bytecode import instructions, unwrap
 
 # Through these names, code can reach a local variable without loading it.
 _PEEKING = frozenset({"locals", "vars", "eval", "exec", "query", "breakpoint", "set_trace", "_getframe", "f_locals"})
@@ -48,7 +48,7 @@ def _returns_other(code: CodeType, row: str) -> bool:
 def _steps(code: CodeType, row: str) -> Iterator[tuple[str, Any]]:
     """Yield each instruction as what it means for the row."""
     shared = row in code.co_cellvars + code.co_freevars
-    for name, value, is_variable, _ in instructions(code):
+    for name, value, is_variable, *_ in instructions(code):
         if is_variable:
             # LOAD_FAST of a shared variable only hands its cell to inner code, which is scanned too.
             if value != row or (shared and name == "LOAD_FAST"):

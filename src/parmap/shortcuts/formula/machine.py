@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from parmap.introspect.bytecode import Instruction
 from parmap.shortcuts.formula import operations, texts
 from parmap.shortcuts.formula.texts import Pieces
 from parmap.shortcuts.formula.values import (
@@ -27,7 +28,6 @@ from parmap.shortcuts.formula.values import (
     is_vector,
     narrowed,
 )
-from parmap.transform.instructions import Instruction
 
 # Each path has a fixed cost, which must stay below that of calling the function for its rows.
 _FEW_PATHS = 16

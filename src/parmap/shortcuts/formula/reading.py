@@ -5,11 +5,11 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+from parmap.introspect.bytecode import Bound, Instruction, instructions, unwrap
 from parmap.shortcuts.formula.machine import ROW, STEPS
 from parmap.shortcuts.formula.numbers import ARITHMETIC
 from parmap.shortcuts.formula.operations import BUILTINS
 from parmap.shortcuts.formula.values import UnfitError, captured
-from parmap.transform.instructions import Bound, Instruction, instructions, unwrap
 from parmap.transform.spec import Spec
 
 # A later Python may give a known instruction another meaning.
