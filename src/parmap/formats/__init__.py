@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import Any
 
-from parmap.formats.base import Block, Format
+from parmap.formats.base import Block, FileFormat
 from parmap.table.features import Features
 
-__all__ = ["FORMAT_NAMES", "Block", "Format", "get_format"]
+__all__ = ["FORMAT_NAMES", "Block", "FileFormat", "get_format"]
 
 _READERS = {
     "arrow": "arrow.ArrowFormat",
@@ -18,8 +18,8 @@ _READERS = {
 FORMAT_NAMES = tuple(_READERS)
 
 
-def get_format(name: str, features: Features | None = None, **keywords: Any) -> Format:
+def get_format(name: str, features: Features | None = None, **keywords: Any) -> FileFormat:
     """Return the reader of a format, set up with `load_dataset`'s keywords."""
     module, _, cls = _READERS[name].rpartition(".")
-    reader: Format = getattr(import_module(f"{__name__}.{module}"), cls)(features, **keywords)
+    reader: FileFormat = getattr(import_module(f"{__name__}.{module}"), cls)(features, **keywords)
     return reader

@@ -9,7 +9,7 @@ from parmap.alerts import warn
 from parmap.errors import DataFileError
 from parmap.files import DataFile
 from parmap.files.opening import Content, open_content
-from parmap.formats.base import Block, Columns, Format
+from parmap.formats.base import Block, Columns, FileFormat
 from parmap.formats.typed import batch_pieces, declared_features, is_direct, naming_damage, no_rows, open_seekable
 from parmap.keywords import accept_defaults
 from parmap.table.features import Features
@@ -18,7 +18,7 @@ _FILE_MARK = b"ARROW1"
 _STREAM_MARK = b"\xff\xff\xff\xff"
 
 
-class ArrowFormat(Format):
+class ArrowFormat(FileFormat):
     def __init__(self, features: Features | None, **others: object) -> None:
         accept_defaults("load_dataset", others, {})
         super().__init__(features, ())

@@ -5,13 +5,14 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, Self, overload
 
 import pyarrow as pa
 import xxhash
 
 from parmap.errors import DataFileError
 from parmap.files import DataFile
+from parmap.files.threads import concurrently
 from parmap.table.convert.unify import TypedArray
 from parmap.table.features import Features
 
@@ -37,18 +38,28 @@ class Block(NamedTuple):
 
 
 class NeedsSurveyError(DataFileError):
-    """The first rows misled about the rest. A stream ends here; a load starts over with `Format.surveyed_parts`."""
+    """The first rows misled about the rest. A stream ends here; a load starts over with `FileFormat.surveyed_parts`."""
 
 
-class Format(ABC):
-    """`settings` are the keywords that affect the rows. With `features`, each piece that is read has its feature."""
+class FileFormat(ABC):
+    """`settings` are the keywords that affect the rows. With `features`, each column that is read has its feature."""
 
     on_mixed_types: str | None = "use_json"
+    reads_empty_markers = True
+    """An empty file such as Spark's _SUCCESS gives no rows and no error, and saved states count it as a block."""
 
     def __init__(self, features: Features | None, settings: object) -> None:
         self.features = features
         described = [type(self).__name__, _VERSION, repr(settings), features and features.to_dict()]
         self.fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(described, default=repr).encode())
+
+    def for_files(self, files: Sequence[DataFile]) -> Self:
+        """Return the reader for these files, if their names bear on the rows. It is asked before the cache is."""
+        return self
+
+    def reads_as_released(self, files: Sequence[DataFile]) -> bool:
+        """Tell whether release 0.1 read these files as this one does, so that its cache entry may be used."""
+        return True
 
     @abstractmethod
     def blocks(self, files: Sequence[DataFile]) -> Sequence[Block]:
@@ -58,7 +69,7 @@ class Format(ABC):
     def read(self, block: Block, first_row: int = 0) -> Generator[Columns, None, None]:
         """Yield a block's rows in chunks of bounded size. A chunk may have no rows, or lack columns.
 
-        The pieces' kinds, which keep an example of each sort of value, number the rows from `first_row`.
+        The columns' statistics, which name the first row of each value type, number the rows from `first_row`.
         """
 
     def read_tables(self, block: Block) -> Generator[Columns | pa.Table, None, None]:
@@ -82,14 +93,15 @@ class Format(ABC):
         return self.features
 
 
+Format = FileFormat
+
+
 class ByteRanges(Sequence[Block]):
     """The blocks of text files, made when asked for: a terabyte has a million."""
 
     def __init__(
         self, files: Sequence[DataFile], size: int, can_cut: Callable[[DataFile], bool], context: object = None
     ) -> None:
-        from parmap.files.threads import concurrently
-
         def count(file: DataFile) -> int:
             large = file.size is not None and file.size > size and file.seekable and file.member is None
             return -(-(file.size or 0) // size) if large and can_cut(file) else 1

@@ -15,7 +15,7 @@ from parmap.errors import DataFileError
 from parmap.files import DataFile
 from parmap.files.local import check_unchanged
 from parmap.files.threads import concurrently
-from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, Columns, Format, check_choice
+from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, Columns, FileFormat, check_choice
 from parmap.formats.typed import (
     BadFileError,
     batch_pieces,
@@ -32,7 +32,7 @@ _FIRST_BATCH = 64
 _LARGEST_BATCH = 1 << 17
 
 
-class ParquetFormat(Format):
+class ParquetFormat(FileFormat):
     def __init__(
         self,
         features: Features | None,

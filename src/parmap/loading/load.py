@@ -7,7 +7,7 @@ from typing import Any
 from parmap.dataset.dataset import Dataset, DatasetDict
 from parmap.execution import RunOptions
 from parmap.files import DataFile
-from parmap.formats import FORMAT_NAMES, Format, get_format
+from parmap.formats import FORMAT_NAMES, FileFormat, get_format
 from parmap.formats.base import check_choice
 from parmap.hf.info import DatasetInfo, SplitInfo
 from parmap.keywords import accept_defaults
@@ -100,7 +100,7 @@ def _shaped(split: Any, names: Sequence[str], load: Any, dict_class: Any) -> Any
 
 
 def _streams(
-    format: Format, files_of: Any, names: Sequence[str], split: Any, num_proc: int | None, info: DatasetInfo
+    format: FileFormat, files_of: Any, names: Sequence[str], split: Any, num_proc: int | None, info: DatasetInfo
 ) -> Any:
     from parmap.stream import IterableDatasetDict, stream_from_files
 

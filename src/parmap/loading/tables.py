@@ -22,7 +22,7 @@ from parmap.errors import DataFileError, SchemaError
 from parmap.execution import RunOptions, imap
 from parmap.execution.guards import usable_cpus
 from parmap.files import DataFile
-from parmap.formats import Block, Format
+from parmap.formats import Block, FileFormat
 from parmap.formats.base import Columns, NeedsSurveyError
 from parmap.loading.ahead import ReadAhead
 from parmap.table.arrow.arrays import numpy_to_arrow
@@ -39,7 +39,7 @@ _ROWS_FOR_A_PART = 1 << 40
 
 
 def load_tables(
-    format: Format,
+    format: FileFormat,
     files: Mapping[str, Sequence[DataFile]],
     *,
     num_proc: int | None,
@@ -100,7 +100,7 @@ def _share_out(files: Sequence[DataFile], num_proc: int | None) -> tuple[RunOpti
     return options, 0 if options.workers() or threads < 2 else threads
 
 
-def _key(format: Format, files: Mapping[str, Sequence[DataFile]]) -> str | None:
+def _key(format: FileFormat, files: Mapping[str, Sequence[DataFile]]) -> str | None:
     """A file whose server gives no version could change unseen, so it is not cached."""
     if not all(file.version for split in files.values() for file in split):
         return None
@@ -111,7 +111,7 @@ def _key(format: Format, files: Mapping[str, Sequence[DataFile]]) -> str | None:
 class _Parts:
     """The blocks of all files, read by number. A hit in the cache never cuts them."""
 
-    def __init__(self, format: Format, file_counts: list[int], cut: Callable[[], Sequence[Block]]) -> None:
+    def __init__(self, format: FileFormat, file_counts: list[int], cut: Callable[[], Sequence[Block]]) -> None:
         self.format, self._file_counts, self._cut = format, file_counts, cut
 
     @cached_property

@@ -8,7 +8,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from parmap.files import DataFile
-from parmap.formats import Format as FileFormat
+from parmap.formats import FileFormat
 from parmap.hf.convert import hf_split, import_hf
 from parmap.hf.disguise import is_hf
 from parmap.hf.info import as_info, info_to_json

@@ -37,7 +37,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _decode = json.JSONDecoder(object_pairs_hook=_object).raw_decode
 
 
-class Mark(NamedTuple):
+class TextPosition(NamedTuple):
     """A position in the text, which is cheap to keep for each row."""
 
     text: str
@@ -48,7 +48,7 @@ class Mark(NamedTuple):
         return self.origin.after(count_lines(self.text[: self.offset].encode()))
 
 
-class Scanner:
+class JsonCursor:
     """A cursor over chunks. `by_line` says that each chunk ends with a line, so that no token is cut in two."""
 
     def __init__(self, chunks: Iterator[Chunk], place: FileLine, by_line: bool) -> None:
@@ -59,8 +59,8 @@ class Scanner:
     def start_at(self, chunk: Chunk) -> None:
         self._text, self._offset, self._place = chunk.data.decode(), 0, chunk.place
 
-    def mark(self) -> Mark:
-        return Mark(self._text, self._offset, self._place)
+    def mark(self) -> TextPosition:
+        return TextPosition(self._text, self._offset, self._place)
 
     def error(self, cause: str) -> DataFileError:
         return self.mark().place().error(cause)

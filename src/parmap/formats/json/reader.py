@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from parmap.files import DataFile
 from parmap.files.opening import open_content
-from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, ByteRanges, Columns, Format, check_choice
+from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, ByteRanges, Columns, FileFormat, check_choice
 from parmap.formats.chunks import Anywhere, Chunk, FileLine, Lines
 from parmap.formats.encodings import Decoding
-from parmap.formats.json.exact import Mark, Scanner
+from parmap.formats.json.exact import JsonCursor, TextPosition
 from parmap.formats.json.fast import FastReader
 from parmap.formats.pieces import refuse_undeclared, to_pieces
 from parmap.formats.textfiles import open_text, plain_head
@@ -28,11 +28,11 @@ _SPACE = b" \t\r\n"
 _AS_TEXT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _KINDS = {list: "a list", str: "a string", bool: "a boolean", type(None): "null"}
 
-Rows = list[tuple[Any, Mark]]
+_Values = list[tuple[Any, TextPosition]]
 
 
 @dataclass
-class _Parsed:
+class _ArrowRows:
     """Lines that Arrow has read."""
 
     table: pa.Table
@@ -60,7 +60,7 @@ class _JsonRecords(Lines):
         return Anywhere().last_end(data) if self.by_line is False else super().last_end(data)
 
 
-class JsonFormat(Format):
+class JsonFormat(FileFormat):
     def __init__(
         self,
         features: Features | None,
@@ -106,7 +106,7 @@ class JsonFormat(Format):
 
     def _read(self, block: Block, first_row: int, as_tables: bool) -> Generator[Any, None, None]:
         # A chunk's length is that of its columns, so objects without keys borrow a column from a neighbour.
-        name, keyless = next(iter(self.features or ()), None), Rows()
+        name, keyless = next(iter(self.features or ()), None), _Values()
         for rows in self._rows(block):
             if isinstance(rows, list) and all(value == {} for value, _ in rows):
                 keyless += rows
@@ -133,7 +133,7 @@ class JsonFormat(Format):
             row -= len(rows)
         return block.file.name
 
-    def _rows(self, block: Block) -> Iterator[Rows | _Parsed]:
+    def _rows(self, block: Block) -> Iterator[_Values | _ArrowRows]:
         records = _JsonRecords(False if self._field is not None else True if block.stop else None)
         with open_text(block, self._decoding) as text:
             chunks = text.chunks(records)
@@ -141,32 +141,32 @@ class JsonFormat(Format):
             if first is None:
                 return
             chunks = chain([first], chunks)
-            scanner = Scanner(chunks, first.place, bool(records.by_line))
+            cursor = JsonCursor(chunks, first.place, bool(records.by_line))
             if records.by_line:
-                yield from self._lines(chunks, scanner)
+                yield from self._lines(chunks, cursor)
                 return
-            yield from _array(scanner) if self._field is None else _under_field(scanner, self._field)
-            if scanner.peek():
-                raise scanner.error(
+            yield from _array(cursor) if self._field is None else _under_field(cursor, self._field)
+            if cursor.peek():
+                raise cursor.error(
                     "more follows the file's first value. With field= a file is one object; without, it is one array, "
                     'or an object on each line. To get lines as they are, call load_dataset("text", ...).'
                 )
 
-    def _lines(self, chunks: Iterator[Chunk], scanner: Scanner) -> Iterator[Rows | _Parsed]:
+    def _lines(self, chunks: Iterator[Chunk], cursor: JsonCursor) -> Iterator[_Values | _ArrowRows]:
         fast = FastReader()
         for chunk in chunks:
             table = fast.read(chunk.data)
             if table is not None and self._fits(table):
-                yield _Parsed(table, chunk)
+                yield _ArrowRows(table, chunk)
                 continue
-            scanner.start_at(chunk)
-            rows: Rows = []
-            while scanner.peek(read_on=False):
-                mark = scanner.mark()
+            cursor.start_at(chunk)
+            rows: _Values = []
+            while cursor.peek(read_on=False):
+                mark = cursor.mark()
                 if rows and mark.text is not rows[0][1].text:
                     yield rows
                     rows = []
-                rows.append((value := scanner.value(), mark))
+                rows.append((value := cursor.value(), mark))
                 if not isinstance(value, dict):
                     raise _not_an_object(value, mark)
             if rows:
@@ -179,11 +179,11 @@ class JsonFormat(Format):
             for field in table.schema
         )
 
-    def _from_table(self, rows: _Parsed, first_row: int) -> Columns:
+    def _from_table(self, rows: _ArrowRows, first_row: int) -> Columns:
         columns = dict(zip(rows.table.column_names, rows.table.columns, strict=True))
         return to_pieces(columns, self.features, first_row, rows.place)
 
-    def _from_values(self, rows: Rows, first_row: int) -> Columns:
+    def _from_values(self, rows: _Values, first_row: int) -> Columns:
         values = [value for value, _ in rows]
         if type(values[0]) is dict:
             names = list(dict.fromkeys(chain.from_iterable(values)))
@@ -199,16 +199,16 @@ class JsonFormat(Format):
         return to_pieces(columns, self.features, first_row, lambda row: rows[row][1].place())
 
 
-def _array(scanner: Scanner) -> Iterator[Rows]:
+def _array(cursor: JsonCursor) -> Iterator[_Values]:
     """Yield an array's items, which are all objects or all plain values, a chunk at a time."""
-    rows: Rows = []
+    rows: _Values = []
     of_objects = None
-    for _ in scanner.items("[]"):
-        mark = scanner.mark()
+    for _ in cursor.items("[]"):
+        mark = cursor.mark()
         if rows and mark.text is not rows[0][1].text:
             yield rows
             rows = []
-        value = scanner.value()
+        value = cursor.value()
         if of_objects is None:
             of_objects = type(value) is dict
         if type(value) is dict and not of_objects:
@@ -220,28 +220,28 @@ def _array(scanner: Scanner) -> Iterator[Rows]:
         yield rows
 
 
-def _under_field(scanner: Scanner, field: str) -> Iterator[Rows]:
-    if scanner.peek() == "[":
-        raise scanner.error(f"the file is an array, so it has no field {field!r}. Leave out field=.")
-    start, keys = scanner.mark().place(), []
-    for key in scanner.members():
+def _under_field(cursor: JsonCursor, field: str) -> Iterator[_Values]:
+    if cursor.peek() == "[":
+        raise cursor.error(f"the file is an array, so it has no field {field!r}. Leave out field=.")
+    start, keys = cursor.mark().place(), []
+    for key in cursor.members():
         if key == field and key in keys:
-            raise scanner.error(f"the key {field!r} comes twice, so it is not clear which field= means.")
+            raise cursor.error(f"the key {field!r} comes twice, so it is not clear which field= means.")
         keys.append(key)
         if key == field:
-            yield from _array(scanner) if scanner.peek() == "[" else _by_column(scanner, field)
-        elif scanner.peek() == "[":
-            for _ in scanner.items("[]"):
-                scanner.value()
+            yield from _array(cursor) if cursor.peek() == "[" else _by_column(cursor, field)
+        elif cursor.peek() == "[":
+            for _ in cursor.items("[]"):
+                cursor.value()
         else:
-            scanner.value()
+            cursor.value()
     if field not in keys:
         raise start.error(f"there is no field {field!r}. Pass one of {keys[:20]} as field=.")
 
 
-def _by_column(scanner: Scanner, field: str) -> Iterator[Rows]:
+def _by_column(cursor: JsonCursor, field: str) -> Iterator[_Values]:
     """Read an object of columns, each a list or, as pandas writes them, an object keyed by row."""
-    mark, columns = scanner.mark(), scanner.value()
+    mark, columns = cursor.mark(), cursor.value()
     values = list(columns.values()) if isinstance(columns, dict) else []
     if values and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
@@ -254,7 +254,7 @@ def _by_column(scanner: Scanner, field: str) -> Iterator[Rows]:
         yield [(row, mark) for row in rows]
 
 
-def _not_an_object(value: object, mark: Mark) -> Exception:
+def _not_an_object(value: object, mark: TextPosition) -> Exception:
     return mark.place().error(
         f"a row must be an object, but this is {_KINDS.get(type(value), 'a number')}. "
         'To get lines as they are, call load_dataset("text", ...).'

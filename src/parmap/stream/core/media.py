@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from parmap.files.datafile import is_url
+from parmap.files.urls import is_url
 from parmap.table.codecs.media import decode_media
 from parmap.table.features import Feature
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import xxhash
 
-from parmap.files.datafile import public_name
+from parmap.files.urls import released_name
 
 PYTHON = sys.implementation.cache_tag
 """Digests of code can be compared only under the same kind of bytecode."""
@@ -57,7 +57,7 @@ def plain_form(value: Any) -> object:
     if type(value) in (bool, int, float, bytes):
         return value
     if type(value) is str or isinstance(value, PurePath):
-        return public_name(str(value))
+        return released_name(str(value))
     if type(value) is range:
         return value.start, value.stop, value.step
     return [plain_form(item) for item in value] if type(value) is tuple else None

@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from parmap.files import DataFile
-from parmap.formats import Block, Format
+from parmap.formats import Block, FileFormat
 from parmap.stream.core.cursor import shorter_than_before
 from parmap.stream.core.rows import Rows, Stored
 from parmap.stream.core.signature import digest
@@ -32,7 +32,7 @@ _MOST_PATHS = 16
 
 
 @dataclass(frozen=True)
-class _Chunk:
+class _UntypedChunk:
     """Columns whose features are not chosen yet."""
 
     table: Any
@@ -56,12 +56,12 @@ class _Chunk:
         )
 
 
-def _load_chunk(data: Any, type_stats: Mapping[str, TypeStats] | None, passed: int) -> _Chunk:
-    return _Chunk(read_ipc(data), type_stats, passed)
+def _load_chunk(data: Any, type_stats: Mapping[str, TypeStats] | None, passed: int) -> _UntypedChunk:
+    return _UntypedChunk(read_ipc(data), type_stats, passed)
 
 
 class FileReader(Reader):
-    def __init__(self, format: Format, files: Sequence[DataFile]) -> None:
+    def __init__(self, format: FileFormat, files: Sequence[DataFile]) -> None:
         self._format, self._files = format, list(files)
         self._first_features: Features | None = None
 
@@ -78,7 +78,7 @@ class FileReader(Reader):
         return len(self._blocks)
 
     def describe(self) -> str:
-        return f"files({type(self._format).__name__.removesuffix('Format').lower()})"
+        return f"files({type(self._format).__name__.removesuffix('FileFormat').lower()})"
 
     def identity(self) -> dict[str, str]:
         return self._identity
@@ -108,17 +108,17 @@ class FileReader(Reader):
         with closing(self._format.read_tables(part)) as chunks:
             for columns in chunks:
                 if isinstance(columns, pa.Table):
-                    chunk = _Chunk(columns, None, start)
+                    chunk = _UntypedChunk(columns, None, start)
                 else:
                     table = pa.Table.from_arrays([piece.array for piece in columns.values()], list(columns))
-                    chunk = _Chunk(table, {name: piece.stats for name, piece in columns.items()}, start)
+                    chunk = _UntypedChunk(table, {name: piece.stats for name, piece in columns.items()}, start)
                 if start < chunk.table.num_rows:
                     yield chunk
                 start = max(0, start - chunk.table.num_rows)
         if start:
             raise shorter_than_before(part.file.name)
 
-    def first_features(self, first: _Chunk | None = None) -> Features:
+    def first_features(self, first: _UntypedChunk | None = None) -> Features:
         """Return those of the stream's first chunk, which is read unless the caller has it."""
         if self._first_features is None:
             for block in range(self.num_blocks):
@@ -129,7 +129,7 @@ class FileReader(Reader):
             self._first_features = Features() if first is None else self.typed(first, Features()).features
         return self._first_features
 
-    def typed(self, chunk: _Chunk, usual: Features) -> Stored:
+    def typed(self, chunk: _UntypedChunk, usual: Features) -> Stored:
         """Give a chunk the `usual` columns, with those features where its values fit."""
         features, columns = Features(usual), {}
         for name in chunk.table.column_names:
@@ -154,7 +154,7 @@ class _FileTyping(Typing):
         self._usual = None if saved is None else Features.from_dict(json.loads(saved))
         self._usual_schema: Any = None
 
-    def rows(self, chunk: _Chunk, is_first: bool) -> Rows:
+    def rows(self, chunk: _UntypedChunk, is_first: bool) -> Rows:
         if self._usual is None:
             self._usual = self._reader.features(False)
             if self._usual is None:

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from parmap.errors import SchemaError
-from parmap.files.datafile import is_url
+from parmap.files.urls import is_url
 from parmap.stream.core.cursor import shorter_than_before
 from parmap.stream.core.rows import Row
 from parmap.stream.core.signature import digest, plain_form, sign

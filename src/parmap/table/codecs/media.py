@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from parmap.errors import DataFileError
-from parmap.files.datafile import is_url
 from parmap.files.fetch import fetch_many
 from parmap.files.threads import concurrently
+from parmap.files.urls import is_url
 from parmap.table.codecs.audio import AudioDecoder
 from parmap.table.codecs.images import decode_image
 from parmap.table.features import (
