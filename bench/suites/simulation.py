@@ -12,7 +12,7 @@ from typing import Any
 
 from bench.settings import Settings, Trial
 from bench.trial import Bench
-from parmap.execution import Executor, Job, RangeSource, Run, RunOptions
+from parmap.execution import Executor, Job, RunOptions, Scheduler, Task, completed
 from parmap.execution.protocol import messages
 
 _SLOTS = 1000
@@ -83,8 +83,8 @@ class _Rows(Job):
 def run(bench: Bench, rows: int, cost: float, most: int) -> None:
     with SimulatedExecutor(cost) as executor:
         began, cpu = time.perf_counter(), time.process_time()
-        with Run(_Rows(most), RangeSource([(0, rows)]), RunOptions(num_proc=_SLOTS, backend=executor)) as running:
-            done = [(task.start, task.stop) for task, _ in running]
+        with Scheduler(_Rows(most), RunOptions(num_proc=_SLOTS, backend=executor), rows) as scheduler:
+            done = [(task.start, task.stop) for task, _ in completed(scheduler, [Task(0, rows)])]
         seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
     starts, stops = zip(*sorted(done), strict=True)
     if (*starts, rows) != (0, *stops):

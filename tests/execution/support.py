@@ -85,3 +85,9 @@ class TwoPartError(Exception):
 class Unloadable:
     def __reduce__(self):
         return int, ("no number",)
+
+
+def result_of(scheduler, future):
+    while not future.done():
+        scheduler.wait()
+    return future.result()

@@ -14,7 +14,7 @@ import pytest
 
 import parmap
 from parmap import SerializationError, TaskTimeoutError, WorkerDiedError, imap
-from parmap.execution import Job, RangeSource, Run, RunOptions
+from parmap.execution import Job, RunOptions, Scheduler, Task, completed
 from parmap.execution.scheduler import faults
 from tests.execution import support
 from tests.execution.support import keywords, log, logged
@@ -302,5 +302,6 @@ def asking_job(missing):
 @pytest.mark.parametrize("name", ["loky", "subprocess", "ray"], indirect=True)
 def test_a_worker_that_lacks_the_parents_files_asks_the_parent(name, tmp_path):
     job = asking_job(str(tmp_path / "not there"))
-    with Run(job, RangeSource([(0, 30)]), RunOptions(**keywords(name)), ordered=True) as run:
+    with Scheduler(job, RunOptions(**keywords(name)), 30) as scheduler:
+        run = completed(scheduler, [Task(0, 30)], ordered=True)
         assert [result for _, result in run] == [(-2, unit * 2) for unit in range(30)]

@@ -16,8 +16,7 @@ import pytest
 
 import parmap
 from parmap import imap
-from parmap.execution import Job, RunOptions
-from parmap.execution.scheduler.queueing import Queue
+from parmap.execution import Job, RunOptions, Scheduler, Task
 from tests.execution import ray_driver, support
 
 CLONE_NEWNS = 0x20000
@@ -29,6 +28,9 @@ def node_id(*_):
     import ray
 
     return ray.get_runtime_context().get_node_id()
+
+
+ONE = Task(0, 1, [None])
 
 
 class NodeJob(Job):
@@ -249,18 +251,21 @@ def test_a_lost_node_with_many_idle_workers_is_one_fault_for_a_task(name):
     doomed = ray_driver.cluster.add_node(num_cpus=0, resources={"right": 4})
     family = psutil.Process(doomed.all_processes["raylet"][0].process.pid)
     executor = parmap.get_executor("ray", num_cpus=0, resources={"right": 1})
-    with executor, Queue(NodeJob(), RunOptions(5, executor, retries=1)) as queue:
+    with executor, Scheduler(NodeJob(), RunOptions(5, executor, retries=1)) as scheduler:
         with mock.patch("parmap.execution.scheduler.scheduler._LATE_SECONDS", 100):
-            nodes = [queue.result(ticket) for ticket in [queue.submit(None, rank) for rank in range(5)]]
+            nodes = [
+                support.result_of(scheduler, future) for future in [scheduler.submit(ONE, rank) for rank in range(5)]
+            ]
         (survivor,) = set(nodes) - {doomed.node_id}
-        queue.result(queue.submit(None, nodes.index(survivor)))  # The dead ones have then been idle the longest.
+        # The dead ones have then been idle the longest.
+        support.result_of(scheduler, scheduler.submit(ONE, nodes.index(survivor)))
         for process in [family, *family.children(recursive=True)]:
             process.kill()
 
-        assert queue.result(queue.submit(None)) == survivor
-        assert queue.report().retries == 1
+        assert support.result_of(scheduler, scheduler.submit(ONE)) == survivor
+        assert scheduler.report().retries == 1
         # A task that is tied to a worker which cannot be replaced goes to another.
-        assert queue.result(queue.submit(None, nodes.index(doomed.node_id))) == survivor
+        assert support.result_of(scheduler, scheduler.submit(ONE, nodes.index(doomed.node_id))) == survivor
     ray_driver.cluster.remove_node(doomed, allow_graceful=False)
 
 
@@ -278,6 +283,6 @@ def test_a_node_that_is_lost_with_its_parked_actor_costs_the_next_map_nothing(na
 @on_cluster
 def test_a_warm_worker_that_is_not_needed_makes_room_for_one_that_is(name):
     with parmap.get_executor("ray", num_cpus=0, resources={"left": 1}) as executor:
-        with Queue(NodeJob(), RunOptions(2, executor)) as queue:
-            left = queue.result(queue.submit(None, rank=1))
+        with Scheduler(NodeJob(), RunOptions(2, executor)) as scheduler:
+            left = support.result_of(scheduler, scheduler.submit(ONE, rank=1))
         assert list(imap(node_id, [0], num_proc=1, backend=executor)) == [left]

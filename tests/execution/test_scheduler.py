@@ -4,16 +4,14 @@ import itertools
 import os
 import time
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parmap import WorkerDiedError, imap
-from parmap.execution import ItemSource, Job, RangeSource, Run, RunOptions
-from parmap.execution.scheduler import scheduler
-from parmap.execution.scheduler.task_sizer import TaskSizer
+from parmap.execution import Job, RunOptions, Scheduler, Task, TaskSizer, completed
+from parmap.execution.scheduler.results import item_tasks
 from tests.execution import support
 
 pytestmark = pytest.mark.filterwarnings("ignore:forking as asked")
@@ -72,40 +70,42 @@ def test_each_unit_is_delivered_once_whatever_the_gaps_partial_results_and_death
     deaths = deaths.intersection(expected if num_proc else ())
     job = Units(str(tmp_path_factory.mktemp("units")), stride, deaths)
 
-    with Run(job, RangeSource(ranges), RunOptions(num_proc, start_method="fork"), ordered) as run:
-        results = list(run)
+    with Scheduler(job, RunOptions(num_proc, start_method="fork"), len(expected), eager=ordered) as scheduler:
+        results = list(completed(scheduler, [Task(*edges) for edges in ranges], ordered=ordered))
 
     assert all(units == list(range(task.start, task.stop)) for task, (units, _) in results)
     done = [unit for _, (units, _) in results for unit in units]
     assert (done if ordered or not num_proc else sorted(done)) == expected
     assert {rank for _, (_, rank) in results} <= (set(range(num_proc)) or {None})
-    assert run.report().retries == len(deaths)
-    assert run.report().num_proc == min(num_proc, len(expected))
+    assert scheduler.report().retries == len(deaths)
+    assert scheduler.report().num_proc == min(num_proc, len(expected))
 
 
 @pytest.mark.parametrize("num_proc", [0, 3])
 def test_each_worker_gets_a_share_of_a_small_job_and_closes_it(num_proc, tmp_path):
-    with Run(Units(str(tmp_path)), RangeSource([(0, 3)]), RunOptions(num_proc, start_method="fork")) as run:
-        ranks = {rank for _, (_, rank) in run}
+    with Scheduler(Units(str(tmp_path)), RunOptions(num_proc, start_method="fork"), 3) as scheduler:
+        ranks = {rank for _, (_, rank) in completed(scheduler, [Task(0, 3)])}
     assert ranks == (set(range(num_proc)) or {None})
     assert sorted(support.logged(tmp_path / "closed")) == (list(range(num_proc)) or [0])
 
 
 def test_a_worker_that_never_gets_ready_holds_nothing_up(monkeypatch):
-    monkeypatch.setattr(scheduler, "_LATE_SECONDS", 0.1)
-    with Run(Units(late_rank=0), RangeSource([(0, 500)]), RunOptions(**FORK), ordered=True) as run:
-        results = [result for _, result in run]
+    monkeypatch.setattr("parmap.execution.scheduler.scheduler._LATE_SECONDS", 0.1)
+    with Scheduler(Units(late_rank=0), RunOptions(**FORK), 500) as scheduler:
+        results = [result for _, result in completed(scheduler, [Task(0, 500)], ordered=True)]
     assert [unit for units, _ in results for unit in units] == list(range(500))
     assert {rank for _, rank in results} == {1}
+    assert scheduler.report().num_proc == 1
+    assert "only 1 of the 2 workers have started" in scheduler.report().reasons
 
 
 def test_a_death_outside_any_call_is_narrowed_down_to_its_unit_and_never_skipped():
     options = RunOptions(**FORK, on_error="skip")
     with (
         pytest.raises(WorkerDiedError, match=r"code 3 outside the function.* part 4,321 of"),
-        Run(Units(dies_unmarked_at=4321), RangeSource([(0, 9000)]), options) as run,
+        Scheduler(Units(dies_unmarked_at=4321), options, 9000) as scheduler,
     ):
-        list(run)
+        list(completed(scheduler, [Task(0, 9000)]))
 
 
 def test_a_worker_that_is_killed_once_as_it_starts_is_replaced(tmp_path):
@@ -189,20 +189,18 @@ def test_a_slow_iterable_does_not_hold_back_its_first_items():
             time.sleep(0.03)
             yield item
 
-    assert ItemSource(slow()).cut(1000).items == [0]
+    assert next(item_tasks(slow(), lambda: 1000)).items == [0]
 
 
-def new_pacer(total=None, min_units=1):
-    return TaskSizer(
-        SimpleNamespace(pace=0.1, min_units=min_units, max_units=1 << 20), workers=2, eager=True, total=total
-    )
+def new_sizer(total=None, min_units=1):
+    return TaskSizer(0.1, min_units=min_units, max_units=1 << 20, workers=2, total=total)
 
 
 def sizes(cost, total, **options):
-    pacer = new_pacer(total, **options)
+    sizer = new_sizer(total, **options)
     while total:
-        units = min(pacer.units(total), total)
-        pacer.record(units, units * cost, 0)
+        units = min(sizer.units(total), total)
+        sizer.record(units, units * cost, 0)
         total -= units
         yield units
 
@@ -225,9 +223,9 @@ def test_calls_that_overlap_go_in_few_equal_tasks():
 
 
 def test_a_floor_for_fixed_costs_still_lets_workers_share_the_tail():
-    pacer = new_pacer(1000)
-    pacer.min_units = 64
-    assert [pacer.units(remaining) for remaining in (1000, 20)] == [64, 10]
+    sizer = new_sizer(1000)
+    sizer.min_units = 64
+    assert [sizer.units(remaining) for remaining in (1000, 20)] == [64, 10]
 
 
 def test_each_worker_gets_all_its_share_of_a_small_async_job_at_once():
@@ -299,9 +297,9 @@ def test_async_calls_leave_the_collector_of_the_callers_process_alone():
 
 
 def test_large_results_keep_chunks_small():
-    pacer = new_pacer()
-    pacer.record(100, 1e-4, 100 << 20)
-    assert pacer.units(None) == 8
+    sizer = new_sizer()
+    sizer.record(100, 1e-4, 100 << 20)
+    assert sizer.units(None) == 8
 
 
 def test_the_file_that_llvm_openmp_makes_for_a_worker_goes_with_it():

@@ -5,8 +5,7 @@ from itertools import count, islice
 import pytest
 
 from parmap import IterableDataset, concatenate_datasets, interleave_datasets
-from parmap.stream.core.cursor import NotYet
-from parmap.stream.runtime.engine import Engine
+from parmap.stream.core.cursor import Cursor, Pause
 from tests.stream.helpers import generated, numbers, state_after
 
 
@@ -46,15 +45,15 @@ def test_every_step_goes_on_after_a_prefetch_was_put_off(monkeypatch):
         return both.shard(2, 1).map(lambda batch: batch, batched=True, batch_size=4).take(30).map(lambda row: row)
 
     rows, state, stream = list(build()), state_after(build(), 20), build().with_workers(2)
-    wait_for, turns, put_off = Engine.wait_for, count(), []
+    pull, pauses = Cursor.pull, count()
 
-    def impatient(engine, ticket):
-        if engine._awaited and next(turns) % 2:
-            put_off.append(ticket)
-            raise NotYet
-        wait_for(engine, ticket)
+    async def hesitant(cursor, *arguments, **keywords):
+        span = await pull(cursor, *arguments, **keywords)
+        next(pauses)
+        await Pause.NO_ROWS_YET
+        return span
 
-    monkeypatch.setattr(Engine, "wait_for", impatient)
+    monkeypatch.setattr(Cursor, "pull", hesitant)
     assert list(stream) == rows
     assert state_after(stream, 20) == state
-    assert len(put_off) > 20
+    assert next(pauses) > 20

@@ -6,24 +6,27 @@ from parmap.execution.interface.job import Job, Task, Worker
 from parmap.execution.interface.report import Report, RowError
 from parmap.execution.items import explain, imap
 from parmap.execution.options import RunOptions
-from parmap.execution.scheduler.running import Run
-from parmap.execution.scheduler.sources import ItemSource, RangeSource
+from parmap.execution.scheduler.results import completed
+from parmap.execution.scheduler.scheduler import Scheduler
+from parmap.execution.scheduler.task_queue import Future
+from parmap.execution.scheduler.task_sizer import TaskSizer
 from parmap.released_names import provide_old_modules
 
 provide_old_modules(__name__)
 
 __all__ = [
     "Executor",
-    "ItemSource",
+    "Future",
     "Job",
-    "RangeSource",
     "Report",
     "RowError",
-    "Run",
     "RunOptions",
+    "Scheduler",
     "Task",
+    "TaskSizer",
     "Worker",
     "backend_names",
+    "completed",
     "explain",
     "get_executor",
     "imap",

@@ -13,8 +13,8 @@ from parmap.execution.interface.report import Report, RowError
 from parmap.execution.options import RunOptions
 from parmap.execution.protocol.messages import dumps_value, loads_value
 from parmap.execution.scheduler.planning import make_plan
-from parmap.execution.scheduler.running import Run
-from parmap.execution.scheduler.sources import ItemSource
+from parmap.execution.scheduler.results import completed, item_tasks
+from parmap.execution.scheduler.scheduler import Scheduler
 from parmap.execution.scheduler.worker_pool import WorkerPool
 from parmap.execution.worker.calls import Caller, Calls, is_async
 from parmap.introspect import StateWatch
@@ -116,11 +116,11 @@ def _without(outputs: list[Any], failures: Mapping[int, str]) -> list[Any]:
 class Results(Iterator[Any]):
     """What `imap` returns. The workers end when it is exhausted, closed or dropped."""
 
-    def __init__(self, job: _ItemJob, run: Run) -> None:
-        self._run = run
+    def __init__(self, job: _ItemJob, scheduler: Scheduler, items: Iterator[Any]) -> None:
+        self._scheduler = scheduler
         self._errors: list[RowError] = []
         # The generator holds no reference to this object, so dropping it ends the workers without a collection.
-        self._outputs = _outputs(job, run, self._errors)
+        self._outputs = _outputs(job, scheduler, items, self._errors)
 
     def __next__(self) -> Any:
         return next(self._outputs)
@@ -128,7 +128,7 @@ class Results(Iterator[Any]):
     @property
     def report(self) -> Report:
         """How it has run so far. For example, `results.report.errors` lists the items that were skipped."""
-        return replace(self._run.report(), errors=list(self._errors))
+        return replace(self._scheduler.report(), errors=list(self._errors))
 
     def close(self) -> None:
         """End the workers now, as in `first = next(results); results.close()`. A `with` block does the same."""
@@ -141,10 +141,14 @@ class Results(Iterator[Any]):
         self.close()
 
 
-def _outputs(job: _ItemJob, run: Run, errors: list[RowError]) -> Generator[Any, None, None]:
+def _outputs(
+    job: _ItemJob, scheduler: Scheduler, items: Iterator[Any], errors: list[RowError]
+) -> Generator[Any, None, None]:
     warned_of_state = False
-    with run:
-        for task, (outputs, skipped, changed) in run:
+    with scheduler:
+        for task, (outputs, skipped, changed) in completed(
+            scheduler, item_tasks(items, scheduler.task_size), ordered=True
+        ):
             if skipped and not errors:
                 text = f"{_describe(skipped[0].index)} was skipped: {skipped[0].message}"
                 warn(f"{text}\n.report.errors lists all skipped items.", RuntimeWarning)
@@ -185,7 +189,15 @@ def imap(
     """
     options = RunOptions(num_proc, backend, start_method, serializer, retries, timeout, on_error)
     job = _ItemJob(function, setup, seed, on_error, timeout, watches_state=options.workers() > 1)
-    return Results(job, Run(job, ItemSource(iterable), options, ordered=True))
+    units, items = _length(iterable), iter(iterable)
+    return Results(job, Scheduler(job, options, units, eager=True), items)
+
+
+def _length(iterable: Any) -> int | None:
+    try:
+        return len(iterable)
+    except (TypeError, OverflowError):  # A torch loader has __len__ even where it has no length.
+        return None
 
 
 def explain(

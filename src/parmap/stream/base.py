@@ -136,7 +136,7 @@ class StreamBase(Disguised):
         """How the latest iterator ran, as in `stream.report.errors`. None before the first."""
         if self._progress is None:
             return None
-        return replace(self._progress.account.run, errors=list(self._progress.account.errors))
+        return replace(self._progress.account.run(), errors=list(self._progress.account.errors))
 
     @property
     def _formatting(self) -> Any:

@@ -17,8 +17,7 @@ from parmap.cache.slots import Claim, Slot, is_resumable
 from parmap.cache.unifying import SchemaUnifier
 from parmap.dataset.compute.work import Work
 from parmap.errors import ParmapError
-from parmap.execution import RangeSource, Report, RowError, Run, RunOptions
-from parmap.execution.scheduler.foresight import foresee
+from parmap.execution import Report, RowError, RunOptions, Scheduler, Task, completed
 from parmap.files.scratch import Scratch, unique_name
 from parmap.progress import Progress
 from parmap.table.table import TEMPORARY, Lineage, Table
@@ -194,19 +193,19 @@ class Computation:
         return self.work.head_start(*gap) if gap and self.options.is_automatic else None
 
     def _unstarted(self) -> Report:
-        """Name the workers that the job was given, so that a report does not depend on how fast the rows were."""
-        report = foresee(self.work, self.options, self.work.units())
-        return replace(report, reasons=[_NO_WORKER_NEEDED, *report.reasons]) if report.num_proc else report
+        """What cannot travel is refused here too, or a trial on a few rows would pass where the whole job fails."""
+        with Scheduler(self.work, self.options, self.work.units()) as scheduler:
+            return Report(reasons=[_NO_WORKER_NEEDED]) if scheduler.num_workers else scheduler.report()
 
     def _fill(self, gaps: list[tuple[int, int]], bar: Progress, keep: Callable[[Commit], None]) -> Report:
         work, options = self.work, self.options
         # A thread must not run beside a fork, and in this process nothing else can look at the clock.
         alarm = contextlib.nullcontext() if options.workers() else bar.alarm()
-        with bar, alarm, Run(work, RangeSource(gaps), options, tick=lambda: bar.update(0)) as run:
-            for _, commit in run:
+        with bar, alarm, Scheduler(work, options, sum(stop - start for start, stop in gaps)) as scheduler:
+            for _, commit in completed(scheduler, (Task(*gap) for gap in gaps), tick=lambda: bar.update(0)):
                 keep(commit)
-                run.set_min_units(work.least_units(commit))
-        return run.report()
+                scheduler.sizer.min_units = work.least_units(commit)
+        return scheduler.report()
 
     def _keep(self, commit: Commit, entry: Entry | None, segment: Segment) -> None:
         for category, message in commit.warnings:

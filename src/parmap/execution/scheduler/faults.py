@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-from dataclasses import replace
 from pathlib import Path
 
 from parmap.alerts import warn
@@ -12,7 +11,7 @@ from parmap.execution.guards import cuda
 from parmap.execution.interface.job import NO_CALL, Job
 from parmap.execution.options import RunOptions
 from parmap.execution.protocol.status_file import Position, StatusFile
-from parmap.execution.scheduler.task_queue import Ledger, Piece
+from parmap.execution.scheduler.task_queue import Future, TaskQueue
 from parmap.execution.scheduler.worker_pool import WorkerHandle, WorkerPool
 
 PATIENCE = 30.0
@@ -24,83 +23,85 @@ _KILLS = {"SIGKILL", "SIGTERM"}
 
 
 class Faults:
-    """Each handler dismisses the worker if need be, gives its work back, and returns the piece that is hopeless."""
+    """Each handler ends the worker if need be, queues its tasks again, and fails the one that is hopeless."""
 
-    def __init__(self, job: Job, options: RunOptions, pool: WorkerPool, ledger: Ledger) -> None:
+    def __init__(self, job: Job, options: RunOptions, pool: WorkerPool, queue: TaskQueue) -> None:
         self._job = job
         self._options = options
         self._pool = pool
-        self._ledger = ledger
+        self._queue = queue
         self._failed_starts: dict[int, int] = {}
         self._warned = False
+        self._usual_seconds: float | None = None
         self.retries = 0
         self.interval = max(min(options.timeout or PATIENCE, PATIENCE) / 10, 0.01)
         """How long a worker may be quiet before its position is read."""
 
-    def started(self, worker: WorkerHandle) -> None:
-        """Note that a worker finished a task, so that earlier failures to start it were no pattern."""
+    def succeeded(self, worker: WorkerHandle, seconds: float) -> None:
+        """Note that a worker finished a task at this many seconds a unit. Its failures to start were no pattern."""
         self._failed_starts.pop(worker.rank, None)
+        self._usual_seconds = seconds if self._usual_seconds is None else 0.9 * self._usual_seconds + 0.1 * seconds
 
-    def died(self, worker: WorkerHandle, code: int | None) -> tuple[Piece, ParmapError] | None:
+    def died(self, worker: WorkerHandle, code: int | None) -> None:
         position = self._pool.read_status(worker, StatusFile.position)
         stack = _tidy(self._pool.read_status(worker, StatusFile.crash_stack))
         lost_work = bool(worker.assigned) or (not worker.ready and not worker.reused)
-        piece = self._take_back(worker, position)
+        future = self._take_back(worker, position)
         self.retries += lost_work
-        if piece is None:
+        if future is None:
             if lost_work:
                 self._died_at_start(worker, code, stack)
-            return None
-        mark = position.mark if position is not None and _running(worker, position) is piece else NO_CALL
-        # With no mark to go by, the piece is narrowed down until it is one unit.
-        key = ("mark", mark) if mark >= 0 else ("unit", piece.start)
-        times = piece.cut.deaths[key] = piece.cut.deaths.get(key, 0) + 1
+            return
+        mark = position.mark if position is not None and _running(worker, position) is future else NO_CALL
+        # With no mark to go by, the task is narrowed down until it is one unit.
+        key = ("mark", mark) if mark >= 0 else ("unit", future.start)
+        times = future.history.deaths[key] = future.history.deaths.get(key, 0) + 1
         retries = self._options.retries
-        if times <= retries or (mark < 0 and piece.units > 1 and retries):
-            self._again(piece)
-            return None
+        if times <= retries or (mark < 0 and future.units > 1 and retries):
+            self._retry(future)
+            return
         self.retries -= 1
         repeated = f", {times} times" if times > 1 else ""
         if mark < 0:
             where = "in" if position is None else "outside the function, while it read or wrote"
-            text = f"the worker {_fate(code)} {where} {self._job.span(piece.task())}{repeated}{_hint(code)}."
-            return piece, WorkerDiedError(f"{text}{stack}\nLower num_proc or batch_size, or raise retries.")
-        where = self._job.locate(piece.task(), mark)
+            text = f"the worker {_fate(code)} {where} {self._job.span(future.task())}{repeated}{_hint(code)}."
+            advice = "Lower num_proc or batch_size, or raise retries."
+            self._queue.finish(future, error=WorkerDiedError(f"{text}{stack}\n{advice}"))
+            return
+        where = self._job.locate(future.task(), mark)
         text = f"the worker {_fate(code)} at {where}{repeated}{_hint(code)}"
         advice = "Lower num_proc, or pass" if _signal_name(code) == "SIGKILL" else "Pass"
-        return self._give_up(piece, mark, WorkerDiedError, text, f"{stack}\n{advice} {_how_to_drop(where)}.")
+        self._give_up(future, mark, WorkerDiedError, text, f"{stack}\n{advice} {_how_to_drop(where)}.")
 
-    def check(self, worker: WorkerHandle, now: float, usual: float | None) -> tuple[Piece, ParmapError] | None:
+    def check(self, worker: WorkerHandle, now: float) -> None:
         """Look at a quiet worker. A call is timed by how long its mark stays the same."""
         if self._warned and self._options.timeout is None:
-            return None
+            return
         position = self._pool.read_status(worker, StatusFile.position)
         worker.checked_at = now
         if worker.last_position is None or worker.last_position[0] != position:
             worker.last_position = position, now
-            return None
+            return
         seconds, timeout = now - worker.last_position[1], self._options.timeout
         running = _running(worker, position)
         mark = position.mark if position is not None and running is not None else NO_CALL
         if timeout is not None and mark >= 0:
-            return self._timed_out(worker, position, mark) if seconds >= timeout else None
-        if not self._warned and seconds >= max(PATIENCE, _FAR_LONGER * (usual or 0)):
+            if seconds >= timeout:
+                self._timed_out(worker, position, mark)
+        elif not self._warned and seconds >= max(PATIENCE, _FAR_LONGER * (self._usual_seconds or 0)):
             self._warn(worker, running, mark, seconds)
-        return None
 
-    def _timed_out(
-        self, worker: WorkerHandle, position: Position | None, mark: int
-    ) -> tuple[Piece, ParmapError] | None:
+    def _timed_out(self, worker: WorkerHandle, position: Position | None, mark: int) -> None:
         skips = self._options.on_error == "skip"
         stack = "" if skips else _tidy(self._pool.read_status(worker, StatusFile.stack))
-        piece = self._take_back(worker, position)
-        assert piece is not None
-        where = self._job.locate(piece.task(), mark)
+        future = self._take_back(worker, position)
+        assert future is not None
+        where = self._job.locate(future.task(), mark)
         text = f"the function took more than timeout={self._options.timeout:g} seconds at {where}"
         advice = f"Raise timeout, or pass {_how_to_drop(where)}."
-        return self._give_up(piece, mark, TaskTimeoutError, text, f"{stack}\n{advice}")
+        self._give_up(future, mark, TaskTimeoutError, text, f"{stack}\n{advice}")
 
-    def _warn(self, worker: WorkerHandle, running: Piece | None, mark: int, seconds: float) -> None:
+    def _warn(self, worker: WorkerHandle, running: Future | None, mark: int, seconds: float) -> None:
         stack = _tidy(self._pool.read_status(worker, StatusFile.stack))
         if running is not None and mark >= 0:
             text = (
@@ -120,33 +121,32 @@ class Faults:
         self._warned = True
         warn(text, RuntimeWarning)
 
-    def _take_back(self, worker: WorkerHandle, position: Position | None) -> Piece | None:
-        """Dismiss a worker and give back its tasks, but for the one that it was running, which is returned."""
+    def _take_back(self, worker: WorkerHandle, position: Position | None) -> Future | None:
+        """End a worker and queue its tasks again, but for the one that it was running, which is returned."""
         self._pool.remove(worker)
         running = _running(worker, position)
         if running is None and worker.assigned and worker.ready:
-            running = worker.assigned[0].piece
-        for piece in (worker.reserved, *(assignment.piece for assignment in worker.assigned)):
-            if piece is not None and piece is not running:
-                self._ledger.give_back(piece)
+            running = worker.assigned[0]
+        for future in worker.assigned:
+            if future is not running:
+                self._queue.put(future)
         return running
 
-    def _again(self, piece: Piece) -> None:
-        """Give a piece back. After its second death it goes in parts, so that each further death costs less."""
-        piece = replace(piece, deaths=piece.deaths + 1)
-        step = piece.units if piece.deaths == 1 else -(-piece.units // _SPLIT)
-        for start in range(piece.start, piece.stop, step):
-            self._ledger.give_back(replace(piece, start=start, stop=min(start + step, piece.stop)))
+    def _retry(self, future: Future) -> None:
+        """Queue a task again. After its second failure it goes in parts, so that each further one costs less."""
+        future.failed_attempts += 1
+        step = future.units if future.failed_attempts == 1 else -(-future.units // _SPLIT)
+        for start in reversed(range(future.start + step, future.stop, step)):
+            self._queue.put(future.split(start))
+        self._queue.put(future)
 
-    def _give_up(
-        self, piece: Piece, mark: int, kind: type[ParmapError], text: str, rest: str
-    ) -> tuple[Piece, ParmapError] | None:
+    def _give_up(self, future: Future, mark: int, error_type: type[ParmapError], text: str, advice: str) -> None:
         # A job that calls the function at a mark that it was told to skip would be retried for ever.
-        if self._options.on_error != "skip" or mark in piece.cut.skip:
-            return piece, kind(f"{text}.{rest}")
-        piece.cut.skip[mark] = f"{kind.__name__}: {text}"
-        self._again(piece)
-        return None
+        if self._options.on_error != "skip" or mark in future.history.skip:
+            self._queue.finish(future, error=error_type(f"{text}.{advice}"))
+        else:
+            future.history.skip[mark] = f"{error_type.__name__}: {text}"
+            self._retry(future)
 
     def _died_at_start(self, worker: WorkerHandle, code: int | None, stack: str) -> None:
         times = self._failed_starts[worker.rank] = self._failed_starts.get(worker.rank, 0) + 1
@@ -160,10 +160,10 @@ class Faults:
         )
 
 
-def _running(worker: WorkerHandle, position: Position | None) -> Piece | None:
+def _running(worker: WorkerHandle, position: Position | None) -> Future | None:
     if position is None:
         return None
-    return next((assignment.piece for assignment in worker.assigned if assignment.serial == position.task), None)
+    return next((future for future in worker.assigned if future.attempt_id == position.task), None)
 
 
 def _how_to_drop(where: str) -> str:

@@ -1,33 +1,48 @@
-"""The work that is not yet delivered: what to hand out next, and which results may leave."""
+"""The future of a task, and the queue in which tasks wait for a worker."""
 
-import heapq
-from collections import deque
+import math
+from bisect import insort
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 from parmap.execution.interface.job import Task
-from parmap.execution.scheduler.sources import Source
 
 
-@dataclass(eq=False)
-class Cut:
-    """One draw from the source. It may be run in several pieces, which share what is known of its faults."""
+@dataclass
+class FaultHistory:
+    """What has gone wrong in a task. The parts into which it is split after its first attempt share this."""
 
-    number: int
-    task: Task
-    delivered: int
-    """In order, the unit whose result leaves next."""
-    results: dict[int, tuple[Task, Any]] = field(default_factory=dict)
     skip: dict[int, str] = field(default_factory=dict)
     deaths: dict[tuple[str, int], int] = field(default_factory=dict)
+    """How often a worker died at each mark, or at each unit where no mark is known."""
 
 
-@dataclass(frozen=True)
-class Piece:
-    cut: Cut
+@dataclass(eq=False, repr=False)
+class Future:
+    """The result of the units from `start` to `stop`. As in asyncio, it never waits: `Scheduler.wait` does.
+
+    A task is split when it is too large for one worker, returns early or kills its worker. This future then shrinks
+    to the first part, and `rest` is the future of what follows. A task of one unit is never split.
+    """
+
+    number: int
+    """Which submitted task it is a part of."""
     start: int
     stop: int
-    deaths: int = 0
+    items: Sequence[Any] | None
+    rank: int | None
+    """The worker that must run it, if any."""
+    rest: "Future | None" = None
+    error: BaseException | None = None
+    is_cancelled: bool = False
+    history: FaultHistory = field(default_factory=FaultHistory)
+    failed_attempts: int = 0
+    attempt_id: int = 0
+    """The number by which a worker's status file names its latest attempt; 0 before the first."""
+    sent_bytes: int = 0
+    _result: Any = None
+    _is_done: bool = False
 
     @property
     def units(self) -> int:
@@ -35,121 +50,77 @@ class Piece:
 
     @property
     def order(self) -> tuple[int, int]:
-        return self.cut.number, self.start
+        return self.number, self.start
 
-    def task(self, budget: float = float("inf")) -> Task:
-        whole = self.cut.task
-        items = whole.items
-        if items is not None and self.units < len(items):
-            items = items[self.start - whole.start : self.stop - whole.start]
-        return Task(self.start, self.stop, items, dict(self.cut.skip), budget)
+    def task(self, budget: float = math.inf) -> Task:
+        return Task(self.start, self.stop, self.items, dict(self.history.skip), budget)
 
+    def done(self) -> bool:
+        return self._is_done
 
-class Ledger(Protocol):
-    """Where the scheduler tells what came of a piece."""
+    def result(self) -> Any:
+        """Return the task's result, or raise its error."""
+        if not self._is_done:
+            raise RuntimeError(f"the task for units {self.start} to {self.stop} has not finished")
+        if self.error is not None:
+            raise self.error
+        return self._result
 
-    def complete(self, piece: Piece, reached: int, result: Any) -> None:
-        """Take the result of the units before `reached`."""
+    def finish(self, result: Any, error: BaseException | None) -> None:
+        self._result, self.error, self._is_done = result, error, True
 
-    def fail(self, piece: Piece, error: BaseException) -> None:
-        """Take an error that no retry would mend."""
-
-    def give_back(self, piece: Piece) -> None:
-        """Take back work that must be handed out again."""
+    def split(self, at: int) -> "Future":
+        """Keep the units before `at`, and return a future for the others."""
+        self.rest = replace(self, start=at, history=self.history if self.attempt_id else FaultHistory())
+        if self.items is not None:
+            self.items, self.rest.items = self.items[: at - self.start], self.items[at - self.start :]
+        self.stop = at
+        return self.rest
 
 
 class TaskQueue:
-    """Cuts tasks on demand, takes back what was not done, and releases results in order if asked to."""
+    """The tasks that no worker holds: those that wait, earliest first, and those that have just finished."""
 
-    def __init__(self, source: Source, *, ordered: bool, window: int) -> None:
-        self._source = source
-        self._ordered = ordered
-        self._window = window
-        self._cuts = 0
-        self._open_cuts: deque[Cut] = deque()
-        self._returned: list[tuple[tuple[int, int], Piece]] = []
-        self._returned_units = 0
-        self._unfinished_units = 0
-        self._limit: tuple[int, int] | None = None
-        self._failed: Piece | None = None
-        self.error: BaseException | None = None
-        """That of the earliest piece that failed."""
-        self.exhausted = False
-        self.source_error: Exception | None = None
-        self.ready: deque[tuple[Task, Any]] = deque()
+    def __init__(self) -> None:
+        self.waiting: dict[int | None, list[Future]] = {}
+        """By the rank that they are kept for, or None. No list is empty."""
+        self.units = 0
+        """The units that wait for any worker."""
+        self.finished: list[Future] = []
 
-    @property
-    def finished(self) -> bool:
-        return self.exhausted and not self._unfinished_units
+    def put(self, future: Future, rank: int | None = None) -> None:
+        """Queue a task, for the first time or again. `rank` keeps it for one worker, for this attempt only."""
+        if not future.is_cancelled:
+            rank = future.rank if rank is None else rank
+            insort(self.waiting.setdefault(rank, []), future, key=lambda queued: queued.order)
+            self.units += future.units if rank is None else 0
 
-    @property
-    def has_work(self) -> bool:
-        """Tell whether anything may still be handed out."""
-        return bool(self._returned) or not self.exhausted
-
-    @property
-    def remaining(self) -> int | None:
-        """Return the units that no worker has, if that is known."""
-        uncut = 0 if self.exhausted else self._source.remaining
-        return None if uncut is None else uncut + self._returned_units
-
-    def take(self, units: int) -> Piece | None:
-        """Return the earliest work that no worker has, or None if there is none or the consumer is behind."""
-        if self._returned:
-            if self._limit is not None and self._returned[0][0] >= self._limit:
-                return None
-            _, piece = heapq.heappop(self._returned)
-            self._returned_units -= piece.units
-            if piece.units > units:
-                self.give_back(replace(piece, start=piece.start + units))
-                piece = replace(piece, stop=piece.start + units)
-            return piece
-        if self.exhausted or self._limit is not None or len(self._open_cuts) + len(self.ready) >= self._window:
+    def take(self, ranks: Iterable[int], most_units: int) -> Future | None:
+        """Return the earliest task that is kept for one of these ranks or for none. The latter kind is cut to size."""
+        if not (choices := [rank for rank in (*ranks, None) if rank in self.waiting]):
             return None
-        try:
-            task = self._source.cut(units)
-        except Exception as error:
-            task, self.source_error = None, error
-        if task is None:
-            self.exhausted = True
-            return None
-        cut = Cut(self._cuts, task, task.start)
-        self._cuts += 1
-        self._unfinished_units += task.stop - task.start
-        if self._ordered:
-            self._open_cuts.append(cut)
-        return Piece(cut, task.start, task.stop)
+        rank = min(choices, key=lambda choice: self.waiting[choice][0].order)
+        future = self.waiting[rank][0]
+        self._remove(future, rank)
+        if rank is None and future.units > most_units:
+            self.put(future.split(future.start + most_units))
+        return future
 
-    def give_back(self, piece: Piece) -> None:
-        heapq.heappush(self._returned, (piece.order, piece))
-        self._returned_units += piece.units
+    def cancel(self, future: Future | None) -> None:
+        """Never hand out this task again, nor the parts that follow it."""
+        while future is not None:
+            future.is_cancelled = True
+            for rank in [rank for rank, futures in self.waiting.items() if future in futures]:
+                self._remove(future, rank)
+            future = future.rest
 
-    def complete(self, piece: Piece, reached: int, result: Any) -> None:
-        if not piece.start < reached <= piece.stop:
-            raise RuntimeError(f"a task for units {piece.start} to {piece.stop} claims to have reached {reached}")
-        if reached < piece.stop:
-            self.give_back(replace(piece, start=reached))
-            piece = replace(piece, stop=reached)
-        self._unfinished_units -= piece.units
-        if not self._ordered:
-            self.ready.append((piece.task(), result))
-            return
-        piece.cut.results[piece.start] = piece.task(), result
-        while self._open_cuts and (head := self._open_cuts[0]).delivered in head.results:
-            self.ready.append(head.results.pop(head.delivered))
-            head.delivered = self.ready[-1][0].stop
-            if head.delivered == head.task.stop:
-                self._open_cuts.popleft()
+    def finish(self, future: Future, result: Any = None, *, error: BaseException | None = None) -> None:
+        if not future.is_cancelled:
+            future.finish(result, error)
+            self.finished.append(future)
 
-    def fail(self, piece: Piece, error: BaseException) -> None:
-        """Keep the earliest error, and hand out nothing more but what must come before it."""
-        if self._failed is None or piece.order < self._failed.order:
-            self._failed, self.error = piece, error
-            self._limit = piece.order if self._ordered else (-1, 0)
-
-    @property
-    def error_is_next(self) -> bool:
-        """Tell whether a piece has failed, and all the results that come before it have been released."""
-        if (piece := self._failed) is None:
-            return False
-        return not self._ordered or (self._open_cuts[0] is piece.cut and piece.cut.delivered == piece.start)
+    def _remove(self, future: Future, rank: int | None) -> None:
+        self.waiting[rank].remove(future)
+        self.units -= future.units if rank is None else 0
+        if not self.waiting[rank]:
+            del self.waiting[rank]

@@ -19,7 +19,7 @@ from parmap.execution.options import RunOptions
 from parmap.execution.protocol import messages
 from parmap.execution.protocol.status_file import Position, StatusFile
 from parmap.execution.scheduler.planning import RunPlan, revise_plan
-from parmap.execution.scheduler.task_queue import Piece
+from parmap.execution.scheduler.task_queue import Future
 from parmap.execution.serialization import serializers
 from parmap.execution.serialization.replicas import ModulesDiffer
 from parmap.execution.worker.handler import Bootstrap
@@ -31,13 +31,6 @@ T = TypeVar("T")
 _DRAIN_SECONDS = 1.0
 _RELEASE_SECONDS = 10.0
 _FORKED_EARLIER = "warm workers that were forked while that was safe are used again"
-
-
-@dataclass(frozen=True)
-class Assignment:
-    serial: int
-    piece: Piece
-    size: int
 
 
 @dataclass(eq=False)
@@ -55,9 +48,7 @@ class WorkerHandle:
     """Which serialization of the job it was sent."""
     pending: int = 0
     """Replies that it has yet to give; -1 once it is dead."""
-    assigned: deque[Assignment] = field(default_factory=deque)
-    reserved: Piece | None = None
-    """Its first task, kept in the parent until the worker is ready, so that a late worker holds nothing up."""
+    assigned: deque[Future] = field(default_factory=deque)
     quiet_since: float = 0.0
     checked_at: float = 0.0
     last_position: tuple[Position | None, float] | None = None

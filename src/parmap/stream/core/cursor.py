@@ -3,30 +3,52 @@
 A state is plain JSON, and None is the start. States are worked out only when asked for, so a run carries a function
 and iteration pays nothing for being resumable. Those functions hold counters and other such functions, never rows.
 
-A pull that only prefetches can end in `NotYet`. A cursor that it passes through must lose nothing, and go on at the
-next pull.
+A pull is a coroutine, so that a prefetch can be put off. The rows that it waits for may never come, as behind an
+endless filter, and a later step may have rows to hand out meanwhile. There is no event loop: a cursor awaits a `Pause`,
+and whoever called `resume` decides when it goes on.
 """
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
+from enum import Enum, auto
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from parmap.errors import DataFileError
 from parmap.stream.core.rows import Row, Rows, each_dict, joined
 
+T = TypeVar("T")
 State = Any
 Bookmark = Callable[[], State]
 
 MOST_ROWS = 1024
 """The longest run that a step asks of its input, unless one of its units is longer."""
+TASK_SECONDS = 0.05
+"""How long the work on one run should take."""
 
 
-class NotYet(Exception):
-    """Ends a prefetch because a later step has rows to hand out. The rows that it waits for may never come."""
+class Pause(Enum):
+    """Why a pull has stopped for now."""
+
+    FOR_WORKERS = auto()
+    """It cannot go on before a task has finished."""
+    NO_ROWS_YET = auto()
+    """It can go on at once, but its last run of input gave no rows."""
+
+    def __await__(self) -> Generator["Pause", None, None]:
+        yield self
+
+
+def resume(pull: Coroutine[Any, Any, T]) -> T | Pause:
+    """Run a pull up to its result or its next pause."""
+    try:
+        pause: Pause = pull.send(None)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    return pause
 
 
 class Span(NamedTuple):
@@ -49,11 +71,10 @@ class Cursor(ABC):
         """The state after the last row that was handed out."""
         self._span: Span | None = None
         self._given = 0
-        self._put_back: deque[Span] = deque()
         self._has_ended = False
 
     @abstractmethod
-    def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> Span | None:
         """Return the next rows, or None at the end. Work on more than `want` rows may be wasted."""
 
     @abstractmethod
@@ -62,41 +83,35 @@ class Cursor(ABC):
     def expect_at_most(self, count: int) -> None:  # noqa: B027
         """Learn, before the first pull, that no more rows than this will be asked for."""
 
-    def discard(self, count: int) -> int:
+    async def discard(self, count: int) -> int:
         """Pass over up to `count` rows before the first pull, and return how many: 0 only at the end."""
-        span = self.pull(min(count, MOST_ROWS))
+        span = await self.pull(min(count, MOST_ROWS))
         return len(span.rows) if span else 0
 
-    def pull(self, want: int, unit: int = 1) -> Span | None:
+    async def pull(self, want: int, unit: int = 1) -> Span | None:
         """Return whole units: one at least, and up to `want` rows. Only the last span can end in a short unit."""
         want = max(want, unit)
-        if not (ready := self._fill(want)):
+        if not (ready := await self._fill(want)):
             return None
         if ready >= unit:
             span = self._cut(min(want, ready) // unit * unit)
         else:
             parts, missing = [], unit
-            try:
-                while missing and (ready := self._fill(missing)):
-                    parts.append(self._cut(min(missing, ready)))
-                    missing -= len(parts[-1].rows)
-            except NotYet:
-                self._put_back.extend(parts)
-                raise
+            while missing and (ready := await self._fill(missing)):
+                parts.append(self._cut(min(missing, ready)))
+                missing -= len(parts[-1].rows)
             span = join_spans(parts)
         self.bookmark = partial(span.after, len(span.rows))
         return span
 
-    def pull_dicts(self, want: int) -> tuple[Iterable[Row], Callable[[int], State]] | None:
+    async def pull_dicts(self, want: int) -> tuple[Iterable[Row], Callable[[int], State]] | None:
         """Like `pull`, for the last step of a plan, which may work on each row only when it is reached."""
-        span = self.pull(want)
+        span = await self.pull(want)
         return span and (each_dict(span.rows), span.after)
 
-    def _fill(self, want: int) -> int:
-        if self._span is None and self._put_back:
-            self._span, self._given = self._put_back.popleft(), 0
-        elif self._span is None and not self._has_ended:
-            self._span, self._given = self._produce(min(want, MOST_ROWS)), 0
+    async def _fill(self, want: int) -> int:
+        if self._span is None and not self._has_ended:
+            self._span, self._given = await self._produce(min(want, MOST_ROWS)), 0
             self._has_ended = self._span is None
         return 0 if self._span is None else len(self._span.rows) - self._given
 

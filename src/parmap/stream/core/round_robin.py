@@ -39,7 +39,7 @@ class RoundRobinCursor(Cursor):
         self._lanes: list[_Lane] = []
         self._early: dict[int, Cursor] = {}
 
-    def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> Span | None:
         if self._unopened:
             self._lanes = [_Lane(place, self._open_part(self._order[place], state)) for place, state in self._unopened]
             self._unopened = []
@@ -49,7 +49,7 @@ class RoundRobinCursor(Cursor):
             left = want if self._turn is None else self._turn(self._order[lane.place]) - self._used
             if left <= 0:
                 self._current, self._used = (self._current + 1) % len(self._lanes), 0
-            elif span := lane.cursor.pull(min(want, left)):
+            elif span := await lane.cursor.pull(min(want, left)):
                 return self._labelled(span)
             else:
                 self._replace(lane)

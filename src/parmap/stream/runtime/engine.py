@@ -1,27 +1,27 @@
 """What one iteration owns: its workers or its kernels, and what it has to tell the user."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import count
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 from parmap.alerts import warn
-from parmap.execution import Report, RowError, RunOptions, Worker
-from parmap.execution.scheduler.queueing import Queue
-from parmap.stream.core.cursor import NotYet
+from parmap.execution import Future, Report, RowError, RunOptions, Scheduler, Task, Worker
+from parmap.stream.core.cursor import TASK_SECONDS, Pause, resume
 from parmap.stream.core.operation import Kernel, Operation, Outcome, Terms, run_in_turn
 from parmap.stream.core.plan import Step, walk
 from parmap.stream.core.rows import Rows
 from parmap.stream.runtime.job import Process, Processed, Read, StreamJob
 from parmap.stream.runtime.stage import Apply
-from parmap.stream.runtime.stage_cursor import TASK_SECONDS
 from parmap.stream.runtime.worker_chunks import WorkerChunks
 from parmap.stream.sources.source import Chunks, LocalChunks, Reader, Source
 from parmap.stream.steps.function import FunctionOperation
 from parmap.stream.steps.map import Map
 from parmap.stream.steps.stride_shard import unequal_ranks
+
+T = TypeVar("T")
 
 _FIRST_READ = 16
 
@@ -30,7 +30,7 @@ _FIRST_READ = 16
 class Account:
     """The part of an iteration's report that outlives it."""
 
-    run: Report = field(default_factory=Report)
+    run: Callable[[], Report] = Report
     errors: list[RowError] = field(default_factory=list)
 
 
@@ -41,21 +41,27 @@ class Engine:
         self.num_workers = options.workers()
         self._plan, self._options, self._epoch, self._account = plan, options, epoch, account
         self._exits = ExitStack()
-        self._queue: Queue | None = None
+        self._scheduler: Scheduler | None = None
         self._numbers: dict[object, int] = {}
         self._kernels: dict[Operation, Kernel] = {}
         self._handles = count()
         self._abandoned: list[list[int]] = [[] for _ in range(self.num_workers)]
         self._warned: set[str] = set()
-        self._awaited: list[int] = []
 
     def __enter__(self) -> "Engine":
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        if self._queue is not None:
-            self._account.run = self._queue.report()
+        if self._scheduler is not None:
+            report = self._scheduler.report()
+            self._account.run = lambda: report
         self._exits.__exit__(*exception)
+
+    def run(self, pull: Coroutine[Any, Any, T]) -> T:
+        """Return the result of a pull from the last step. This is the one place where a stream waits for workers."""
+        while isinstance(result := resume(pull), Pause):
+            self.poll(block=result is Pause.FOR_WORKERS)
+        return result
 
     def kernel(self, operation: Operation) -> Kernel:
         """Return an operation's kernel in this process."""
@@ -64,8 +70,8 @@ class Engine:
             self._exits.callback(self._kernels[operation].close)
         return self._kernels[operation]
 
-    def _workers(self) -> Queue:
-        if self._queue is None:
+    def _workers(self) -> Scheduler:
+        if self._scheduler is None:
             steps = list(walk(self._plan))
             operations = list(dict.fromkeys(step.operation for step in steps if isinstance(step, Apply)))
             every_reader = list(dict.fromkeys(step.reader for step in steps if isinstance(step, Source)))
@@ -76,60 +82,36 @@ class Engine:
             skips = any(isinstance(operation, FunctionOperation) and operation.skips_errors for operation in operations)
             options = replace(self._options, on_error="skip" if skips else "raise")
             job = StreamJob(operations, readers, paths, self._epoch, options.timeout)
-            self._queue = self._exits.enter_context(Queue(job, options))
-            self._account.run = self._queue.report()
-        return self._queue
+            self._scheduler = self._exits.enter_context(Scheduler(job, options))
+            self._scheduler.prefetches = True
+            self._account.run = self._scheduler.report
+        return self._scheduler
 
-    def submit(self, operations: Sequence[Operation], rows: Rows, positions: range) -> int:
-        workers = self._workers()
-        return workers.submit(Process(tuple(self._numbers[operation] for operation in operations), rows, positions))
+    def submit(self, operations: Sequence[Operation], rows: Rows, positions: range) -> Future:
+        scheduler = self._workers()
+        request = Process(tuple(self._numbers[operation] for operation in operations), rows, positions)
+        return scheduler.submit(Task(0, 1, [request]))
 
-    def poll(self) -> None:
-        if self._queue is not None:
-            self._queue.poll()
+    def poll(self, *, block: bool = False) -> None:
+        """Take in the results that have come, and hand out more work."""
+        if self._scheduler is not None:
+            self._scheduler.wait(block=block)
+            self._scheduler.dispatch()
 
-    def is_done(self, ticket: int | None) -> bool:
-        return ticket is not None and self._workers().is_done(ticket)
-
-    @contextmanager
-    def until_done(self, ticket: int | None) -> Iterator[None]:
-        """Mark a prefetch, which may be put off once this task's rows are ready."""
-        depth = len(self._awaited)
-        if ticket is not None:
-            self._awaited.append(ticket)
-        try:
-            yield
-        finally:
-            del self._awaited[depth:]
-
-    def give_way(self) -> None:
-        """Raise `NotYet` if this is a prefetch that keeps ready rows waiting. For loops that may find no more rows."""
-        if self._awaited:
-            self.poll()
-            if any(map(self.is_done, self._awaited)):
-                raise NotYet
-
-    def wait_for(self, ticket: int | None) -> None:
-        """Wait for a task, or raise `NotYet` if that would keep ready rows waiting."""
-        while ticket is not None and not self.is_done(ticket):
-            if any(map(self.is_done, self._awaited)):
-                raise NotYet
-            self._workers().wait()
-
-    def cancel(self, ticket: int | None) -> None:
-        if ticket is not None:
-            self._workers().cancel(ticket)
+    def cancel(self, future: Future | None) -> None:
+        if self._scheduler is not None:
+            self._scheduler.cancel(future)
 
     def outcome(
-        self, operations: Sequence[Operation], rows: Rows, positions: range, ticket: int | None
+        self, operations: Sequence[Operation], rows: Rows, positions: range, future: Future | None
     ) -> tuple[Outcome, float]:
-        """Wait for a task, or without a ticket do the work here. Also return the seconds that it took."""
-        if ticket is None:
+        """Return what a finished task gave, or without one do the work here. Also return the seconds that it took."""
+        if future is None:
             kernels, began = [self.kernel(operation) for operation in operations], perf_counter()
             outcome = run_in_turn(operations, kernels, rows, positions, Terms(deadline=began + TASK_SECONDS))
             seconds = perf_counter() - began
         else:
-            processed: Processed = self._workers().result(ticket)
+            processed: Processed = future.result()
             outcome, seconds = processed.outcome, processed.seconds
             outcome.error = processed.failure.rebuild() if processed.failure else None
             if processed.changed and self.num_workers > 1:
@@ -159,7 +141,7 @@ class Engine:
     def open_block(self, reader: Reader, block: int, start: int, epoch: int) -> Chunks:
         if not (self.num_workers and reader.runs_on_workers):
             return LocalChunks(reader, block, start, epoch)
-        workers, handle = self._workers(), next(self._handles)
+        scheduler, handle = self._workers(), next(self._handles)
         request = Read(handle, self._numbers[reader], block, start, epoch, _FIRST_READ, reader.needs_disk(block), ())
         rank = handle % self.num_workers
-        return WorkerChunks(workers, self.wait_for, rank, self._abandoned[rank], reader, request)
+        return WorkerChunks(scheduler, rank, self._abandoned[rank], reader, request)

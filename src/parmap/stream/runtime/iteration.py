@@ -7,14 +7,13 @@ from time import perf_counter
 from typing import Any
 
 from parmap.alerts import warn
-from parmap.execution import RunOptions
-from parmap.stream.core.cursor import MOST_ROWS, Cursor, State
+from parmap.execution import RunOptions, TaskSizer
+from parmap.stream.core.cursor import MOST_ROWS, TASK_SECONDS, Cursor, State
 from parmap.stream.core.plan import Context, Step
 from parmap.stream.core.rows import Rows
 from parmap.stream.runtime.engine import Account, Engine
 from parmap.stream.runtime.splitting import for_loader_worker, repeated_functions
 from parmap.stream.runtime.stage import Share, applied, open_last
-from parmap.stream.runtime.stage_cursor import TASK_SECONDS
 from parmap.stream.runtime.state import Checkpoint
 from parmap.stream.steps.decode import Decode
 
@@ -81,30 +80,30 @@ class Iteration:
     @contextmanager
     def _opened(
         self, opener: Callable[[Step, Context, State], Cursor], decodes: bool, is_peek: bool = False
-    ) -> Iterator[Cursor]:
+    ) -> Iterator[tuple[Engine, Cursor]]:
         plan, start = self._plan, self._progress.start
         plan = applied(plan, Decode()) if decodes and plan.has_media else plan
         with (
             Engine(plan, self._options, start.epoch, self._progress.account) as engine,
             closing(opener(plan, Context(engine, start.epoch, is_peek=is_peek), start.position)) as cursor,
         ):
-            yield cursor
+            yield engine, cursor
 
     def rows(
         self, present: Callable[[Any], Any] | None = None, *, decodes: bool = True, peeked: int = 0
     ) -> Generator[Any, None, None]:
-        progress, want = self._progress, 1
+        # Long runs are fast. Short ones keep a slow step from holding back the rows that it has done.
+        progress, sizer = self._progress, TaskSizer(TASK_SECONDS, max_units=MOST_ROWS, growth=2)
         if progress.is_finished:
             return
-        with self._opened(open_last, decodes, peeked > 0) as cursor:
+        with self._opened(open_last, decodes, peeked > 0) as (engine, cursor):
             if peeked:
                 cursor.expect_at_most(peeked)
             while True:
-                began = perf_counter()
-                if not (pulled := cursor.pull_dicts(want)):
+                want, began = sizer.units(), perf_counter()
+                if not (pulled := engine.run(cursor.pull_dicts(want))):
                     break
-                # Long runs are fast. Short ones keep a slow step from holding back the rows that it has done.
-                want = min(2 * want, MOST_ROWS) if perf_counter() - began < TASK_SECONDS else max(1, want // 2)
+                sizer.record(want, perf_counter() - began)
                 rows, after = pulled
                 progress.enter(after)
                 # Not map(), which would take a StopIteration from a transform for the end of the run.
@@ -120,8 +119,8 @@ class Iteration:
             return
         # Without workers, `present` decodes the media, and so fetches those of a whole batch together.
         decodes = self._options.workers() > 0
-        with self._opened(lambda plan, context, state: plan.open(context, state), decodes) as cursor:
-            while (span := cursor.pull(size, unit=size)) and not (drops_last and len(span.rows) < size):
+        with self._opened(lambda plan, context, state: plan.open(context, state), decodes) as (engine, cursor):
+            while (span := engine.run(cursor.pull(size, unit=size))) and not (drops_last and len(span.rows) < size):
                 batch = present(span.rows)
                 progress.enter(span.after)
                 progress.count = len(span.rows)

@@ -9,10 +9,10 @@ from parmap.execution import Job, Task, Worker
 from parmap.execution.protocol.failures import Failure
 from parmap.files.fetch import fetch_many
 from parmap.introspect import StateWatch
+from parmap.stream.core.cursor import TASK_SECONDS
 from parmap.stream.core.media import borrow_files
 from parmap.stream.core.operation import Kernel, Operation, Outcome, Terms, run_in_turn
 from parmap.stream.core.rows import Rows
-from parmap.stream.runtime.stage_cursor import TASK_SECONDS
 from parmap.stream.sources.source import LocalChunks, Reader
 from parmap.stream.steps.function import FunctionOperation
 

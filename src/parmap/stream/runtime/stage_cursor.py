@@ -8,11 +8,22 @@ batch's start and an offset. So a state does not show which operations shared a 
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from parmap.stream.core.cursor import MOST_ROWS, Bookmark, Cursor, NotYet, Span, State, shorter_than_before
+from parmap.execution import Future, TaskSizer
+from parmap.stream.core.cursor import (
+    MOST_ROWS,
+    TASK_SECONDS,
+    Bookmark,
+    Cursor,
+    Pause,
+    Span,
+    State,
+    resume,
+    shorter_than_before,
+)
 from parmap.stream.core.operation import Operation, Outcome
 from parmap.stream.core.plan import Context, Step
 from parmap.stream.core.rows import Row, Rows, each_dict
@@ -21,7 +32,6 @@ from parmap.stream.steps.stride_shard import is_among_nodes
 if TYPE_CHECKING:
     from parmap.stream.runtime.stage import Share
 
-TASK_SECONDS = 0.05
 _TASKS_AHEAD = 3
 
 
@@ -42,7 +52,11 @@ class _Work:
     rows: Rows
     positions: range
     origin: _Origin
-    ticket: int | None = None
+    future: Future | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return self.future is not None and self.future.done()
 
 
 class StageCursor(Cursor):
@@ -78,59 +92,69 @@ class StageCursor(Cursor):
         self._input_has_ended = False
         self._input_error: Exception | None = None
         self._error: BaseException | None = None
-        self._task_rows = MOST_ROWS // 8 if any(operation.works_ahead for operation in operations) else 1
-        self._least_rows = self._task_rows
+        self._prefetch: Coroutine[Any, Any, _Work | None] | None = None
+        """The pull of the next run of input, while it is put off."""
+        least = MOST_ROWS // 8 if any(operation.works_ahead for operation in operations) else 1
+        self._sizer = TaskSizer(TASK_SECONDS, max_units=MOST_ROWS, min_units=least, growth=4 if self._workers else 2)
 
     def expect_at_most(self, count: int) -> None:
         if self._is_one_to_one:
             self._end = self._position + count
             self._input.expect_at_most(count)
 
-    def discard(self, count: int) -> int:
+    async def discard(self, count: int) -> int:
         if not self._is_one_to_one:
-            return super().discard(count)
-        passed = self._input.discard(count)
+            return await super().discard(count)
+        passed = await self._input.discard(count)
         self._position += passed
         return passed
 
-    def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> Span | None:
         while self._error is None:
-            self._fill_queue(want)
+            await self._fill_queue(want)
             if not self._queue:
                 self._error = self._input_error
                 break
-            self._engine.wait_for(self._queue[0].ticket)
+            while self._workers and not self._queue[0].is_done:
+                await Pause.FOR_WORKERS
             work = self._queue.popleft()
-            outcome, seconds = self._engine.outcome(self._operations, work.rows, work.positions, work.ticket)
+            outcome, seconds = self._engine.outcome(self._operations, work.rows, work.positions, work.future)
             self._error = outcome.error
             if self._error is None and outcome.used < len(work.rows):
                 rest = _Work(work.rows[outcome.used :], work.positions[outcome.used :], work.origin)
                 self._queue.appendleft(self._started(rest))
-            self._adapt(outcome, seconds)
+            # Without workers, the consumer says how many rows it wants. But a strict filter must not crawl through its
+            # input at the pace at which its few rows are asked for, so runs grow for as long as they give none.
+            if outcome.rows and not self._workers:
+                self._sizer.reset()
+            elif outcome.used:
+                self._sizer.record(outcome.used, seconds)
             if span := self._span_of(work, outcome):
                 return span
-            self._engine.give_way()
+            await Pause.NO_ROWS_YET
         if self._error is not None:
             raise self._error
         return None
 
-    def _fill_queue(self, want: int) -> None:
+    async def _fill_queue(self, want: int) -> None:
         """Keep the workers busy, or without any, get one run. An error waits until the rows before it are out."""
         queue, workers = self._queue, self._workers
         if workers:
             self._engine.poll()
         while not self._input_has_ended and len(queue) < max(1, _TASKS_AHEAD * workers):
-            if len(queue) > workers and self._engine.is_done(queue[0].ticket):
+            if len(queue) > workers and queue[0].is_done:
                 break
+            self._prefetch = self._prefetch or self._cut_work(max(1 if workers else want, self._sizer.units()))
             try:
-                with self._engine.until_done(queue[0].ticket if queue else None):
-                    work = self._cut_work(self._task_rows if workers else max(want, self._task_rows))
-            except NotYet:
-                if queue:
-                    break
-                raise
+                work = resume(self._prefetch)
             except Exception as error:
                 work, self._input_error = None, error
+            if isinstance(work, Pause):
+                if queue and queue[0].is_done:
+                    break
+                await work
+                continue
+            self._prefetch = None
             if work is None:
                 self._input_has_ended = True
             else:
@@ -138,22 +162,22 @@ class StageCursor(Cursor):
 
     def _started(self, work: _Work) -> _Work:
         if self._workers:
-            work.ticket = self._engine.submit(self._operations, work.rows, work.positions)
+            work.future = self._engine.submit(self._operations, work.rows, work.positions)
         return work
 
-    def _cut_work(self, size: int) -> _Work | None:
+    async def _cut_work(self, size: int) -> _Work | None:
         unit, stride = self._unit, self._stride
         if unit > 1:
             while self._to_pass:
-                self._pull(unit, unit)
+                await self._pull(unit, unit)
                 self._to_pass -= 1
             # Here, a batch that is mapped before it is needed would be mapped again after a resume.
-            work = self._pull(size if self._workers and stride == 1 else unit, unit)
+            work = await self._pull(size if self._workers and stride == 1 else unit, unit)
             self._to_pass = stride - 1
             return work
         if self._end is not None and (size := min(size, self._end - self._position)) <= 0:
             return None
-        while work := self._pull(size * stride, 1):
+        while work := await self._pull(size * stride, 1):
             passed, self._to_pass = self._to_pass, (self._to_pass - len(work.rows)) % stride
             if stride == 1:
                 return work
@@ -161,20 +185,12 @@ class StageCursor(Cursor):
                 return _Work(work.rows[passed::stride], work.positions[passed::stride], work.origin)
         return None
 
-    def _pull(self, size: int, unit: int) -> _Work | None:
+    async def _pull(self, size: int, unit: int) -> _Work | None:
         first, before = self._position, self._input.bookmark
-        if not (span := self._input.pull(size, unit)):
+        if not (span := await self._input.pull(size, unit)):
             return None
         self._position += len(span.rows)
         return _Work(span.rows, range(first, self._position), _Origin(first, before, span.after))
-
-    def _adapt(self, outcome: Outcome, seconds: float) -> None:
-        if self._workers:
-            fitting = int(outcome.used * min(4, TASK_SECONDS / max(seconds, 1e-9)))
-            self._task_rows = max(self._least_rows, min(fitting, MOST_ROWS))
-        else:
-            # A strict filter must not crawl through its input at the pace at which its few rows are asked for.
-            self._task_rows = self._least_rows if outcome.rows else min(2 * self._task_rows, MOST_ROWS)
 
     def _span_of(self, work: _Work, outcome: Outcome) -> Span | None:
         offset, self._offset = self._offset, 0
@@ -188,8 +204,10 @@ class StageCursor(Cursor):
         return Span(outcome.rows[offset:] if offset else outcome.rows, after)
 
     def close(self) -> None:
+        if self._prefetch is not None:
+            self._prefetch.close()
         for work in self._queue:
-            self._engine.cancel(work.ticket)
+            self._engine.cancel(work.future)
         self._queue.clear()
         self._input.close()
 
@@ -197,8 +215,8 @@ class StageCursor(Cursor):
 class LazyStageCursor(StageCursor):
     """For one-to-one operations at the end of a plan: works on each row only when the loop reaches it."""
 
-    def pull_dicts(self, want: int) -> tuple[Iterable[Row], Callable[[int], State]] | None:
-        if not (work := self._pull(want, 1)):
+    async def pull_dicts(self, want: int) -> tuple[Iterable[Row], Callable[[int], State]] | None:
+        if not (work := await self._pull(want, 1)):
             return None
         rows = each_dict(work.rows)
         for operation in self._operations:

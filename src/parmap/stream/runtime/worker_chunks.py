@@ -1,11 +1,10 @@
 """The consumer's side of a block that a worker reads. `job.py` has the worker's."""
 
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
-from parmap.execution.scheduler.queueing import Queue
-from parmap.stream.core.cursor import MOST_ROWS
+from parmap.execution import Future, Scheduler, Task
+from parmap.stream.core.cursor import MOST_ROWS, Pause
 from parmap.stream.runtime.job import Read, Stretch
 from parmap.stream.sources.source import Chunks, LocalChunks, Reader
 
@@ -16,32 +15,25 @@ class WorkerChunks(Chunks):
     `abandoned` lists the blocks that this worker still has open and should close. The next request takes it along.
     """
 
-    def __init__(
-        self,
-        workers: Queue,
-        wait_for: Callable[[int], None],
-        rank: int,
-        abandoned: list[int],
-        reader: Reader,
-        request: Read,
-    ) -> None:
-        self._workers, self._wait_for, self._rank, self._abandoned = workers, wait_for, rank, abandoned
+    def __init__(self, scheduler: Scheduler, rank: int, abandoned: list[int], reader: Reader, request: Read) -> None:
+        self._scheduler, self._rank, self._abandoned = scheduler, rank, abandoned
         self._reader, self._request = reader, request
         self._chunks: deque[Any] = deque()
         self._local: LocalChunks | None = None
         self._error: BaseException | None = None
-        self._ticket: int | None = self._ask()
+        self._future: Future | None = self._ask()
 
-    def _ask(self) -> int:
+    def _ask(self) -> Future:
         abandoned = tuple(self._abandoned)
         self._abandoned.clear()
-        return self._workers.submit(self._request._replace(abandoned=abandoned), self._rank)
+        return self._scheduler.submit(Task(0, 1, [self._request._replace(abandoned=abandoned)]), self._rank)
 
-    def next(self, want: int) -> Any:
-        while not self._chunks and self._ticket is not None:
-            self._wait_for(self._ticket)
-            ticket, self._ticket, request = self._ticket, None, self._request
-            stretch: Stretch | None = self._workers.result(ticket)
+    async def pull(self, want: int) -> Any:
+        while not self._chunks and self._future is not None:
+            while not self._future.done():
+                await Pause.FOR_WORKERS
+            future, self._future, request = self._future, None, self._request
+            stretch: Stretch | None = future.result()
             if stretch is None:
                 self._local = LocalChunks(self._reader, request.block, request.start, request.epoch)
                 break
@@ -50,7 +42,7 @@ class WorkerChunks(Chunks):
             if not stretch.is_last:
                 start = request.start + sum(map(len, stretch.chunks))
                 self._request = request._replace(start=start, want=min(2 * request.want, MOST_ROWS))
-                self._ticket = self._ask()
+                self._future = self._ask()
         if self._chunks:
             return self._chunks.popleft()
         if self._error is not None:
@@ -58,9 +50,9 @@ class WorkerChunks(Chunks):
         return self._local and self._local.next(want)
 
     def close(self) -> None:
-        if self._ticket is not None:
-            self._workers.cancel(self._ticket)
+        if self._future is not None:
+            self._scheduler.cancel(self._future)
             self._abandoned.append(self._request.handle)
-            self._ticket = None
+            self._future = None
         if self._local is not None:
             self._local.close()

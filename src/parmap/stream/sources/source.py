@@ -129,9 +129,9 @@ class _SourceCursor(Cursor):
         chunks = self._context.engine.open_block(self._step.reader, block, state or 0, self._context.epoch)
         return _BlockCursor(chunks, self._typing, block, state)
 
-    def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> Span | None:
         self._lanes = self._lanes or self._open_lanes()
-        if not (span := self._lanes.pull(want)) or (types := self._typing.saved()) is None:
+        if not (span := await self._lanes.pull(want)) or (types := self._typing.saved()) is None:
             return span
         after = span.after
         return Span(span.rows, lambda count: {**after(count), "types": types})
@@ -145,7 +145,7 @@ class Chunks(ABC):
     """One open block."""
 
     @abstractmethod
-    def next(self, want: int) -> Any:
+    async def pull(self, want: int) -> Any:
         """Return the next chunk, or None at the end."""
 
     @abstractmethod
@@ -157,6 +157,9 @@ class LocalChunks(Chunks):
         # In a list and not on self: the generator would keep this object, and so its own file, alive in a cycle.
         wanted = self._wanted = [1]
         self._chunks = reader.read(block, start, epoch, lambda: wanted[0])
+
+    async def pull(self, want: int) -> Any:
+        return self.next(want)
 
     def next(self, want: int) -> Any:
         self._wanted[0] = want
@@ -175,8 +178,8 @@ class _BlockCursor(Cursor):
         self._chunks, self._typing, self._block = chunks, typing, block
         self._row: int = state or 0
 
-    def _produce(self, want: int) -> Span | None:
-        if (chunk := self._chunks.next(want)) is None:
+    async def _produce(self, want: int) -> Span | None:
+        if (chunk := await self._chunks.pull(want)) is None:
             return None
         first = self._row
         rows = self._typing.rows(chunk, is_first=self._block == first == 0)

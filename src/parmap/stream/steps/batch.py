@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from parmap.execution import Worker
-from parmap.stream.core.cursor import MOST_ROWS, Bookmark, Cursor, Span, State
+from parmap.stream.core.cursor import MOST_ROWS, Bookmark, Cursor, Pause, Span, State
 from parmap.stream.core.media import Encoded, decoded_column
 from parmap.stream.core.operation import Attempt, Kernel, Operation, Outcome
 from parmap.stream.core.plan import Context, Step
@@ -94,7 +94,7 @@ class Group(Step):
 class _GroupCursor(Cursor):
     def __init__(self, step: Group, context: Context, state: State) -> None:
         super().__init__(state)
-        self._columns, self._has_media, self._engine = step.columns, step.has_media, context.engine
+        self._columns, self._has_media = step.columns, step.has_media
         self._input = step.inputs[0].open(context.in_file_order(), state)
         self._group: list[Row] = []
 
@@ -106,12 +106,12 @@ class _GroupCursor(Cursor):
             for name in self._columns
         ]
 
-    def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> Span | None:
         groups: list[list[Row]] = []
         ends: list[Bookmark] = []
         while not groups:
             before = self._input.bookmark
-            if not (span := self._input.pull(min(max(want, len(self._group)), MOST_ROWS))):
+            if not (span := await self._input.pull(min(max(want, len(self._group)), MOST_ROWS))):
                 if not self._group:
                     return None
                 groups, ends, self._group = [self._group], [before], []
@@ -124,7 +124,7 @@ class _GroupCursor(Cursor):
                     self._group = []
                 self._group.append(row)
             if not groups:
-                self._engine.give_way()
+                await Pause.NO_ROWS_YET
         return Span([_as_one_row(group, self._has_media) for group in groups], lambda count: ends[count - 1]())
 
     def close(self) -> None:

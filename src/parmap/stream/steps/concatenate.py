@@ -56,19 +56,15 @@ class _ZipCursor(Cursor):
         self._columns = step.columns
         pairs = zip(step.inputs, state or [None] * len(step.inputs), strict=True)
         self._inputs = [source.open(context.in_file_order(), start) for source, start in pairs]
-        # Kept here, since the pull from a later input may be put off.
-        self._parts: list[list[Row]] = []
-        self._afters: list[Callable[[int], State]] = []
 
-    def _produce(self, want: int) -> Span | None:
-        parts, afters = self._parts, self._afters
-        size = max(map(len, parts), default=0)
-        for source in self._inputs[len(parts) :]:
-            span = source.pull(size, unit=size) if size else source.pull(want)
+    async def _produce(self, want: int) -> Span | None:
+        parts: list[list[Row]] = []
+        afters, size = [], 0
+        for source in self._inputs:
+            span = await source.pull(size, unit=size) if size else await source.pull(want)
             parts.append(as_dicts(span.rows) if span else [])
             afters.append(_capped(span.after if span else None, len(parts[-1]), source.bookmark))
             size = size or len(parts[-1])
-        self._parts, self._afters = [], []
         rows: list[Row] = [{} for _ in range(size)]
         for part, names in zip(parts, self._columns, strict=True):
             for row, cells in zip(rows, part + [dict.fromkeys(names)] * (size - len(part)), strict=True):

@@ -48,9 +48,9 @@ class _Input:
     def may_have_just_ended(self) -> bool:
         return self.drawn == len(self.rows) and not self._is_untouched
 
-    def refill(self, want: int) -> bool:
+    async def refill(self, want: int) -> bool:
         """Pull more rows. If there are none, go back to the start, and say so."""
-        self._start, span = self._cursor.bookmark, self._cursor.pull(want)
+        self._start, span = self._cursor.bookmark, await self._cursor.pull(want)
         self.rows, self._after = (as_dicts(span.rows), span.after) if span else ([], None)
         self.drawn, self._is_untouched = 0, span is None
         if span is None:
@@ -96,18 +96,18 @@ class _InterleaveCursor(Cursor):
                 self._draws = choices(step.probabilities, step.seed.value, self._epoch, self._turn, MOST_ROWS)
         return self._draws[offset : offset + most]
 
-    def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> Span | None:
         strategy, share = self._step.strategy, -(-want // len(self._inputs))
         while True:
             # As in HF, a stream counts as exhausted once its last row is drawn, not at the draw after that.
             for source in self._inputs:
                 if source.may_have_just_ended:
-                    source.refill(share)
+                    await source.refill(share)
             if (any if strategy == FIRST else all)(source.has_ended for source in self._drawable):
                 return None
             source = self._inputs[self._upcoming(1)[0]]
             is_out = source.has_ended and strategy == EACH_ONCE
-            if not is_out and not source.rows and not source.refill(share):
+            if not is_out and not source.rows and not await source.refill(share):
                 self._turn += 1
             elif span := self._draw(MOST_ROWS if is_out else want):
                 return span

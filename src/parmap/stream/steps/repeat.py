@@ -34,9 +34,9 @@ class _RepeatCursor(Cursor):
         self._input = step.inputs[0].open(context, state and state["input"])
         self._has_rows = state is not None
 
-    def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> Span | None:
         while self._round != self._step.times:
-            if span := self._input.pull(want):
+            if span := await self._input.pull(want):
                 self._has_rows = True
                 return self._labelled(span)
             self._round += 1

@@ -41,9 +41,9 @@ class _ShuffleCursor(Cursor):
         self._number: int = state["window"] if state else 0
         self._offset: int = state["offset"] if state else 0
 
-    def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> Span | None:
         number, offset, start = self._number, self._offset, self._input.bookmark
-        if not (span := self._input.pull(self._step.window, unit=self._step.window)):
+        if not (span := await self._input.pull(self._step.window, unit=self._step.window)):
             return None
         rows, end = as_dicts(span.rows), self._input.bookmark
         size = len(rows)

@@ -27,12 +27,12 @@ class _SkipCursor(Cursor):
     def expect_at_most(self, count: int) -> None:
         self._input.expect_at_most(self._unwanted + count)
 
-    def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> Span | None:
         while self._unwanted:
-            if not (passed := self._input.discard(self._unwanted)):
+            if not (passed := await self._input.discard(self._unwanted)):
                 return None
             self._unwanted -= passed
-        return self._input.pull(want)
+        return await self._input.pull(want)
 
     def close(self) -> None:
         self._input.close()

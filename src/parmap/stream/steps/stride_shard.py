@@ -50,9 +50,9 @@ class _StrideShardCursor(Cursor):
     def expect_at_most(self, count: int) -> None:
         self._input.expect_at_most(count * self._step.hands)
 
-    def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> Span | None:
         hands, index = self._step.hands, self._step.index
-        if not (span := self._input.pull(want * hands, unit=hands)):
+        if not (span := await self._input.pull(want * hands, unit=hands)):
             return None
         size, after = len(span.rows), span.after
         if size <= index or (size < hands and self._step.to_nodes):

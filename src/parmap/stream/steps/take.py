@@ -25,9 +25,9 @@ class _TakeCursor(Cursor):
         self._input = step.inputs[0].open(context.pinned(), state and state["input"])
         self._input.expect_at_most(self._count - self._taken)
 
-    def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> Span | None:
         taken = self._taken
-        if taken >= self._count or not (span := self._input.pull(min(want, self._count - taken))):
+        if taken >= self._count or not (span := await self._input.pull(min(want, self._count - taken))):
             return None
         self._taken += len(span.rows)
         after = span.after
