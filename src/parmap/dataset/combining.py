@@ -2,25 +2,23 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
-import pyarrow as pa
-
 from parmap.dataset.dataset import Dataset
+from parmap.dataset.ops.casting import cast_table
 from parmap.dataset.ops.columns import check_distinct
 from parmap.dataset.ops.interleaving import STRATEGIES, interleaved_rows
-from parmap.dataset.ops.rewriting import Storing, rewritten
+from parmap.dataset.ops.rewriting import Storing
 from parmap.errors import SchemaError
 from parmap.hf.disguise import is_hf
 from parmap.hf.info import merge_infos
-from parmap.table.features import Feature, Features, Value, arrow_type
+from parmap.table.convert.unify import common_feature
+from parmap.table.features import Features, Value, arrow_type
 from parmap.table.storage.stores import Nulls
 from parmap.table.table import Table, concat_tables
 
 _NULL = Value("null")
-# Which of each pair a column gets depends on where it came from (pandas, polars, a file), not on what it holds.
-_WIDTHS = [(Value(dtype), Value(f"large_{dtype}")) for dtype in ("string", "binary")]
 
 
 def concatenate_datasets(dsets: Iterable[Any], info: Any = None, split: Any = None, axis: int = 0) -> Any:
@@ -30,7 +28,7 @@ def concatenate_datasets(dsets: Iterable[Any], info: Any = None, split: Any = No
 
     >>> everything = concatenate_datasets([wiki, books])
     """
-    sources = _of_one_kind(dsets, "concatenate")
+    sources = _as_sources(dsets, "concatenate")
     if axis not in (0, 1):
         raise ValueError(f"axis must be 0 (more rows) or 1 (more columns), not {axis!r}.")
     if not isinstance(sources[0], Dataset):
@@ -65,7 +63,7 @@ def interleave_datasets(
 
     >>> mix = interleave_datasets([wiki, books], probabilities=[0.8, 0.2], seed=42)
     """
-    sources = _of_one_kind(datasets, "interleave")
+    sources = _as_sources(datasets, "interleave")
     if stopping_strategy not in STRATEGIES:
         raise ValueError(f"stopping_strategy must be one of {list(STRATEGIES)}, not {stopping_strategy!r}.")
     if not isinstance(sources[0], Dataset):
@@ -83,7 +81,7 @@ def split_dataset_by_node(dataset: Any, rank: int, world_size: int, strategy: st
 
     >>> mine = split_dataset_by_node(ds, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
     """
-    (source,) = _of_one_kind([dataset], "split")
+    (source,) = _as_sources([dataset], "split")
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be in [0, world_size-1], but is {rank} with world_size={world_size}.")
     if not isinstance(source, Dataset):
@@ -95,7 +93,7 @@ def split_dataset_by_node(dataset: Any, rank: int, world_size: int, strategy: st
     return source.shard(world_size, rank)
 
 
-def _of_one_kind(given: Iterable[Any], verb: str) -> list[Any]:
+def _as_sources(given: Iterable[Any], verb: str) -> list[Any]:
     """Return a list of our datasets or of our streams, taking over any of HF's."""
     if isinstance(given, Dataset | Mapping):
         raise ValueError(f"Expected a list of datasets to {verb}, but got a {type(given).__name__}.")
@@ -136,50 +134,11 @@ def _side_by_side(tables: list[Table]) -> Table:
 
 
 def _stacked(tables: list[Table]) -> Table:
-    features = tables[0].features
-    for table in tables[1:]:
-        features = Features(_merged_fields(features, table.features))
+    features = Features(reduce(common_feature, (table.features for table in tables)))
     return concat_tables([_widened(table, features) for table in tables])
 
 
-def _merged_fields(one: Mapping[str, Feature], other: Mapping[str, Feature], path: str = "") -> dict[str, Feature]:
-    return {name: _merged(one.get(name, _NULL), other.get(name, _NULL), path + name) for name in {**one, **other}}
-
-
-def _merged(one: Any, other: Any, path: str) -> Any:
-    """Return the feature that holds the values of both as they are: only nulls and offset widths may differ."""
-    if one == other or other == _NULL:
-        return one
-    if one == _NULL:
-        return other
-    for narrow, wide in _WIDTHS:
-        if (one, other) in ((narrow, wide), (wide, narrow)):
-            return replace(wide)
-    if isinstance(one, dict) and isinstance(other, dict):
-        return _merged_fields(one, other, f"{path}.")
-    if (
-        type(one) is type(other)
-        and hasattr(one, "feature")
-        and getattr(one, "length", -1) == getattr(other, "length", -1)
-    ):
-        return replace(one, feature=_merged(one.feature, other.feature, f"{path}[]"))
-    raise SchemaError(
-        f"The features can't be aligned: {path!r} is {one} in one dataset and {other} in another. "
-        "Give them one type with cast_column()."
-    )
-
-
 def _widened(table: Table, features: Features) -> Table:
-    absent = [name for name in features if table.features.get(name, _NULL) == _NULL]
-    narrower = Features(
-        {n: f for n, f in features.items() if n not in absent and arrow_type(table.features[n]) != arrow_type(f)}
-    )
-    if narrower:
-        convert = partial(_cast_all, [arrow_type(feature) for feature in narrower.values()])
-        table = table.with_columns(rewritten(table.project(narrower), convert, narrower, "concatenate", Storing()))
-    nulls = {name: Nulls(len(table), arrow_type(features[name])) for name in absent}
-    return Table(table.stores | nulls, features, table.lineage)
-
-
-def _cast_all(types: list[pa.DataType], rows: pa.Table, start: int) -> list[Any]:
-    return [column.cast(kind) for column, kind in zip(rows.columns, types, strict=True)]
+    absent = Features({name: it for name, it in features.items() if table.features.get(name, _NULL) == _NULL})
+    nulls = Table({name: Nulls(len(table), arrow_type(feature)) for name, feature in absent.items()}, absent)
+    return cast_table(table.with_columns(nulls), features, Storing(), "concatenate")

@@ -23,6 +23,7 @@ from parmap.stream.steps.concatenate import Concatenate, Zip
 from parmap.stream.steps.interleave import STRATEGIES, Interleave
 from parmap.table.convert.encode import infer
 from parmap.table.convert.rules import FeatureChooser
+from parmap.table.convert.unify import common_feature
 from parmap.table.features import Feature, Features, Value
 from parmap.table.formatting import Format
 
@@ -130,16 +131,12 @@ def _joint_features(streams: Sequence[IterableDataset]) -> Features | None:
         features = None if has_guessed_features(stream._recipe.plan) else stream.features
         is_known &= features is not None
         for name, feature in (features or {}).items():
-            if feature == _NULL:
-                joint.setdefault(name, feature)
-                continue
-            if stream._recipe.plan.features(peek=False) is not None and declared.setdefault(name, feature) != feature:
-                raise SchemaError(
-                    f"The column {name!r} is {declared[name]} in one stream and {feature} in another. "
-                    "Give them one feature with cast_column."
-                )
-            is_known &= joint.get(name, _NULL) in (_NULL, feature)
-            joint[name] = feature
+            if stream._recipe.plan.features(peek=False) is not None:
+                declared[name] = common_feature(declared.get(name, _NULL), feature, name, fills=False)
+            try:
+                joint[name] = common_feature(joint.get(name, _NULL), feature, name, fills=False)
+            except SchemaError:
+                is_known = False
     return joint if is_known else None
 
 

@@ -257,17 +257,6 @@ def test_a_keyword_that_only_hf_has_is_named():
         Dataset.from_dict({"n": [1]}).shuffle(indices_cache_file_name="order.arrow")
 
 
-@pytest.mark.parametrize("first", [0, 1])
-def test_text_of_either_offset_width_is_concatenated(first):
-    parts = [
-        Dataset.from_dict({"text": ["a"], "words": [["a"]]}, {"text": Value(kind), "words": parmap.List(Value(kind))})
-        for kind in ("string", "large_string")
-    ]
-    joined = concatenate_datasets([parts[first], parts[1 - first]])
-    assert joined.features == parts[1].features
-    assert joined.to_list() == [{"text": "a", "words": ["a"]}] * 2
-
-
 @pytest.mark.parametrize(("kind", "values"), [("string_view", ["a", "b", None]), ("binary_view", [b"a", b"b", None])])
 def test_a_column_of_views_can_be_sorted_by(kind, values):
     ds = Dataset.from_dict({"key": values[::-1]}, {"key": Value(kind)})

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from parmap import Audio, ClassLabel, Json, List, SchemaError, Value
-from parmap.table.convert.decode import is_mutable, snapshot, to_python
+from parmap.table.convert.decode import each_row, is_mutable, snapshot, to_python
 from parmap.table.features import feature_from_arrow
 
 
@@ -118,3 +118,14 @@ def test_a_snapshot_of_tokens_notices_that_they_hold_themselves():
     before = snapshot(values)
     values[0] += [values[0]] * 2
     assert snapshot(values) != before
+
+
+@pytest.mark.parametrize("width", [1, 2, 3000])
+def test_rows_have_each_columns_value_under_any_name_and_in_order(width):
+    columns = {f"'{{ {index}": [index, -index] for index in reversed(range(width))}
+    rows = [list(row.items()) for row in each_row(columns)]
+    assert rows == [[(name, values[row]) for name, values in columns.items()] for row in (0, 1)]
+
+
+def test_no_column_gives_no_row():
+    assert list(each_row({})) == []

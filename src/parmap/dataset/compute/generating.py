@@ -105,9 +105,10 @@ class _Generate:
     def __call__(self, shards: range) -> Iterator[pa.Table | dict[str, TypedArray]]:
         rows = chain.from_iterable(map(self._shard, shards))
         done, count = 0, 16
+        keys: set[str] = set()
         # Each row is copied at once, since a generator may fill the same dict, list or array again.
         while chunk := [copied(row) if isinstance(row, Mapping) else row for row in islice(rows, count)]:
-            pieces = self._pieces(columns_of_rows(chunk, done), len(chunk), partial(add, done))
+            pieces = self._pieces(columns_of_rows(chunk, done, keys), len(chunk), partial(add, done))
             # Rows without a key are rows too, and only a table can tell their number.
             yield pieces or pa.Table.from_struct_array(struct_array({}, len(chunk)))
             done += len(chunk)

@@ -64,9 +64,8 @@ def saved_files(folder: Path) -> list[str]:
             if index == STATE:
                 names += [*filter(is_inside, (entry["filename"] for entry in listed)), INFO, STATE]
             else:
-                names += [
-                    f"{split}/{name}" for split in filter(is_inside, listed) for name in saved_files(folder / split)
-                ]
+                for split in filter(is_inside, listed):
+                    names += [Path(split, name).as_posix() for name in saved_files(folder / split)]
                 names.append(SPLITS)
         except (OSError, ValueError, KeyError, TypeError):
             continue

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TypeVar
 
+from parmap.alerts import warn
 from parmap.dataset.base import DatasetBase
 from parmap.dataset.io.layout import INFO, SPLITS, STATE, SavePath, Storage, locate, read_json
 from parmap.dataset.ops.casting import cast_table
@@ -51,6 +52,8 @@ def _read(cls: type[D], folder: Path, shown: str, in_memory: bool, scratch: Scra
         return _read_dataset(cls, folder, in_memory, scratch)
     if (folder / SPLITS).is_file():
         names = read_json(folder / SPLITS, "splits")["splits"]
+        if len(set(map(Path, names))) < len(names):
+            warn(f"Some of the splits {names} were saved in one folder of {shown}, so all have the rows of the last.")
         return {name: _read_dataset(cls, folder / name, in_memory, scratch) for name in names}
     if not folder.exists():
         raise FileNotFoundError(f"Directory {shown} not found")

@@ -6,8 +6,10 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import pyarrow as pa
 
@@ -57,13 +59,36 @@ def save_splits(
 ) -> None:
     if num_shards is not None and not isinstance(num_shards, Mapping):
         raise ValueError("Please provide one `num_shards` per split, such as {'train': 128, 'test': 4}.")
-    for name in map(str, splits):
-        if not is_inside(name) or name == SPLITS:
-            raise ValueError(f"The split {name!r} cannot be saved: its name must be fit to name a folder.")
+    system, path = locate(location, storage)
+    _check_split_names(list(map(str, splits)), Path(path) if system is None else None)
     with _destination(location, storage) as folder:
         for name, dataset in splits.items():
             _write_dataset(dataset, folder / str(name), max_shard_size, (num_shards or {}).get(name))
         write_json(folder / SPLITS, {"splits": list(map(str, splits)), VERSION_KEY: FORMAT_VERSION})
+
+
+def _check_split_names(names: list[str], local_folder: Path | None) -> None:
+    """Give each split a folder of its own, also on a file system that ignores letter case and Unicode forms."""
+    folders = []
+    for name in names:
+        if not is_inside(name) or "\0" in name or _folded(Path(name))[0] in (SPLITS, STATE, INFO):
+            raise ValueError(
+                f"The split {name!r} cannot be saved: its name must be fit to name a folder inside the dataset's, "
+                f"and differ from {SPLITS}, {STATE} and {INFO}. Nothing was written."
+            )
+        # A link that is in the folder already may lead two names to one place.
+        folders.append((_folded(Path(name) if local_folder is None else (local_folder / name).resolve()), name))
+    # Sorted, a folder comes just before those inside it.
+    for (outer, first), (inner, second) in pairwise(sorted(folders)):
+        if inner[: len(outer)] == outer:
+            raise ValueError(
+                f"The splits {first!a} and {second!a} cannot both be saved: they would share a folder, on this or "
+                "another file system. Rename one of them. Nothing was written."
+            )
+
+
+def _folded(path: Path) -> tuple[str, ...]:
+    return tuple(normalize("NFD", normalize("NFD", part).casefold()) for part in path.parts)
 
 
 @contextmanager

@@ -17,15 +17,13 @@ from parmap.table.features import Audio, ClassLabel, Feature, Features, Image, V
 from parmap.table.table import Table
 
 
-def cast_table(table: Table, features: Features, storing: Storing) -> Table:
-    """Give the columns these features, and their order."""
+def cast_table(table: Table, features: Features, storing: Storing, step: str = "cast") -> Table:
+    """Give the columns these features, and their order. The cache lists the result under `step`."""
     check_same_columns(features, table.column_names)
     changed = Features({name: new for name, new in features.items() if not _same_storage(table.features[name], new)})
     if changed:
         source = table.project(changed)
-        table = table.with_columns(
-            rewritten(source, partial(_cast, source.features, changed), changed, "cast", storing)
-        )
+        table = table.with_columns(rewritten(source, partial(_cast, source.features, changed), changed, step, storing))
     return table.with_features(features)
 
 

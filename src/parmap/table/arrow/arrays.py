@@ -209,6 +209,13 @@ def pick(array: pa.Array, indices: pa.Array) -> pa.Array:
         return array.cast(_without_views(array.type)).take(indices).cast(array.type)
 
 
+def spread(array: pa.Array, indices: Sequence[int] | NDArray[np.int64], count: int) -> pa.Array:
+    """Return `count` values: those of `array` at `indices`, and nulls elsewhere."""
+    order = np.full(count, -1)
+    order[indices] = np.arange(len(array))
+    return pick(array, numpy_to_arrow(order, order >= 0))
+
+
 def _without_views(type_: pa.DataType) -> pa.DataType:
     if pa.types.is_struct(type_):
         return pa.struct([field.with_type(_without_views(field.type)) for field in type_])

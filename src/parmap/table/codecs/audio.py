@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from parmap.errors import DataFileError
+from parmap.files.urls import public_name
 from parmap.table.codecs import import_codec
 from parmap.table.features import Audio
 
@@ -94,7 +95,7 @@ class AudioDecoder:
         return AudioSamples(torch.from_numpy(part.copy()), start / rate, part.shape[1] / rate, rate)
 
     def __repr__(self) -> str:
-        name = self._stored["path"] or f"{len(self._data):,} bytes"
+        name = public_name(self._stored["path"] or "") or f"{len(self._data):,} bytes"
         return f"<AudioDecoder {name}: {self.metadata.duration_seconds:.2f} s at {self['sampling_rate']} Hz>"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -117,7 +118,7 @@ class AudioDecoder:
             raise self._unreadable(error) from None
 
     def _unreadable(self, error: Any) -> DataFileError:
-        name = self._stored["path"] or f"A value of {len(self._data):,} bytes"
+        name = public_name(self._stored["path"] or "") or f"A value of {len(self._data):,} bytes"
         return DataFileError(
             f"{name} cannot be read as audio: {error.error_string.rstrip('.')}. WAV, FLAC, MP3, Ogg and Opus can be "
             "read. Audio(decode=False) gives the file as it is."

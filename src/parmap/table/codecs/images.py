@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from parmap.errors import DataFileError
+from parmap.files.urls import public_name
 from parmap.table.codecs import import_codec
 from parmap.table.features import Image
 
@@ -23,7 +24,7 @@ def decode_image(stored: dict[str, Any], data: bytes, feature: Image) -> Any:
         image.load()
     except (OSError, SyntaxError, ValueError, pil.DecompressionBombError) as error:
         cause = "it is in no format that Pillow knows" if isinstance(error, pil.UnidentifiedImageError) else error
-        name = stored["path"] or f"A value of {len(data):,} bytes"
+        name = public_name(stored["path"] or "") or f"A value of {len(data):,} bytes"
         raise DataFileError(
             f"{name} cannot be read as an image: {cause}. Image(decode=False) gives the file as it is."
         ) from None

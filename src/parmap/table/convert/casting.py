@@ -17,7 +17,7 @@ from parmap.table.codecs.jsontext import json_array
 from parmap.table.convert.decode import MIXED_NUMBERS, to_python
 from parmap.table.convert.leaves import value_of
 from parmap.table.convert.scan import ValueScanner
-from parmap.table.convert.value_types import group_by_sort, sort_of_feature
+from parmap.table.convert.value_types import group_by_key, group_by_sort, sort_of_feature
 from parmap.table.features import (
     FILE_LAYOUT,
     ClassLabel,
@@ -133,17 +133,13 @@ class Caster:
         return self._cast(files, form, FILE_LAYOUT, place)
 
     def _structs(self, array: pa.Array, source: dict[str, Any], target: dict[str, Any], place: Location) -> pa.Array:
-        parts = arrays.struct_parts(array)
-        for name, part in parts.items():
-            if name not in target and part.null_count < len(part):
+        fields = {}
+        for name, part in arrays.struct_parts(array).items():
+            if name in target:
+                fields[name] = self._cast(part, source[name], target[name], place.field(name))
+            elif part.null_count < len(part):
                 raise _extra_key(name, target, place, _first_present(arrays.unwrap(part)))
-        fields = {
-            name: self._cast(parts[name], source[name], inner, place.field(name))
-            if name in parts
-            else arrays.nulls(len(array), arrow_type(inner))
-            for name, inner in target.items()
-        }
-        return arrays.struct_array(fields, len(array), arrays.validity(array))
+        return _struct_of(fields, target, len(array), arrays.validity(array))
 
     def _encode(self, values: list[Any], target: Feature, place: Location) -> pa.Array:
         _, array, form = ValueScanner(declared=not self.exact).scan(values, place, target)
@@ -167,15 +163,15 @@ class Caster:
                 raise place.error(groups["dict"][0], f"the dict does not fit {target!r}")
             return self._cast(files, form, target, place)
         if isinstance(wanted, dict):
-            for index in groups["dict"]:
-                for name in values[index].keys() - wanted.keys():
-                    if values[index][name] is not None:
-                        raise _extra_key(name, wanted, place, index)
-            fields = {
-                name: self._encode([value.get(name) if value else None for value in values], inner, place.field(name))
-                for name, inner in wanted.items()
-            }
-            return arrays.struct_array(fields, len(values), valid)
+            fields = {}
+            for name, indices in group_by_key(values).items():
+                some, inner = [values[index][name] for index in indices], place.subset(indices)
+                if name in wanted:
+                    array = self._encode(some, wanted[name], inner.field(name))
+                    fields[name] = array if len(some) == len(values) else arrays.spread(array, indices, len(values))
+                elif present := [index for index, value in enumerate(some) if value is not None]:
+                    raise _extra_key(name, wanted, inner, present[0])
+            return _struct_of(fields, wanted, len(values), valid)
         offsets = arrays.offsets_of(arrays.scatter(arrays.lengths_of(dense), valid))
         items = self._encode(reduce(iadd, dense, []), wanted.feature, place.items(offsets))
         return _lists(offsets, items, valid, target, place)
@@ -199,9 +195,12 @@ class Caster:
             elif sort in ("list", "dict"):
                 raise inner.error(0, f"{reprlib.repr(some[0])} does not fit {target!r}")
             parts.append(self._cast(array, form, target, inner))
-        order = np.full(len(values), -1)
-        order[np.concatenate(list(groups.values()))] = np.arange(sum(map(len, parts)))
-        return arrays.pick(pa.concat_arrays(parts), arrays.numpy_to_arrow(order, order >= 0))
+        return arrays.spread(pa.concat_arrays(parts), np.concatenate(list(groups.values())), len(values))
+
+
+def _struct_of(fields: dict[str, pa.Array], target: dict[str, Any], count: int, valid: arrays.Mask) -> pa.Array:
+    full = {name: fields[name] if name in fields else pa.nulls(count, arrow_type(it)) for name, it in target.items()}
+    return arrays.struct_array(full, count, valid)
 
 
 def _lists(offsets: arrays.Offsets, items: pa.Array, valid: arrays.Mask, target: Feature, place: Location) -> pa.Array:

@@ -1,6 +1,6 @@
 """Python values into Arrow, one chunk of one column at a time."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from functools import reduce
 from typing import Any
 
@@ -18,7 +18,7 @@ from parmap.table.convert.casting import Caster, cast_array
 from parmap.table.convert.rules import can_undo, fits, token_feature
 from parmap.table.convert.scan import ValueScanner
 from parmap.table.convert.survey import survey
-from parmap.table.convert.type_stats import EMPTY, TypeStats, join_nodes
+from parmap.table.convert.type_stats import EMPTY, MAX_FIELDS, TypeStats, join_nodes
 from parmap.table.convert.unify import TypedArray, conform, resolve
 from parmap.table.features import (
     Feature,
@@ -118,15 +118,29 @@ def encode_column(
     return pa.chunked_array(chunks_of(array), arrow_type(feature)), feature
 
 
-def columns_of_rows(rows: Iterable[Any], first: int = 0) -> dict[str, list[Any]]:
-    """Turn rows into columns. A key that only some rows have is None in the others."""
+def columns_of_rows(rows: Iterable[Any], first: int = 0, seen: set[str] | None = None) -> dict[str, list[Any]]:
+    """Turn rows into columns. A key that only some rows have is None in the others.
+
+    If the rows come in chunks, `first` is the number of this chunk's first, and `seen` gathers the keys of all chunks.
+    """
     rows = list(rows)
     names: dict[str, Any] = {}
     for index, row in enumerate(rows, first):
         if type(row) is not dict and not isinstance(row, Mapping):
             raise TypeError(f"Each row must be a dict, but row {index:,} is {type(row).__name__}: {row!r:.80}")
         names.update(row)
+    check_row_keys(rows, names, set() if seen is None else seen)
     return {name: [row.get(name) for row in rows] for name in names}
+
+
+def check_row_keys(rows: Sequence[Sized], names: Iterable[str], seen: set[str]) -> None:
+    """Add the keys of some rows to `seen`, and refuse rows that would make a vast and nearly empty table."""
+    seen.update(names)
+    if len(seen) > MAX_FIELDS and sum(map(len, rows)) * 100 < len(seen) * len(rows):
+        raise SchemaError(
+            f"The rows have over {MAX_FIELDS:,} different keys, and fill under 1% of the columns that those would be. "
+            'Put such keys into one column, as in {"values": row}, which on_mixed_types="use_json" stores as Json.'
+        )
 
 
 def encode_values(values: Iterable[Any], feature: Feature, column: str) -> list[Any]:

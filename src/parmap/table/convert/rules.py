@@ -9,7 +9,15 @@ import pyarrow as pa
 from parmap.errors import SchemaError
 from parmap.table.arrow.location import name_place
 from parmap.table.convert import leaves
-from parmap.table.convert.type_stats import EMPTY, MAX_FIELDS, Node, ValueStats, by_first_row, media_name
+from parmap.table.convert.type_stats import (
+    EMPTY,
+    MAX_FIELDS,
+    Node,
+    ValueStats,
+    by_first_row,
+    has_too_many_keys,
+    media_name,
+)
 from parmap.table.convert.value_types import sort_of_feature
 from parmap.table.features import array_shape, feature_from_dict, is_file, layout
 from parmap.table.features.dtypes import dtype_name
@@ -133,9 +141,12 @@ def no_common_type(node: Node, column: str, path: str) -> SchemaError:
             f"{where} {_mixture(node)}. No feature holds them all: Json cannot hold the {sort} in row {row:,}. "
             "Convert them to one type."
         )
+    advice = "Give all dicts the same keys, or pass on_mixed_types=None to read missing keys as None"
+    if has_too_many_keys(node):
+        advice = 'They have too many keys for a struct, so store each as a list of {"key": ..., "value": ...}'
     return SchemaError(
         f"{where} holds dicts whose keys differ, which are stored as Json, but Json cannot hold the {sort} in row "
-        f"{row:,}. Give all dicts the same keys, or pass on_mixed_types=None to read missing keys as None."
+        f"{row:,}. {advice}."
     )
 
 
@@ -181,7 +192,9 @@ class FeatureChooser:
     def _struct(self, node: Node, declared: list[dict[str, Feature]], path: str) -> Feature:
         if self.use_json and (node.ragged or not node.fields):
             return self._json(node, path, None)
-        if node.fields is None:
+        if node.fields is None or (node.ragged and has_too_many_keys(node)):
+            if node.opaque:
+                raise no_common_type(node, self.column, path)
             raise SchemaError(
                 f"{name_place(self.column, path)} holds dicts with over {MAX_FIELDS:,} different keys, too many for a "
                 'struct. Pass on_mixed_types="use_json" to store them as Json.'

@@ -28,8 +28,17 @@ from parmap.table.convert import branches, leaves
 from parmap.table.convert.decode import MIXED_NUMBERS
 from parmap.table.convert.leaves import Scanned
 from parmap.table.convert.rules import joins_as_float, no_common_type
-from parmap.table.convert.type_stats import MAX_FIELDS, Node, ValueStats, dict_node, join_nodes, leaf, media_name
-from parmap.table.convert.value_types import group_by_sort, is_numeric, sort_of, sort_of_type
+from parmap.table.convert.type_stats import (
+    MAX_FIELDS,
+    Node,
+    ValueStats,
+    dict_node,
+    has_too_many_keys,
+    join_nodes,
+    leaf,
+    media_name,
+)
+from parmap.table.convert.value_types import group_by_key, group_by_sort, is_numeric, sort_of, sort_of_type
 from parmap.table.features import Feature, Json, LargeList, List, is_file, layout
 
 MAX_DEPTH = 60
@@ -191,48 +200,48 @@ class ValueScanner:
         guides = plain if isinstance(plain, dict) else {}
         row = place.present(valid).row_of(0)
         columns = _columns(values, dense, valid)
-        if columns is not None:
-            _check_keys(columns, values, place)
-            fields = self._fields(columns, place, guides)
-            node = dict_node(row, {name: field.node for name, field in fields.items()})
-            # Parquet and HF cannot hold a struct without fields. Nor does a struct keep each dict's own order of
-            # keys, which would show if another chunk made the column Json.
-            if not fields or not (self.declared or node.opaque or _in_one_order(dense)):
-                return self._json(node, values, place)
-            return branches.from_fields(node, fields, len(values), valid)
-        node = self._ragged(values, row, place, guides)
-        if not node.opaque:
-            return self._json(node, values, place)
-        if node.fields is None:
-            raise no_common_type(node, place.column, place.path)
-        # Json cannot hold these, so they are of use only where missing keys may become None.
-        filled = {name: [value.get(name) if value else None for value in values] for name in node.fields}
-        return branches.from_fields(node, self._fields(filled, place, guides), len(values), valid)
-
-    def _fields(self, columns: dict[str, list[Any]], place: Location, guides: dict[str, Any]) -> dict[str, Scanned]:
-        return {
+        if columns is None:
+            return self._ragged(values, valid, row, place, guides)
+        _check_keys(columns, values, place)
+        fields = {
             str.__str__(name): self.scan(column, place.field(name), guides.get(name))
             for name, column in columns.items()
         }
+        node = dict_node(row, {name: field.node for name, field in fields.items()})
+        # Parquet and HF cannot hold a struct without fields. Nor does a struct keep each dict's own order of
+        # keys, which would show if another chunk made the column Json.
+        if not fields or not (self.declared or node.opaque or _in_one_order(dense)):
+            return self._json(node, values, place)
+        return branches.from_fields(node, fields, len(values), valid)
 
-    def _ragged(self, values: Sequence[Any], row: int, place: Location, guides: dict[str, Any]) -> Node:
-        scanner = replace(self, facts_only=True)
-        names = dict.fromkeys(chain.from_iterable(filter(None, values)))
-        _check_keys(names, values, place)
-        if len(names) > MAX_FIELDS:
-            pooled = scanner.scan([list(value.values()) if value else None for value in values], place, None)
-            return Node({"dict": ValueStats(row)}, ragged=True, opaque=pooled.node.opaque)
-        where: dict[str, list[int]] = {name: [] for name in names}
-        for index, value in enumerate(values):
-            for name in value or ():
-                where[name].append(index)
+    def _ragged(self, values: Sequence[Any], valid: Mask, row: int, place: Location, guides: dict[str, Any]) -> Scanned:
+        """Scan dicts whose keys differ."""
+        groups, for_facts = group_by_key(values), replace(self, facts_only=True)
+        _check_keys(groups, values, place)
+
+        def scan_fields(scanner: ValueScanner) -> dict[str, Scanned]:
+            return {
+                str.__str__(name): scanner.scan(
+                    [values[index][name] for index in indices], place.subset(indices).field(name), guides.get(name)
+                )
+                for name, indices in groups.items()
+            }
+
+        if len(groups) > MAX_FIELDS:
+            pooled = for_facts.scan([list(value.values()) if value else None for value in values], place, None)
+            node = Node({"dict": ValueStats(row)}, ragged=True, opaque=pooled.node.opaque)
+        else:
+            node = dict_node(row, {name: field.node for name, field in scan_fields(for_facts).items()}, ragged=True)
+        if not node.opaque:
+            return self._json(node, values, place)
+        if has_too_many_keys(node):
+            raise no_common_type(node, place.column, place.path)
+        # Json cannot hold these, so they are of use only where missing keys may become None.
         fields = {
-            str.__str__(name): scanner.scan(
-                [values[index][name] for index in indices], place.subset(indices).field(name), guides.get(name)
-            ).node
-            for name, indices in where.items()
+            name: field._replace(array=arrays.spread(field.array, indices, len(values)))
+            for (name, field), indices in zip(scan_fields(self).items(), groups.values(), strict=True)
         }
-        return dict_node(row, fields, ragged=True)
+        return branches.from_fields(node, fields, len(values), valid)
 
 
 def _item_guide(guide: Feature | None) -> Feature | None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from parmap.table.features import Feature, feature_from_dict, feature_to_dict, storage_key
 
 MAX_FIELDS = 4096
-"""Dicts with more keys than this among them are mappings, not records: their fields are not followed one by one."""
+"""Dicts that differ in more keys than this are mappings, not records: each key would cost a slot in every row."""
 
 JSON_SORTS = frozenset({"bool", "int", "float", "str", "list", "dict", "Json"})
 
@@ -80,6 +80,22 @@ def dict_node(row: int, fields: dict[str, Node], *, ragged: bool = False) -> Nod
     opaque = min((node.opaque for node in fields.values() if node.opaque), default=None)
     too_many = ragged and len(fields) > MAX_FIELDS
     return Node({"dict": ValueStats(row)}, fields=None if too_many else fields, ragged=ragged, opaque=opaque)
+
+
+def has_too_many_keys(node: Node) -> bool:
+    """Tell whether dicts, with those inside them, differ in too many keys to be stored as structs."""
+    late, waiting = 0, [node]
+    while waiting:
+        node = waiting.pop()
+        waiting += [node.item] if node.item else []
+        if dicts := node.sorts.get("dict"):
+            if node.fields is None:
+                return True
+            waiting += node.fields.values()
+            late += sum(
+                all(it.row > dicts.row for it in field.sorts.values()) for field in node.fields.values() if node.ragged
+            )
+    return late > MAX_FIELDS
 
 
 def join_nodes(a: Node, b: Node) -> Node:

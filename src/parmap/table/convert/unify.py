@@ -1,16 +1,21 @@
 """From the kinds of a column's chunks to its feature, and from each chunk to that feature's storage."""
 
 import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from parmap.alerts import warn
+from parmap.errors import SchemaError
 from parmap.table.arrow.location import Location
 from parmap.table.convert.casting import Caster
 from parmap.table.convert.rules import FeatureChooser, fits, token_feature
 from parmap.table.convert.type_stats import TypeStats
-from parmap.table.features import Feature, arrow_type, storage_key
+from parmap.table.convert.value_types import sort_of_feature
+from parmap.table.features import Feature, LargeList, List, Value, arrow_type, storage_key
+from parmap.table.features.dtypes import dtype_name
+
+_NULL = Value("null")
 
 
 class TypedArray(NamedTuple):
@@ -71,3 +76,49 @@ def conform(piece: TypedArray, feature: Feature) -> pa.Array | pa.ChunkedArray:
         raise ValueError("conform needs the piece's own stats, not a join of kinds that are stored differently")
     form = piece.stats.forms[0] if piece.stats.forms else feature
     return Caster(exact=True).cast_column(piece.array, form, feature, Location("", int))
+
+
+def common_feature(one: Any, other: Any, path: str = "", *, fills: bool = True) -> Any:
+    """Return the feature that holds the values of two features as they are, or raise `SchemaError`.
+
+    The two may differ in what is null or missing, and in layout, such as the width of offsets. That depends on where a
+    column came from (pandas, polars, a file), and not on what it holds. Given two `Features`, it returns a dict.
+    Without `fills`, dicts must have the same keys, since nobody will add the missing ones to the values.
+    """
+    if isinstance(one, dict) and isinstance(other, dict) and (fills or one.keys() == other.keys()):
+        prefix = f"{path}." if path else ""
+        return {
+            name: common_feature(one.get(name, _NULL), other.get(name, _NULL), prefix + name, fills=fills)
+            for name in {**one, **other}
+        }
+    if one == other or other == _NULL:
+        return one
+    if one == _NULL:
+        return other
+    if isinstance(one, List | LargeList) and isinstance(other, List | LargeList):
+        lengths = {getattr(one, "length", -1), getattr(other, "length", -1)}
+        # Two fixed lengths are more likely a mistake, such as embeddings from two models.
+        if len(lengths) == 1 or -1 in lengths:
+            item = common_feature(one.feature, other.feature, f"{path}[]", fills=fills)
+            is_large = isinstance(one, LargeList) or isinstance(other, LargeList)
+            return LargeList(item, one.id) if is_large else List(item, min(lengths), one.id)
+    if isinstance(one, Value) and isinstance(other, Value) and (dtype := _common_dtype(one, other)):
+        return Value(dtype, one.id)
+    raise SchemaError(
+        f"The features can't be aligned: {path!r} is {one} in one dataset and {other} in another. "
+        "Give them one type with cast_column()."
+    )
+
+
+def _common_dtype(one: Value, other: Value) -> str | None:
+    types, sort = (one.pa_type, other.pa_type), sort_of_feature(one)
+    if types[0] == types[1]:
+        return one.dtype
+    if sort != sort_of_feature(other) or all(type(it) is pa.FixedSizeBinaryType for it in types):
+        return None
+    if sort in ("str", "bytes"):
+        name = "string" if sort == "str" else "binary"
+        return f"large_{name}" if any("large" in it.dtype or "view" in it.dtype for it in (one, other)) else name
+    if sort == "Decimal" and types[0].scale == types[1].scale:
+        return dtype_name(max(types, key=lambda it: (it.precision, it.bit_width)))
+    return "date64" if sort == "date" else None

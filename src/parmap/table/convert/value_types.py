@@ -31,6 +31,15 @@ def group_by_sort(values: Sequence[Any], place: Location) -> dict[str, list[int]
     return groups
 
 
+def group_by_key(dicts: Sequence[Any]) -> dict[Any, list[int]]:
+    """Return the positions of the dicts that have each key. A pass for each key would be quadratic if many differ."""
+    groups = defaultdict(list)
+    for index, value in enumerate(dicts):
+        for key in value or ():
+            groups[key].append(index)
+    return groups
+
+
 @lru_cache(256)
 def sort_of_type(type_: type) -> str | None:
     """Return the sort of all values of a class, or None if the class does not tell."""
