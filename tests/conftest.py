@@ -20,7 +20,7 @@ os.environ.update(
     DAFT_ANALYTICS_ENABLED="0",
     AWS_EC2_METADATA_DISABLED="true",
 )
-for name in ("PARMAP_BACKEND", "PARMAP_START_METHOD", "PARMAP_SERIALIZER", "RAY_ADDRESS"):
+for name in ("PARMAP_BACKEND", "PARMAP_START_METHOD", "PARMAP_SERIALIZER", "PARMAP_SHORTCUTS", "RAY_ADDRESS"):
     os.environ.pop(name, None)
 
 settings.register_profile(
@@ -60,7 +60,7 @@ def cache_dir(tmp_path, monkeypatch):
 def both_ways(request, monkeypatch):
     """Run a test again with a call for each row, since simple functions would otherwise never meet that path."""
     if request.param == "calls":
-        monkeypatch.setattr("parmap.shortcuts.formula.sweep.read_formula", lambda spec: None)
+        monkeypatch.setenv("PARMAP_SHORTCUTS", "0")
 
 
 @pytest.fixture

@@ -13,10 +13,10 @@ from bench.workloads import Workload
 
 
 def without_formulas() -> Any:
-    """Return a patch that holds in this process and in forked workers."""
+    """Return a patch of the environment that turns shortcuts off."""
     from unittest import mock
 
-    return mock.patch("parmap.shortcuts.formula.sweep.read_formula", lambda spec: None)
+    return mock.patch.dict(os.environ, PARMAP_SHORTCUTS="0")
 
 
 def library(name: str, *, caching: bool = False) -> Any:

@@ -5,6 +5,7 @@ import collections
 import functools
 import itertools
 import math
+import os
 import re
 import sqlite3
 import sys
@@ -20,7 +21,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parmap import ClassLabel, Dataset, Features, Json, List, SerializationError, Value
-from parmap.shortcuts.formula import Sweep, numbers
+from parmap.shortcuts.formula import numbers
 from parmap.shortcuts.formula.values import UnfitError
 
 ROWS = [
@@ -37,7 +38,7 @@ SETTINGS = {"prefix": "Q: "}
 
 
 def always_called():
-    return mock.patch.object(Sweep, "of", return_value=None)
+    return mock.patch.dict(os.environ, PARMAP_SHORTCUTS="0")
 
 
 def outcome(dataset, operation, function, **keywords):

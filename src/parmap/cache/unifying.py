@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -46,7 +45,8 @@ class SchemaUnifier:
     def settle(self, spans: list[Span]) -> tuple[Features, list[Span]]:
         spans = [replace(span, blobs=list(span.blobs)) for span in spans]
         filled = [span for span in spans if span.count] or spans
-        new = dict.fromkeys(chain.from_iterable(span.type_stats for span in filled))
+        # A span may hold values for a column that it drops. They count only if another span keeps that column.
+        new = dict.fromkeys(name for span in filled for name in span.type_stats if name not in span.dropped)
         gone = frozenset.intersection(*{span.dropped for span in filled}) if filled else frozenset()
         present = {name for name in self.base.stores if name not in gone} | new.keys()
         names = [name for name in dict.fromkeys([*self.typing.input_order, *new]) if name in present]
@@ -60,6 +60,12 @@ class SchemaUnifier:
         return Features(features), spans
 
     def _column(self, name: str, spans: list[Span]) -> Feature:
+        for span in spans if name not in self.base.stores else ():
+            if name in span.dropped and name not in span.type_stats:
+                raise SchemaError(
+                    f"Some calls return the column {name!r}, but what others assigned to it in rows {span.start:,} "
+                    f"to {span.stop - 1:,} cannot be stored. Take {name!r} out of remove_columns to see why."
+                )
         written = [span for span in spans if name in span.type_stats]
         kept = [span for span in spans if span.count and name not in span.type_stats and keeps(span, name, self.base)]
         stats = reduce(merge_stats, (span.type_stats[name] for span in written), NO_STATS)

@@ -24,6 +24,7 @@ from parmap.table.features import Feature, Features, Json
 from parmap.table.formatting import Format
 from parmap.table.storage.stores import RowOrder, Rows, as_positions, digest_of
 from parmap.table.table import Table
+from parmap.transform.formatted import before_call, restored_frame, table_of, unchanged_columns
 from parmap.transform.spec import Spec
 
 _POSITION = "parmap:position"
@@ -142,8 +143,8 @@ class IndexableMethods(DatasetMethods):
     def _transform(self, spec: Spec, options: RunOptions, caching: Caching, desc: str) -> Any:
         if spec.input_columns or spec.remove_columns:
             spec.check_columns(self._names())
-        kind = _ReadAndAwait if is_async(spec.function) else _ReadAndCall
-        call = kind(
+        call_type = _ReadAndAwait if is_async(spec.function) else _ReadAndCall
+        call = call_type(
             self._items,
             self._format,
             spec.function,
@@ -214,31 +215,38 @@ class _Call:
     input_columns: tuple[str, ...] | None
     remove_columns: tuple[str, ...]
 
-    def _read(self, position: Any) -> tuple[dict[str, Any], list[Any]]:
-        """Return the row or batch, and the arguments that the function gets for it."""
+    def _read(self, position: Any) -> tuple[dict[str, Any], list[Any], Any]:
+        """Return the row or batch, the arguments that the function gets for it, and a copy if they are formatted."""
         stored = self.items.batch(position) if self.batched else self.items.row(position)
         shown: Any = stored
         if self.format.type is not None or (self.format.columns is not None and self.input_columns is None):
             shown = (self.format.values if self.batched else self.format.row_values)(stored, None)
-        return stored, [shown] if self.input_columns is None else [shown[name] for name in self.input_columns]
+        arguments = [shown] if self.input_columns is None else [shown[name] for name in self.input_columns]
+        return stored, arguments, None if self.is_filter else before_call(self.format, shown)
 
-    def _result(self, stored: dict[str, Any], arguments: list[Any], output: Any) -> Any:
-        if self.is_filter or not (output is None or isinstance(output, Mapping)):
+    def _result(self, stored: dict[str, Any], arguments: list[Any], before: Any, output: Any) -> Any:
+        if self.is_filter:
             return output
+        if not (output is None or isinstance(output, Mapping)):
+            if before is None:
+                return output
+            return restored_frame(output, before, lambda n: table_of(n, stored[n] if self.batched else [stored[n]]))
+        unchanged = unchanged_columns(output, before) if output and before is not None else []
+        restored = {name: stored[name] for name in unchanged if self.batched or not self.format.is_table}
         for name in self.remove_columns:
             stored.pop(name, None)
             if output is arguments[0] and isinstance(output, MutableMapping):
                 output.pop(name, None)
-        return {**stored, **(output or {})}
+        return {**stored, **{name: restored.get(name, value) for name, value in (output or {}).items()}}
 
 
 class _ReadAndCall(_Call):
     def __call__(self, position: Any, /, *more: Any, **keywords: Any) -> Any:
-        stored, arguments = self._read(position)
-        return self._result(stored, arguments, self.function(*arguments, *more, **keywords))
+        stored, arguments, before = self._read(position)
+        return self._result(stored, arguments, before, self.function(*arguments, *more, **keywords))
 
 
 class _ReadAndAwait(_Call):
     async def __call__(self, position: Any, /, *more: Any, **keywords: Any) -> Any:
-        stored, arguments = self._read(position)
-        return self._result(stored, arguments, await self.function(*arguments, *more, **keywords))
+        stored, arguments, before = self._read(position)
+        return self._result(stored, arguments, before, await self.function(*arguments, *more, **keywords))

@@ -67,6 +67,7 @@ class MapMethods(DatasetBase):
         timeout: float | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         seed: int | None = None,
+        shortcuts: bool | None = None,
     ) -> Self:
         """Call a function on each row, or each batch, and return a dataset with the columns that it gave.
 
@@ -86,6 +87,8 @@ class MapMethods(DatasetBase):
             timeout: The seconds allowed for one call of the function.
             on_error: "skip" drops a row (a batch, if batched) that fails, and lists it in `report.errors`.
             seed: Seeds `random`, NumPy and torch before each call, from this number and the position.
+            shortcuts: False always calls the function, even a simple one that could run on whole columns. None
+                leaves that to `PARMAP_SHORTCUTS`. The rows are the same either way.
 
         >>> from parmap import Dataset
         >>> Dataset.from_dict({"text": ["A", "B"]}).map(lambda row: {"low": row["text"].lower()}, num_proc=2)[1]
@@ -111,7 +114,7 @@ class MapMethods(DatasetBase):
             try_original_type=bool(try_original_type),
             on_mixed_types=on_mixed_types,
         )
-        options = RunOptions(num_proc, backend, start_method, serializer, retries, timeout, on_error)
+        options = RunOptions(num_proc, backend, start_method, serializer, retries, timeout, on_error, shortcuts)
         caching = Caching(
             keep_in_memory, load_from_cache_file, _export(cache_file_name, suffix_template), new_fingerprint
         )
@@ -143,6 +146,7 @@ class MapMethods(DatasetBase):
         timeout: float | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         seed: int | None = None,
+        shortcuts: bool | None = None,
     ) -> Self:
         """Keep the rows for which a function is true. Only their positions are stored; no value is copied.
 
@@ -164,7 +168,7 @@ class MapMethods(DatasetBase):
             setup=setup,
             seed=seed,
         )
-        options = RunOptions(num_proc, backend, start_method, serializer, retries, timeout, on_error)
+        options = RunOptions(num_proc, backend, start_method, serializer, retries, timeout, on_error, shortcuts)
         caching = Caching(
             keep_in_memory, load_from_cache_file, _export(cache_file_name, suffix_template), new_fingerprint
         )

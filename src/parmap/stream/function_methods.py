@@ -51,12 +51,13 @@ class FunctionMethods(StreamBase):
         timeout: float | None = None,
         on_error: str | None = None,
         seed: int | None = None,
+        shortcuts: bool | None = None,
     ) -> Self:
         """Lay what `function` returns over each row, or with `batched=True` over each batch, during iteration.
 
         Values pass through as they are, unless `features` are given. `setup`, `seed` and `on_error` are as in
         `Dataset.map`, and concern this function only. The other keywords after `fn_kwargs` are short for
-        `with_workers`, and concern the whole stream.
+        `with_workers`, and concern the whole stream. So does `shortcuts`, though no formula runs on a stream.
 
         >>> stream = stream.map(lambda row: {"text": row["text"].lower()}, num_proc=4)
         """
@@ -68,14 +69,16 @@ class FunctionMethods(StreamBase):
             batch_size=batch_size,
             drop_last_batch=drop_last_batch,
             remove_columns=as_names(remove_columns) or (),
+            features=None if features is None else as_features(features).copy(),
             fn_kwargs=fn_kwargs or {},
             setup=setup,
             seed=seed,
         )
         plan = self._with_function(Map, spec, on_error)
-        if features is not None:
-            plan = applied(plan, Cast(as_features(features).copy(), is_whole=True))
-        return self._derive(plan, options=self._options(num_proc, backend, start_method, serializer, retries, timeout))
+        if spec.features is not None:
+            plan = applied(plan, Cast(spec.features, is_whole=True))
+        options = self._options(num_proc, backend, start_method, serializer, retries, timeout, shortcuts)
+        return self._derive(plan, options=options)
 
     def filter(
         self,
@@ -95,6 +98,7 @@ class FunctionMethods(StreamBase):
         timeout: float | None = None,
         on_error: str | None = None,
         seed: int | None = None,
+        shortcuts: bool | None = None,
     ) -> Self:
         """Keep the rows for which `function` is true. The keywords are those of `map`.
 
@@ -112,7 +116,8 @@ class FunctionMethods(StreamBase):
             seed=seed,
         )
         plan = self._with_function(Filter, spec, on_error)
-        return self._derive(plan, options=self._options(num_proc, backend, start_method, serializer, retries, timeout))
+        options = self._options(num_proc, backend, start_method, serializer, retries, timeout, shortcuts)
+        return self._derive(plan, options=options)
 
     def with_workers(
         self,
@@ -134,7 +139,7 @@ class FunctionMethods(StreamBase):
         ...     train(row)
         """
         count: NumProc = num_proc if num_proc is not None else 0 if backend is None else "auto"
-        options = self._options(count, backend, start_method, serializer, retries, timeout)
+        options = self._options(count, backend, start_method, serializer, retries, timeout, None)
         if on_error is None:
             return self._derive(options=options)
         options = replace(options, on_error=on_error)
@@ -147,15 +152,15 @@ class FunctionMethods(StreamBase):
         return self._derive(rewrite(self._recipe.plan, with_policy), options=options)
 
     def _options(self, *values: Any) -> RunOptions:
-        names = ("num_proc", "backend", "start_method", "serializer", "retries", "timeout")
+        names = ("num_proc", "backend", "start_method", "serializer", "retries", "timeout", "shortcuts")
         given = {name: value for name, value in zip(names, values, strict=True) if value is not None}
         return replace(self._recipe.options, **given)
 
-    def _with_function(self, kind: type[Map | Filter], spec: Spec, on_error: str | None) -> Step:
+    def _with_function(self, operation: type[Map | Filter], spec: Spec, on_error: str | None) -> Step:
         recipe = self._recipe
         skips = RunOptions(on_error=recipe.options.on_error if on_error is None else on_error).on_error == "skip"
         signature = sign(spec.function, spec.fn_kwargs)
-        return check_ranks(applied(recipe.plan, kind(spec, signature, skips, recipe.presenter())))
+        return check_ranks(applied(recipe.plan, operation(spec, signature, skips, recipe.presenter())))
 
 
 def with_pinned_seeds(plan: Step) -> Step:

@@ -1,6 +1,8 @@
-"""Calling a function on a run of a table's rows. Where the output goes is the caller's business.
+"""Calling a function on a range of a table's rows. Where the output goes is the caller's business.
 
-table ─► strip.py ─► rows.py ─► the function ─► collect.py ─► Output
-         values      what the                   what changed
-         on demand   function sees
+`mapper.py` takes the rows through these files, a chunk at a time:
+
+    table ─► chunks.py ─► rows.py ─► the function ─► copies.py ─► collect.py ─► Output
+             values       what the                   a copy of    what changed
+             on demand    function sees              each output
 """

@@ -3,9 +3,14 @@
 The rules are HF's. A returned dict is laid over the row as the function left it. A returned table replaces the row.
 None means no change, whatever was done to the row. `remove_columns` applies to the row, also when the row itself is
 returned, but not to the keys of another dict.
+
+So a removed column is in the result if any call gives it in another dict. Rows that were returned themselves then keep
+the value that was assigned to them. No worker knows whether some other call will give the column, so it stores those
+values and marks the column as dropped. They show only if another output holds the column without that mark.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain, repeat
 from operator import is_, itemgetter
 from typing import Any
@@ -21,10 +26,11 @@ from parmap.table.convert.unify import TypedArray
 from parmap.table.features import Features, Value, arrow_type
 from parmap.table.output import Output, declared_array
 from parmap.table.storage.stores import InMemory
+from parmap.transform.access import row_access
+from parmap.transform.chunks import InputChunk
 from parmap.transform.returned import as_table, check_name, column_length, common_length, not_a_row
 from parmap.transform.rows import UNREAD, View
 from parmap.transform.spec import Spec
-from parmap.transform.strip import Strip
 
 _GONE: Any = object()
 _NO_CHANGE: dict[str, Any] = {}
@@ -41,114 +47,149 @@ class Collector:
         self._previous = spec.previous(features)
         declared = spec.features
         self._recast = [name for name in self.base if declared is not None and declared.get(name) != features[name]]
+        self.revivable = _revivable(spec)
+        """The removed columns that some calls may assign in their returned row, and others give in a new dict."""
+        self._ignored_if_returned = self._removed - self.revivable
 
     def rows(
-        self, strip: Strip, offsets: Sequence[int], rows: Sequence[Any] | None, outputs: list[Any], *, edited: bool
+        self, chunk: InputChunk, offsets: Sequence[int], rows: Sequence[Any] | None, outputs: list[Any], *, edited: bool
     ) -> Iterator[Output]:
-        """Collect unbatched calls at `offsets` of the strip. `rows` is None where changes to them do not count."""
-        kinds = set(map(type, outputs))
-        if kinds <= {type(None)}:
-            yield from [self.unchanged(strip, offsets)] if offsets else []
+        """Collect unbatched calls at `offsets` of the chunk. `rows` is None where changes to them do not count."""
+        types = set(map(type, outputs))
+        if types <= {type(None)}:
+            yield from [self.unchanged(chunk, offsets)] if offsets else []
             return
-        if not self._merges or not all(issubclass(kind, Mapping | None) for kind in kinds):
-            yield from self._one_by_one(strip, offsets, rows, outputs)
+        if not self._merges or not all(issubclass(type_, Mapping | None) for type_ in types):
+            yield from self._one_by_one(chunk, offsets, rows, outputs)
             return
         ignored: frozenset[str] = frozenset()
-        if rows is not None and all(map(is_, outputs, rows)) and (kinds == {dict} or not edited):
-            patches, ignored = outputs if edited else [], self._removed
-        elif kinds == {dict} and not edited and not (rows and self._removed and any(map(is_, outputs, rows))):
+        if rows is not None and all(map(is_, outputs, rows)) and (types == {dict} or not edited):
+            patches, ignored = outputs if edited else [], self._ignored_if_returned
+        elif types == {dict} and not edited and not (rows and self._removed and any(map(is_, outputs, rows))):
             patches = outputs
         else:
             patches = list(map(self._patch, [None] * len(outputs) if rows is None else rows, outputs))
-        silent = [i for i, output in enumerate(outputs) if output is None] if type(None) in kinds else []
-        yield self._from_patches(strip, offsets, patches, ignored, silent, counts=rows is not None)
+        silent = [i for i, output in enumerate(outputs) if output is None] if type(None) in types else []
+        build = partial(self._from_patches, chunk, offsets, patches, silent, counts=rows is not None)
+        yield self._with_assigned(build, ignored, patches, outputs, rows) if edited else build(ignored)
 
-    def batch(self, strip: Strip, batch: Any, output: Any, where: str) -> Output:
+    def batch(self, chunk: InputChunk, batch: Any, output: Any, where: str) -> Output:
         """Collect one batched call. `batch` is None where changes to it do not count."""
-        offsets = range(len(strip.rows))
+        offsets = range(len(chunk.rows))
         if output is None:
-            return self.unchanged(strip, offsets)
+            return self.unchanged(chunk, offsets)
         if not isinstance(output, Mapping):
-            return self._from_table(strip, offsets, output, where)
+            return self._from_table(chunk, offsets, output, where)
         patch = self._patch(batch, output)
         if not self._merges:
             patch = dict.fromkeys(self.base, _GONE) | patch
-        for name in strip.may_have_changed() if batch is not None else ():
+        for name in chunk.may_have_changed() if batch is not None else ():
             if name in self.base and name not in patch:
-                patch[name] = strip.current(name)
+                patch[name] = chunk.current(name)
+        build = partial(self._from_batch, chunk, patch, where)
+        return self._with_assigned(build, frozenset(), [patch], [output], [batch])
+
+    def _with_assigned(
+        self,
+        build: Callable[[frozenset[str]], Output],
+        ignored: frozenset[str],
+        patches: Sequence[Mapping[str, Any]],
+        outputs: Sequence[Any],
+        rows: Sequence[Any] | None,
+    ) -> Output:
+        """Build an output without the `ignored` columns, and mark the removed ones that only returned rows hold."""
+        if not self.revivable or self._declared is not None or rows is None:
+            return build(ignored)
+        others = (new for new, row in zip(outputs, rows, strict=True) if new is not row and not isinstance(new, View))
+        given = set().union(*(output for output in others if output is not None))
+        assigned = (self.revivable - given).intersection(chain.from_iterable(patches))
+        try:
+            output = build(ignored)
+        except SchemaError:
+            if not assigned:
+                raise
+            # A function may leave anything in a column that is removed.
+            output = build(ignored | assigned)
+        output.dropped |= assigned
+        return output
+
+    def _from_batch(self, chunk: InputChunk, patch: dict[str, Any], where: str, ignored: frozenset[str]) -> Output:
+        offsets = range(len(chunk.rows))
         dropped = {name for name, values in patch.items() if values is _GONE}
-        columns = {name: values for name, values in patch.items() if values is not _GONE}
-        columns = {name: values for name, values in columns.items() if not self._is_input(strip, name, values, offsets)}
+        columns = {name: values for name, values in patch.items() if values is not _GONE and name not in ignored}
+        columns = {name: values for name, values in columns.items() if not self._is_input(chunk, name, values, offsets)}
         kept = [name for name in self.base if name not in dropped and name not in columns]
         lengths = {name: column_length(name, values, where) for name, values in columns.items()}
         count = common_length(lengths, kept, len(offsets), where)
-        row_of = self._row_of(strip, offsets, count)
-        pieces = {name: self._piece(name, values, row_of, where) for name, values in columns.items()}
-        return self._output(strip, offsets, count, pieces, dropped)
+        row_of = self._row_of(chunk, offsets, count)
+        arrays = {name: self._encoded(name, values, row_of, where) for name, values in columns.items()}
+        return self._output(chunk, offsets, count, arrays, dropped)
 
-    def columns(self, strip: Strip, columns: Mapping[str, Any]) -> Output:
+    def columns(self, chunk: InputChunk, columns: Mapping[str, Any]) -> Output:
         """Collect whole columns that stand for Python's values: lists, arrays of numbers, or Arrow's strings."""
-        offsets, start = range(len(strip.rows)), strip.rows.start
-        row_of, pieces = self._row_of(strip, offsets, len(offsets)), {}
+        offsets, start = range(len(chunk.rows)), chunk.rows.start
+        row_of, arrays = self._row_of(chunk, offsets, len(offsets)), {}
         for name, values in columns.items():
             previous = self._previous.get(name)
             if isinstance(values, pa.Array):
                 form = Value("string") if previous is None else previous
                 if self._declared is None and form in _TEXT_FORMS:
                     array = values if values.type == arrow_type(form) else values.cast(arrow_type(form))
-                    pieces[name] = TypedArray(array, TypeStats(leaf("str", ValueStats(start)), (form,), inferred=True))
+                    arrays[name] = TypedArray(array, TypeStats(leaf("str", ValueStats(start)), (form,), inferred=True))
                     continue
                 values = values.to_pylist()
             elif isinstance(values, np.ndarray) and (self._declared or not isinstance(previous, Value | None)):
                 values = values.tolist()
-            pieces[name] = self._piece(name, values, row_of, f"row {start:,}")
-        return self._output(strip, offsets, len(offsets), pieces, set())
+            arrays[name] = self._encoded(name, values, row_of, f"row {start:,}")
+        return self._output(chunk, offsets, len(offsets), arrays, set())
 
-    def unchanged(self, strip: Strip, offsets: Sequence[int]) -> Output:
-        output = self._output(strip, offsets, len(offsets), {}, set())
+    def unchanged(self, chunk: InputChunk, offsets: Sequence[int]) -> Output:
+        output = self._output(chunk, offsets, len(offsets), {}, set())
         output.returned = self._declared is not None
         return output
 
-    def _is_input(self, strip: Strip, name: str, values: Any, offsets: Sequence[int]) -> bool:
-        return name in self.base and type(values) is list and strip.is_input(name, values, offsets)
+    def _is_input(self, chunk: InputChunk, name: str, values: Any, offsets: Sequence[int]) -> bool:
+        return name in self.base and type(values) is list and chunk.is_input(name, values, offsets)
 
     def _patch(self, row: Any, output: Any) -> dict[str, Any]:
         """Return the columns that one call set or deleted."""
         if output is None:
             return _NO_CHANGE
-        patch = {} if row is None else self._changes(row)
+        patch = {} if row is None else self._changes(row, is_returned=output is row)
         if isinstance(output, View) and output is not row:
-            if output._strip is not getattr(row, "_strip", None) or output._index != row._index:
+            if output._chunk is not getattr(row, "_chunk", None) or output._index != row._index:
                 return patch | {name: output[name] for name in output if name not in self._removed}
-            patch.update((name, value) for name, value in self._changes(output).items() if value is not _GONE)
+            changes = self._changes(output, is_returned=True)
+            patch.update((name, value) for name, value in changes.items() if value is not _GONE)
         elif output is not row:
             patch.update(output)
         return patch
 
-    def _changes(self, row: Any) -> dict[str, Any]:
+    def _changes(self, row: Any, *, is_returned: bool) -> dict[str, Any]:
         own = row if type(row) is dict else row._own
         if own is None:
             return {}
-        changes = {name: value for name, value in own.items() if value is not UNREAD and name not in self._removed}
+        ignored = self._ignored_if_returned if is_returned else self._removed
+        changes = {name: value for name, value in own.items() if value is not UNREAD and name not in ignored}
         if own is not row and not own.keys() >= self.base.keys():
             changes.update((name, _GONE) for name in self.base if name not in own)
         return changes
 
     def _from_patches(
         self,
-        strip: Strip,
+        chunk: InputChunk,
         offsets: Sequence[int],
         patches: list[dict[str, Any]],
-        ignored: frozenset[str],
         silent: list[int],
+        ignored: frozenset[str],
         *,
         counts: bool,
     ) -> Output:
         def kept_values(name: str) -> list[Any]:
-            values = strip.current(name) if counts else strip.stored(name)
+            values = chunk.current(name) if counts else chunk.stored(name)
             values = list(map(values.__getitem__, offsets))
-            if silent and counts and not strip.is_input(name, values, offsets):
-                pristine = strip.stored(name)
+            if silent and counts and not chunk.is_input(name, values, offsets):
+                pristine = chunk.stored(name)
                 for index in silent:
                     values[index] = pristine[offsets[index]]
             return values
@@ -163,29 +204,29 @@ class Collector:
                     dropped.add(name)
                     continue
                 values = [None if value is _GONE else value for value in values]
-            columns[name] = strip.settle(name, values, offsets) if name in self.base else values
-        for name in strip.may_have_changed() if counts else ():
+            columns[name] = chunk.stored_if_unchanged(name, values, offsets) if name in self.base else values
+        for name in chunk.may_have_changed() if counts else ():
             if name not in columns and name not in dropped:
                 columns[name] = kept_values(name)
-        row_of, pieces = self._row_of(strip, offsets, len(offsets)), {}
+        row_of, arrays = self._row_of(chunk, offsets, len(offsets)), {}
         for name, values in columns.items():
-            if not self._is_input(strip, name, values, offsets):
+            if not self._is_input(chunk, name, values, offsets):
                 first = next((i for i, patch in enumerate(patches) if name in patch), 0)
-                pieces[name] = self._piece(name, values, row_of, f"row {row_of(first):,}")
-        return self._output(strip, offsets, len(offsets), pieces, dropped)
+                arrays[name] = self._encoded(name, values, row_of, f"row {row_of(first):,}")
+        return self._output(chunk, offsets, len(offsets), arrays, dropped)
 
     def _one_by_one(
-        self, strip: Strip, offsets: Sequence[int], rows: Sequence[Any] | None, outputs: list[Any]
+        self, chunk: InputChunk, offsets: Sequence[int], rows: Sequence[Any] | None, outputs: list[Any]
     ) -> Iterator[Output]:
         for index, (offset, output) in enumerate(zip(offsets, outputs, strict=True)):
-            where = f"row {strip.rows[offset]:,}"
+            where = f"row {chunk.rows[offset]:,}"
             if output is None or (self._merges and isinstance(output, Mapping)):
-                yield from self.rows(strip, [offset], rows and [rows[index]], [output], edited=True)
+                yield from self.rows(chunk, [offset], rows and [rows[index]], [output], edited=True)
             elif isinstance(output, Mapping):
                 patch = dict.fromkeys(self.base, _GONE) | dict(output)
-                yield self._from_patches(strip, [offset], [patch], frozenset(), [], counts=False)
+                yield self._from_patches(chunk, [offset], [patch], [], frozenset(), counts=False)
             else:
-                result = self._from_table(strip, [offset], output, where)
+                result = self._from_table(chunk, [offset], output, where)
                 if result.count != 1:
                     raise SchemaError(
                         f"The function returned a table of {result.count:,} rows at {where}. "
@@ -193,22 +234,22 @@ class Collector:
                     )
                 yield result
 
-    def _from_table(self, strip: Strip, offsets: Sequence[int], output: Any, where: str) -> Output:
+    def _from_table(self, chunk: InputChunk, offsets: Sequence[int], output: Any, where: str) -> Output:
         if (table := as_table(output)) is None:
             raise not_a_row(output, where)
         if len(set(table.column_names)) < table.num_columns:
             raise SchemaError(f"The function returned a table with a repeated column at {where}: {table.column_names}.")
-        row_of = self._row_of(strip, offsets, table.num_rows)
-        pieces = {name: self._piece(name, table[name], row_of, where) for name in table.column_names}
-        return self._output(strip, offsets, table.num_rows, pieces, self.base.keys() - pieces.keys())
+        row_of = self._row_of(chunk, offsets, table.num_rows)
+        arrays = {name: self._encoded(name, table[name], row_of, where) for name in table.column_names}
+        return self._output(chunk, offsets, table.num_rows, arrays, self.base.keys() - arrays.keys())
 
     @staticmethod
-    def _row_of(strip: Strip, offsets: Sequence[int], count: int) -> Callable[[int], int]:
+    def _row_of(chunk: InputChunk, offsets: Sequence[int], count: int) -> Callable[[int], int]:
         """Where a batch changed its number of rows, the best that can be said of a value is its batch."""
-        start = strip.rows.start
+        start = chunk.rows.start
         return (lambda index: start + offsets[index]) if count == len(offsets) else (lambda _: start + offsets[0])
 
-    def _piece(self, name: str, values: Any, row_of: Callable[[int], int], where: str) -> TypedArray:
+    def _encoded(self, name: str, values: Any, row_of: Callable[[int], int], where: str) -> TypedArray:
         check_name(name, where)
         if self._declared is None:
             return infer(values, column=name, row_of=row_of, previous=self._previous.get(name))
@@ -225,18 +266,27 @@ class Collector:
         return self._declared[name]
 
     def _output(
-        self, strip: Strip, offsets: Sequence[int], count: int, pieces: dict[str, TypedArray], dropped: set[str]
+        self, chunk: InputChunk, offsets: Sequence[int], count: int, arrays: dict[str, TypedArray], dropped: set[str]
     ) -> Output:
-        start, stop = strip.rows[offsets[0]], strip.rows[offsets[-1]] + 1
-        rows = None if len(offsets) == stop - start else np.array(offsets, dtype=np.int64) + strip.rows.start
+        start, stop = chunk.rows[offsets[0]], chunk.rows[offsets[-1]] + 1
+        rows = None if len(offsets) == stop - start else np.array(offsets, dtype=np.int64) + chunk.rows.start
         for name in self._recast:
-            if name not in pieces and name not in dropped:
+            if name not in arrays and name not in dropped:
                 feature = self._declared_feature(name, f"row {start:,}")
-                array = strip.arrow(name)
+                array = chunk.arrow(name)
                 kept = InMemory(array, array.type).read(np.array(offsets, dtype=np.int64))
                 array = cast_array(pa.chunked_array(kept), self._features[name], feature, column=name)
-                pieces[name] = declared_array(array, feature)
-        return Output(start, stop, count, pieces, frozenset(dropped), rows)
+                arrays[name] = declared_array(array, feature)
+        return Output(start, stop, count, arrays, frozenset(dropped), rows)
+
+
+def _revivable(spec: Spec) -> frozenset[str]:
+    if not spec.remove_columns or spec.input_columns is not None:
+        return frozenset()
+    access = row_access(spec.function)
+    if access is not None and not (access.writes and access.returns and access.returns_other):
+        return frozenset()
+    return frozenset(name for name in spec.remove_columns if spec.features is None or name in spec.features)
 
 
 class _Sparse(list[Any]):

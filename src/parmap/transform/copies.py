@@ -1,17 +1,23 @@
-"""Copies of what a function or a generator gave, which it may fill again before we have stored it."""
+"""Copies of what a function or a generator gave, which it may fill again before we have stored it.
+
+Outputs are stored many at a time, so all rows would show a buffer's last content. Any call may be the first to reuse
+one, and by the next the content is gone. So maps, streams and generators all copy each output as soon as its call
+ends. The input's own values are left alone: that they are the same objects is how an unchanged column is known.
+"""
 
 import copy
 import gc
 from array import array
 from collections import Counter, OrderedDict, UserDict, UserList, defaultdict, deque
-from collections.abc import Iterable, Mapping, MappingView
+from collections.abc import Callable, Iterable, Mapping, MappingView, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from parmap.table.codecs.plain import is_instance, plain_value
-from parmap.transform.rows import UNREAD, View
+from parmap.transform.chunks import InputChunk
+from parmap.transform.rows import UNREAD, LazyRow, View
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, type(UNREAD)})
 _DEEPEST = 16
@@ -34,6 +40,69 @@ def copied(value: Any, *, keep_types: bool = False) -> Any:
         elif _DICT.issuperset(map(type, value)) and _is_flat(gc.get_referents(*value)):
             return list(map(dict.copy, value))
     return _copy(value, keep_types, {}, 0)
+
+
+def exact_copy(value: Any) -> Any:
+    """Copy a value that is handed on as it is, and not stored."""
+    return copied(value, keep_types=True)
+
+
+def copy_cells(
+    cells: dict[str, Any],
+    names: Iterable[str],
+    copy_value: Callable[[Any], Any],
+    is_input: Callable[[str, Any], bool] | None = None,
+) -> dict[str, Any]:
+    """Replace the values that can change in these columns of a row or batch by copies, and return it."""
+    for name in names:
+        if type(value := cells.get(name)) not in ATOMS:
+            if type(value) is np.ndarray and not value.dtype.hasobject:
+                cells[name] = value.copy("K")
+            elif is_input is None or not is_input(name, value):
+                cells[name] = copy_value(value)
+    return cells
+
+
+def output_copier(mark: Any, chunks: Sequence[InputChunk], rows: Sequence[Any] | None) -> Callable[[Any], Any]:
+    """Return the copier of a dataset's map, for one chunk of rows or for several chunks that are a batch each.
+
+    `rows` holds each call's row or batch, if the function may edit or return it.
+    """
+    first, batched = chunks[0].rows.start, len(chunks) > 1
+    size, copy_value = (len(chunks[0].rows), _copied_column) if batched else (1, copied)
+
+    def is_input(name: str, value: Any) -> bool:
+        call = (mark[0] - first) // size
+        return chunks[call].gave(name, 0, value) if batched else chunks[0].gave(name, call, value)
+
+    def copy_output(output: Any) -> Any:
+        if type(output) is dict:
+            for value in output.values():
+                if type(value) not in ATOMS:
+                    return copy_cells(output.copy(), output, copy_value, is_input)
+            return output.copy()
+        if type(output) is LazyRow:
+            copy_cells(own := output._own or {}, own, copy_value, is_input)
+            return output
+        if isinstance(output, Mapping):
+            return copy_cells(own := dict(output), own, copy_value, is_input)
+        return exact_copy(output.to_arrow() if is_instance(output, "polars", "DataFrame") else output)
+
+    def copy_output_and_row(output: Any) -> Any:
+        row = rows[(mark[0] - first) // size]  # type: ignore[index]
+        if own := (row if type(row) is dict else row._own):
+            for value in own.values():
+                if type(value) not in ATOMS:
+                    copy_cells(own, own, copy_value, is_input)
+                    break
+        return output if output is row or output is None else copy_output(output)
+
+    return copy_output if rows is None else copy_output_and_row
+
+
+def _copied_column(values: Any) -> Any:
+    """A batch's column is read by other rules than a cell, so one that offers an array stays of its class."""
+    return copied(values, keep_types=hasattr(values, "__array__"))
 
 
 def copied_arrow(value: Any) -> Any:

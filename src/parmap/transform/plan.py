@@ -17,6 +17,7 @@ class Plan:
     timeout: float | None
     needs_exact_dicts: bool = False
     """The function may be able to tell a lazy dict subclass from a dict."""
+    shortcuts: bool = True
 
     def roots(self) -> dict[str, object]:
         """The user's own objects."""

@@ -67,6 +67,14 @@ def common_length(lengths: Mapping[str, int], kept: Sequence[str], given: int, w
     return count
 
 
+def truth_now(answer: Any) -> Any:
+    """Return the truth of a filter's answer. One that has none is left for the check that names its row."""
+    try:
+        return answer if hasattr(answer, "__await__") else bool(answer)
+    except Exception:
+        return answer
+
+
 def truths(answers: Sequence[Any], where: Callable[[int], str]) -> NDArray[np.bool_]:
     """Return the truth of each of a filter's answers."""
     if len(answers) and hasattr(answers[0], "__await__"):

@@ -6,35 +6,35 @@ from itertools import repeat
 from typing import Any, Self
 
 from parmap.table.convert.decode import each_row
-from parmap.transform.strip import Strip
+from parmap.transform.chunks import InputChunk
 
 UNREAD: Any = object()
 """In an edited view: this column still has the input's value."""
 
 
 class View(MutableMapping[str, Any]):
-    """A row that reads its strip on demand. It owns a dict only once it has been edited."""
+    """A row that reads its chunk on demand. It owns a dict only once it has been edited."""
 
     __slots__ = ()
-    _strip: Strip
+    _chunk: InputChunk
     _index: int
     _own: dict[str, Any] | None
 
-    def __init__(self, strip: Strip, index: int) -> None:
-        self._strip, self._index, self._own = strip, index, None
+    def __init__(self, chunk: InputChunk, index: int) -> None:
+        self._chunk, self._index, self._own = chunk, index, None
 
     def __getitem__(self, key: str) -> Any:
         if self._own is None or (value := self._own[key]) is UNREAD:
-            return self._strip[key][self._index]
+            return self._chunk[key][self._index]
         return value
 
     def _keys(self) -> Mapping[str, Any]:
-        return self._strip.layout.names if self._own is None else self._own
+        return self._chunk.inputs.names if self._own is None else self._own
 
     def _editable(self) -> dict[str, Any]:
         if self._own is None:
-            self._own = dict.fromkeys(self._strip.layout.names, UNREAD)
-            self._strip.edited = True
+            self._own = dict.fromkeys(self._chunk.inputs.names, UNREAD)
+            self._chunk.edited = True
         return self._own
 
     def __setitem__(self, key: str, value: Any) -> None:
@@ -62,7 +62,7 @@ class View(MutableMapping[str, Any]):
         return not self == other
 
     def copy(self) -> Self:
-        twin = type(self)(self._strip, self._index)
+        twin = type(self)(self._chunk, self._index)
         twin._own = None if self._own is None else self._own.copy()
         return twin
 
@@ -96,7 +96,7 @@ class View(MutableMapping[str, Any]):
 class LazyRow(View):
     """A mapping and no dict, like the row and the batch of HF's `map`."""
 
-    __slots__ = ("_index", "_own", "_strip")
+    __slots__ = ("_chunk", "_index", "_own")
 
     @property
     def data(self) -> dict[str, Any]:
@@ -106,7 +106,7 @@ class LazyRow(View):
     @property
     def pa_table(self) -> Any:
         """The row or batch as the input stores it."""
-        return self._strip.table(self._index)
+        return self._chunk.table(self._index, list(self._chunk.inputs.names))
 
 
 class DictRow(View, dict[str, Any]):  # type: ignore[misc]
@@ -116,10 +116,10 @@ class DictRow(View, dict[str, Any]):  # type: ignore[misc]
     so fails aloud. `json` asks the storage only whether it is empty.
     """
 
-    __slots__ = ("_index", "_own", "_strip")
+    __slots__ = ("_chunk", "_index", "_own")
 
-    def __init__(self, strip: Strip, index: int) -> None:
-        self._strip, self._index, self._own = strip, index, None
+    def __init__(self, chunk: InputChunk, index: int) -> None:
+        self._chunk, self._index, self._own = chunk, index, None
         dict.__setitem__(self, UNREAD, UNREAD)
 
     def popitem(self) -> tuple[str, Any]:
@@ -129,13 +129,13 @@ class DictRow(View, dict[str, Any]):  # type: ignore[misc]
         return key, self.pop(key)
 
 
-def views(kind: type[View], strip: Strip) -> list[View]:
-    return list(map(kind, repeat(strip), range(len(strip.rows))))
+def views(row_type: type[View], chunk: InputChunk) -> list[View]:
+    return list(map(row_type, repeat(chunk), range(len(chunk.rows))))
 
 
-def dicts(strip: Strip, names: Sequence[str]) -> list[dict[str, Any]]:
+def dicts(chunk: InputChunk, names: Sequence[str]) -> list[dict[str, Any]]:
     """Return plain dicts of some columns."""
     if len(names) == 1:
         [name] = names
-        return [{name: value} for value in strip[name]]
-    return list(each_row({name: strip[name] for name in names})) if names else [{} for _ in strip.rows]
+        return [{name: value} for value in chunk[name]]
+    return list(each_row({name: chunk[name] for name in names})) if names else [{} for _ in chunk.rows]

@@ -14,7 +14,7 @@ from PIL import Image as Picture
 import parmap
 from parmap import Audio, ClassLabel, Dataset, Features, Image, Json, List, SchemaError, Value, concatenate_datasets
 from parmap.dataset.compute.map_work import MapWork
-from parmap.transform.runner import Runner
+from parmap.execution.worker.runner import Runner
 
 NUMBERS = Dataset.from_dict({"n": range(60)})
 
@@ -43,8 +43,8 @@ def test_selecting_and_joining_in_turn_never_nests_too_deeply():
 
 
 def test_a_map_that_gives_many_columns_does_not_go_row_by_row(monkeypatch):
-    tasks, run = [], Runner.run
-    monkeypatch.setattr(Runner, "run", lambda self, task, emit: tasks.append(task) or run(self, task, emit))
+    tasks, run = [], Runner.__call__
+    monkeypatch.setattr(Runner, "__call__", lambda self, task: tasks.append(task) or run(self, task))
     out = NUMBERS.map(lambda row: {f"c{i}": row["n"] + i for i in range(2000)})
     assert out[59]["c1999"] == 2058
     assert any(task.stop - task.start >= 20 for task in tasks[1:])

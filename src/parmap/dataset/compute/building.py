@@ -4,9 +4,7 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from time import perf_counter
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -16,9 +14,11 @@ from parmap.cache.keys import Key
 from parmap.cache.records import Commit
 from parmap.cache.unifying import Typing
 from parmap.dataset.compute.computing import Computation, Keeping
-from parmap.dataset.compute.work import Producer, Work
+from parmap.dataset.compute.work import TableProcessor, Work
 from parmap.errors import SchemaError
 from parmap.execution import RunOptions, Task, Worker
+from parmap.execution.interface.job import NO_CALL
+from parmap.execution.worker.runner import Runner
 from parmap.table.arrow.arrays import nulls
 from parmap.table.convert.encode import cast_typed, stored
 from parmap.table.convert.unify import TypedArray, conforms
@@ -78,54 +78,50 @@ class _Build(Work):
     def base(self, *, returned: bool) -> Table:
         return Table({}, Features())
 
-    def producer(self, worker: Worker) -> Producer:
-        return _Reader(self, worker)
+    def open(self, worker: Worker) -> Runner:
+        return Runner(self, worker, _PartProcessor)
 
 
-@dataclass
-class _Reader:
-    work: _Build
-    worker: Worker
+class _PartProcessor(TableProcessor):
+    def __init__(self, work: _Build, worker: Worker) -> None:
+        super().__init__(work, worker)
+        self._work, self._worker = work, worker
 
-    def run(self, task: Task, emit: Callable[[Output], bool]) -> Commit:
-        deadline, commit, room = perf_counter() + task.budget, Commit(task.start, task.start, []), True
-        away = self.worker.rank is not None
-        with warnings.catch_warnings(record=True) if away else contextlib.nullcontext([]) as caught:
-            while commit.stop < task.stop and room and (commit.stop == task.start or perf_counter() < deadline):
-                self.worker.mark[0] = commit.stop
-                for chunk in self.work.read(self.work.parts[commit.stop]):
-                    count = _row_count(chunk)
-                    room = emit(Output(0, 0, count, self._pieces(chunk, count)))
-                self.worker.mark[0] = -1
-                commit.stop += 1
-        commit.warnings = [(warning.category, str(warning.message)) for warning in caught or ()]
-        return commit
+    def step(self, task: Task, result: Commit, deadline: float) -> tuple[()]:
+        """Read one part. The warnings of a worker go to the caller with the commit."""
+        work, worker = self._work, self._worker
+        with contextlib.nullcontext([]) if worker.rank is None else warnings.catch_warnings(record=True) as caught:
+            worker.mark[0] = result.stop
+            for chunk in work.read(work.parts[result.stop]):
+                count = _row_count(chunk)
+                self.store(Output(0, 0, count, self._columns(chunk, count)))
+            worker.mark[0] = NO_CALL
+        result.warnings += [(warning.category, str(warning.message)) for warning in caught or ()]
+        result.stop += 1
+        return ()
 
-    def _pieces(self, chunk: Any, count: int) -> dict[str, TypedArray]:
+    def _columns(self, chunk: Any, count: int) -> dict[str, TypedArray]:
         if isinstance(chunk, pa.Table):
             own = Features.from_arrow_schema(chunk.schema)
             chunk = {name: stored(chunk[name], feature, column=name) for name, feature in own.items()}
-        declared = self.work.typing().declared
+        declared = self._work.typing().declared
         if declared is None:
             return dict(chunk)
         if extra := [name for name in chunk if name not in declared]:
             raise SchemaError(f"The data has the columns {extra}, but features= lists only {list(declared)}.")
-        pieces = {}
+        columns = {}
         for name, feature in declared.items():
-            if (piece := chunk.get(name)) is None:
+            if (column := chunk.get(name)) is None:
                 array = nulls(count, arrow_type(feature))
-            elif piece.stats.declared == (feature,) and conforms(piece.stats, feature):
-                array = piece.array
+            elif column.stats.declared == (feature,) and conforms(column.stats, feature):
+                array = column.array
             else:
-                array = cast_typed(piece, feature, column=name)
-            pieces[name] = declared_array(array, feature)
-        return pieces
-
-    def close(self) -> None:
-        """A reader holds nothing between parts."""
+                array = cast_typed(column, feature, column=name)
+            columns[name] = declared_array(array, feature)
+        return columns
 
 
 def _row_count(chunk: pa.Table | Mapping[str, TypedArray]) -> int:
     if isinstance(chunk, pa.Table):
         return int(chunk.num_rows)
-    return next((len(piece.array) for piece in chunk.values()), 0)
+    return next((len(column.array) for column in chunk.values()), 0)

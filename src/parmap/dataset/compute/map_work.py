@@ -1,7 +1,7 @@
 """A map or filter as a job for the scheduler."""
 
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from time import monotonic, thread_time
@@ -12,26 +12,34 @@ import pyarrow as pa
 from parmap.cache.records import Commit
 from parmap.cache.segments import Destination, HeldSegment, SpanWriter
 from parmap.cache.unifying import Typing
-from parmap.dataset.compute.work import Producer, Work
+from parmap.dataset.compute.work import TableProcessor, Work
 from parmap.execution import Task, Worker
-from parmap.execution.interface.job import Stopped
-from parmap.execution.worker.calls import MAX_CONCURRENT_CALLS, is_async
+from parmap.execution.worker.calls import MAX_CONCURRENT_CALLS, Calls, is_async
+from parmap.execution.worker.runner import Runner
 from parmap.files.scratch import Scratch
 from parmap.introspect import function_name
-from parmap.shortcuts.formula import Sweep
 from parmap.table.arrow.mapped import pickling_for_workers, read_ipc, write_ipc
 from parmap.table.features import Features
-from parmap.table.output import Output
 from parmap.table.table import Table
+from parmap.transform.chunks import ColumnReader
+from parmap.transform.mapper import Mapper, Shortcut
 from parmap.transform.plan import Plan
-from parmap.transform.runner import Runner
-from parmap.transform.strip import Source
+
+try:
+    from parmap.shortcuts import find_shortcut
+except ModuleNotFoundError as _error:
+    if _error.name != "parmap.shortcuts":
+        raise
+
+    def find_shortcut(config: Plan, source: ColumnReader) -> Shortcut | None:
+        return None
+
 
 _MAX_ROWS = 1 << 20
 _MANY_COLUMNS = 64
 # Workers take about half of this to start, touch the input and end, so they cannot win it back on a shorter job.
-_HEAD_START_SECONDS = 0.1
-# Before this, a strip's fixed cost hides that of its rows.
+_IN_PROCESS_SECONDS = 0.1
+# Before this, a chunk's fixed cost hides that of its rows.
 _JUDGING_SECONDS = 0.004
 
 
@@ -88,23 +96,26 @@ class MapWork(Work):
 
     def head_start(self, start: int, stop: int) -> Commit | None:
         """A formula cannot crash, hang or tell which process it is in, so a short job needs no worker."""
-        if (sweep := Sweep.of(self.plan, self.table)) is None:
+        if not self.plan.shortcuts or (shortcut := find_shortcut(self.plan, self.table)) is None:
             return None
         # Rates go by CPU time, since workers would wait for a busy machine too.
-        deadline, began = monotonic() + 2 * _HEAD_START_SECONDS, thread_time()
+        deadline, began = monotonic() + 2 * _IN_PROCESS_SECONDS, thread_time()
         reached, before, goes_on = start, began, True
         writer = SpanWriter(Destination(None), HeldSegment())
-        while goes_on and reached < stop and (output := sweep.step(reached, stop)) is not None:
+        while goes_on and reached < stop and (output := shortcut.step(reached, stop)) is not None:
             room, now = writer.add(output), thread_time()
             left = (now - before) * (stop - output.stop) / (output.stop - reached)
             reached, before = output.stop, now
-            is_short = now - began < _JUDGING_SECONDS or left < _HEAD_START_SECONDS
+            is_short = now - began < _JUDGING_SECONDS or left < _IN_PROCESS_SECONDS
             goes_on = room and is_short and monotonic() < deadline
-        return Commit(start, reached, writer.commit(), from_afar=True) if reached > start else None
+        return (
+            Commit(start, reached, writer.commit(), from_afar=True, shortcut=shortcut.reason)
+            if reached > start
+            else None
+        )
 
-    def producer(self, worker: Worker) -> Producer:
-        source: Source = self.table if worker.shares_disk else _Afar(self.table.features, worker)
-        return _Mapper(Runner(self.plan, source, worker))
+    def open(self, worker: Worker) -> Runner:
+        return Runner(self, worker, _MapProcessor)
 
     def __getstate__(self) -> dict[str, Any]:
         with pickling_for_workers():
@@ -115,7 +126,7 @@ class MapWork(Work):
 
 
 @dataclass
-class _Afar:
+class _RemoteColumns:
     """The input as a worker without the parent's disk sees it: only the columns that it touches travel."""
 
     features: Features
@@ -125,16 +136,22 @@ class _Afar:
         return read_ipc(self.worker.ask((name, rows))).column(0)
 
 
-@dataclass
-class _Mapper:
-    runner: Runner
+class _MapProcessor(TableProcessor):
+    def __init__(self, work: MapWork, worker: Worker) -> None:
+        super().__init__(work, worker)
+        source: ColumnReader = work.table if worker.shares_disk else _RemoteColumns(work.table.features, worker)
+        # State matters only to a later run, or to a worker's peers and replacements.
+        is_watched = work.destination.is_entry or worker.rank is not None
+        self._mapper = Mapper(work.plan, source, worker, is_watched=is_watched)
+        self._shortcut = find_shortcut(work.plan, source) if work.plan.shortcuts else None
+        self.callers = [self._mapper.caller]
 
-    def run(self, task: Task, emit: Callable[[Output], bool]) -> Commit | Stopped:
-        outcome = self.runner.run(task, emit)
-        if outcome.error is not None and outcome.reached == task.start:
-            raise outcome.error
-        commit = Commit(task.start, outcome.reached, [], outcome.failures, outcome.state)
-        return commit if outcome.error is None else Stopped(commit, outcome.error)
-
-    def close(self) -> None:
-        self.runner.close()
+    def step(self, task: Task, result: Commit, deadline: float) -> Iterator[Calls]:
+        if self._shortcut and not task.skip and (output := self._shortcut.step(result.stop, task.stop)) is not None:
+            self.store(output)
+            result.stop, result.shortcut = output.stop, self._shortcut.reason
+            return
+        done, outputs = yield from self._mapper.step(result.stop, task, deadline)
+        for output in outputs:
+            self.store(output)
+        result.stop += done

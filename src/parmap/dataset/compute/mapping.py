@@ -64,7 +64,14 @@ class Mapped:
 def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, caching: Caching, desc: str) -> Mapped:
     spec.check_columns(table.column_names)
     workers = options.workers()
-    plan = Plan(spec, Batches.of(spec, table.num_rows), format, options.on_error, options.timeout)
+    plan = Plan(
+        spec,
+        Batches.of(spec, table.num_rows),
+        format,
+        options.on_error,
+        options.timeout,
+        shortcuts=options.allows_shortcuts(),
+    )
     why_not = caching.why_not(table) if table.num_rows else "the dataset is empty"
     findings, key = None, None
     if why_not is None:

@@ -1,26 +1,15 @@
 """Jobs whose result is a table: what all have in common, in the worker and in the parent."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from parmap.cache.records import Commit
 from parmap.cache.segments import Destination, SpanWriter
 from parmap.cache.unifying import Typing
 from parmap.execution import Job, Task, Worker
-from parmap.execution.interface.job import Stopped
+from parmap.execution.worker.runner import Processor
 from parmap.table.output import Output
 from parmap.table.table import Table
-
-
-class Producer(Protocol):
-    """Does the tasks of one worker."""
-
-    def run(self, task: Task, emit: Callable[[Output], bool]) -> Commit | Stopped:
-        """Emit the task's outputs, and return its commit without the spans, or one for the units before an error."""
-
-    def close(self) -> None: ...
 
 
 class Work(Job, ABC):
@@ -33,9 +22,6 @@ class Work(Job, ABC):
     resumes = True
     destination: Destination
     """Set before the job runs."""
-
-    @abstractmethod
-    def producer(self, worker: Worker) -> Producer: ...
 
     @abstractmethod
     def units(self) -> int: ...
@@ -59,10 +45,6 @@ class Work(Job, ABC):
     def base(self, *, returned: bool) -> Table:
         """Return the input columns that the result shares. `returned`: did any call give something to store?"""
 
-    def open(self, worker: Worker) -> Callable[[Task], tuple[int, Any]]:
-        destination = self.destination if worker.shares_disk else Destination(None)
-        return _Station(self.producer(worker), SpanWriter(destination), is_afar=not worker.shares_disk)
-
     def paths(self) -> list[str]:
         return [] if self.destination.folder is None else [str(self.destination.folder)]
 
@@ -70,23 +52,28 @@ class Work(Job, ABC):
         return {name: value for name, value in vars(self).items() if name != "findings"}
 
 
-@dataclass
-class _Station:
-    producer: Producer
-    writer: SpanWriter
-    is_afar: bool
+class TableProcessor(Processor, ABC):
+    """Writes a worker's outputs to its segment. The result of a task is the commit that names those bytes."""
 
-    def __call__(self, task: Task) -> tuple[int, Commit | Stopped]:
-        try:
-            result = self.producer.run(task, self.writer.add)
-            commit = result.result if isinstance(result, Stopped) else result
-            commit.spans, commit.from_afar = self.writer.commit(), self.is_afar
-        except BaseException:
-            # A task that was already queued may still run here, and must not adopt this one's half-written output.
-            self.writer = self.writer.restarted()
-            raise
-        return commit.stop, result
+    def __init__(self, work: Work, worker: Worker) -> None:
+        self._lacks_disk = not worker.shares_disk
+        self._writer = SpanWriter(Destination(None) if self._lacks_disk else work.destination)
+        self._is_unfinished = False
+
+    def begin(self, task: Task) -> Commit:
+        # After a task that failed, one that was already queued must not adopt its half-written output.
+        if self._is_unfinished:
+            self._writer = self._writer.restarted()
+        self._is_unfinished, self.is_full = True, False
+        return Commit(task.start, task.start, [], from_afar=self._lacks_disk)
+
+    def store(self, output: Output) -> None:
+        self.is_full = not self._writer.add(output)
+
+    def finish(self, result: Commit) -> Commit:
+        result.spans = self._writer.commit()
+        self._is_unfinished = False
+        return result
 
     def close(self) -> None:
-        self.producer.close()
-        self.writer.close()
+        self._writer.close()

@@ -8,7 +8,7 @@ from typing import Any
 
 from parmap.execution.protocol.failures import add_note
 from parmap.execution.protocol.status_file import NO_CALL as NO_CALL
-from parmap.introspect import Findings, function_name, walk
+from parmap.introspect import Findings, function_name, usage, walk
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,21 @@ class Task:
     """Marks whose calls crashed or timed out, with the cause. The job makes no call there and reports it."""
     budget: float = math.inf
     """Seconds after which the job should stop at the next unit's edge."""
+
+
+@dataclass
+class TaskResult:
+    """What came of the units from `start` to `stop`."""
+
+    start: int
+    stop: int
+    outputs: Any = None
+    errors: list[tuple[int, str]] = field(default_factory=list)
+    """The mark and the cause of each call that was skipped."""
+    state: str | None = None
+    """What the function changed of all that it reaches, in the words of `StateWatch`."""
+    used: usage.Used = field(default_factory=dict)
+    """What the job's recorder noted."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +58,7 @@ class Worker:
         *,
         shares_disk: bool = True,
         ask: Callable[[Any], Any] | None = None,
-        remembered: dict[str, dict[str, Any]] | None = None,
+        remembered: dict[str, Any] | None = None,
     ) -> None:
         self.rank = rank
         """From 0 to n-1, and kept by a replacement. None in the caller's own process."""
@@ -69,11 +84,16 @@ class Worker:
             return _run_setup(function)
         before = _digest(function)
         if before in self._remembered:
-            return dict(self._remembered[before])
-        keywords = _run_setup(function)
+            keywords, used = self._remembered[before]
+            if usage.still_holds(used):
+                usage.replay(used)
+                return dict(keywords)
+        with usage.Recorder(code=True) as recorder:
+            keywords = _run_setup(function)
         # A setup that returns nothing works through globals, which a later job may not share.
         if keywords:
-            self._remembered.update({key: keywords for key in (before, _digest(function)) if key is not None})
+            digests = [digest for digest in (before, _digest(function)) if digest is not None]
+            self._remembered.update(dict.fromkeys(digests, (keywords, recorder.take())))
         return dict(keywords)
 
 
@@ -106,6 +126,8 @@ class Job(ABC):
 
     findings: Findings | None = None
     """A walk of the roots, if one was already made."""
+    recorder = usage.Recorder()
+    """Each worker notes with a fresh copy of it what setup and the calls use. The default notes nothing."""
     pace: float = 0.1
     """The seconds that a task should take, once the cost of a unit is known."""
     max_units: int = 1024

@@ -12,7 +12,6 @@ from itertools import takewhile
 from typing import Any, TypeVar
 
 from parmap.errors import TaskTimeoutError
-from parmap.execution.worker.calls import MAX_CONCURRENT_CALLS
 
 T = TypeVar("T")
 _UNFINISHED: Any = object()
@@ -119,35 +118,34 @@ class AsyncRun:
     _running: dict[int, None] = field(default_factory=dict)
     _error: BaseException | None = None
 
-    async def gather(self, finished: list[Any], *, one_at_a_time: bool) -> None:
+    async def gather(self, finished: list[Any], at_once: int) -> None:
         """Add the outputs to `finished`; after an error, those before the first call that did not end."""
         outputs: list[Any] = [_UNFINISHED] * len(self.marks)
         offsets = iter(range(len(outputs)))
-        width = 1 if one_at_a_time else min(MAX_CONCURRENT_CALLS, len(outputs))
-        lanes: list[asyncio.Task[None]] = []
-        lanes += [asyncio.create_task(self._lane(offsets, outputs, lanes)) for _ in range(width)]
-        ends = await asyncio.gather(*lanes, return_exceptions=True)
+        tasks: list[asyncio.Task[None]] = []
+        tasks += [asyncio.create_task(self._call_each(offsets, outputs, tasks)) for _ in outputs[:at_once]]
+        ends = await asyncio.gather(*tasks, return_exceptions=True)
         finished += takewhile(lambda output: output is not _UNFINISHED, outputs)
         error = self._error if self._error is not None else next((end for end in ends if end is not None), None)
         if error is not None:
             raise error
 
-    async def _lane(self, offsets: Iterator[int], outputs: list[Any], lanes: "list[asyncio.Task[None]]") -> None:
+    async def _call_each(self, offsets: Iterator[int], outputs: list[Any], tasks: "list[asyncio.Task[None]]") -> None:
         for offset in offsets:
             try:
                 outputs[offset] = await self._call(offset)
             except (Exception, SystemExit, asyncio.CancelledError) as error:
                 if self._error is not None:
                     return
-                # A call that awaits something cancelled fails like any other. Only a cancelled lane ends with it.
+                # A call that awaits something cancelled fails like any other. Only a cancelled task ends with it.
                 if isinstance(error, asyncio.CancelledError) and _is_cancelled():
                     raise
                 if self.fail(offset, error):
                     outputs[offset] = None
                 else:
                     self._error = error
-                    for lane in lanes:
-                        lane.cancel()
+                    for task in tasks:
+                        task.cancel()
             if self._error is not None:
                 return
 

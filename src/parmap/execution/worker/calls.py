@@ -4,7 +4,6 @@ It marks each call for the scheduler, seeds it, names the row of an exception or
 """
 
 import inspect
-import math
 import os
 import sys
 import traceback
@@ -12,15 +11,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from parmap.execution.guards import Seeder, cuda, preserved_generators
+from parmap.execution.interface.job import NO_CALL, Worker
 from parmap.execution.protocol.failures import add_note, message_of
+from parmap.introspect import StateWatch
 
 if TYPE_CHECKING:
-    from parmap.execution.interface.job import Worker
     from parmap.execution.worker.async_calls import EventLoop
 
 # Of an async function in one worker, as in HF.
@@ -33,14 +33,34 @@ _SLOW_SECONDS = 0.002
 
 @dataclass
 class Calls:
-    """What a run of calls gave."""
+    """A run of calls: one for each mark, with one positional argument from each sequence of `arguments`."""
 
-    outputs: list[Any] = field(default_factory=list)
-    """One for each call that was reached before the deadline; None where it failed."""
-    failures: dict[int, str] = field(default_factory=dict)
+    caller: "Caller"
+    marks: Sequence[int]
+    arguments: Sequence[Sequence[Any]]
+    describe: Callable[[int], str]
+    """Names the row of a mark."""
+    skip: Mapping[int, str]
+    """As in `Task`."""
+    deadline: float
+    """On the clock of `time.perf_counter`. At least one call is made."""
+    positions: Sequence[int] | None = None
+    """They feed the seeds, and default to the marks."""
+    copy: Callable[[Any], Any] | None = None
+    """Copies an output before the next call can change it. A bool may go without."""
+
+    outputs: list[Any] = field(default_factory=list, init=False)
+    """One for each call that was reached before the deadline or the error; None where it was skipped."""
+    failures: dict[int, str] = field(default_factory=dict, init=False)
     """With `on_error="skip"`: the offset in `outputs` of each failed call, and why it failed."""
-    error: BaseException | None = None
-    """With `holds_error`: the exception that ended the run. `outputs` are those of the calls before it."""
+    error: BaseException | None = field(default=None, init=False)
+    """The exception that ended the run."""
+
+    def succeeded(self) -> list[Any]:
+        """Return the outputs of the calls that were not skipped."""
+        if not self.failures:
+            return self.outputs
+        return [output for offset, output in enumerate(self.outputs) if offset not in self.failures]
 
 
 def is_async(function: object) -> bool:
@@ -54,12 +74,13 @@ class Caller:
     """A user's function, ready to be called in one worker. Close it when the job ends.
 
     `adapt` wraps the function, once it has its keywords, with work that should count as part of the call.
+    `watched` names the user's objects whose state is watched. What `setup` makes is watched in the place of `setup`.
     """
 
     def __init__(
         self,
         function: Callable[..., Any],
-        worker: "Worker",
+        worker: Worker,
         *,
         keywords: Mapping[str, Any] | None = None,
         setup: Callable[[], Any] | None = None,
@@ -68,11 +89,10 @@ class Caller:
         on_error: str = "raise",
         timeout: float | None = None,
         adapt: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None,
+        watched: Mapping[str, object] | None = None,
     ) -> None:
         self.is_async = is_async(function)
         keywords, prepared = keywords or {}, worker.setup(setup)
-        self.prepared = prepared
-        """The keywords that `setup` made."""
         if twice := sorted(keywords.keys() & prepared.keys()):
             raise TypeError(f"Both fn_kwargs and setup give the keyword {twice[0]!r}. Keep it in one of them.")
         if keywords or prepared:
@@ -84,64 +104,52 @@ class Caller:
         self._skips_errors = on_error == "skip"
         self._timeout = timeout
         self._loop: EventLoop | None = None
+        # After setup, which may fill a captured container once and for all.
+        self.watch = None if watched is None else StateWatch({**watched, "setup": prepared})
 
-    def run(
-        self,
-        marks: Sequence[int],
-        arguments: Sequence[Sequence[Any]],
-        *,
-        describe: Callable[[int], str],
-        skip: Mapping[int, str] | None = None,
-        deadline: float = math.inf,
-        positions: Sequence[int] | None = None,
-        then: Callable[[Any], Any] | None = None,
-        holds_error: bool = False,
-    ) -> Calls:
-        """Make one call for each mark, with one positional argument from each sequence of `arguments`.
-
-        `describe(mark)` names a call's row, and `skip` is the task's. `deadline` is on the clock of
-        `time.perf_counter`; at least one call is made. `positions` feed the seeds, and default to the marks.
-        `then` copies an output before the next call can change it. A bool may go without.
-        """
-        function, columns, seeder = self._function, list(arguments), self._seeder
-        if then is not None and self.is_async:
-            function = partial(_await_then, function, then)
-        if seeder or skip:
-            function = partial(_checked_call, function, seeder, skip or {})
-            columns = [marks, marks if positions is None else positions, *columns]
-        calls = Calls()
-        fail = partial(self._fail, calls, marks, describe)
+    def run(self, calls: Calls) -> None:
+        """Make the calls, and fill in what they gave."""
+        function, marks, columns, seeder = self._function, calls.marks, list(calls.arguments), self._seeder
+        if calls.copy is not None and self.is_async:
+            function = partial(_await_and_copy, function, calls.copy)
+        if seeder or calls.skip:
+            function = partial(_checked_call, function, seeder, calls.skip)
+            columns = [marks, marks if calls.positions is None else calls.positions, *columns]
         try:
             with preserved_generators() if seeder and self._in_callers_process else nullcontext():
                 if self.is_async:
-                    self._run_async(function, marks, columns, calls, fail, describe)
-                else:
-                    self._run_sync(function, marks, columns, calls, fail, deadline, then)
+                    self._run_async(function, columns, calls)
+                    return
+                loop, pending = _loop_over(marks, columns)
+                for stride in _strides(calls):
+                    try:
+                        loop(function, islice(pending, stride), self._mark, calls.outputs, calls.copy)
+                    except (Exception, SystemExit) as error:
+                        if not self._fail(calls, len(calls.outputs), error):
+                            raise
+                        calls.outputs.append(None)
         except (Exception, SystemExit) as error:
-            if not holds_error:
-                raise
             calls.error = error
+            # Async calls beyond the one that raised may have failed too. They are made again.
+            calls.failures = {offset: cause for offset, cause in calls.failures.items() if offset < len(calls.outputs)}
         finally:
-            self._mark[0] = -1
-        return calls
+            self._mark[0] = NO_CALL
 
     def close(self) -> None:
         if self._loop is not None:
             self._loop.close()
             self._loop = None
 
-    def _fail(
-        self, calls: Calls, marks: Sequence[int], describe: Callable[[int], str], offset: int, error: BaseException
-    ) -> bool:
+    def _fail(self, calls: Calls, offset: int, error: BaseException) -> bool:
         """Record a call's failure, and tell whether the run goes on."""
         if isinstance(error, _KnownFailureError):
             calls.failures[offset] = str(error)
         elif self._skips_errors and not cuda.is_broken():
             calls.failures[offset] = f"{type(error).__name__}: {message_of(error)}"
         else:
-            add_note(error, f"The function failed at {describe(marks[offset])}.")
+            add_note(error, f"The function failed at {calls.describe(calls.marks[offset])}.")
             if self._skips_errors:
-                self._refuse_to_skip(marks[offset], error)
+                self._refuse_to_skip(calls.marks[offset], error)
         return offset in calls.failures
 
     def _refuse_to_skip(self, mark: int, error: BaseException) -> None:
@@ -153,52 +161,17 @@ class Caller:
         print("".join(traceback.format_exception(error)), end="", file=sys.stderr, flush=True)
         os._exit(cuda.BROKEN_EXIT_CODE)
 
-    def _run_sync(
-        self,
-        function: Callable[..., Any],
-        marks: Sequence[int],
-        columns: list[Sequence[Any]],
-        calls: Calls,
-        fail: Callable[[int, BaseException], bool],
-        deadline: float,
-        then: Callable[[Any], Any] | None,
-    ) -> None:
-        single = len(columns) == 1
-        loop = _call_with_one if single else _call_with_many
-        pending = zip(marks, columns[0] if single else zip(*columns, strict=False), strict=False)
-        if not columns:
-            pending = ((mark, ()) for mark in marks)  # type: ignore[assignment]
-        outputs, total, stride, before = calls.outputs, len(marks), 1, perf_counter()
-        while len(outputs) < total:
-            try:
-                loop(function, islice(pending, stride), self._mark, outputs, then)
-            except (Exception, SystemExit) as error:
-                if not fail(len(outputs), error):
-                    raise
-                outputs.append(None)
-            now = perf_counter()
-            if now > deadline:
-                break
-            stride = 1 if now - before > _SLOW_SECONDS else _STRIDE if stride > 1 else 4
-            before = now
-
-    def _run_async(
-        self,
-        function: Callable[..., Any],
-        marks: Sequence[int],
-        columns: list[Sequence[Any]],
-        calls: Calls,
-        fail: Callable[[int, BaseException], bool],
-        describe: Callable[[int], str],
-    ) -> None:
+    def _run_async(self, function: Callable[..., Any], columns: list[Sequence[Any]], calls: Calls) -> None:
         from parmap.execution.worker.async_calls import AsyncRun, EventLoop, fewer_collections
 
         self._loop = self._loop or EventLoop()
-        run = AsyncRun(function, marks, columns, self._mark, fail, describe, self._timeout)
+        run = AsyncRun(
+            function, calls.marks, columns, self._mark, partial(self._fail, calls), calls.describe, self._timeout
+        )
         # The collector's settings in the caller's own process are not ours to change.
         with nullcontext() if self._in_callers_process else fewer_collections():
             # Seeds are global, so seeded calls must not interleave.
-            self._loop.run(run.gather(calls.outputs, one_at_a_time=self._seeder is not None))
+            self._loop.run(run.gather(calls.outputs, 1 if self._seeder else MAX_CONCURRENT_CALLS))
 
 
 class _KnownFailureError(Exception):
@@ -220,26 +193,45 @@ def _checked_call(
     return function(*arguments)
 
 
-async def _await_then(function: Callable[..., Any], then: Callable[[Any], Any], *arguments: Any) -> Any:
-    return then(await function(*arguments))
+async def _await_and_copy(function: Callable[..., Any], copy: Callable[[Any], Any], *arguments: Any) -> Any:
+    return copy(await function(*arguments))
+
+
+def _strides(calls: Calls) -> Iterator[int]:
+    """Yield how many calls to make before the next look at the clock, until all are made or the time is up."""
+    stride, before = 1, perf_counter()
+    while len(calls.outputs) < len(calls.marks):
+        yield stride
+        now = perf_counter()
+        if now > calls.deadline:
+            return
+        stride = 1 if now - before > _SLOW_SECONDS else _STRIDE if stride > 1 else 4
+        before = now
+
+
+def _loop_over(marks: Sequence[int], columns: list[Sequence[Any]]) -> tuple[Callable[..., None], Iterator[Any]]:
+    """Return the fastest loop for this number of arguments, and each call's mark and arguments as it takes them."""
+    if len(columns) == 1:
+        return _call_with_one, zip(marks, columns[0], strict=False)
+    return _call_with_many, zip(marks, zip(*columns, strict=False) if columns else repeat(()), strict=False)
 
 
 def _call_with_one(
-    function: Callable[[Any], Any], pending: Iterator[Any], mark: Any, outputs: list[Any], then: Any
+    function: Callable[[Any], Any], pending: Iterator[Any], mark: Any, outputs: list[Any], copy: Any
 ) -> None:
-    if then is None:
+    if copy is None:
         for mark[0], argument in pending:
             outputs.append(function(argument))
         return
     for mark[0], argument in pending:
         output = function(argument)
         # A filter's answer needs nothing, and beside a light filter a second call is slow.
-        outputs.append(output if type(output) is bool else then(output))
+        outputs.append(output if type(output) is bool else copy(output))
 
 
 def _call_with_many(
-    function: Callable[..., Any], pending: Iterator[Any], mark: Any, outputs: list[Any], then: Any
+    function: Callable[..., Any], pending: Iterator[Any], mark: Any, outputs: list[Any], copy: Any
 ) -> None:
     for mark[0], arguments in pending:
         output = function(*arguments)
-        outputs.append(output if then is None or type(output) is bool else then(output))
+        outputs.append(output if copy is None or type(output) is bool else copy(output))

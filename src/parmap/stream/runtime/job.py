@@ -1,20 +1,21 @@
 """What a stream's workers do: read a stretch of a block, or run a stage on rows that are sent to them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from parmap.execution import Job, Task, Worker
+from parmap.execution.interface.job import TaskResult
 from parmap.execution.protocol.failures import Failure
+from parmap.execution.worker.runner import Processor, Runner
 from parmap.files.fetch import fetch_many
-from parmap.introspect import StateWatch
 from parmap.stream.core.cursor import TASK_SECONDS
 from parmap.stream.core.media import borrow_files
 from parmap.stream.core.operation import Kernel, Operation, Outcome, Terms, run_in_turn
 from parmap.stream.core.rows import Rows
 from parmap.stream.sources.source import LocalChunks, Reader
-from parmap.stream.steps.function import FunctionOperation
+from parmap.stream.steps.function import FunctionKernel, FunctionOperation
 
 _READ_BYTES = 2 << 20
 
@@ -29,7 +30,7 @@ class Processed(NamedTuple):
     outcome: Outcome
     seconds: float
     failure: Failure | None
-    changed: str | None
+    changed: str | None = None
     """The path to something captured that the function has changed."""
 
 
@@ -78,8 +79,8 @@ class StreamJob(Job):
     def paths(self) -> Sequence[str]:
         return self._paths
 
-    def open(self, worker: Worker) -> Callable[[Task], tuple[int, Any]]:
-        return _Runner(self, worker)
+    def open(self, worker: Worker) -> Runner:
+        return Runner(self, worker, _StreamProcessor)
 
     def locate(self, task: Task, mark: int) -> str:
         assert task.items is not None
@@ -102,22 +103,27 @@ class StreamJob(Job):
             return error
 
 
-class _Runner:
+class _StreamProcessor(Processor):
     def __init__(self, job: StreamJob, worker: Worker) -> None:
         self._job, self._worker = job, worker
         self._kernels: dict[int, Kernel] = {}
-        self._watches: dict[int, StateWatch] = {}
         self._open_blocks: dict[int, tuple[int, LocalChunks]] = {}
 
-    def __call__(self, task: Task) -> tuple[int, Any]:
+    def step(self, task: Task, result: TaskResult, deadline: float) -> tuple[()]:
+        """Do the task's one request. The kernels make their own calls, as they do in a stream without workers."""
         assert task.items is not None
-        if isinstance(request := task.items[0], Read):
-            return task.stop, self._read(request)
+        request, result.stop = task.items[0], task.stop
         token = borrow_files.set(None if self._worker.shares_disk else self._borrow)
         try:
-            return task.stop, self._process(request, task)
+            result.outputs = self._read(request) if isinstance(request, Read) else self._process(request, task)
         finally:
             borrow_files.reset(token)
+        return ()
+
+    def finish(self, result: TaskResult) -> Any:
+        return (
+            result.outputs._replace(changed=result.state) if isinstance(result.outputs, Processed) else result.outputs
+        )
 
     def _borrow(self, paths: list[str]) -> list[bytes]:
         answer: list[bytes] | OSError = self._worker.ask(paths) if paths else []
@@ -130,17 +136,16 @@ class _Runner:
         for index in request.operations:
             if index not in self._kernels:
                 self._kernels[index] = job.operations[index].bind(self._worker, job.epoch, job.timeout)
-                if isinstance(job.operations[index], FunctionOperation):
-                    self._watches[index] = StateWatch(job.operations[index].roots())
+                self.callers = [
+                    kernel.caller for kernel in self._kernels.values() if isinstance(kernel, FunctionKernel)
+                ]
         operations = [job.operations[index] for index in request.operations]
         kernels = [self._kernels[index] for index in request.operations]
         began = perf_counter()
         terms = Terms(task.skip, began + 4 * TASK_SECONDS)
         outcome = run_in_turn(operations, kernels, request.rows, request.positions, terms)
         seconds, error, outcome.error = perf_counter() - began, outcome.error, None
-        changes = (self._watches[index].changed() for index in request.operations if index in self._watches)
-        failure = None if error is None else Failure.of(error)
-        return Processed(outcome, seconds, failure, next(filter(None, changes), None))
+        return Processed(outcome, seconds, None if error is None else Failure.of(error))
 
     def _read(self, request: Read) -> Stretch | None:
         """Return None if the caller must read this block itself."""
@@ -168,5 +173,3 @@ class _Runner:
     def close(self) -> None:
         for _, chunks in self._open_blocks.values():
             chunks.close()
-        for kernel in self._kernels.values():
-            kernel.close()

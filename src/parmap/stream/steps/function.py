@@ -7,12 +7,13 @@ from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
 from parmap.execution import Worker
-from parmap.execution.worker.calls import Caller, is_async
+from parmap.execution.worker.calls import Caller, Calls, is_async
 from parmap.stream.core.media import MediaBatch, MediaRow, decoded_row
 from parmap.stream.core.operation import EVERYTHING, Attempt, Kernel, Operation, Outcome
 from parmap.stream.core.presenting import Presenter
 from parmap.stream.core.rows import Row, Rows, Stored, as_columns, as_dicts, joined
 from parmap.stream.core.signature import Signature
+from parmap.transform.formatted import before_call
 from parmap.transform.spec import Spec
 
 Call = Callable[[Any, int], Any]
@@ -28,6 +29,8 @@ class Shown(NamedTuple):
     """The same as a dict that the function has not seen, with media still encoded."""
     arguments: tuple[Any, ...]
     position: int
+    before: Any = None
+    """For a map under a format that loses something: a copy of what the function was given."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +53,7 @@ class FunctionOperation(Operation):
         return None
 
     def bind(self, worker: Worker, epoch: int, timeout: float | None) -> Kernel:
-        return _FunctionKernel(self, worker, 0 if self.is_pinned else epoch, timeout)
+        return FunctionKernel(self, worker, 0 if self.is_pinned else epoch, timeout)
 
     def roots(self) -> dict[str, object]:
         spec = self.spec
@@ -120,7 +123,8 @@ class FunctionOperation(Operation):
         arguments = (view,) if spec.input_columns is None else self._picked(view, spec.input_columns)
         if spec.with_indices:
             arguments += (list(range(position, position + len(source))) if spec.batched else position,)
-        return Shown(source, cells, arguments, position)
+        before = None if spec.is_filter else before_call(self.presenter.format, view)
+        return Shown(source, cells, arguments, position, before)
 
     def _view(self, cells: dict[str, Any]) -> Any:
         presenter, batched = self.presenter, self.spec.batched
@@ -138,11 +142,11 @@ class FunctionOperation(Operation):
         return tuple(view[name] for name in names)
 
 
-class _FunctionKernel(Kernel):
+class FunctionKernel(Kernel):
     def __init__(self, operation: FunctionOperation, worker: Worker, epoch: int, timeout: float | None) -> None:
         spec, self._operation = operation.spec, operation
         self._call: Call | None = None
-        self._caller = Caller(
+        self.caller = Caller(
             spec.function,
             worker,
             keywords=spec.fn_kwargs,
@@ -152,6 +156,7 @@ class _FunctionKernel(Kernel):
             on_error="skip" if operation.skips_errors else "raise",
             timeout=timeout,
             adapt=self._adapt_async if operation.works_ahead else self._adapt,
+            watched=None if worker.rank is None else operation.roots(),
         )
 
     def _adapt(self, function: Callable[..., Any]) -> Call:
@@ -206,31 +211,25 @@ class _FunctionKernel(Kernel):
         def describe(mark: int) -> str:
             return operation.locate(positions[marks.index(mark)], len(sources[marks.index(mark)]))
 
-        calls = self._caller.run(
-            marks,
-            [sources, positions],
-            describe=describe,
-            skip=attempt.terms.failed_before if operation.skips_errors else None,
-            deadline=attempt.terms.deadline,
-            positions=positions,
-            holds_error=True,
-        )
+        skip = attempt.terms.failed_before if operation.skips_errors else {}
+        calls = Calls(self.caller, marks, [sources, positions], describe, skip, attempt.terms.deadline, positions)
+        self.caller.run(calls)
         results = calls.outputs
         skipped = [(positions[index], why) for index, why in sorted(calls.failures.items())]
         error = _not_an_end(calls.error) if isinstance(calls.error, StopIteration) else calls.error
         outcome = Outcome(results, min(len(results) * unit, size), skipped=skipped, error=error)
         if operation.spec.batched:
-            fruitful = [index for index, result in enumerate(results) if result]
-            outcome.rows = joined([results[index] for index in fruitful])
-            outcome.ends = [min((index + 1) * unit, size) for index in fruitful]
-            outcome.totals = list(accumulate(len(results[index]) for index in fruitful))
+            with_rows = [index for index, result in enumerate(results) if result]
+            outcome.rows = joined([results[index] for index in with_rows])
+            outcome.ends = [min((index + 1) * unit, size) for index in with_rows]
+            outcome.totals = list(accumulate(len(results[index]) for index in with_rows))
         elif operation.drops_rows:
             outcome.rows = [result for result in results if result is not None]
             outcome.ends = [end for end, result in enumerate(results, 1) if result is not None]
         return outcome
 
     def close(self) -> None:
-        self._caller.close()
+        self.caller.close()
 
 
 def _not_an_end(stop: StopIteration) -> RuntimeError:

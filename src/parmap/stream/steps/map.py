@@ -1,20 +1,22 @@
 """`map`: what the function returns is laid over its input, less `remove_columns`, as in HF's streams."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pyarrow as pa
 
 from parmap.errors import SchemaError
-from parmap.stream.core.media import MediaRow
+from parmap.stream.core.media import MediaRow, decoded_column
 from parmap.stream.core.rows import Row, Rows, Stored, as_columns, as_dicts, from_columns
 from parmap.stream.steps.function import Call, FunctionOperation, Shown
 from parmap.table.features import Features
+from parmap.table.formatting import with_hf_schema
 from parmap.table.table import Table
 from parmap.transform.access import row_access
-from parmap.transform.copies import ATOMS, copied, copied_arrow
+from parmap.transform.copies import copied_arrow, copy_cells, exact_copy
+from parmap.transform.formatted import restored_frame, table_of, unchanged_columns
 from parmap.transform.returned import as_table, column_length, common_length, not_a_row
 
 
@@ -24,7 +26,7 @@ class Map(FunctionOperation):
         return None
 
     def plain_call(self, function: Callable[..., Any]) -> Call:
-        removed, finish, lay = self.spec.remove_columns, self.finish, self._lay
+        removed, finish, reached = self.spec.remove_columns, self.finish, self._reachable
 
         def call(row: Row, position: int) -> Any:
             output = function(given := row.copy())
@@ -33,7 +35,8 @@ class Map(FunctionOperation):
             if removed:
                 for name in removed:
                     row.pop(name, None)
-            return lay(row, output)
+            row.update(output)
+            return copy_cells(row, row if reached is None else reached | output, exact_copy)
 
         return call
 
@@ -44,10 +47,15 @@ class Map(FunctionOperation):
         elif not isinstance(output, Mapping):
             return self._from_table(shown, output)
         elif any(output is argument for argument in shown.arguments):
-            output = _without(output, removed)
+            # No row can tell whether others will give a removed column in a new dict, unless `features` list it.
+            output = _without(output, [name for name in removed if name not in (self.spec.features or ())])
         elif isinstance(output, MediaRow):
             output = output.undecoded()
-        cells = _without(shown.cells or (as_columns(shown.source) if self.spec.batched else {}), removed)
+        cells = shown.cells or (as_columns(shown.source) if self.spec.batched else {})
+        # A row's cell that holds the Series of a frame is another value than the row had.
+        if shown.before is not None and (self.spec.batched or not self.presenter.format.is_table):
+            output = {**output, **{name: cells[name] for name in unchanged_columns(output, shown.before)}}
+        cells = _without(cells, removed)
         if not self.spec.batched:
             return self._lay(cells, output)
         where = self.where(shown)
@@ -66,34 +74,38 @@ class Map(FunctionOperation):
         return from_columns(self._lay(cells, {name: _as_list(values) for name, values in output.items()}))
 
     @cached_property
-    def _reached(self) -> Collection[str] | None:
+    def _reachable(self) -> dict[str, Any] | None:
         """The columns whose values the function gets hold of, or None if that may be any."""
         if self.spec.input_columns is not None:
-            return self.spec.input_columns
+            return dict.fromkeys(self.spec.input_columns)
         access = row_access(self.spec.function)
-        return None if access is None else access.reads
+        return None if access is None else dict.fromkeys(access.reads)
 
     def _lay(self, cells: dict[str, Any], output: Mapping[str, Any]) -> dict[str, Any]:
         """Lay an output over its input, and copy all that the function may fill again while the row waits."""
-        reached = self._reached
-        for name in cells if reached is None else reached:
-            if type(cells.get(name)) not in ATOMS and name not in output:
-                cells[name] = copied(cells[name], keep_types=True)
-        for name, value in output.items():
-            is_safe = type(value) in ATOMS or (reached is not None and name not in reached and value is cells.get(name))
-            cells[name] = value if is_safe else copied(value, keep_types=True)
-        return cells
+        names = cells
+        if self._reachable is not None:
+            names = self._reachable | {name: None for name, value in output.items() if value is not cells.get(name)}
+        cells.update(output)
+        return copy_cells(cells, names, exact_copy)
+
+    def _input_column(self, shown: Shown, name: str) -> pa.Table:
+        if not shown.cells:
+            return with_hf_schema(shown.source.table.select([name]), shown.source.features)
+        values = shown.cells[name] if self.spec.batched else [shown.cells[name]]
+        return table_of(name, decoded_column(values), self.presenter.features)
 
     def _from_table(self, shown: Shown, output: Any) -> Row | Rows:
+        if shown.before is not None:
+            output = restored_frame(output, shown.before, partial(self._input_column, shown))
         if (arrow := as_table(output)) is None:
             raise not_a_row(output, self.where(shown))
         arrow = copied_arrow(arrow)
         if not self.presenter.format.is_table:
             table = Table.from_arrow(arrow)
             columns = as_columns(Stored(table.to_arrow(), table.features))
-            if self.spec.batched:
-                return self.finish(shown, columns)  # type: ignore[no-any-return]
-            return self.finish(shown, self._only_row(from_columns(columns), shown))  # type: ignore[no-any-return]
+            cells = columns if self.spec.batched else self._only_row(from_columns(columns), shown)
+            return self.finish(shown._replace(before=None), cells)  # type: ignore[no-any-return]
         # Under a table format the function is given all columns, and returns all that it wants to keep.
         table = Table.from_arrow(arrow.drop_columns([n for n in self.spec.remove_columns if n in arrow.column_names]))
         rows: Rows = Stored(table.to_arrow(), table.features) if table.column_names else []
@@ -114,7 +126,7 @@ def _as_list(values: Any) -> Any:
     return values.to_pylist() if isinstance(values, pa.Array | pa.ChunkedArray) else list(values)
 
 
-def _without(cells: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+def _without(cells: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     kept = cells.undecoded() if isinstance(cells, MediaRow) else dict(cells)
     for name in names:
         kept.pop(name, None)

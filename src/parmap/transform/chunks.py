@@ -12,7 +12,7 @@ from parmap.table.convert.decode import is_mutable, snapshot, to_python
 from parmap.table.features import Features
 
 
-class Source(Protocol):
+class ColumnReader(Protocol):
     """The part of a table that a worker needs."""
 
     features: Features
@@ -21,17 +21,17 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True)
-class Layout:
-    """What all strips of one job have in common."""
+class InputColumns:
+    """What all chunks of one job have in common."""
 
-    source: Source
+    source: ColumnReader
     names: Mapping[str, None]
     media: frozenset[str]
     watched: frozenset[str]
     """The columns whose values must be checked for changes in place."""
 
     @classmethod
-    def of(cls, source: Source, kept: Collection[str]) -> "Layout":
+    def of(cls, source: ColumnReader, kept: Collection[str]) -> "InputColumns":
         features = source.features
         media = frozenset(name for name, feature in features.items() if has_media(feature))
         watched = frozenset(name for name in kept if name in media or is_mutable(features[name]))
@@ -54,7 +54,7 @@ class _Media:
             self._decoded[index] = values[0], snapshot(values) if self._watched else None
         return self._decoded[index][0]
 
-    def settle(self, index: int, value: Any) -> Any:
+    def stored_if_unchanged(self, index: int, value: Any) -> Any:
         """Give the stored form for a decoded value that has not changed: encoding it again could lose quality."""
         decoded, before = self._decoded.get(index, (self, None))
         return self._stored[index] if value is decoded and snapshot([value]) == before else value
@@ -64,63 +64,67 @@ class _Media:
 
     def current(self) -> list[Any]:
         cells = self._decoded
-        return [self.settle(i, cells[i][0]) if i in cells else value for i, value in enumerate(self._stored)]
+        return [
+            self.stored_if_unchanged(i, cells[i][0]) if i in cells else value for i, value in enumerate(self._stored)
+        ]
 
     def is_stored(self, values: Sequence[Any], offsets: Sequence[int]) -> bool:
         return all(value is self._stored[offset] for value, offset in zip(values, offsets, strict=True))
 
 
-class Strip(dict[str, Any]):
+class InputChunk(dict[str, Any]):
     """Maps a column's name to its values. A batch is held as one row, whose values are lists."""
 
-    def __init__(self, layout: Layout, rows: range, *, as_batch: bool = False) -> None:
-        self.layout, self.rows = layout, rows
+    def __init__(self, inputs: InputColumns, rows: range, *, as_batch: bool = False) -> None:
+        self.inputs, self.rows = inputs, rows
         self.edited = False
-        """Whether a view on this strip had a key set or deleted."""
+        """Whether a view on this chunk had a key set or deleted."""
         self.nbytes = 0
+        self.shown: dict[int, Any] = {}
+        """Under a format that loses something: a copy of what each call was given."""
         self._as_batch = as_batch
         self._values: dict[str, Any] = {}
         self._before: dict[str, object] = {}
 
     def __missing__(self, name: str) -> Any:
-        layout = self.layout
-        if name not in layout.names:
+        inputs = self.inputs
+        if name not in inputs.names:
             raise KeyError(name)
         values: Any = self.stored(name)
-        if name in layout.media:
-            feature = layout.source.features[name]
+        if name in inputs.media:
+            feature = inputs.source.features[name]
             values = (
-                decode_media(values, feature) if self._as_batch else _Media(values, feature, name in layout.watched)
+                decode_media(values, feature) if self._as_batch else _Media(values, feature, name in inputs.watched)
             )
-        if name in layout.watched and not isinstance(values, _Media):
+        if name in inputs.watched and not isinstance(values, _Media):
             self._before[name] = snapshot(values)
         self._values[name] = values
         self[name] = [values.copy()] if self._as_batch else values
         return self[name]
 
     def arrow(self, name: str) -> Any:
-        array = self.layout.source.read(name, self.rows)
+        array = self.inputs.source.read(name, self.rows)
         self.nbytes += array.nbytes
         return array
 
-    def table(self, index: int) -> Any:
-        """Return the input of one call as an Arrow table."""
-        names, rows = list(self.layout.names), self.rows if self._as_batch else self.rows[index : index + 1]
-        return pa.Table.from_arrays([self.layout.source.read(name, rows) for name in names], names)
+    def table(self, index: int, names: Sequence[str]) -> Any:
+        """Return some columns of one call's input as an Arrow table."""
+        rows = self.rows if self._as_batch else self.rows[index : index + 1]
+        return pa.Table.from_arrays([self.inputs.source.read(name, rows) for name in names], names)
 
     def stored(self, name: str) -> list[Any]:
         """Return a column's values afresh, as the input has them."""
-        return to_python(self.arrow(name), self.layout.source.features[name])
+        return to_python(self.arrow(name), self.inputs.source.features[name])
 
     def current(self, name: str) -> list[Any]:
         """Return a column's values, with the changes that were made in place."""
         values = self[name][0] if self._as_batch else self[name]
         return values.current() if isinstance(values, _Media) else values
 
-    def settle(self, name: str, values: list[Any], offsets: Sequence[int]) -> list[Any]:
+    def stored_if_unchanged(self, name: str, values: list[Any], offsets: Sequence[int]) -> list[Any]:
         """Put the stored form in the place of decoded media that came back untouched."""
         media = self._values.get(name)
-        return list(map(media.settle, offsets, values)) if isinstance(media, _Media) else values
+        return list(map(media.stored_if_unchanged, offsets, values)) if isinstance(media, _Media) else values
 
     def gave(self, name: str, index: int, value: Any) -> bool:
         """Tell whether this very object is what the input gave for a cell, or for a column of a batch."""
@@ -139,4 +143,4 @@ class Strip(dict[str, Any]):
         return name not in self._before or snapshot(given) == self._before[name]
 
     def may_have_changed(self) -> list[str]:
-        return [name for name in self if self._as_batch or name in self.layout.watched]
+        return [name for name in self if self._as_batch or name in self.inputs.watched]

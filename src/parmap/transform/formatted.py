@@ -1,0 +1,90 @@
+"""Finds the columns that a function handed back just as a format showed them.
+
+The NumPy, torch and pandas formats lose something: floats become float32, and integers beside a None become floats.
+So for such a column the input's own values are kept. A column counts by what it holds, since pandas copies freely.
+"""
+
+from collections.abc import Callable, Mapping
+from datetime import date, time, timedelta
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from parmap.table.codecs.plain import is_instance
+from parmap.table.convert.encode import encode_column
+from parmap.table.features import Features
+from parmap.table.formatting import Format, with_hf_schema
+from parmap.transform.copies import exact_copy
+
+_IMMUTABLE = (type(None), int, float, str, bytes, date, time, timedelta, Decimal)
+
+
+def before_call(format: Format, shown: Any) -> Any:
+    """Return a copy of a formatted row or batch, to compare an output with. None if the format loses nothing."""
+    return exact_copy(shown) if format.type in ("numpy", "torch", "pandas") else None
+
+
+def unchanged_columns(output: Mapping[str, Any], before: Any) -> list[str]:
+    """Return the columns of a returned dict that are as they were shown."""
+    return [name for name in output if name in before and _is_same(output[name], before[name])]
+
+
+def restored_frame(output: Any, before: Any, read: Callable[[str], pa.Table]) -> Any:
+    """Turn a returned DataFrame into an Arrow table whose unchanged columns are the input's. Leave any other output.
+
+    `read` gives one column of the call's input. Rows that were picked or sorted are followed by their index.
+    """
+    if not is_instance(output, "pandas", "DataFrame") or not output.columns.is_unique:
+        return output
+    rows = output.index.to_numpy()
+    is_picked = is_instance(before, "pandas", "DataFrame") and rows.dtype.kind == "i" and len(rows) > 0
+    is_picked = is_picked and rows.min() >= 0 and rows.max() < len(before)
+    restored, frame = {}, output.copy(deep=False)
+    for name in (name for name in output.columns if name in before):
+        if _is_same(output[name], before[name]):
+            restored[name] = read(name).column(0)
+        elif is_picked and _is_same(output[name], before[name].iloc[rows]):
+            restored[name] = read(name).column(0).take(rows)
+        else:
+            continue
+        frame[name] = 0  # It keeps the column's place, and Arrow need not convert values that it may not know.
+    table = pa.Table.from_pandas(frame).replace_schema_metadata()
+    for name, column in restored.items():
+        table = table.set_column(table.column_names.index(name), name, column)
+    return table
+
+
+def table_of(name: str, values: list[Any], features: Features | None = None) -> pa.Table:
+    """Return a column of Python values as `restored_frame` reads it."""
+    array, feature = encode_column(values, column=name, feature=features.get(name) if features else None)
+    return with_hf_schema(pa.Table.from_arrays([array], [name]), Features({name: feature}))
+
+
+def _is_same(now: Any, before: Any) -> bool:
+    """Tell whether a value holds just what an earlier copy does. For an object that we cannot look into, it is no."""
+    if type(now) is not type(before):
+        pair = [value.to_numpy() if is_instance(value, "pandas", "Series") else value for value in (now, before)]
+        return type(pair[0]) is type(pair[1]) is np.ndarray and _is_same(*pair)
+    if isinstance(now, np.ndarray | np.generic):
+        if now.dtype != before.dtype or now.shape != before.shape:
+            return False
+        return all(map(_is_same, now.flat, before.flat)) if now.dtype == object else now.tobytes() == before.tobytes()
+    if isinstance(now, _IMMUTABLE):
+        return now is before or repr(now) == repr(before)  # `==` fails for NaN, and takes -0.0 for 0.0.
+    if now is before:
+        return False
+    if type(now) is dict:
+        return now.keys() == before.keys() and all(_is_same(value, before[key]) for key, value in now.items())
+    if type(now) in (list, tuple):
+        return len(now) == len(before) and all(map(_is_same, now, before))
+    if is_instance(now, "torch", "Tensor"):
+        if (now.dtype, now.shape, now.device, now.layout) != (before.dtype, before.shape, before.device, before.layout):
+            return False
+        return bool(now.equal(before) or now.isclose(before, rtol=0, atol=0, equal_nan=True).all())
+    if is_instance(now, "pandas", "Series") and now.dtype == before.dtype:
+        return (
+            _is_same(now.to_numpy(), before.to_numpy()) if now.dtype == object else bool(now.array.equals(before.array))
+        )
+    return False

@@ -1,0 +1,234 @@
+"""Calls a map's or a filter's function on a range of a table, a small chunk at a time."""
+
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from time import perf_counter
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from parmap.execution import Task, Worker
+from parmap.execution.worker.calls import Caller, Calls
+from parmap.table.convert.decode import to_python
+from parmap.table.formatting import Format, with_hf_schema
+from parmap.table.output import Output
+from parmap.transform.access import row_access
+from parmap.transform.chunks import ColumnReader, InputChunk, InputColumns
+from parmap.transform.collect import Collector
+from parmap.transform.copies import exact_copy, output_copier
+from parmap.transform.formatted import before_call, restored_frame, unchanged_columns
+from parmap.transform.plan import Plan
+from parmap.transform.returned import batch_mask, kept_rows, truth_now, truths
+from parmap.transform.rows import DictRow, LazyRow, dicts, views
+from parmap.transform.spec import Spec
+
+# A chunk's values should stay in the processor's cache from when they are read until they are written.
+_CHUNK_BYTES = 1 << 19
+_WIDE_CHUNK_BYTES = 1 << 24
+_CHUNK_ROWS = 4096
+# Decoded media is far larger than its Arrow form shows.
+_MEDIA_CHUNK_ROWS = 16
+_FIRST_CHUNK_ROWS = 16
+_CONCURRENT_BATCH_ROWS = 64_000
+# A column costs a chunk a fixed time. So the calls get this long for each, or a wide table would go row by row.
+_COLUMN_SECONDS = 0.0005
+
+
+MapStep = Generator[Calls, None, tuple[int, Iterable[Output]]]
+"""Yields the calls to make, and returns the number of units that are done, with their outputs."""
+
+
+class Shortcut(Protocol):
+    """A faster way to the rows that the calls of an unbatched function would give."""
+
+    reason: str
+    """What a report says if it was taken."""
+
+    def step(self, start: int, stop: int) -> Output | None:
+        """Compute some of the rows from `start` on, or return None if the first of them needs a real call."""
+
+
+class Mapper:
+    """One worker's part in a map or filter. A mark is the first row of a call."""
+
+    def __init__(self, config: Plan, source: ColumnReader, worker: Worker, *, is_watched: bool) -> None:
+        spec = self._spec = config.spec
+        self._config, self._rank, self._mark = config, worker.rank, worker.mark
+        self._collector = Collector(spec, source.features, merges=not config.format.is_table)
+        inputs = self._inputs = InputColumns.of(source, () if spec.is_filter else self._collector.base)
+        format = replace(config.format, columns=spec.input_columns, output_all_columns=False)
+        self._whole_rows = spec.input_columns is None and format.is_plain
+        # Columns that need no decoding go straight to the function as its arguments.
+        self._direct = format.is_plain and not spec.batched and not inputs.media & {*(spec.input_columns or ())}
+        access = row_access(spec.function) if self._whole_rows and not spec.batched else None
+        # A plain dict cannot decode on demand, nor tell a value that was read from one that was assigned.
+        needs_view = access is None or access.reads & (inputs.media | self._collector.revivable)
+        # A filter that returns its row asks whether the whole row is empty.
+        self._access = None if needs_view or (spec.is_filter and access and access.returns) else access
+        adapt = None
+        if not self._whole_rows and not self._direct:
+            names = list(dict.fromkeys(spec.input_columns or _needed(spec, format, inputs)))
+            adapt = partial(_FormattedCall, spec, format, names)
+        self.caller = Caller(
+            spec.function,
+            worker,
+            keywords=spec.fn_kwargs,
+            setup=spec.setup,
+            seed=spec.seed,
+            on_error=config.on_error,
+            timeout=config.timeout,
+            adapt=adapt,
+            watched=config.roots() if is_watched else None,
+        )
+        self._chunk_rows = _CHUNK_ROWS if self.caller.is_async and not inputs.media else _FIRST_CHUNK_ROWS
+        self._width = len(inputs.names)
+
+    def step(self, start: int, task: Task, deadline: float) -> MapStep:
+        """Do the next chunk of a task's rows, or its next batch."""
+        return (self._step_batches if self._spec.batched else self._step_rows)(start, task, deadline)
+
+    def _calls(
+        self,
+        marks: Sequence[int],
+        arguments: list[Any],
+        indices: Sequence[Any],
+        task: Task,
+        deadline: float,
+        copier: Callable[[Any], Any] | None,
+    ) -> Calls:
+        arguments += [indices] if self._spec.with_indices else []
+        arguments += [[self._rank] * len(marks)] if self._spec.with_rank else []
+        return Calls(self.caller, marks, arguments, self._config.batches.describe, task.skip, deadline, copy=copier)
+
+    def _copier(self, chunks: Sequence[InputChunk], rows: Sequence[Any] | None) -> Callable[[Any], Any] | None:
+        access = self._access
+        if self._spec.is_filter:
+            return exact_copy if self._spec.batched else truth_now
+        if access is not None and not access.writes and not access.returns_other:
+            return None
+        has_part = self._whole_rows and (access is None or access.writes or access.returns)
+        return output_copier(self._mark, chunks, rows if has_part else None)
+
+    def _rows(self, chunk: InputChunk) -> list[Any]:
+        inputs = self._inputs
+        if self._access is not None:
+            if not self._access.reads and not self._access.writes:
+                return [{}] * len(chunk.rows)
+            return dicts(chunk, [name for name in inputs.names if name in self._access.reads])
+        if not self._spec.is_filter or not self._whole_rows:
+            return views(LazyRow, chunk)
+        if self._config.needs_exact_dicts and not inputs.media:
+            return dicts(chunk, list(inputs.names))
+        return views(DictRow, chunk)
+
+    def _step_rows(self, start: int, task: Task, deadline: float) -> MapStep:
+        chunk = InputChunk(self._inputs, range(start, min(start + self._chunk_rows, task.stop)))
+        columns = self._spec.input_columns
+        rows = None if columns is not None and self._direct else self._rows(chunk)
+        arguments = [chunk[name] for name in columns or ()] if rows is None else [rows]
+        deadline = max(deadline, perf_counter() + self._width * _COLUMN_SECONDS)
+        calls = self._calls(chunk.rows, arguments, chunk.rows, task, deadline, self._copier([chunk], rows))
+        yield calls
+        done, answers = len(calls.outputs), calls.outputs
+        if not done:
+            return 0, []
+        if self._spec.is_filter:
+            outputs = [kept_rows(start, truths(answers, lambda offset: f"row {start + offset:,}"))]
+        else:
+            offsets: Sequence[int] = range(done)
+            rows = rows[:done] if rows is not None and self._whole_rows else None
+            if calls.failures:
+                offsets = [offset for offset in offsets if offset not in calls.failures]
+                answers, rows = [answers[i] for i in offsets], rows and [rows[i] for i in offsets]
+            if chunk.shown:
+                answers = list(map(partial(self._restored, chunk), offsets, answers))
+            edited = chunk.edited if self._access is None else self._access.writes
+            outputs = list(self._collector.rows(chunk, offsets, rows, answers, edited=edited))
+        self._resize(chunk, done, outputs)
+        return done, outputs
+
+    def _resize(self, chunk: InputChunk, done: int, outputs: list[Output]) -> None:
+        if self.caller.is_async:
+            return
+        written = sum(column.array.nbytes for output in outputs for column in output.columns.values())
+        row_bytes = chunk.nbytes / len(chunk.rows) + written / done
+        decodes = self._inputs.media and (not self._config.format.is_plain or self._inputs.media.intersection(chunk))
+        most = _MEDIA_CHUNK_ROWS if decodes else _CHUNK_ROWS
+        # Each column of a chunk has a fixed cost, which many columns must spread over enough rows.
+        self._width = len(chunk) + max((len(output.columns) for output in outputs), default=0)
+        budget = min(_CHUNK_BYTES * (1 + self._width // 4), _WIDE_CHUNK_BYTES)
+        self._chunk_rows = max(1, min(most, self._chunk_rows * 8, int(budget / (row_bytes + 1))))
+
+    def _step_batches(self, start: int, task: Task, deadline: float) -> MapStep:
+        batches = self._config.batches
+        together = max(1, _CONCURRENT_BATCH_ROWS // batches.size) if self.caller.is_async else 1
+        units = range(start, min(start + together, task.stop))
+        chunks = [InputChunk(self._inputs, batches.rows_of(unit, unit + 1), as_batch=True) for unit in units]
+        given = [LazyRow(chunk, 0) for chunk in chunks]
+        indices = [list(chunk.rows) for chunk in chunks] if self._spec.with_indices else []
+        # A batch that runs alone is stored before the next call.
+        copier = self._copier(chunks, given) if len(chunks) > 1 else None
+        calls = self._calls([chunk.rows.start for chunk in chunks], [given], indices, task, deadline, copier)
+        yield calls
+        answered = (
+            pair for index, pair in enumerate(zip(given, calls.outputs, strict=False)) if index not in calls.failures
+        )
+        return len(calls.outputs), (self._batch_output(batch, answer) for batch, answer in answered)
+
+    def _batch_output(self, batch: LazyRow, answer: Any) -> Output:
+        chunk = batch._chunk
+        where = self._config.batches.describe(chunk.rows.start)
+        if self._spec.is_filter:
+            return kept_rows(chunk.rows.start, batch_mask(answer, len(chunk.rows), where))
+        answer = self._restored(chunk, 0, answer) if chunk.shown else answer
+        return self._collector.batch(chunk, batch if self._whole_rows else None, answer, where)
+
+    def _restored(self, chunk: InputChunk, index: int, answer: Any) -> Any:
+        """Undo what the format did to the columns that a call handed back unchanged."""
+        before, features = chunk.shown[index], self._inputs.source.features
+        if not isinstance(answer, Mapping):
+            return restored_frame(answer, before, lambda name: with_hf_schema(chunk.table(index, [name]), features))
+        is_table = self._config.format.is_table
+        # A row's cell that holds the Series of a frame is a list, and so another value.
+        if is_table and not self._spec.batched:
+            return answer
+        answer = dict(answer)
+        for name in unchanged_columns(answer, before):
+            if name in self._collector.base and not is_table:
+                del answer[name]
+            else:
+                values = to_python(chunk.table(index, [name]).column(0), features[name])
+                answer[name] = values if self._spec.batched else values[0]
+        return answer
+
+
+@dataclass(frozen=True)
+class _FormattedCall:
+    """Formats or decodes inside the call, so that a bad file is blamed on its row, and can be skipped."""
+
+    spec: Spec
+    format: Format
+    names: list[str]
+    function: Callable[..., Any]
+
+    def __call__(self, view: LazyRow, *others: Any) -> Any:
+        spec, chunk = self.spec, view._chunk
+        given: Any = view
+        if not self.format.is_plain:
+            table = pa.Table.from_arrays([chunk.arrow(name) for name in self.names], self.names)
+            if spec.batched:
+                given = self.format.batch(table, chunk.inputs.source.features)
+            else:
+                given = self.format.row(table.slice(view._index, 1), chunk.inputs.source.features)
+            if not spec.is_filter and (before := before_call(self.format, given)) is not None:
+                chunk.shown[view._index] = before
+        arguments = [given] if spec.input_columns is None else [given[name] for name in spec.input_columns]
+        return self.function(*arguments, *others)
+
+
+def _needed(spec: Spec, format: Format, inputs: InputColumns) -> list[str]:
+    """Return the columns that must be formatted, and so fetched and converted, for a function that gets whole rows."""
+    access = row_access(spec.function) if format.type in ("numpy", "torch") else None
+    read = [] if access is None or access.returns else [name for name in inputs.names if name in access.reads]
+    return read or list(inputs.names)
