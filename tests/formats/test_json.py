@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from parmap import ClassLabel, DataFileError, Features, Json, List, SchemaError, Value, load_dataset
 from parmap.files.patterns import resolve
 from parmap.formats import Block, chunks, get_format
-from parmap.formats.json.fast import FastReader
+from parmap.formats.json.fast import read_lines
 from tests.formats.reading import ranges, rows_of, temporary_file, tiny_chunks
 from tests.http_server import serve
 
@@ -86,7 +86,7 @@ def test_a_streams_block_is_one_chunk_that_costs_one_request(tmp_path):
 
 def test_ordinary_lines_are_left_to_arrow():
     rows = [{"day": "2024-01-02", "meta": {"a": None, "b": [0.5]}}, {"day": None, "meta": {"a": 1, "b": []}}]
-    assert FastReader().read(lines(rows).encode()).to_pylist() == rows
+    assert read_lines(lines(rows).encode()).to_pylist() == rows
 
 
 @pytest.mark.parametrize("num_proc", [None, 2])

@@ -19,6 +19,8 @@ _STREAM_MARK = b"\xff\xff\xff\xff"
 
 
 class ArrowFormat(FileFormat):
+    reads_empty_markers = False
+
     def __init__(self, features: Features | None, **others: object) -> None:
         accept_defaults("load_dataset", others, {})
         super().__init__(features, ())

@@ -1,21 +1,25 @@
 """Parquet. A block is a row group."""
 
+import copy
 import os
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
 from parmap.alerts import warn
 from parmap.errors import DataFileError
 from parmap.files import DataFile
 from parmap.files.local import check_unchanged
+from parmap.files.patterns import is_marker
 from parmap.files.threads import concurrently
 from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, Columns, FileFormat, check_choice
+from parmap.formats.partitions import folders_of, partition_features, partition_of, partition_row
 from parmap.formats.typed import (
     BadFileError,
     batch_pieces,
@@ -26,13 +30,18 @@ from parmap.formats.typed import (
     open_seekable,
 )
 from parmap.keywords import accept_defaults
-from parmap.table.features import Features
+from parmap.table.features import Features, arrow_type
 
 _FIRST_BATCH = 64
 _LARGEST_BATCH = 1 << 17
+_UNSTATED = "unstated"
 
 
 class ParquetFormat(FileFormat):
+    _partitioning: str | None = None
+    _partitions = Features()
+    """The columns that folders give."""
+
     def __init__(
         self,
         features: Features | None,
@@ -41,10 +50,14 @@ class ParquetFormat(FileFormat):
         filters: Any = None,
         on_bad_files: str = "error",
         batch_size: int | None = None,
+        partitioning: str | None = _UNSTATED,
         **others: object,
     ) -> None:
         accept_defaults("load_dataset", others, {"fragment_scan_options": None})
         check_choice("on_bad_files", on_bad_files, ("error", "warn", "skip"))
+        if partitioning != _UNSTATED:
+            check_choice("partitioning", partitioning, ("hive", None))
+        self._partitioning, self.reads_empty_markers = partitioning, on_bad_files != "error"
         self._columns = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
         if features is not None and self._columns is not None:
             if missing := [name for name in self._columns if name not in features]:
@@ -56,6 +69,34 @@ class ParquetFormat(FileFormat):
         # An expression's text leaves out the middle of a long list of values.
         expression = None if self._filter is None else self._filter.__reduce__()[1][0].to_pybytes()
         super().__init__(features, (self._columns, expression, on_bad_files, batch_size))
+
+    def for_files(self, files: Sequence[DataFile]) -> Self:
+        files = [file for file in files if not is_marker(file)]
+        partitions = [partition_of(file) for file in files] if self._partitioning else []
+        if not any(partitions):
+            return self
+        if self._partitioning == _UNSTATED:
+            self._warn_of_partitions(files, partitions)
+            return self
+        bound = copy.copy(self)
+        bound._partitions = partition_features(files, self.features)
+        # A stream's state knows its files only by their last names.
+        bound.fingerprint = xxhash.xxh3_128_hexdigest(f"{self.fingerprint} {partitions}".encode())
+        return bound
+
+    def _warn_of_partitions(self, files: Sequence[DataFile], partitions: list[dict[str, str | None]]) -> None:
+        file, partition = next(pair for pair in zip(files, partitions, strict=True) if pair[1])
+        names = [name for name in partition if self._columns is None or name in self._columns]
+        # One such folder far above all files is hardly a column.
+        if not names or ("=" not in folders_of(file)[-1] and all(other == partition for other in partitions)):
+            return
+        with suppress(BadFileError), naming_damage(file, "a Parquet", (b"PAR1",)), self._open(Block(file)) as parquet:
+            names = [name for name in names if name not in parquet.schema_arrow.names]
+        if names:
+            warn(
+                f"The folders of {file.name} give values of {names}, which the file lacks. Pass "
+                'partitioning="hive" to get them as columns, or partitioning=None to leave them out.'
+            )
 
     def blocks(self, files: Sequence[DataFile]) -> Sequence[Block]:
         return self._cut(files, 0)
@@ -97,18 +138,30 @@ class ParquetFormat(FileFormat):
     def read(self, block: Block, first_row: int = 0) -> Generator[Columns, None, None]:
         file = block.file
         with self._minding_bad_files(file), self._open(block) as parquet:
-            own = self._features(file, parquet.schema_arrow)
-            metadata = parquet.metadata
+            schema, metadata = parquet.schema_arrow, parquet.metadata
+            own = self._features(file, schema)
             groups = range(metadata.num_row_groups)[block.start : block.stop]
             row = first = _rows_before(file)[block.start] if block.start else 0
+            # Some writers keep a partition's column in the files as well.
+            absent = {name: feature for name, feature in self._partitions.items() if name not in schema.names}
+            constants = partition_row(file, Features(absent))
+            groups = range(0) if constants and self._rules_out(constants) else groups
             for batch in self._batches(parquet, groups, loading=bool(block.context)):
                 # Arrow does not check that a damaged file's text is UTF-8.
                 batch.validate(full=True)
+                batch = _with_constants(batch, constants)
                 kept = batch if self._filter is None else self._filtered(batch, file)
                 yield batch_pieces(kept, own, self.features, file, row, first_row + row - first)
                 row += batch.num_rows
             if row == first:
-                yield batch_pieces(no_rows(parquet.schema_arrow), own, self.features, file, 0, first_row)
+                yield batch_pieces(_with_constants(no_rows(schema), constants), own, self.features, file, 0, first_row)
+
+    def _rules_out(self, constants: dict[str, pa.Scalar]) -> bool:
+        """Tell whether a file's folders alone fail the filter. One that names other columns does not apply to them."""
+        row = pa.table({name: pa.repeat(value, 1) for name, value in constants.items()})
+        with suppress(pa.ArrowException):
+            return self._filter is not None and not len(row.filter(self._filter))
+        return False
 
     def _batches(self, parquet: pq.ParquetFile, groups: range, loading: bool) -> Iterator[pa.RecordBatch]:
         """Size each batch by the last. Repeated values take no room in the file, so its sizes say little."""
@@ -121,10 +174,10 @@ class ParquetFormat(FileFormat):
             yield batch
 
     def _columns_to_read(self, schema: pa.Schema) -> list[str] | None:
-        if self._columns is None or self._filter is None:
-            return self._columns
-        mentioned = str(self._filter)
-        return [name for name in schema.names if name in self._columns or name in mentioned]
+        if self._columns is None:
+            return None
+        mentioned, wanted = "" if self._filter is None else str(self._filter), set(self._columns)
+        return [name for name in schema.names if name in wanted or name in mentioned]
 
     def _filtered(self, batch: pa.RecordBatch, file: DataFile) -> pa.Table:
         try:
@@ -134,7 +187,10 @@ class ParquetFormat(FileFormat):
             raise DataFileError(f"filters= does not apply to {file.name}: {cause}") from None
 
     def _features(self, file: DataFile, schema: pa.Schema) -> Features:
-        if missing := [name for name in self._columns or () if name not in schema.names]:
+        for name, feature in self._partitions.items():
+            if name not in schema.names:
+                schema = schema.append(pa.field(name, arrow_type(feature)))
+        if missing := [name for name in self._columns or () if not schema.get_all_field_indices(name)]:
             raise DataFileError(f"{file.name} lacks {missing}, which columns= names. It has {schema.names}.")
         kept = [field for field in schema if self._columns is None or field.name in self._columns]
         return declared_features(file, pa.schema(kept, schema.metadata))
@@ -171,8 +227,14 @@ class ParquetFormat(FileFormat):
         except BadFileError as error:
             if self._on_bad_files == "error":
                 raise
-            if self._on_bad_files == "warn":
+            if self._on_bad_files == "warn" and not is_marker(file):
                 warn(f"Skipped: {error}")
+
+
+def _with_constants(batch: Any, constants: dict[str, pa.Scalar]) -> Any:
+    for name, value in constants.items():
+        batch = batch.append_column(name, pa.repeat(value, batch.num_rows))
+    return batch
 
 
 def _in_order(filters: Any) -> Any:

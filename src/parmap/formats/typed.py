@@ -1,5 +1,6 @@
 """What Parquet and Arrow files share: they declare their types, and are read from any offset."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from parmap.errors import DataFileError, SchemaError
 from parmap.files import DataFile
 from parmap.files.opening import compression_of, open_content, open_stored, spooled
 from parmap.formats.base import Columns
+from parmap.formats.chunks import MOST_COLUMNS
 from parmap.formats.pieces import refuse_undeclared, to_pieces
 from parmap.formats.signatures import refuse_other_formats
 from parmap.table.features import Features
@@ -38,7 +40,7 @@ def open_seekable(file: DataFile, direct: bool) -> Iterator[Any]:
 
 
 @contextmanager
-def naming_damage(file: DataFile, kind: str, signatures: tuple[bytes, ...], advice: str = "") -> Iterator[None]:
+def naming_damage(file: DataFile, format_name: str, signatures: tuple[bytes, ...], advice: str = "") -> Iterator[None]:
     """Turn Arrow's complaint about the bytes into an error that names the file."""
     try:
         yield
@@ -54,12 +56,14 @@ def naming_damage(file: DataFile, kind: str, signatures: tuple[bytes, ...], advi
         except DataFileError as other:
             raise BadFileError(str(other)) from None
         found = f"it starts with {head[:20]!r}" if head else "it is empty"
-        raise BadFileError(f"{file.name} is not {kind} file: {found}.{advice}") from None
+        raise BadFileError(f"{file.name} is not {format_name} file: {found}.{advice}") from None
 
 
 def declared_features(file: DataFile, schema: pa.Schema) -> Features:
+    if len(schema) > MOST_COLUMNS:
+        raise DataFileError(f"{file.name} has {len(schema):,} columns, and the limit is {MOST_COLUMNS:,}.")
     if len(set(schema.names)) < len(schema.names):
-        twice = next(name for name in schema.names if schema.names.count(name) > 1)
+        ((twice, _),) = Counter(schema.names).most_common(1)
         raise DataFileError(f"{file.name} has two columns named {twice!r}. Write it again with distinct names.")
     try:
         return Features.from_arrow_schema(schema)

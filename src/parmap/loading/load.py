@@ -7,6 +7,7 @@ from typing import Any
 from parmap.dataset.dataset import Dataset, DatasetDict
 from parmap.execution import RunOptions
 from parmap.files import DataFile
+from parmap.files.patterns import is_marker
 from parmap.formats import FORMAT_NAMES, FileFormat, get_format
 from parmap.formats.base import check_choice
 from parmap.hf.info import DatasetInfo, SplitInfo
@@ -69,13 +70,16 @@ def load_dataset(
         parse_split(spec, list(patterns))
 
     def files_of(split_name: str) -> list[DataFile]:
-        return find_files(patterns[split_name], base, storage_options or {}, token)
+        found = find_files(patterns[split_name], base, storage_options or {}, token)
+        data = [file for file in found if not is_marker(file) or (file.size == 0 and format.reads_empty_markers)]
+        return data or found
 
     info = DatasetInfo(builder_name=path, dataset_name=path, config_name=name or "default")
     if streaming:
         return _streams(format, files_of, list(patterns), split, num_proc, info)
     files = {split_name: files_of(split_name) for split_name in patterns}
-    tables = load_tables(format, files, num_proc=num_proc, cache_dir=cache_dir, reuse=mode == _REUSE)
+    reader = format.for_files([file for found in files.values() for file in found])
+    tables = load_tables(reader, files, num_proc=num_proc, cache_dir=cache_dir, reuse=mode == _REUSE)
     info.splits = {key: SplitInfo(name=key, num_examples=len(table)) for key, table in tables.items()}
 
     def dataset(spec: object) -> Dataset:
@@ -111,7 +115,7 @@ def _streams(
                 f"A stream has no length, so it cannot be sliced as {str(spec)!r}. Use .take() and .skip()."
             )
         files = [file for part in slices for file in files_of(part.name)]
-        rows = stream_from_files(format, files, features=format.features, split=str(spec), info=info)
+        rows = stream_from_files(format.for_files(files), files, features=format.features, split=str(spec), info=info)
         return rows.with_workers(num_proc) if num_proc else rows
 
     return _shaped(split, names, stream, IterableDatasetDict)

@@ -22,8 +22,10 @@ from parmap.errors import DataFileError, SchemaError
 from parmap.execution import RunOptions, imap
 from parmap.execution.guards import usable_cpus
 from parmap.files import DataFile
+from parmap.files.urls import without_signature
 from parmap.formats import Block, FileFormat
 from parmap.formats.base import Columns, NeedsSurveyError
+from parmap.formats.chunks import MOST_COLUMNS
 from parmap.loading.ahead import ReadAhead
 from parmap.table.arrow.arrays import numpy_to_arrow
 from parmap.table.convert.encode import stored
@@ -104,7 +106,9 @@ def _key(format: FileFormat, files: Mapping[str, Sequence[DataFile]]) -> str | N
     """A file whose server gives no version could change unseen, so it is not cached."""
     if not all(file.version for split in files.values() for file in split):
         return None
-    identities = [[(file.url, file.to_json()) for file in split] for split in files.values()]
+    identities = [
+        [(without_signature(file.url) + file.sample, file.to_json()) for file in split] for split in files.values()
+    ]
     return json.dumps([format.fingerprint, identities])
 
 
@@ -113,6 +117,7 @@ class _Parts:
 
     def __init__(self, format: FileFormat, file_counts: list[int], cut: Callable[[], Sequence[Block]]) -> None:
         self.format, self._file_counts, self._cut = format, file_counts, cut
+        self._names: set[str] = set()
 
     @cached_property
     def blocks(self) -> Sequence[Block]:
@@ -130,10 +135,14 @@ class _Parts:
         return range(len(self))[number]
 
     def __getstate__(self) -> dict[str, object]:
-        return {"format": self.format, "blocks": self.blocks, "_file_counts": self._file_counts}
+        return {"format": self.format, "blocks": self.blocks, "_file_counts": self._file_counts, "_names": set()}
 
     def read(self, number: int) -> Generator[Columns, None, None]:
         for columns in self.format.read(self.blocks[number], number * _ROWS_FOR_A_PART):
+            self._names.update(columns)
+            if len(self._names) > MOST_COLUMNS:
+                name = self.blocks[number].file.name
+                raise DataFileError(f"With {name}, the rows have more columns than the limit of {MOST_COLUMNS:,}.")
             if len(self._file_counts) > 1:
                 count, split = len(next(iter(columns.values())).array), bisect_right(self._split_ends, number)
                 marks = stored(numpy_to_arrow(np.full(count, split, np.int32)), Value("int32"))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from parmap.errors import DataFileError
 from parmap.formats.chunks import LONGEST_RECORD, Chunk, FileLine, count_lines
-from parmap.formats.json.nesting import DEEPEST, depth
+from parmap.formats.json.fast import DEEPEST, depth
 
 # Files that were joined have a byte order mark in the middle. DOS ends a file with Ctrl-Z.
 _BETWEEN = re.compile(r"[ \t\r\n\ufeff\x1a\x1e]*")
@@ -59,11 +59,11 @@ class JsonCursor:
     def start_at(self, chunk: Chunk) -> None:
         self._text, self._offset, self._place = chunk.data.decode(), 0, chunk.place
 
-    def mark(self) -> TextPosition:
+    def position(self) -> TextPosition:
         return TextPosition(self._text, self._offset, self._place)
 
     def error(self, cause: str) -> DataFileError:
-        return self.mark().place().error(cause)
+        return self.position().place().error(cause)
 
     def peek(self, read_on: bool = True) -> str:
         """Return the next character that is not a space, or "" at the end of the file (or else of the chunk)."""
@@ -143,14 +143,14 @@ class JsonCursor:
                 break
         if len(parts) == 1:
             return False
-        self._text, self._offset, self._place = "".join(parts), 0, self.mark().place()
+        self._text, self._offset, self._place = "".join(parts), 0, self.position().place()
         return True
 
     def _too_deep(self) -> DataFileError:
         return self.error(f"values are nested deeper than the limit of {DEEPEST} levels.")
 
     def _invalid(self, error: json.JSONDecodeError) -> DataFileError:
-        text, start = self._text, self.mark().place()
+        text, start = self._text, self.position().place()
         found = text[error.pos : error.pos + 30].splitlines()[:1]
         cause = f"{error.msg.removesuffix(' at')} at {found[0]!r}" if found else _ENDS
         if found == [""]:

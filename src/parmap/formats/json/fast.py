@@ -1,43 +1,84 @@
 """Arrow's JSON reader, for each chunk of which it can be shown to have lost nothing.
 
 Left alone it turns dates into timestamps, rounds large integers, and fills objects up with each other's keys.
+That last takes quadratic memory where each object has a new key.
 """
 
 import re
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.json as arrow_json
 
-from parmap.formats.json.nesting import DEEPEST, depth
+from parmap.formats.chunks import MOST_COLUMNS
 from parmap.table.arrow.arrays import arrow_to_numpy
 
+DEEPEST = 60
+"""Arrow's files allow 64 levels."""
+
+_OTHER_BYTES = bytes(set(range(256)) - set(b'"[]{}'))
+_STEPS = np.zeros(256, np.int8)
+_STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
+_HEAD_BYTES = 16 << 10
+_CELLS_FOR_A_BYTE = 8
 _PLAIN_KEY = re.compile(r"\w[\w .-]*", re.ASCII)
 
 
-class FastReader:
-    """Reads the chunks of one block in turn."""
+def read_lines(data: bytes) -> pa.Table | None:
+    """Return the rows, or None if only the exact parser can be trusted with these lines."""
+    rows = _count_objects(data)
+    if not rows:
+        return None
+    try:
+        table = _like_first_lines(data)
+        if table is None:
+            if not _has_few_keys(data):
+                return None
+            table = _parse(data, None)
+            if (as_text := _dates_as_text(table.schema)) != table.schema:
+                table = _parse(data, as_text)
+        table.validate()
+    except (pa.ArrowException, UnicodeDecodeError):
+        return None
+    return table if table.num_rows == rows and table.num_columns and _is_exact(table, data) else None
 
-    def __init__(self) -> None:
-        self._dates: pa.Schema | None = None
 
-    def read(self, data: bytes) -> pa.Table | None:
-        """Return the rows, or None if only the exact parser can be trusted with these lines."""
-        rows = _count_objects(data)
-        if not rows:
-            return None
-        try:
-            table = _parse(data, self._dates)
-            if any("timestamp" in str(type) for type in table.schema.types):
-                as_text = pa.schema([field.with_type(_without_dates(field.type)) for field in table.schema])
-                if as_text != table.schema:
-                    table, self._dates = _parse(data, as_text), as_text
-            table.validate()
-        except (pa.ArrowException, UnicodeDecodeError):
-            self._dates = None
-            return None
-        return table if table.num_rows == rows and table.num_columns and _is_exact(table, data) else None
+def depth(data: bytes) -> int:
+    """Return how deep the brackets outside strings go."""
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(data.translate(None, _OTHER_BYTES).replace(b'""', b""), np.uint8)
+    steps = _STEPS[marks]
+    steps[np.logical_xor.accumulate(marks == ord('"'))] = 0
+    return int(np.cumsum(steps, dtype=np.int32).max(initial=0))
+
+
+def _like_first_lines(data: bytes) -> pa.Table | None:
+    """Parse lines that have no keys and types but those of the first few. That spares most chunks a count of keys."""
+    end = data.rfind(b"\n", 0, _HEAD_BYTES) + 1
+    if 0 < end <= len(data) // 4 and data[:end].strip():
+        with suppress(pa.ArrowInvalid):
+            schema = _dates_as_text(_parse(data[:end], None).schema)
+            if not any("null" in str(type) for type in schema.types):
+                return _parse(data, schema)
+    return None
+
+
+def _has_few_keys(data: bytes) -> bool:
+    """Tell whether a cell for each key in each object would take memory in proportion to the text."""
+    array = np.frombuffer(data, np.uint8)
+    quotes = np.flatnonzero(array == ord('"')).astype(np.int32)
+    most = min(_CELLS_FOR_A_BYTE * len(data) // data.count(b"{"), MOST_COLUMNS)
+    if len(quotes) <= 2 * most:
+        return True
+    following, escaped = array[quotes[1:] + 1], array[quotes - 1] == ord("\\")
+    is_key = ((following == ord(":")) | (following <= ord(" "))) & ~escaped[1:]
+    buffers = [pa.py_buffer(part) for part in (np.packbits(is_key, bitorder="little"), quotes, data)]
+    keys = pa.Array.from_buffers(pa.binary(), len(is_key), buffers)
+    # Only the end of a key with a quote in it is seen here, so each may be a new one.
+    return bool(len(keys.unique()) + np.count_nonzero(is_key & escaped[:-1]) <= most)
 
 
 def _count_objects(data: bytes) -> int:
@@ -62,8 +103,14 @@ def _parse(data: bytes, schema: pa.Schema | None) -> pa.Table:
     return arrow_json.read_json(
         pa.BufferReader(data),
         arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-        arrow_json.ParseOptions(explicit_schema=schema),
+        arrow_json.ParseOptions(schema, unexpected_field_behavior="infer" if schema is None else "error"),
     )
+
+
+def _dates_as_text(schema: pa.Schema) -> pa.Schema:
+    if not any("timestamp" in str(type) for type in schema.types):
+        return schema
+    return pa.schema([field.with_type(_without_dates(field.type)) for field in schema])
 
 
 def _without_dates(type: pa.DataType) -> pa.DataType:

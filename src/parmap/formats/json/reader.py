@@ -3,32 +3,34 @@
 import codecs
 import json
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, groupby, islice
 from typing import Any
 
 import pyarrow as pa
 
+from parmap.alerts import warn
 from parmap.files import DataFile
 from parmap.files.opening import open_content
 from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, ByteRanges, Columns, FileFormat, check_choice
-from parmap.formats.chunks import Anywhere, Chunk, FileLine, Lines
+from parmap.formats.chunks import MOST_COLUMNS, Anywhere, Chunk, FileLine, Lines
 from parmap.formats.encodings import Decoding
-from parmap.formats.json.exact import JsonCursor, TextPosition
-from parmap.formats.json.fast import FastReader
+from parmap.formats.json import declared, documents
+from parmap.formats.json.documents import KEY_COLUMN, Record
+from parmap.formats.json.exact import JsonCursor
+from parmap.formats.json.fast import read_lines
 from parmap.formats.pieces import refuse_undeclared, to_pieces
 from parmap.formats.textfiles import open_text, plain_head
 from parmap.keywords import accept_defaults
-from parmap.table.features import Features, Value
+from parmap.table.convert.type_stats import MAX_FIELDS
+from parmap.table.features import Features, Json, Value, contains
 
 _LACKING = {"newlines_in_values": None}
 _TUNING = ("chunksize", "block_size", "use_threads", "parse_agent_traces")
 _SPACE = b" \t\r\n"
 _AS_TEXT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
-_KINDS = {list: "a list", str: "a string", bool: "a boolean", type(None): "null"}
-
-_Values = list[tuple[Any, TextPosition]]
+_MOST_CELLS = 1 << 23
 
 
 @dataclass
@@ -61,6 +63,8 @@ class _JsonRecords(Lines):
 
 
 class JsonFormat(FileFormat):
+    _has_advised = False
+
     def __init__(
         self,
         features: Features | None,
@@ -77,6 +81,9 @@ class JsonFormat(FileFormat):
         self._decoding = Decoding.of(encoding, encoding_errors)
         self._texts = [name for name, feature in (features or {}).items() if feature == Value("string")]
         super().__init__(features, (field, self._decoding, on_mixed_types))
+
+    def reads_as_released(self, files: Sequence[DataFile]) -> bool:
+        return not any(map(declared.was_misread, (self.features or {}).values()))
 
     def blocks(self, files: Sequence[DataFile]) -> Sequence[Block]:
         return ByteRanges(files, BLOCK_BYTES, self._can_cut)
@@ -106,7 +113,8 @@ class JsonFormat(FileFormat):
 
     def _read(self, block: Block, first_row: int, as_tables: bool) -> Generator[Any, None, None]:
         # A chunk's length is that of its columns, so objects without keys borrow a column from a neighbour.
-        name, keyless = next(iter(self.features or ()), None), _Values()
+        name = next(iter(self.features or ()), None)
+        keyless: list[Record] = []
         for rows in self._rows(block):
             if isinstance(rows, list) and all(value == {} for value, _ in rows):
                 keyless += rows
@@ -118,13 +126,13 @@ class JsonFormat(FileFormat):
                 columns = rows.table if as_tables else self._from_table(rows, start)
             name = columns.column_names[0] if isinstance(columns, pa.Table) else next(iter(columns))
             if keyless:
-                yield self._from_values([({name: None}, mark) for _, mark in keyless], first_row)
+                yield self._from_values([({name: None}, position) for _, position in keyless], first_row)
             yield columns
             first_row, keyless = start + len(rows), []
         if keyless and name is None:
             raise keyless[0][1].place().error("the objects have no keys. Name the columns with features=.")
         if keyless:
-            yield self._from_values([({name: None}, mark) for _, mark in keyless], first_row)
+            yield self._from_values([({name: None}, position) for _, position in keyless], first_row)
 
     def locate(self, block: Block, row: int) -> str:
         for rows in self._rows(block):
@@ -133,129 +141,117 @@ class JsonFormat(FileFormat):
             row -= len(rows)
         return block.file.name
 
-    def _rows(self, block: Block) -> Iterator[_Values | _ArrowRows]:
-        records = _JsonRecords(False if self._field is not None else True if block.stop else None)
+    def _rows(self, block: Block) -> Iterator[list[Record] | _ArrowRows]:
+        ends = _JsonRecords(False if self._field is not None else True if block.stop else None)
         with open_text(block, self._decoding) as text:
-            chunks = text.chunks(records)
+            chunks = text.chunks(ends)
             first = next((chunk for chunk in chunks if not chunk.data.isspace()), None)
             if first is None:
                 return
             chunks = chain([first], chunks)
-            cursor = JsonCursor(chunks, first.place, bool(records.by_line))
-            if records.by_line:
-                yield from self._lines(chunks, cursor)
+            cursor = JsonCursor(chunks, first.place, bool(ends.by_line))
+            if not ends.by_line:
+                yield from _in_groups(documents.records(cursor, self._field))
                 return
-            yield from _array(cursor) if self._field is None else _under_field(cursor, self._field)
-            if cursor.peek():
-                raise cursor.error(
-                    "more follows the file's first value. With field= a file is one object; without, it is one array, "
-                    'or an object on each line. To get lines as they are, call load_dataset("text", ...).'
-                )
+            groups = self._lines(chunks, cursor)
+            ahead = list(islice(groups, 1))
+            if block.stop is None and sum(map(len, ahead)) == 1:
+                ahead += islice(groups, 1)
+                if len(ahead) == 1:
+                    (only,) = ahead
+                    self._advise(only[0][0] if isinstance(only, list) else json.loads(only.chunk.data), first.place)
+            while ahead:
+                yield ahead.pop(0)
+            yield from groups
 
-    def _lines(self, chunks: Iterator[Chunk], cursor: JsonCursor) -> Iterator[_Values | _ArrowRows]:
-        fast = FastReader()
+    def _advise(self, document: dict[str, Any], place: FileLine) -> None:
+        """A file that is one object is one row. Say so where that is hardly what the caller wants."""
+        fits = self.features is None or document.keys() <= self.features.keys()
+        if (fits and self.features is not None) or not (advice := documents.field_advice(document)):
+            return
+        if not fits or len(document) > MAX_FIELDS:
+            raise place.error(f"the file is one object, whose {len(document):,} keys would be the columns. {advice}")
+        if not self._has_advised:
+            self._has_advised = True
+            warn(f"{place.file.name} is one JSON object, so it is read as one row. {advice}")
+
+    def _lines(self, chunks: Iterator[Chunk], cursor: JsonCursor) -> Iterator[list[Record] | _ArrowRows]:
         for chunk in chunks:
-            table = fast.read(chunk.data)
+            table = read_lines(chunk.data)
             if table is not None and self._fits(table):
                 yield _ArrowRows(table, chunk)
-                continue
-            cursor.start_at(chunk)
-            rows: _Values = []
-            while cursor.peek(read_on=False):
-                mark = cursor.mark()
-                if rows and mark.text is not rows[0][1].text:
-                    yield rows
-                    rows = []
-                rows.append((value := cursor.value(), mark))
-                if not isinstance(value, dict):
-                    raise _not_an_object(value, mark)
-            if rows:
-                yield rows
+            else:
+                cursor.start_at(chunk)
+                yield from _in_groups(_objects(cursor))
 
     def _fits(self, table: pa.Table) -> bool:
         """Tell whether the declared features can be applied without a look at single rows."""
-        return self.features is None or all(
-            field.name in self.features and not (field.name in self._texts and pa.types.is_struct(field.type))
+        if self.features is None:
+            return True
+        return all(
+            field.name in self.features
+            and not (field.name in self._texts and pa.types.is_struct(field.type))
+            # Arrow makes a float of an integer among floats, and Json would show that.
+            and not ("double" in str(field.type) and contains(self.features[field.name], lambda f: isinstance(f, Json)))
             for field in table.schema
         )
 
     def _from_table(self, rows: _ArrowRows, first_row: int) -> Columns:
         columns = dict(zip(rows.table.column_names, rows.table.columns, strict=True))
-        return to_pieces(columns, self.features, first_row, rows.place)
+        return self._typed(columns, first_row, rows.place)
 
-    def _from_values(self, rows: _Values, first_row: int) -> Columns:
+    def _from_values(self, rows: list[Record], first_row: int) -> Columns:
         values = [value for value, _ in rows]
         if type(values[0]) is dict:
-            names = list(dict.fromkeys(chain.from_iterable(values)))
+            names = dict.fromkeys(chain.from_iterable(values))
+            if self.features is not None and KEY_COLUMN not in self.features and (self._field or "").endswith("*"):
+                names.pop(KEY_COLUMN, None)
             refuse_undeclared(names, self.features, lambda name: next(at for row, at in rows if name in row).place())
+            if len(names) > MOST_COLUMNS:
+                raise rows[0][1].place().error(f"there are {len(names):,} columns, and the limit is {MOST_COLUMNS:,}.")
             if broken := [name for name in names if name.encode(errors="replace").decode() != name]:
-                place = next(mark for row, mark in rows if broken[0] in row).place()
+                place = next(position for row, position in rows if broken[0] in row).place()
                 raise place.error(f"the key {broken[0]!a} holds half of a surrogate pair, so it cannot name a column.")
             columns = {name: [row.get(name) for row in values] for name in names}
             for name in columns.keys() & self._texts:
                 columns[name] = [_AS_TEXT(value) if type(value) is dict else value for value in columns[name]]
         else:
             columns = {next(iter(self.features or ["text"])): values}
-        return to_pieces(columns, self.features, first_row, lambda row: rows[row][1].place())
+        return self._typed(columns, first_row, lambda row: rows[row][1].place())
+
+    def _typed(self, columns: dict[str, Any], first_row: int, where: Callable[[int], FileLine]) -> Columns:
+        for name, feature in (self.features or {}).items():
+            if name in columns and (convert := declared.reader_for(feature)):
+                values = columns[name]
+                if isinstance(values, list):
+                    columns[name] = list(map(convert, values))
+                # Arrow's cast reads instants from text by itself, and sooner.
+                elif not (values.type == pa.string() and getattr(feature, "dtype", "").startswith("timestamp")):
+                    columns[name] = list(map(convert, values.to_pylist()))
+        return to_pieces(columns, self.features, first_row, where)
 
 
-def _array(cursor: JsonCursor) -> Iterator[_Values]:
-    """Yield an array's items, which are all objects or all plain values, a chunk at a time."""
-    rows: _Values = []
-    of_objects = None
-    for _ in cursor.items("[]"):
-        mark = cursor.mark()
-        if rows and mark.text is not rows[0][1].text:
-            yield rows
-            rows = []
-        value = cursor.value()
-        if of_objects is None:
-            of_objects = type(value) is dict
-        if type(value) is dict and not of_objects:
-            raise mark.place().error("an object follows plain values in the array, so it is not clear what a row is.")
-        if of_objects and type(value) is not dict:
-            raise _not_an_object(value, mark)
-        rows.append((value, mark))
-    if rows:
-        yield rows
+def _objects(cursor: JsonCursor) -> Iterator[Record]:
+    """Yield the objects that start in the cursor's chunk."""
+    while cursor.peek(read_on=False):
+        position, value = cursor.position(), cursor.value()
+        if type(value) is not dict:
+            raise documents.not_an_object(value, position)
+        yield value, position
 
 
-def _under_field(cursor: JsonCursor, field: str) -> Iterator[_Values]:
-    if cursor.peek() == "[":
-        raise cursor.error(f"the file is an array, so it has no field {field!r}. Leave out field=.")
-    start, keys = cursor.mark().place(), []
-    for key in cursor.members():
-        if key == field and key in keys:
-            raise cursor.error(f"the key {field!r} comes twice, so it is not clear which field= means.")
-        keys.append(key)
-        if key == field:
-            yield from _array(cursor) if cursor.peek() == "[" else _by_column(cursor, field)
-        elif cursor.peek() == "[":
-            for _ in cursor.items("[]"):
-                cursor.value()
-        else:
-            cursor.value()
-    if field not in keys:
-        raise start.error(f"there is no field {field!r}. Pass one of {keys[:20]} as field=.")
-
-
-def _by_column(cursor: JsonCursor, field: str) -> Iterator[_Values]:
-    """Read an object of columns, each a list or, as pandas writes them, an object keyed by row."""
-    mark, columns = cursor.mark(), cursor.value()
-    values = list(columns.values()) if isinstance(columns, dict) else []
-    if values and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
-        rows = [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
-    elif values and all(isinstance(value, dict) for value in values):
-        labels = dict.fromkeys(chain.from_iterable(values))
-        rows = [{name: column.get(label) for name, column in columns.items()} for label in labels]
-    else:
-        raise mark.place().error(f"field={field!r} holds neither a list of rows nor columns of one length.")
-    if rows:
-        yield [(row, mark) for row in rows]
-
-
-def _not_an_object(value: object, mark: TextPosition) -> Exception:
-    return mark.place().error(
-        f"a row must be an object, but this is {_KINDS.get(type(value), 'a number')}. "
-        'To get lines as they are, call load_dataset("text", ...).'
-    )
+def _in_groups(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """Gather the rows of each chunk of text, in several groups if their columns would take far more room than it."""
+    for _, group in groupby(records, lambda record: id(record[1].text)):
+        rows = list(group)
+        objects = [row for row, _ in rows] if type(rows[0][0]) is dict else []
+        keys = len(set(chain.from_iterable(objects)))
+        if keys > MAX_FIELDS and 100 * sum(map(len, objects)) < keys * len(rows):
+            start = rows[0][1].place()
+            raise start.error(
+                f"the {len(rows):,} objects from here on have {keys:,} different keys, and each has only a few of "
+                "them. As columns they would be almost all None. Put each object under one key, as in "
+                '{"row": {...}}, or call load_dataset("text", ...) and parse the lines in a map.'
+            )
+        step = max(1, _MOST_CELLS // max(1, keys))
+        yield from (rows[start : start + step] for start in range(0, len(rows), step))

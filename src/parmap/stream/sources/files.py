@@ -18,7 +18,7 @@ from parmap.formats import Block, FileFormat
 from parmap.stream.core.cursor import shorter_than_before
 from parmap.stream.core.rows import Rows, Stored
 from parmap.stream.core.signature import digest
-from parmap.stream.sources.identity import identify
+from parmap.stream.sources.identity import identify, identify_queries
 from parmap.stream.sources.source import Reader, Typing
 from parmap.table.arrow.arrays import nulls
 from parmap.table.arrow.mapped import read_ipc, write_ipc
@@ -47,7 +47,7 @@ class _UntypedChunk:
     def __reduce__(self) -> tuple[Any, ...]:
         return _load_chunk, (write_ipc(self.table), self.type_stats, self.passed)
 
-    def piece(self, name: str) -> TypedArray:
+    def column(self, name: str) -> TypedArray:
         array = self.table.column(name)
         return (
             infer(array, column=name, token_widths=False)
@@ -89,6 +89,8 @@ class FileReader(Reader):
             "the reader's keywords": self._format.fingerprint[:10],
             **identify(self._files),
             "the number of blocks (which depends on whether a server honours Range)": digest(self.num_blocks),
+            # Last, because the states of release 0.1 lack it.
+            **identify_queries(self._files),
         }
 
     def features(self, peek: bool) -> Features | None:
@@ -110,8 +112,8 @@ class FileReader(Reader):
                 if isinstance(columns, pa.Table):
                     chunk = _UntypedChunk(columns, None, start)
                 else:
-                    table = pa.Table.from_arrays([piece.array for piece in columns.values()], list(columns))
-                    chunk = _UntypedChunk(table, {name: piece.stats for name, piece in columns.items()}, start)
+                    table = pa.Table.from_arrays([column.array for column in columns.values()], list(columns))
+                    chunk = _UntypedChunk(table, {name: column.stats for name, column in columns.items()}, start)
                 if start < chunk.table.num_rows:
                     yield chunk
                 start = max(0, start - chunk.table.num_rows)
@@ -133,12 +135,12 @@ class FileReader(Reader):
         """Give a chunk the `usual` columns, with those features where its values fit."""
         features, columns = Features(usual), {}
         for name in chunk.table.column_names:
-            piece = chunk.piece(name)
-            stats = piece.stats
+            column = chunk.column(name)
+            stats = column.stats
             if name not in usual or not (stats.declared == (usual[name],) or fits(stats.node, usual[name])):
                 mixed = self._format.on_mixed_types
                 features[name] = resolve(stats, column=name, on_mixed_types=mixed, token_widths=False)
-            columns[name] = conform(piece, features[name])
+            columns[name] = conform(column, features[name])
         size = chunk.table.num_rows
         arrays = [columns[n] if n in columns else nulls(size, arrow_type(f)) for n, f in features.items()]
         return Stored(pa.Table.from_arrays(arrays, list(features)).slice(chunk.passed), features)

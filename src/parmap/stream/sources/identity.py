@@ -8,7 +8,7 @@ import xxhash
 
 from parmap.files import DataFile
 from parmap.files.local import check_unchanged
-from parmap.files.urls import public_name
+from parmap.files.urls import public_name, without_signature
 from parmap.stream.core.signature import digest
 from parmap.system.files import read_at
 
@@ -32,9 +32,15 @@ def identify(files: Sequence[DataFile]) -> dict[str, str]:
     return identity
 
 
+def identify_queries(files: Sequence[DataFile]) -> dict[str, str]:
+    """Return a digest of what the URLs' queries select. A renewed signature leaves it as it is."""
+    queries = [(without_signature(file.url).partition("?")[2], file.sample) for file in files if not file.is_local]
+    return {"the query of a URL": digest(queries)} if queries else {}
+
+
 def last_name(location: str) -> str:
     """Return a path or URL without its folders and its query, which may be a signature that expires."""
-    return "::".join(posixpath.basename(public_name(hop).rstrip("/")) for hop in location.split("::"))
+    return "::".join(posixpath.basename(hop.rstrip("/")) for hop in public_name(location).split("::"))
 
 
 def _short_name(file: DataFile) -> str:
