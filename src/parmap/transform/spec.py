@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any
 
+from parmap.execution.interface.job import check_call_keywords
 from parmap.table.features import Features
 
 
@@ -33,15 +34,11 @@ class Spec:
     on_mixed_types: str | None = "use_json"
 
     def __post_init__(self) -> None:
-        if not callable(self.function):
-            raise TypeError(f"function must be callable, not {type(self.function).__name__}.")
-        if self.setup is not None and not callable(self.setup):
-            raise TypeError(f"setup must be a callable that returns a dict, not {type(self.setup).__name__}.")
+        check_call_keywords(self.function, self.setup, self.seed)
         if not isinstance(self.fn_kwargs, Mapping):
             raise TypeError(f"fn_kwargs must be a dict, not {type(self.fn_kwargs).__name__}.")
-        for name in ("batch_size", "seed"):
-            if not isinstance(value := getattr(self, name), Integral | None):
-                raise TypeError(f"{name} must be a whole number or None, not {value!r}.")
+        if not isinstance(self.batch_size, Integral | None):
+            raise TypeError(f"batch_size must be a whole number or None, not {self.batch_size!r}.")
         if self.on_mixed_types not in ("use_json", None):
             raise ValueError(f'on_mixed_types must be "use_json" or None, not {self.on_mixed_types!r}.')
 

@@ -97,6 +97,16 @@ class Worker:
         return dict(keywords)
 
 
+def check_call_keywords(function: object, setup: object, seed: object) -> None:
+    """Refuse what a map, a filter or `imap` could not call or seed."""
+    if not callable(function):
+        raise TypeError(f"function must be callable, not {type(function).__name__}.")
+    if setup is not None and not callable(setup):
+        raise TypeError(f"setup must be a callable that returns a dict, not {type(setup).__name__}.")
+    if seed is not None and not hasattr(seed, "__index__"):
+        raise TypeError(f"seed must be a whole number or None, not {seed!r}.")
+
+
 def close_runner(run: object) -> None:
     """Close what `Job.open` returned, if it can be closed."""
     if (close := getattr(run, "close", None)) is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from parmap.errors import SerializationError
-from parmap.execution.interface.job import Job, Task, TaskResult, Worker
+from parmap.execution.interface.job import Job, Task, TaskResult, Worker, check_call_keywords
 from parmap.execution.protocol.messages import dumps_value
 from parmap.execution.worker.calls import Caller, Calls, is_async
 from parmap.execution.worker.runner import Processor, Runner
@@ -29,12 +29,7 @@ class ItemJob(Job):
     watches_state: bool = False
 
     def __post_init__(self) -> None:
-        if not callable(self.function):
-            raise TypeError(f"the function must be callable, not {type(self.function).__name__}")
-        if self.setup is not None and not callable(self.setup):
-            raise TypeError(f"setup must be callable, not {type(self.setup).__name__}")
-        if self.seed is not None and (isinstance(self.seed, bool) or not hasattr(self.seed, "__index__")):
-            raise TypeError(f"seed must be None or a whole number, not {self.seed!r}")
+        check_call_keywords(self.function, self.setup, self.seed)
         self.min_units = _ASYNC_ITEMS if is_async(self.function) and self.seed is None else 1
 
     def roots(self) -> Mapping[str, object]:

@@ -15,25 +15,19 @@ EVERYTHING = sys.maxsize
 """The unit of an operation that takes the whole stream as one batch."""
 
 
-class Terms(NamedTuple):
-    """What the scheduler asks of one task."""
-
-    failed_before: Mapping[int, str] = {}
-    """The marks of calls that crashed or timed out, with the cause."""
-    deadline: float = math.inf
-
-
-class Attempt(NamedTuple):
-    """Where a run of rows stands in the operation's input, and the terms on which it is worked on."""
+class RunInfo(NamedTuple):
+    """Where a run of rows stands in the operation's input, and what the scheduler asks of its task."""
 
     positions: range
     marks: range
     """For each row, the number by which the scheduler knows the call that starts there."""
-    terms: Terms = Terms()
+    skip: Mapping[int, str] = {}
+    """The marks of calls that crashed or timed out, with the cause."""
+    deadline: float = math.inf
 
 
 @dataclass
-class Outcome:
+class OperationResult:
     rows: Rows
     used: int
     """How many of the input's rows are done with. The rest is left for later, or `error` was raised at its start."""
@@ -49,16 +43,16 @@ class Kernel(ABC):
     """An operation that is ready to run in this process."""
 
     @abstractmethod
-    def run(self, rows: Rows, attempt: Attempt) -> Outcome: ...
+    def run(self, rows: Rows, info: RunInfo) -> OperationResult: ...
 
     def each(self, rows: Iterable[Row], positions: range) -> Iterator[Row]:
         """For a one-to-one operation: work on each row only when it is asked for."""
         for row, position in zip(rows, positions, strict=True):
             single = range(position, position + 1)
-            outcome = self.run([row], Attempt(single, single))
-            if outcome.error is not None:
-                raise outcome.error
-            yield from as_dicts(outcome.rows)
+            result = self.run([row], RunInfo(single, single))
+            if result.error is not None:
+                raise result.error
+            yield from as_dicts(result.rows)
 
     def close(self) -> None:  # noqa: B027
         """Release what it holds."""
@@ -138,20 +132,20 @@ class RowOperation(Operation, Kernel):
     def each(self, rows: Iterable[Row], positions: range) -> Iterator[Row]:
         return map(self.on_row, rows, positions)
 
-    def run(self, rows: Rows, attempt: Attempt) -> Outcome:
-        if (result := self.on_run(rows, attempt.positions)) is not None:
-            return Outcome(result, len(rows))
-        return until_error(self.each(as_dicts(rows), attempt.positions))
+    def run(self, rows: Rows, info: RunInfo) -> OperationResult:
+        if (done := self.on_run(rows, info.positions)) is not None:
+            return OperationResult(done, len(rows))
+        return until_error(self.each(as_dicts(rows), info.positions))
 
 
-def until_error(rows: Iterable[Row]) -> Outcome:
+def until_error(rows: Iterable[Row]) -> OperationResult:
     """Gather the rows of a one-to-one operation, and keep those that came before an exception."""
     done: list[Row] = []
     try:
         done.extend(rows)
     except Exception as error:
-        return Outcome(done, len(done), error=error)
-    return Outcome(done, len(done))
+        return OperationResult(done, len(done), error=error)
+    return OperationResult(done, len(done))
 
 
 def run_in_turn(
@@ -159,22 +153,23 @@ def run_in_turn(
     kernels: Sequence[Kernel],
     rows: Rows,
     positions: range,
-    terms: Terms,
-) -> Outcome:
+    skip: Mapping[int, str],
+    deadline: float,
+) -> OperationResult:
     """Pass rows through operations of which all but the last are one-to-one."""
-    outcome, width, unhurried = Outcome(rows, len(rows)), len(operations), terms._replace(deadline=math.inf)
+    result, width = OperationResult(rows, len(rows)), len(operations)
     for index, (operation, kernel) in enumerate(zip(operations, kernels, strict=True)):
-        count = outcome.used if outcome.error is None else outcome.used // operation.unit * operation.unit
+        count = result.used if result.error is None else result.used // operation.unit * operation.unit
         if not count:
-            return replace(outcome, rows=[], used=0)
-        rows, positions, error = outcome.rows, positions[:count], outcome.error
+            return replace(result, rows=[], used=0)
+        rows, positions, error = result.rows, positions[:count], result.error
         marks = range(positions.start * width + index, (positions[-1] + 1) * width, positions.step * width)
         # Stopping early must neither waste what an earlier operation did, nor leave a later one half a batch.
         may_stop = index == width - 1 or operations[-1].unit == 1
-        attempt = Attempt(positions, marks, terms if may_stop else unhurried)
-        outcome = kernel.run(rows if len(rows) == count else rows[:count], attempt)
-        if outcome.error is None and outcome.used == count:
-            outcome.error = error
+        info = RunInfo(positions, marks, skip, deadline if may_stop else math.inf)
+        result = kernel.run(rows if len(rows) == count else rows[:count], info)
+        if result.error is None and result.used == count:
+            result.error = error
         if operation.is_costly:
-            terms = unhurried
-    return outcome
+            deadline = math.inf
+    return result

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 
 from parmap.alerts import warn
 from parmap.execution import Future, Report, RowError, RunOptions, Scheduler, Task, Worker
+from parmap.introspect import state_warning
 from parmap.stream.core.cursor import TASK_SECONDS, Pause, resume
-from parmap.stream.core.operation import Kernel, Operation, Outcome, Terms, run_in_turn
+from parmap.stream.core.operation import Kernel, Operation, OperationResult, run_in_turn
 from parmap.stream.core.plan import Step, walk
 from parmap.stream.core.rows import Rows
-from parmap.stream.runtime.job import Process, Processed, Read, StreamJob
+from parmap.stream.runtime.job import ProcessRequest, ProcessResult, ReadRequest, StreamJob
 from parmap.stream.runtime.stage import Apply
 from parmap.stream.runtime.worker_chunks import WorkerChunks
 from parmap.stream.sources.source import Chunks, LocalChunks, Reader, Source
@@ -89,7 +90,7 @@ class Engine:
 
     def submit(self, operations: Sequence[Operation], rows: Rows, positions: range) -> Future:
         scheduler = self._workers()
-        request = Process(tuple(self._numbers[operation] for operation in operations), rows, positions)
+        request = ProcessRequest(tuple(self._numbers[operation] for operation in operations), rows, positions)
         return scheduler.submit(Task(0, 1, [request]))
 
     def poll(self, *, block: bool = False) -> None:
@@ -104,22 +105,18 @@ class Engine:
 
     def outcome(
         self, operations: Sequence[Operation], rows: Rows, positions: range, future: Future | None
-    ) -> tuple[Outcome, float]:
+    ) -> tuple[OperationResult, float]:
         """Return what a finished task gave, or without one do the work here. Also return the seconds that it took."""
         if future is None:
             kernels, began = [self.kernel(operation) for operation in operations], perf_counter()
-            outcome = run_in_turn(operations, kernels, rows, positions, Terms(deadline=began + TASK_SECONDS))
+            outcome = run_in_turn(operations, kernels, rows, positions, {}, began + TASK_SECONDS)
             seconds = perf_counter() - began
         else:
-            processed: Processed = future.result()
+            processed: ProcessResult = future.result().outputs
             outcome, seconds = processed.outcome, processed.seconds
             outcome.error = processed.failure.rebuild() if processed.failure else None
-            if processed.changed and self.num_workers > 1:
-                self._warn(
-                    "state",
-                    f"The function changes {processed.changed}. Each of the {self.num_workers} workers has a copy of "
-                    "its own, so the rows may differ from those without workers.",
-                )
+            if self.num_workers > 1 and (state := future.result().state) and (warning := state_warning(state)):
+                self._warn("state", warning)
         for index, message in outcome.skipped:
             self._account.errors.append(RowError(index, message))
             self._warn(
@@ -142,6 +139,8 @@ class Engine:
         if not (self.num_workers and reader.runs_on_workers):
             return LocalChunks(reader, block, start, epoch)
         scheduler, handle = self._workers(), next(self._handles)
-        request = Read(handle, self._numbers[reader], block, start, epoch, _FIRST_READ, reader.needs_disk(block), ())
+        request = ReadRequest(
+            handle, self._numbers[reader], block, start, epoch, _FIRST_READ, reader.needs_disk(block), ()
+        )
         rank = handle % self.num_workers
         return WorkerChunks(scheduler, rank, self._abandoned[rank], reader, request)

@@ -1,4 +1,4 @@
-"""What a stream's workers do: read a stretch of a block, or run a stage on rows that are sent to them."""
+"""What a stream's workers do: read part of a block, or run a stage on rows that are sent to them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from parmap.execution.worker.runner import Processor, Runner
 from parmap.files.fetch import fetch_many
 from parmap.stream.core.cursor import TASK_SECONDS
 from parmap.stream.core.media import borrow_files
-from parmap.stream.core.operation import Kernel, Operation, Outcome, Terms, run_in_turn
+from parmap.stream.core.operation import Kernel, Operation, OperationResult, run_in_turn
 from parmap.stream.core.rows import Rows
 from parmap.stream.sources.source import LocalChunks, Reader
 from parmap.stream.steps.function import FunctionKernel, FunctionOperation
@@ -20,21 +20,19 @@ from parmap.stream.steps.function import FunctionKernel, FunctionOperation
 _READ_BYTES = 2 << 20
 
 
-class Process(NamedTuple):
+class ProcessRequest(NamedTuple):
     operations: tuple[int, ...]
     rows: Rows
     positions: range
 
 
-class Processed(NamedTuple):
-    outcome: Outcome
+class ProcessResult(NamedTuple):
+    outcome: OperationResult
     seconds: float
     failure: Failure | None
-    changed: str | None = None
-    """The path to something captured that the function has changed."""
 
 
-class Read(NamedTuple):
+class ReadRequest(NamedTuple):
     handle: int
     """Names the open block in the worker. A replacement lacks it, and opens the block again at `start`."""
     reader: int
@@ -47,7 +45,7 @@ class Read(NamedTuple):
 
 
 @dataclass
-class Stretch:
+class ReadResult:
     chunks: list[Any] = field(default_factory=list)
     is_last: bool = False
     failure: Failure | None = None
@@ -84,7 +82,7 @@ class StreamJob(Job):
 
     def locate(self, task: Task, mark: int) -> str:
         assert task.items is not None
-        request: Process = task.items[0]
+        request: ProcessRequest = task.items[0]
         position, index = divmod(mark, len(request.operations))
         operation = self.operations[request.operations[index]]
         assert isinstance(operation, FunctionOperation)
@@ -92,7 +90,7 @@ class StreamJob(Job):
 
     def span(self, task: Task) -> str:
         assert task.items is not None
-        if isinstance(request := task.items[0], Read):
+        if isinstance(request := task.items[0], ReadRequest):
             return f"block {request.block:,} of {self.readers[request.reader].describe()} from row {request.start:,}"
         return f"rows {request.positions[0]:,} to {request.positions[-1]:,}"
 
@@ -115,15 +113,10 @@ class _StreamProcessor(Processor):
         request, result.stop = task.items[0], task.stop
         token = borrow_files.set(None if self._worker.shares_disk else self._borrow)
         try:
-            result.outputs = self._read(request) if isinstance(request, Read) else self._process(request, task)
+            result.outputs = self._read(request) if isinstance(request, ReadRequest) else self._process(request, task)
         finally:
             borrow_files.reset(token)
         return ()
-
-    def finish(self, result: TaskResult) -> Any:
-        return (
-            result.outputs._replace(changed=result.state) if isinstance(result.outputs, Processed) else result.outputs
-        )
 
     def _borrow(self, paths: list[str]) -> list[bytes]:
         answer: list[bytes] | OSError = self._worker.ask(paths) if paths else []
@@ -131,7 +124,7 @@ class _StreamProcessor(Processor):
             raise answer
         return answer
 
-    def _process(self, request: Process, task: Task) -> Processed:
+    def _process(self, request: ProcessRequest, task: Task) -> ProcessResult:
         job = self._job
         for index in request.operations:
             if index not in self._kernels:
@@ -142,12 +135,11 @@ class _StreamProcessor(Processor):
         operations = [job.operations[index] for index in request.operations]
         kernels = [self._kernels[index] for index in request.operations]
         began = perf_counter()
-        terms = Terms(task.skip, began + 4 * TASK_SECONDS)
-        outcome = run_in_turn(operations, kernels, request.rows, request.positions, terms)
+        outcome = run_in_turn(operations, kernels, request.rows, request.positions, task.skip, began + 4 * TASK_SECONDS)
         seconds, error, outcome.error = perf_counter() - began, outcome.error, None
-        return Processed(outcome, seconds, None if error is None else Failure.of(error))
+        return ProcessResult(outcome, seconds, None if error is None else Failure.of(error))
 
-    def _read(self, request: Read) -> Stretch | None:
+    def _read(self, request: ReadRequest) -> ReadResult | None:
         """Return None if the caller must read this block itself."""
         for handle in self._open_blocks.keys() & set(request.abandoned):
             self._open_blocks.pop(handle)[1].close()
@@ -156,19 +148,19 @@ class _StreamProcessor(Processor):
         row, chunks = self._open_blocks.pop(request.handle, (None, None))
         if chunks is None or row != request.start:
             chunks = LocalChunks(self._job.readers[request.reader], request.block, request.start, request.epoch)
-        stretch, row, size, deadline = Stretch(), request.start, 0, perf_counter() + TASK_SECONDS
+        result, row, size, deadline = ReadResult(), request.start, 0, perf_counter() + TASK_SECONDS
         try:
             while (chunk := chunks.next(request.want)) is not None:
-                stretch.chunks.append(chunk)
+                result.chunks.append(chunk)
                 row += len(chunk)
                 size += _READ_BYTES if isinstance(chunk, list) else chunk.table.nbytes
                 if size >= _READ_BYTES or perf_counter() > deadline:
                     self._open_blocks[request.handle] = row, chunks
-                    return stretch
+                    return result
         except Exception as error:
-            stretch.failure = Failure.of(error)
-        stretch.is_last = True
-        return stretch
+            result.failure = Failure.of(error)
+        result.is_last = True
+        return result
 
     def close(self) -> None:
         for _, chunks in self._open_blocks.values():

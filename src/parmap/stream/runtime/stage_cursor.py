@@ -24,7 +24,7 @@ from parmap.stream.core.cursor import (
     resume,
     shorter_than_before,
 )
-from parmap.stream.core.operation import Operation, Outcome
+from parmap.stream.core.operation import Operation, OperationResult
 from parmap.stream.core.plan import Context, Step
 from parmap.stream.core.rows import Row, Rows, each_dict
 from parmap.stream.steps.stride_shard import is_among_nodes
@@ -192,7 +192,7 @@ class StageCursor(Cursor):
         self._position += len(span.rows)
         return _Work(span.rows, range(first, self._position), _Origin(first, before, span.after))
 
-    def _span_of(self, work: _Work, outcome: Outcome) -> Span | None:
+    def _span_of(self, work: _Work, outcome: OperationResult) -> Span | None:
         offset, self._offset = self._offset, 0
         if outcome.error is None and offset and (not outcome.totals or offset >= outcome.totals[0]):
             raise shorter_than_before("a batch")
@@ -226,7 +226,7 @@ class LazyStageCursor(StageCursor):
 
 @dataclass(frozen=True)
 class _States:
-    """The states within what one run of rows gave. See `Outcome` for `ends` and `totals`."""
+    """The states within what one run of rows gave. See `OperationResult` for `ends` and `totals`."""
 
     positions: range
     origin: _Origin

@@ -5,17 +5,19 @@ from typing import Any
 
 from parmap.execution import Future, Scheduler, Task
 from parmap.stream.core.cursor import MOST_ROWS, Pause
-from parmap.stream.runtime.job import Read, Stretch
+from parmap.stream.runtime.job import ReadRequest, ReadResult
 from parmap.stream.sources.source import Chunks, LocalChunks, Reader
 
 
 class WorkerChunks(Chunks):
-    """A block that is open in one worker, which reads one stretch ahead.
+    """A block that is open in one worker, which reads one request ahead.
 
     `abandoned` lists the blocks that this worker still has open and should close. The next request takes it along.
     """
 
-    def __init__(self, scheduler: Scheduler, rank: int, abandoned: list[int], reader: Reader, request: Read) -> None:
+    def __init__(
+        self, scheduler: Scheduler, rank: int, abandoned: list[int], reader: Reader, request: ReadRequest
+    ) -> None:
         self._scheduler, self._rank, self._abandoned = scheduler, rank, abandoned
         self._reader, self._request = reader, request
         self._chunks: deque[Any] = deque()
@@ -33,14 +35,14 @@ class WorkerChunks(Chunks):
             while not self._future.done():
                 await Pause.FOR_WORKERS
             future, self._future, request = self._future, None, self._request
-            stretch: Stretch | None = future.result()
-            if stretch is None:
+            result: ReadResult | None = future.result().outputs
+            if result is None:
                 self._local = LocalChunks(self._reader, request.block, request.start, request.epoch)
                 break
-            self._chunks.extend(stretch.chunks)
-            self._error = stretch.failure.rebuild() if stretch.failure else None
-            if not stretch.is_last:
-                start = request.start + sum(map(len, stretch.chunks))
+            self._chunks.extend(result.chunks)
+            self._error = result.failure.rebuild() if result.failure else None
+            if not result.is_last:
+                start = request.start + sum(map(len, result.chunks))
                 self._request = request._replace(start=start, want=min(2 * request.want, MOST_ROWS))
                 self._future = self._ask()
         if self._chunks:

@@ -8,7 +8,7 @@ import numpy as np
 from parmap.execution import Worker
 from parmap.stream.core.cursor import MOST_ROWS, Bookmark, Cursor, Pause, Span, State
 from parmap.stream.core.media import Encoded, decoded_column
-from parmap.stream.core.operation import Attempt, Kernel, Operation, Outcome
+from parmap.stream.core.operation import Kernel, Operation, OperationResult, RunInfo
 from parmap.stream.core.plan import Context, Step
 from parmap.stream.core.rows import Row, Rows, as_columns, as_dicts
 from parmap.table.features import Features, List
@@ -65,10 +65,10 @@ class Batch(Operation, Kernel):
     def bind(self, worker: Worker, epoch: int, timeout: float | None) -> Kernel:
         return self
 
-    def run(self, rows: Rows, attempt: Attempt) -> Outcome:
+    def run(self, rows: Rows, info: RunInfo) -> OperationResult:
         starts = range(0, len(rows) - (self.size - 1 if self.drops_last else 0), self.size)
         batches = [_as_one_row(rows[start : start + self.size], self.sees_media) for start in starts]
-        return Outcome(batches, len(rows), [min(start + self.size, len(rows)) for start in starts])
+        return OperationResult(batches, len(rows), [min(start + self.size, len(rows)) for start in starts])
 
 
 @dataclass(frozen=True, eq=False)

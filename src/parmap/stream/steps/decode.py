@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import ClassVar
 
 from parmap.stream.core.media import decode_cells, decoded_row
-from parmap.stream.core.operation import Attempt, Outcome, RowOperation, until_error
+from parmap.stream.core.operation import OperationResult, RowOperation, RunInfo, until_error
 from parmap.stream.core.rows import Row, Rows, as_dicts
 
 _ROWS_AT_ONCE = 16
@@ -32,8 +32,8 @@ class Decode(RowOperation):
             error.add_note(f"Decoding the media of row {position:,} failed.")
             raise
 
-    def run(self, rows: Rows, attempt: Attempt) -> Outcome:
-        return until_error(self.each(_fetched_together(as_dicts(rows), attempt.terms.deadline), attempt.positions))
+    def run(self, rows: Rows, info: RunInfo) -> OperationResult:
+        return until_error(self.each(_fetched_together(as_dicts(rows), info.deadline), info.positions))
 
 
 def _fetched_together(rows: Iterable[Row], deadline: float) -> Iterator[Row]:

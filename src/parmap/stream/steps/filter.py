@@ -6,7 +6,7 @@ from itertools import compress
 from typing import Any
 
 from parmap.stream.core.rows import Row, as_dicts, from_columns
-from parmap.stream.steps.function import Call, FunctionOperation, Shown
+from parmap.stream.steps.function import Call, CallInput, FunctionOperation
 from parmap.transform.returned import batch_mask, truths
 
 
@@ -17,11 +17,17 @@ class Filter(FunctionOperation):
 
         def call(row: Row, position: int) -> Any:
             answer = function(row.copy())
-            return row if answer is True else None if answer is False else finish(Shown(row, row, (), position), answer)
+            return (
+                row
+                if answer is True
+                else None
+                if answer is False
+                else finish(CallInput(row, row, (), position), answer)
+            )
 
         return call
 
-    def finish(self, shown: Shown, output: Any) -> Any:
+    def finish(self, shown: CallInput, output: Any) -> Any:
         if self.spec.batched:
             mask = batch_mask(output, len(shown.source), self.where(shown))
             is_converted = shown.cells and not isinstance(shown.source, list)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from parmap.execution import Worker
 from parmap.execution.worker.calls import Caller, Calls, is_async
 from parmap.stream.core.media import MediaBatch, MediaRow, decoded_row
-from parmap.stream.core.operation import EVERYTHING, Attempt, Kernel, Operation, Outcome
+from parmap.stream.core.operation import EVERYTHING, Kernel, Operation, OperationResult, RunInfo
 from parmap.stream.core.presenting import Presenter
 from parmap.stream.core.rows import Row, Rows, Stored, as_columns, as_dicts, joined
 from parmap.stream.core.signature import Signature
@@ -20,7 +20,7 @@ Call = Callable[[Any, int], Any]
 """Takes a row and gives a row or None, or takes a batch and gives its rows. The number is the position."""
 
 
-class Shown(NamedTuple):
+class CallInput(NamedTuple):
     """One call's input."""
 
     source: Any
@@ -45,7 +45,7 @@ class FunctionOperation(Operation):
     """It comes before a `take` or `skip`, so its seed gives the numbers of epoch 0 in every epoch."""
 
     @abstractmethod
-    def finish(self, shown: Shown, output: Any) -> Any:
+    def finish(self, shown: CallInput, output: Any) -> Any:
         """Return what becomes of a row or batch, given what the function returned for it."""
 
     def plain_call(self, function: Callable[..., Any]) -> Call | None:
@@ -109,10 +109,10 @@ class FunctionOperation(Operation):
             return f"row {position:,}"
         return f"the batch of rows {position:,} to {position + count - 1:,}"
 
-    def where(self, shown: Shown) -> str:
+    def where(self, shown: CallInput) -> str:
         return self.locate(shown.position, len(shown.source))
 
-    def show(self, source: Any, position: int) -> Shown:
+    def show(self, source: Any, position: int) -> CallInput:
         spec = self.spec
         cells: dict[str, Any] = {}
         if spec.batched and isinstance(source, Stored) and self.presenter.format.is_table:
@@ -124,7 +124,7 @@ class FunctionOperation(Operation):
         if spec.with_indices:
             arguments += (list(range(position, position + len(source))) if spec.batched else position,)
         before = None if spec.is_filter else before_call(self.presenter.format, view)
-        return Shown(source, cells, arguments, position, before)
+        return CallInput(source, cells, arguments, position, before)
 
     def _view(self, cells: dict[str, Any]) -> Any:
         presenter, batched = self.presenter, self.spec.batched
@@ -197,36 +197,36 @@ class FunctionKernel(Kernel):
                 raise
             yield result
 
-    def run(self, rows: Rows, attempt: Attempt) -> Outcome:
+    def run(self, rows: Rows, info: RunInfo) -> OperationResult:
         operation, size = self._operation, len(rows)
         unit = min(operation.unit, size)
         if not operation.spec.batched:
             sources: list[Any] = as_dicts(rows)
         elif operation.spec.drop_last_batch and size < operation.unit != EVERYTHING:
-            return Outcome([], size, [])
+            return OperationResult([], size, [])
         else:
             sources = [rows[start : start + unit] for start in range(0, size, unit)]
-        marks, positions = attempt.marks[::unit], attempt.positions[::unit]
+        marks, positions = info.marks[::unit], info.positions[::unit]
 
         def describe(mark: int) -> str:
             return operation.locate(positions[marks.index(mark)], len(sources[marks.index(mark)]))
 
-        skip = attempt.terms.failed_before if operation.skips_errors else {}
-        calls = Calls(self.caller, marks, [sources, positions], describe, skip, attempt.terms.deadline, positions)
+        skip = info.skip if operation.skips_errors else {}
+        calls = Calls(self.caller, marks, [sources, positions], describe, skip, info.deadline, positions)
         self.caller.run(calls)
-        results = calls.outputs
+        outputs = calls.outputs
         skipped = [(positions[index], why) for index, why in sorted(calls.failures.items())]
         error = _not_an_end(calls.error) if isinstance(calls.error, StopIteration) else calls.error
-        outcome = Outcome(results, min(len(results) * unit, size), skipped=skipped, error=error)
+        result = OperationResult(outputs, min(len(outputs) * unit, size), skipped=skipped, error=error)
         if operation.spec.batched:
-            with_rows = [index for index, result in enumerate(results) if result]
-            outcome.rows = joined([results[index] for index in with_rows])
-            outcome.ends = [min((index + 1) * unit, size) for index in with_rows]
-            outcome.totals = list(accumulate(len(results[index]) for index in with_rows))
+            with_rows = [index for index, output in enumerate(outputs) if output]
+            result.rows = joined([outputs[index] for index in with_rows])
+            result.ends = [min((index + 1) * unit, size) for index in with_rows]
+            result.totals = list(accumulate(len(outputs[index]) for index in with_rows))
         elif operation.drops_rows:
-            outcome.rows = [result for result in results if result is not None]
-            outcome.ends = [end for end, result in enumerate(results, 1) if result is not None]
-        return outcome
+            result.rows = [output for output in outputs if output is not None]
+            result.ends = [end for end, output in enumerate(outputs, 1) if output is not None]
+        return result
 
     def close(self) -> None:
         self.caller.close()

@@ -10,7 +10,7 @@ import pyarrow as pa
 from parmap.errors import SchemaError
 from parmap.stream.core.media import MediaRow, decoded_column
 from parmap.stream.core.rows import Row, Rows, Stored, as_columns, as_dicts, from_columns
-from parmap.stream.steps.function import Call, FunctionOperation, Shown
+from parmap.stream.steps.function import Call, CallInput, FunctionOperation
 from parmap.table.features import Features
 from parmap.table.formatting import with_hf_schema
 from parmap.table.table import Table
@@ -31,7 +31,7 @@ class Map(FunctionOperation):
         def call(row: Row, position: int) -> Any:
             output = function(given := row.copy())
             if type(output) is not dict or output is given:
-                return finish(Shown(row, row, (given,), position), output)
+                return finish(CallInput(row, row, (given,), position), output)
             if removed:
                 for name in removed:
                     row.pop(name, None)
@@ -40,7 +40,7 @@ class Map(FunctionOperation):
 
         return call
 
-    def finish(self, shown: Shown, output: Any) -> Any:
+    def finish(self, shown: CallInput, output: Any) -> Any:
         removed = self.spec.remove_columns
         if output is None:
             output = {}
@@ -89,13 +89,13 @@ class Map(FunctionOperation):
         cells.update(output)
         return copy_cells(cells, names, exact_copy)
 
-    def _input_column(self, shown: Shown, name: str) -> pa.Table:
+    def _input_column(self, shown: CallInput, name: str) -> pa.Table:
         if not shown.cells:
             return with_hf_schema(shown.source.table.select([name]), shown.source.features)
         values = shown.cells[name] if self.spec.batched else [shown.cells[name]]
         return table_of(name, decoded_column(values), self.presenter.features)
 
-    def _from_table(self, shown: Shown, output: Any) -> Row | Rows:
+    def _from_table(self, shown: CallInput, output: Any) -> Row | Rows:
         if shown.before is not None:
             output = restored_frame(output, shown.before, partial(self._input_column, shown))
         if (arrow := as_table(output)) is None:
@@ -111,7 +111,7 @@ class Map(FunctionOperation):
         rows: Rows = Stored(table.to_arrow(), table.features) if table.column_names else []
         return rows if self.spec.batched else self._only_row(as_dicts(rows), shown)
 
-    def _only_row(self, rows: list[Row], shown: Shown) -> Row:
+    def _only_row(self, rows: list[Row], shown: CallInput) -> Row:
         if len(rows) != 1:
             raise SchemaError(
                 f"The function returned a table of {len(rows):,} rows at {self.where(shown)}. "
