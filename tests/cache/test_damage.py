@@ -8,7 +8,7 @@ import pytest
 
 from parmap import Dataset
 from parmap.cache.assembly import Shelf, assemble
-from parmap.cache.entry import Entry
+from parmap.cache.entry import FORMAT, Entry
 from parmap.cache.segments import Destination, Segment
 from parmap.cache.unifying import SchemaUnifier, Typing
 from parmap.table.table import Lineage
@@ -79,7 +79,7 @@ def test_an_entry_of_a_newer_format_is_left_alone(source, double, count, cache_d
     source.map(double)
     count.take()
     manifest = next(cache_dir.rglob("manifest.json"))
-    manifest.write_text(json.dumps({"format": 2, "all else": "has changed"}))
+    manifest.write_text(json.dumps({"format": FORMAT + 1, "all else": "has changed"}))
     before = {path: path.read_bytes() for path in manifest.parent.iterdir()}
     with warnings.catch_warnings(action="error"):
         assert source.map(double)[:]["m"] == DOUBLED

@@ -131,7 +131,7 @@ def test_a_function_with_state_starts_again_from_the_first_row(source, tmp_path)
         return source.filter(first_time)
 
     broken.touch()
-    with pytest.raises(OSError, match=r"row 199\.$"):
+    with pytest.raises(OSError, match=r"row 199\.\nThe next run starts from the first row, because .*'seen'\.$"):
         run()
     broken.unlink()
     assert run()[:]["n"] == [0, 1, 2]

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from parmap.cache.entry import About, DamagedEntryError, Entry, NewerFormatError
-from parmap.cache.slots import Slot
+from parmap.cache.lookup import KeyFolder
 from parmap.files.scratch import leased_entries, sweep
 
 
 @dataclass(frozen=True)
 class Listed:
-    slot: Slot
+    folder: KeyFolder
     entry: Entry
     about: About
     state: str
@@ -26,14 +26,14 @@ class Listed:
 def list_entries(cache: Path) -> list[Listed]:
     """Return all entries, the one used last first."""
     leased, listed = leased_entries(cache), []
-    for folder in (cache / "entries").glob("*"):
-        slot = Slot(cache, folder.name)
-        for entry in slot.entries():
+    for path in (cache / "entries").glob("*"):
+        folder = KeyFolder(cache, path.name)
+        for entry in folder.entries():
             # Another process may remove an entry while we look at it.
             with contextlib.suppress(OSError):
                 state, rows = _examine(entry)
                 size, used = entry.size(), entry.last_used()
-                listed.append(Listed(slot, entry, entry.about(), state, size, used, rows, entry.id in leased))
+                listed.append(Listed(folder, entry, entry.about(), state, size, used, rows, entry.id in leased))
     return sorted(listed, key=lambda item: (item.last_used, item.entry.id), reverse=True)
 
 
@@ -99,19 +99,19 @@ def _remove_where(cache: Path, unwanted: Callable[[Listed, int], bool], *, dry_r
 
 
 def _remove(item: Listed) -> bool:
-    slot, entry = item.slot, item.entry
-    with slot.locked(None) as held:
+    folder, entry = item.folder, item.entry
+    with folder.locked(None) as held:
         if not held or not entry.path.exists():
             return False
         # Hidden first: a reader that takes its lease after our look then finds nothing, and waits for the lock.
         if whole := entry.state == "whole":
             entry.retire()
-        if entry.id in leased_entries(slot.cache):
+        if entry.id in leased_entries(folder.cache):
             if whole:
                 entry.reinstate()
             return False
         entry.remove()
         # The empty lock file stays: one process could lock the removed file, and another a new one of its name.
         with contextlib.suppress(OSError):
-            slot.folder.rmdir()
+            folder.path.rmdir()
     return True

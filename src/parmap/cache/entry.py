@@ -7,9 +7,10 @@ import contextlib
 import json
 import os
 import shutil
+import sys
 import time
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,14 @@ import xxhash
 
 from parmap.cache.records import Blob, Commit, Result
 from parmap.cache.segments import SUFFIX, naming_folder
-from parmap.files.scratch import unique_name
+from parmap.files.scratch import unique_name, write_atomically
+from parmap.introspect.usage import MEDIA, Used, merged
 from parmap.system.files import boot_id
 from parmap.table.arrow.mapped import file_identity
 
-FORMAT = 1
+FORMAT = 2
 _ABOUT, _JOURNAL, _MANIFEST, _STAMP, _RETIRED = "about.json", "journal.jsonl", "manifest.json", "stamp.json", "retired"
+_USED = "used.jsonl"
 # Bytes this old have reached the disk, so a power cut cannot have changed them unseen.
 _WRITTEN_BACK_SECONDS = 120
 _READ_BYTES = 1 << 20
@@ -45,15 +48,8 @@ class About:
     parents: list[str] = field(default_factory=list)
     """The ids of the entries that its input came from."""
     origins: list[str] = field(default_factory=list)
-
-
-def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(f"{path.name}.{unique_name()}.draft")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+    release: str = "0.1.0"
+    """The version of parmap that wrote it. Format 1 does not say, and only this one wrote that."""
 
 
 def _seal(content: object) -> str:
@@ -69,7 +65,7 @@ def _unseal(text: bytes, name: str) -> Any:
         sealed = json.loads(text)
         if sealed["format"] > FORMAT:
             raise NewerFormatError
-        if sealed["format"] == FORMAT and sealed["checksum"] == _checksum(sealed["content"]):
+        if sealed["format"] >= 1 and sealed["checksum"] == _checksum(sealed["content"]):
             return sealed["content"]
     except (ValueError, KeyError, TypeError, RecursionError):
         pass
@@ -85,7 +81,7 @@ class Entry:
         entry = cls(key_folder / entry_id)
         entry.path.mkdir(parents=True)
         (entry.path / _JOURNAL).touch()
-        write_atomically(entry.path / _ABOUT, _seal(asdict(about)))
+        write_atomically(entry.path / _ABOUT, _seal(asdict(replace(about, release=sys.modules["parmap"].__version__))))
         return entry
 
     @staticmethod
@@ -132,29 +128,44 @@ class Entry:
 
     def commits(self, *, verify: bool = True) -> list[Commit]:
         """Read a partial entry. A last line that a crash cut short was never committed."""
-        *lines, _ = (self.path / _JOURNAL).read_bytes().split(b"\n")
-        commits = [Commit.from_json(_unseal(line, _JOURNAL)) for line in lines]
-        if verify:
-            self._verify(blob for commit in commits for blob in commit.blobs())
+        commits = [Commit.from_json(line) for line in self._lines(_JOURNAL)]
+        blobs = [blob for commit in commits for blob in commit.blobs()]
+        self._stamp({blob.file for blob in blobs})
+        self._verify(blobs if verify else ())
         return commits
+
+    def used(self, result: Result) -> Iterator[Used]:
+        """Yield the record of what the calls used, in parts that keep memory small: the cheapest to check is first."""
+        count = 0
+        for used in self._lines(_USED) if result.used_lines else ():
+            count += 1
+            yield used
+        if count != result.used_lines:
+            raise DamagedEntryError(f"{_USED} is cut short or altered")
 
     def restart(self, commits: Iterable[Commit]) -> None:
         """Leave just these commits in the journal."""
         write_atomically(self.path / _JOURNAL, "".join(_seal(commit.to_json()) for commit in commits))
 
+    def abandon(self, state: str) -> None:
+        """Remove all rows, and leave the reason for the next run to report."""
+        self.restart([Commit(0, 0, [], state=state)])
+        self._remove_segments(but=set())
+
     def record(self, commit: Commit) -> None:
-        with naming_folder(self.path), (self.path / _JOURNAL).open("a", encoding="utf-8") as journal:
+        # Not mode "a", which would put a new journal in place of one that was deleted.
+        with naming_folder(self.path), (self.path / _JOURNAL).open("r+", encoding="utf-8") as journal:
+            journal.seek(0, os.SEEK_END)
             journal.write(_seal(commit.to_json()))
 
     def finish(self, result: Result) -> None:
         files = {blob.file for blob in result.blobs()}
         with naming_folder(self.path):
+            result.used_lines = self._write_used()
             write_atomically(self.path / _STAMP, _seal(self._stamp(files)))
             write_atomically(self.path / _MANIFEST, _seal(result.to_json()))
         (self.path / _JOURNAL).unlink()
-        for path in self.path.glob(f"*{SUFFIX}"):
-            if path.name not in files:
-                path.unlink()
+        self._remove_segments(but=files)
 
     def retire(self) -> None:
         """Stop serving this entry. Its segments stay, for the datasets that have them open."""
@@ -179,6 +190,32 @@ class Entry:
 
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.path.iterdir())
+
+    def _write_used(self) -> int:
+        """Copy the record out of the journal: a line of variables and modules, and then each commit's media."""
+        kinds: set[str] = set()
+        first = merged(kinds.update(line["used"]) or line["used"] for line in self._lines(_JOURNAL))
+        if not kinds:
+            return 0
+        count = 1
+        with (self.path / _USED).open("w", encoding="utf-8") as file:
+            file.write(_seal(first))
+            for line in self._lines(_JOURNAL) if MEDIA in kinds else ():
+                file.write(_seal({MEDIA: line["used"].get(MEDIA, {})}))
+                count += 1
+        return count
+
+    def _remove_segments(self, but: set[str]) -> None:
+        for path in self.path.glob(f"*{SUFFIX}"):
+            if path.name not in but:
+                path.unlink()
+
+    def _lines(self, name: str) -> Iterator[Any]:
+        try:
+            with (self.path / name).open("rb") as file:
+                yield from (_unseal(line, name) for line in file if line.endswith(b"\n"))
+        except OSError as error:
+            raise DamagedEntryError(f"{name} cannot be read: {error.strerror}") from None
 
     def _read(self, name: str) -> Any:
         try:

@@ -9,8 +9,7 @@ from string import Formatter
 
 import pyarrow as pa
 
-from parmap.cache.entry import write_atomically
-from parmap.files.scratch import unique_name
+from parmap.files.scratch import drafting, write_atomically
 from parmap.table.arrow.mapped import file_identity
 from parmap.table.formatting import with_hf_schema
 from parmap.table.storage.stores import digest_of, even_part
@@ -61,17 +60,12 @@ def _identities(paths: list[str]) -> str:
 def _write_shard(table: Table, path: Path) -> None:
     metadata = {**table.features.arrow_schema.metadata, b"parmap": json.dumps({"format": FORMAT})}
     path.parent.mkdir(parents=True, exist_ok=True)
-    # A new file takes the name, so a dataset that has the old one open keeps its rows.
-    draft = path.with_name(f".{path.name}.{unique_name()}.draft")
     schema = table.features.arrow_schema.with_metadata(metadata)
     try:
-        with draft.open("xb") as file, pa.ipc.new_stream(file, schema) as writer:
+        with drafting(path) as draft, draft.open("xb") as file, pa.ipc.new_stream(file, schema) as writer:
             for batch in table.batches():
                 writer.write_table(with_hf_schema(batch, table.features).replace_schema_metadata(metadata))
-        os.replace(draft, path)
     except OSError as error:
         if error.errno is None:
             raise
         raise type(error)(error.errno, f"Cannot write {path.name} to {path.parent}: {error.strerror}.") from None
-    finally:
-        draft.unlink(missing_ok=True)

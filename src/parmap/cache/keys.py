@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from parmap.cache.entry import write_atomically
+from parmap.files.scratch import write_atomically
 from parmap.table.storage.stores import digest_of
 
 _RUNS_KEPT = 8
@@ -20,6 +20,8 @@ class Key:
     """The same for each run of what a user would call the same step, whatever was edited in between."""
     parts: Mapping[str, str] | None = None
     """A digest for each thing in the key, by a readable name."""
+    earlier: str | None = None
+    """The digest that an earlier release gave this step, if another. It is looked up too, but never written."""
 
     def changes(self, cache: Path) -> str:
         """Say what differs from the most similar of this step's latest runs, and remember this run."""
@@ -36,8 +38,12 @@ class Key:
         changed = min(differences, key=len)
         if not changed:
             return "the cache holds no whole result that fits this run"
-        more = f" and {len(changed) - _CHANGES_SHOWN} more" if len(changed) > _CHANGES_SHOWN else ""
-        return f"changed since this step last ran: {', '.join(changed[:_CHANGES_SHOWN])}{more}"
+        return f"changed since this step last ran: {listed(changed)}"
+
+
+def listed(changes: list[str]) -> str:
+    more = f" and {len(changes) - _CHANGES_SHOWN:,} more" if len(changes) > _CHANGES_SHOWN else ""
+    return ", ".join(changes[:_CHANGES_SHOWN]) + more
 
 
 def _read_runs(path: Path) -> list[dict[str, str]]:

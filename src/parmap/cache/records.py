@@ -7,6 +7,12 @@ from parmap.introspect.usage import Used
 from parmap.table.convert.type_stats import TypeStats
 from parmap.table.features import Features
 
+REVISION = 1
+"""Rises with each fix that changes rows which may be in a cache. `dataset/compute/corrections.py` lists them."""
+
+# Format 1 tells only whether there was more than one worker.
+_SEVERAL = -1
+
 
 @dataclass
 class Blob:
@@ -77,7 +83,7 @@ class Commit:
     spans: list[Span]
     errors: list[tuple[int, str]] = field(default_factory=list)
     state: str | None = None
-    """The path of a captured container that the function changed."""
+    """What the watch says, unless the function is known to have changed nothing that it reaches."""
     warnings: list[tuple[type[Warning], str]] = field(default_factory=list)
     """On their way from the worker to the user; never stored."""
     from_afar: bool = False
@@ -86,18 +92,32 @@ class Commit:
     """A line for the report, if a shortcut stood in for the calls; never stored."""
     used: Used = field(default_factory=dict)
     """What its worker's `Recorder` noted."""
+    revision: int = REVISION
 
     def blobs(self) -> list[Blob]:
         return [blob for span in self.spans for blob in span.all_blobs()]
 
     def to_json(self) -> dict[str, Any]:
-        spans = [span.to_json() for span in self.spans]
-        return {"units": [self.start, self.stop], "spans": spans, "errors": self.errors, "state": self.state}
+        return {
+            "units": [self.start, self.stop],
+            "spans": [span.to_json() for span in self.spans],
+            "errors": self.errors,
+            "state": self.state,
+            "used": self.used,
+            "revision": self.revision,
+        }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Commit":
-        spans = [Span.from_json(span) for span in data["spans"]]
-        return cls(data["units"][0], data["units"][1], spans, [(i, text) for i, text in data["errors"]], data["state"])
+        return cls(
+            data["units"][0],
+            data["units"][1],
+            [Span.from_json(span) for span in data["spans"]],
+            [(index, message) for index, message in data["errors"]],
+            data["state"],
+            used=data.get("used", {}),
+            revision=data.get("revision", 0),
+        )
 
 
 @dataclass(frozen=True)
@@ -106,8 +126,11 @@ class Conditions:
 
     fault_policy: str = ""
     """Decides which rows are skipped."""
-    state_is_split: bool = False
-    """Several workers, or a replaced one, each had their own copy of the function's state."""
+    workers: int = 1
+    """How many copies of the function's state there were. With 0 no run has as many: its one worker was replaced."""
+
+    def has_workers_of(self, run: "Conditions") -> bool:
+        return self.workers == run.workers or (self.workers == _SEVERAL and run.workers > 1)
 
 
 @dataclass
@@ -119,6 +142,11 @@ class Result:
     errors: list[tuple[int, str]] = field(default_factory=list)
     state: str | None = None
     conditions: Conditions = field(default_factory=Conditions)
+    warnings: list[str] = field(default_factory=list)
+    """To be given again on a hit."""
+    revision: int = REVISION
+    used_lines: int = 0
+    """The length of the entry's record of what the calls used."""
 
     @property
     def num_rows(self) -> int:
@@ -127,12 +155,6 @@ class Result:
     def blobs(self) -> list[Blob]:
         return [blob for span in self.spans for blob in span.all_blobs()]
 
-    def holds_under(self, conditions: Conditions) -> bool:
-        """Tell whether computing it again under other conditions would give the same."""
-        if self.errors and conditions.fault_policy != self.conditions.fault_policy:
-            return False
-        return self.state is None or conditions.state_is_split == self.conditions.state_is_split
-
     def to_json(self) -> dict[str, Any]:
         return {
             "features": self.features.to_dict(),
@@ -140,7 +162,10 @@ class Result:
             "errors": self.errors,
             "state": self.state,
             "fault_policy": self.conditions.fault_policy,
-            "state_is_split": self.conditions.state_is_split,
+            "workers": self.conditions.workers,
+            "warnings": self.warnings,
+            "revision": self.revision,
+            "used_lines": self.used_lines,
         }
 
     @classmethod
@@ -150,5 +175,8 @@ class Result:
             [Span.from_json(span) for span in data["spans"]],
             [(index, message) for index, message in data["errors"]],
             data["state"],
-            Conditions(data["fault_policy"], data["state_is_split"]),
+            Conditions(data["fault_policy"], data.get("workers", _SEVERAL if data.get("state_is_split") else 1)),
+            data.get("warnings", []),
+            data.get("revision", 0),
+            data.get("used_lines", 0),
         )

@@ -4,6 +4,7 @@ Bytes count only once a commit names them, so whatever a crash or a full disk le
 """
 
 import contextlib
+import errno
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,8 +47,13 @@ def naming_folder(folder: Path | None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if folder is None or error.errno is None or "PARMAP_CACHE_DIR" in str(error):
+        if folder is None or error.errno is None or "Cannot write the result" in str(error):
             raise
+        if error.errno == errno.ENOENT:
+            raise FileNotFoundError(
+                errno.ENOENT,
+                f"Cannot write the result to {folder}, which was deleted while in use. Run this step again.",
+            ) from None
         raise type(error)(
             error.errno,
             f"Cannot write the result to {folder}: {error.strerror}. Make room there (`parmap cache clean` removes "

@@ -1,7 +1,9 @@
 """The `parmap` command."""
 
 import argparse
+import os
 import re
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 _SECONDS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 _BYTES = {"TB": 10**12, "GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1}
+_STATUS_AFTER_SIGPIPE = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,8 +44,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     clean.add_argument("--dry-run", action="store_true", help="show what would be removed, and remove nothing")
     clean.set_defaults(run=_clean)
 
-    arguments = parser.parse_args(argv)
-    return int(arguments.run(arguments))
+    try:
+        try:
+            arguments = parser.parse_args(argv)
+            return int(arguments.run(arguments))
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # A reader such as `head` has seen enough. Python flushes once more at exit, which must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _STATUS_AFTER_SIGPIPE
 
 
 def _quantity(text: str, units: Mapping[str, int], example: str) -> float:
@@ -68,7 +79,7 @@ def _print_entries(entries: "Sequence[Listed]") -> None:
     for item in entries:
         rows.append(
             (
-                item.slot.key[:12],
+                item.folder.key[:12],
                 _rounded(item.size, _BYTES),
                 f"{_rounded(time.time() - item.last_used, _SECONDS)} ago",
                 "?" if item.rows is None else f"{item.rows:,}",

@@ -1,4 +1,4 @@
-"""Temporary folders, and claims on cache entries, that end with the process that owns them.
+"""Drafts of files; and temporary folders and leases on cache entries, which end with the process that owns them.
 
 Each process has one home under `<cache>/tmp`, and holds a lock on a file in it for as long as it lives. So a home
 whose lock is free belongs to a dead process, and any later process may remove it.
@@ -24,6 +24,27 @@ _UNCLAIMED_SECONDS = 3600
 
 def unique_name() -> str:
     return os.urandom(8).hex()
+
+
+@contextlib.contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. If the block ends well, that file takes the place of `path` in one step.
+
+    The old file is never written to, so a dataset that has it open keeps its rows.
+    """
+    draft = path.with_name(f".{unique_name()}.draft")
+    try:
+        yield draft
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(path, draft)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with drafting(path) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 def _remove(path: Path, owner: int, descriptor: int | None = None) -> None:

@@ -1,7 +1,7 @@
 """Records what a job's calls really use, which reading their code cannot tell, and checks later that it is unchanged.
 
 A record maps each kind of thing to the names that were used, and each name to a stamp of what it was like then. To add
-a kind, call `note` where such a thing is used, and give the kind a check: in `CHECKS`, or in `cache/validity.py` if it
+a kind, call `note` where such a thing is used, and give the kind a check: in `CHECKS`, or in `cache/lookup.py` if it
 needs a higher layer.
 """
 
@@ -24,6 +24,7 @@ from weakref import WeakKeyDictionary
 
 from parmap.introspect.bytecode import code_digest
 from parmap.introspect.definitions import own_globals
+from parmap.introspect.findings import Findings
 from parmap.introspect.origins import Origin, _origin_at, namespace_of
 from parmap.introspect.walker import walk
 from parmap.system.processes import after_fork
@@ -60,6 +61,12 @@ class Recorder:
     _used: Used = field(default_factory=dict, init=False)
     _decided: set[object] = field(default_factory=set, init=False)
     """The reads and imports that need no second look, which keeps a repeated one cheap."""
+
+    @classmethod
+    def beside(cls, findings: Findings) -> Self:
+        """Return one for all that a key made from this walk does not hold."""
+        packages = {name.rsplit(".", up)[0] for name in findings.modules for up in range(name.count(".") + 1)}
+        return cls(media=True, code=True, walked=frozenset(packages), names=frozenset(findings.names))
 
     def fresh(self) -> Self:
         return replace(self)
@@ -132,6 +139,18 @@ def changes(used: Used) -> Iterator[str]:
     """Name each variable and module that is no longer as recorded."""
     for kind, check in CHECKS.items():
         yield from filter(None, (check(name, stamp) for name, stamp in used.get(kind, {}).items()))
+
+
+def merged(records: Iterable[Used]) -> Used:
+    """Join the variables and modules of several records. One that two of them saw differently is outdated."""
+    joined: Used = {}
+    for used in records:
+        for kind in CHECKS.keys() & used.keys():
+            known = joined.setdefault(kind, {})
+            known |= {
+                name: stamp if known.get(name, stamp) == stamp else OUTDATED for name, stamp in used[kind].items()
+            }
+    return joined
 
 
 def as_seen_from(used: Used, environment: Mapping[str, str]) -> Used:

@@ -13,12 +13,14 @@ from parmap import config
 from parmap.cache.keys import Key
 from parmap.cache.records import Commit
 from parmap.cache.unifying import Typing
-from parmap.dataset.compute.computing import Computation, Keeping
+from parmap.dataset.compute.computing import Computation, StoreOptions
 from parmap.dataset.compute.work import TableProcessor, Work
 from parmap.errors import SchemaError
 from parmap.execution import RunOptions, Task, Worker
 from parmap.execution.interface.job import NO_CALL
 from parmap.execution.worker.runner import Runner
+from parmap.introspect import Findings
+from parmap.introspect.usage import Recorder
 from parmap.table.arrow.arrays import nulls
 from parmap.table.convert.encode import cast_typed, stored
 from parmap.table.convert.unify import TypedArray, conforms
@@ -43,15 +45,29 @@ def build_table(
     cache_dir: str | os.PathLike[str] | None = None,
     reuse: bool = True,
     lineage: Lineage | None = None,
+    findings: Findings | None = None,
+    released_key: str | None = None,
+    was_misread: Callable[[], bool] | None = None,
 ) -> Table:
     """Store what `read` gives for each part, with its types joined as in a map, or else cast to `features`.
 
     With a `key` the table is cached, and a hit never touches `parts`. `lineage` is that of the table that is read.
+    `findings` is the walk in the key, where `read` runs the user's code. Of the first release's entries, one under
+    `released_key` is a hit too, and none is if `was_misread` says so.
+    A load passes that, and a hit then repeats its warnings.
     """
     work = _Build(parts, read, name, Typing(features, on_mixed_types=on_mixed_types, token_widths=token_widths))
     cache = config.cache_dir() if cache_dir is None else Path(cache_dir).expanduser().absolute()
-    keeping = Keeping(None if key is None else Key(digest_of(["build", key])), reuse, cache=cache)
-    return Computation(work, options or RunOptions(), keeping, name, lineage or Lineage()).get().table
+    earlier = released_key and digest_of(["build", released_key])
+    store = StoreOptions(
+        None if key is None else Key(digest_of(["build", key]), earlier=earlier),
+        reuse,
+        cache=cache,
+        recorder=Recorder() if findings is None else Recorder.beside(findings),
+        correction=lambda old: "misread such files" if old.revision == 0 and was_misread and was_misread() else None,
+        repeats_warnings=was_misread is not None,
+    )
+    return Computation(work, options or RunOptions(), store, name, lineage or Lineage()).compute().table
 
 
 class _Build(Work):

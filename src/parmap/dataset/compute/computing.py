@@ -1,25 +1,32 @@
-"""Gets a job's table: from the cache, by filling the gaps of an earlier run, or from scratch."""
+"""Gets a job's table, in five steps: look up its key, schedule what is missing, call, store, and assemble."""
 
 import contextlib
 import errno
+import os
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 
 from parmap import config
 from parmap.alerts import warn
 from parmap.cache.assembly import Shelf, assemble
-from parmap.cache.entry import About, Entry
+from parmap.cache.entry import About, DamagedEntryError, Entry
 from parmap.cache.keys import Key
+from parmap.cache.lookup import KeyFolder, LeasedEntry, Lookup, resumable, state_of
+from parmap.cache.media import MediaCheck, without_secrets
 from parmap.cache.records import Commit, Conditions, Result, Span
 from parmap.cache.segments import Destination, Segment, naming_folder
-from parmap.cache.slots import Claim, Slot, is_resumable
 from parmap.cache.unifying import SchemaUnifier
 from parmap.dataset.compute.work import Work
 from parmap.errors import ParmapError
 from parmap.execution import Report, RowError, RunOptions, Scheduler, Task, completed
 from parmap.files.scratch import Scratch, unique_name
+from parmap.introspect import state_reason
+from parmap.introspect.usage import Recorder, as_seen_from
 from parmap.progress import Progress
+from parmap.table.features import Features
 from parmap.table.table import TEMPORARY, Lineage, Table
 
 _INLINE_BYTES = 1 << 20
@@ -28,16 +35,22 @@ _NO_WORKER_NEEDED = "no worker was started: the function is a formula, and this 
 
 
 @dataclass(frozen=True)
-class Keeping:
-    """Where a result goes. Without a key it is temporary."""
+class StoreOptions:
+    """Where a result goes, and which earlier one may stand in for it. Without a key it is temporary."""
 
     key: Key | None = None
     reuse: bool = True
     in_memory: bool = False
-    stands_for_memory: bool = False
-    """The input is in memory, so the user expects a result that needs no file."""
     cache: Path | None = None
     """If not the usual folder."""
+    input: Table | None = None
+    """The table whose rows the job is called on."""
+    recorder: Recorder = field(default_factory=Recorder)
+    """What is recorded of the calls, to be checked before their result is used again."""
+    correction: Callable[[Result], str | None] = lambda _: None
+    """Says what an earlier release may have got wrong in a result."""
+    repeats_warnings: bool = False
+    """Whether a hit gives the warnings again that computing it gave."""
 
 
 @dataclass
@@ -48,181 +61,251 @@ class Computed:
     entry: Path | None = None
 
 
+def workers_sharing(work: Work, options: RunOptions) -> int:
+    """Return how many copies of the function's state a run would have."""
+    return max(1, min(options.workers(), work.units())) if work.resumes else 1
+
+
 @dataclass
 class Computation:
     work: Work
     options: RunOptions
-    keeping: Keeping
+    store: StoreOptions
     desc: str
     lineage: Lineage = field(default_factory=Lineage)
     """The input's."""
 
-    def get(self) -> Computed:
-        key = self.keeping.key
+    def compute(self) -> Computed:
+        work, key = self.work, self.store.key
         if key is None:
-            return self._temporary()
-        slot = Slot(self.keeping.cache or config.cache_dir(), key.digest)
-        if hit := self._look_up(slot, repair=False):
+            with self._temporary() as draft:
+                return self._assemble(*self._run(draft), draft.reader)
+        media = MediaCheck(self.store.input or Table({}, Features()))
+        folder = KeyFolder(self.store.cache or config.cache_dir(), key.digest)
+        lookup = Lookup(folder, self._conditions(), media, self.store.correction)
+        if hit := self._hit(lookup, repair=False):
+            return hit
+        if key.earlier and (hit := self._hit(replace(lookup, folder=replace(folder, key=key.earlier)), repair=False)):
             return hit
         with contextlib.ExitStack() as stack:
             try:
-                with naming_folder(slot.cache):
-                    stack.enter_context(slot.locked(f"this {self.work.operation} ({self.work.name})"))
-                    if hit := self._look_up(slot, repair=True):
+                with naming_folder(folder.cache):
+                    stack.enter_context(folder.locked(f"this {work.operation} ({work.name})"))
+                    if hit := self._hit(lookup, repair=True):
                         return hit
-                    claim, commits = slot.begin(self._about(), resume=self.keeping.reuse and self.work.resumes)
+                    about = About(work.name, work.operation, sorted(self.lineage.steps), sorted(self.lineage.origins))
+                    leased, saved = lookup.begin(about, resume=self.store.reuse and work.resumes)
             except OSError as error:
                 if error.errno not in _NOT_WRITABLE:
                     raise
-                warn(f"The cache {slot.cache} is not writable, so this result is not cached.")
+                warn(f"The cache {folder.cache} is not writable, so this result is not cached.")
             else:
-                why = key.changes(slot.cache) if self.keeping.reuse else "load_from_cache_file=False"
-                return self._into_entry(slot, claim, commits, f"computed: {why}")
-        return self._temporary()
+                reason = self._why_computed(key, lookup, saved)
+                with self._in_entry(folder, leased, saved) as draft:
+                    result, report = self._run(draft)
+                return self._finish(lookup, leased, draft, result, replace(report, reasons=[*report.reasons, reason]))
+        return replace(self, store=replace(self.store, key=None)).compute()
 
-    def _about(self) -> About:
-        return About(self.work.name, self.work.operation, sorted(self.lineage.steps), sorted(self.lineage.origins))
+    # Look up
 
-    def _conditions(self, *, state_is_split: bool) -> Conditions:
+    def _conditions(self) -> Conditions:
         options = self.options
-        return Conditions(f"{options.on_error} {options.timeout} {options.retries}", state_is_split)
+        fault_policy = f"{options.on_error} {options.timeout} {options.retries}"
+        return Conditions(fault_policy, workers_sharing(self.work, options))
 
-    def _look_up(self, slot: Slot, *, repair: bool) -> Computed | None:
-        conditions = self._conditions(state_is_split=self.options.workers() > 1)
-        found = slot.find(conditions, repair=repair) if self.keeping.reuse else None
-        if found is None:
+    def _hit(self, lookup: Lookup, *, repair: bool) -> Computed | None:
+        if not self.store.reuse or (found := lookup.find(repair=repair)) is None:
             return None
-        claim, result = found
-        report = Report(cached=True, reasons=[f"cached: nothing has changed since {claim.entry.path} was computed"])
-        return self._computed(result, report, Shelf(claim.entry.id, claim.entry.path, claim.lease), claim.entry.path)
+        leased, result = found
+        entry = leased.entry
+        for message in result.warnings:
+            warn(message)
+        report = Report(cached=True, reasons=[f"cached: nothing has changed since {entry.path} was computed"])
+        return self._assemble(result, report, Shelf(entry.id, entry.path, leased.lease), entry.path)
 
-    def _temporary(self) -> Computed:
-        head = self._head_start([])
+    def _why_computed(self, key: Key, lookup: Lookup, saved: list[Commit]) -> str:
+        if not self.store.reuse:
+            return "computed: load_from_cache_file=False"
+        changes = key.changes(lookup.folder.cache)
+        if saved:
+            return f"resumed: {_amount(self.work, saved):,} {self.work.unit} were saved by an earlier run"
+        return f"computed: {lookup.reasons[0] if lookup.reasons else changes}"
+
+    # Schedule and call
+
+    def _run(self, draft: "_Draft") -> tuple[Result, Report]:
+        work, options = self.work, self.options
+        with (
+            self._remembering_warnings() as messages,
+            Progress(work.amount(0, work.units()), self.desc, _amount(work, draft.commits), work.unit) as bar,
+        ):
+            if draft.head is not None:
+                bar.update(draft.add(draft.head))
+            report = Report(reasons=["there was nothing to compute"])
+            if (gaps := draft.gaps()) or draft.head is not None:
+                is_alone = options.workers() <= 1
+                # A thread must not run beside a fork, and in this process nothing else can look at the clock.
+                alarm = bar.alarm() if gaps and not options.workers() else contextlib.nullcontext()
+                # With no gap it still refuses what cannot travel, or a trial would pass where the whole job fails.
+                with alarm, Scheduler(work, options, sum(map(len, gaps)) or work.units()) as scheduler:
+                    while todo := draft.gaps()[: 1 if is_alone else None]:
+                        tasks = (Task(gap.start, gap.stop) for gap in todo)
+                        for _, commit in completed(scheduler, tasks, tick=lambda: bar.update(0)):
+                            bar.update(draft.add(commit))
+                            scheduler.sizer.min_units = work.least_units(commit)
+                        if is_alone and state_of(draft.commits):
+                            # The later rows that an earlier run saved were made without this state.
+                            bar.update(-draft.discard_from(todo[0].stop))
+                report = scheduler.report()
+                if not gaps and scheduler.num_workers:
+                    report = Report(reasons=[_NO_WORKER_NEEDED])
+        conditions = self._conditions()
+        if report.retries and conditions.workers == 1:
+            conditions = replace(conditions, workers=0)
+        shortcuts = dict.fromkeys(commit.shortcut for commit in draft.commits if commit.shortcut)
+        return draft.result(conditions, messages), replace(report, reasons=[*report.reasons, *shortcuts])
+
+    @contextlib.contextmanager
+    def _remembering_warnings(self) -> Iterator[list[str]]:
+        messages: list[str] = []
+        if not self.store.repeats_warnings:
+            yield messages
+            return
+        with warnings.catch_warnings(record=True) as caught:
+            yield messages
+        for category, message in dict.fromkeys((warning.category, str(warning.message)) for warning in caught):
+            warn(message, category)
+            if category is UserWarning:
+                messages.append(message)
+
+    # Store
+
+    def _first_commit(self, saved: list[Commit]) -> Commit | None:
+        gaps = _gaps(saved, self.work.units())
+        return self.work.head_start(gaps[0].start, gaps[0].stop) if gaps and self.options.is_automatic else None
+
+    @contextlib.contextmanager
+    def _temporary(self) -> Iterator["_Draft"]:
+        head, input = self._first_commit([]), self.store.input
         is_small = head and head.stop == self.work.units() and sum(b.length for b in head.blobs()) <= _INLINE_BYTES
-        scratch = None if self.keeping.in_memory or is_small else Scratch()
+        scratch = None if self.store.in_memory or is_small else Scratch()
         folder = None if scratch is None else scratch.path
-        self.work.destination = Destination(folder, inline_bytes=_INLINE_BYTES)
-        shelf = Shelf(TEMPORARY + unique_name(), folder, scratch, self.keeping.stands_for_memory)
+        self.work.destination, self.work.recorder = Destination(folder, inline_bytes=_INLINE_BYTES), Recorder()
+        # Whoever maps a table in memory expects a result that needs no file.
+        reader = Shelf(TEMPORARY + unique_name(), folder, scratch, input is not None and not input.files)
         try:
-            result, report = self._run([], head, None, shelf)
+            with contextlib.closing(_Draft(self.work, reader, None, [], head)) as draft:
+                yield draft
         except BaseException:
             # A traceback would keep the folder alive, and a notebook keeps its last traceback.
             if scratch is not None:
                 scratch.remove()
             raise
-        return self._computed(result, report, shelf, None)
 
-    def _into_entry(self, slot: Slot, claim: Claim, commits: list[Commit], reason: str) -> Computed:
-        entry = claim.entry
-        # Rows that were skipped get another chance: the reason may have passed, or they may no longer be skipped.
-        commits = [commit for commit in commits if not commit.errors]
-        reasons = [reason]
-        if commits:
-            reasons = [f"resumed: {self._amount(commits):,} {self.work.unit} were saved by an earlier run"]
-        self.work.destination = Destination(entry.path, is_entry=True)
-        shelf = Shelf(entry.id, entry.path, claim.lease)
+    @contextlib.contextmanager
+    def _in_entry(self, folder: KeyFolder, leased: LeasedEntry, saved: list[Commit]) -> Iterator["_Draft"]:
+        work, entry = self.work, leased.entry
+        work.destination, work.recorder = Destination(entry.path, is_entry=True), self.store.recorder
+        reader = Shelf(entry.id, entry.path, leased.lease)
         try:
-            with naming_folder(entry.path):
-                entry.restart(commits)
-            result, report = self._run(commits, self._head_start(commits), entry, shelf)
+            with contextlib.closing(_Draft(work, reader, entry, saved, self._first_commit(saved))) as draft:
+                yield draft
         except BaseException as error:
-            claim.lease.release()
-            if self.work.resumes and is_resumable(commits):
-                self._tell_what_is_saved(error, commits)
-            else:
-                slot.drop(entry)
+            leased.lease.release()
+            if not work.resumes or not self._keep_for_resume(entry, saved, error):
+                folder.drop(entry)
             raise
-        if not result.errors and not _returned(result.spans):
-            # The function is called for its side effects, which a hit would leave out.
-            computed = self._computed(result, report, shelf, None)
-            claim.lease.release()
-            slot.drop(entry)
-            return replace(computed, table=self._unchanged(computed.table))
-        entry.finish(result)
-        slot.replace_others(entry)
-        return self._computed(result, replace(report, reasons=[*report.reasons, *reasons]), shelf, entry.path)
 
-    def _unchanged(self, table: Table) -> Table:
-        return Table(table.stores, table.features, self.lineage)
-
-    def _amount(self, commits: list[Commit]) -> int:
-        return sum(self.work.amount(commit.start, commit.stop) for commit in commits)
-
-    def _tell_what_is_saved(self, error: BaseException, commits: list[Commit]) -> None:
-        saved = self._amount([commit for commit in commits if not commit.errors])
-        total = self.work.amount(0, self.work.units())
-        line = f"{saved:,} of {total:,} {self.work.unit} are saved and will not be computed again."
+    def _keep_for_resume(self, entry: Entry, commits: list[Commit], error: BaseException) -> bool:
+        """Tell the user what the next run will start from, and return whether the entry is of any use to it."""
+        work = self.work
+        try:
+            if state := state_of(commits):
+                entry.abandon(state)
+                line = f"The next run starts from the first row, because {state_reason(state)}."
+            elif saved := _amount(work, resumable(entry.commits(verify=False))):
+                total = work.amount(0, work.units())
+                line = f"{saved:,} of {total:,} {work.unit} are saved and will not be computed again."
+            else:
+                return False
+        except (OSError, DamagedEntryError):
+            return False  # Something has deleted the cache, or a part of it.
         if isinstance(error, ParmapError) and len(error.args) == 1:
             error.args = (f"{error.args[0]}\n{line}",)
         else:
             error.add_note(line)
+        return True
 
-    def _run(
-        self, commits: list[Commit], head: Commit | None, entry: Entry | None, shelf: Shelf
-    ) -> tuple[Result, Report]:
-        """Add `head` to `commits`, and then what they still lack, as it comes."""
-        work = self.work
-        # Settling reads what was adopted, and a file must not grow while it is mapped: so two segments.
-        adopted, settled = Segment(work.destination), Segment(work.destination)
-        bar = Progress(work.amount(0, work.units()), self.desc, self._amount(commits), work.unit)
+    def _finish(self, lookup: Lookup, leased: LeasedEntry, draft: "_Draft", result: Result, report: Report) -> Computed:
+        if not result.errors and not _returned(result.spans):
+            # The function is called for its side effects, which a hit would leave out.
+            computed = self._assemble(result, report, draft.reader)
+            leased.lease.release()
+            lookup.folder.drop(leased.entry)
+            return replace(computed, table=Table(computed.table.stores, computed.table.features, self.lineage))
+        leased.entry.finish(result)
+        lookup.drop_others(leased.entry)
+        return self._assemble(result, report, draft.reader, leased.entry.path)
 
-        def keep(commit: Commit) -> None:
-            self._keep(commit, entry, adopted)
-            commits.append(commit)
-            bar.update(work.amount(commit.start, commit.stop))
+    # Assemble
 
-        with contextlib.closing(adopted), contextlib.closing(settled):
-            if head is not None:
-                keep(head)
-            if gaps := list(_gaps(commits, work.units())):
-                report = self._fill(gaps, bar, keep)
-            else:
-                report = Report(reasons=["there was nothing to compute"]) if head is None else self._unstarted()
-            commits.sort(key=lambda commit: commit.start)
-            spans = [span for commit in commits for span in commit.spans]
-            features, spans = SchemaUnifier(work.base(returned=_returned(spans)), work.typing(), shelf, settled).settle(
-                spans
-            )
-        errors = [error for commit in commits for error in commit.errors]
-        state = next((commit.state for commit in commits if commit.state), None)
-        conditions = self._conditions(state_is_split=report.num_proc > 1 or report.retries > 0)
-        return Result(features, spans, errors, state, conditions), report
+    def _assemble(self, result: Result, report: Report, reader: Shelf, entry: Path | None = None) -> Computed:
+        origins = self.lineage.origins or frozenset([] if entry is None else [reader.id])
+        lineage = Lineage(frozenset([reader.id]), origins, frozenset([] if entry is None else [reader.keeper]))
+        base = self.work.base(returned=_returned(result.spans))
+        report = replace(report, errors=[RowError(index, message) for index, message in result.errors])
+        return Computed(assemble(result, base, reader, lineage), report, result, entry)
 
-    def _head_start(self, commits: list[Commit]) -> Commit | None:
-        gap = next(_gaps(commits, self.work.units()), None)
-        return self.work.head_start(*gap) if gap and self.options.is_automatic else None
 
-    def _unstarted(self) -> Report:
-        """What cannot travel is refused here too, or a trial on a few rows would pass where the whole job fails."""
-        with Scheduler(self.work, self.options, self.work.units()) as scheduler:
-            return Report(reasons=[_NO_WORKER_NEEDED]) if scheduler.num_workers else scheduler.report()
+class _Draft:
+    """A result while its commits come in."""
 
-    def _fill(self, gaps: list[tuple[int, int]], bar: Progress, keep: Callable[[Commit], None]) -> Report:
-        work, options = self.work, self.options
-        # A thread must not run beside a fork, and in this process nothing else can look at the clock.
-        alarm = contextlib.nullcontext() if options.workers() else bar.alarm()
-        with bar, alarm, Scheduler(work, options, sum(stop - start for start, stop in gaps)) as scheduler:
-            for _, commit in completed(scheduler, (Task(*gap) for gap in gaps), tick=lambda: bar.update(0)):
-                keep(commit)
-                scheduler.sizer.min_units = work.least_units(commit)
-        return scheduler.report()
+    def __init__(self, work: Work, reader: Shelf, entry: Entry | None, commits: list[Commit], head: Commit | None):
+        self.work, self.reader, self.entry, self.commits = work, reader, entry, commits
+        self.head = head
+        """The rows that this process computed before any worker was asked. They are yet to be added."""
+        self._segment = Segment(work.destination)
+        self._environment = dict(os.environ) if work.recorder.code else {}
 
-    def _keep(self, commit: Commit, entry: Entry | None, segment: Segment) -> None:
+    def gaps(self) -> list[range]:
+        return _gaps(self.commits, self.work.units())
+
+    def add(self, commit: Commit) -> int:
+        """Save a commit, and return what it counts for on the progress bar."""
         for category, message in commit.warnings:
             warn(message, category)
         if commit.from_afar and self.work.destination.folder is not None:
             for blob in commit.blobs():
-                segment.adopt(blob)
-            segment.flush()
-        if entry is not None and self.work.resumes:
-            entry.record(commit)
+                self._segment.adopt(blob)
+            self._segment.flush()
+        if self.entry is not None and (self.work.resumes or commit.used):
+            self.entry.record(replace(commit, used=without_secrets(as_seen_from(commit.used, self._environment))))
+        commit.used = {}  # The journal has it, and it may name millions of files.
+        self.commits.append(commit)
+        return _amount(self.work, [commit])
 
-    def _computed(self, result: Result, report: Report, shelf: Shelf, entry: Path | None) -> Computed:
-        origins = self.lineage.origins or frozenset([] if entry is None else [shelf.id])
-        lineage = Lineage(frozenset([shelf.id]), origins, frozenset([] if entry is None else [shelf.keeper]))
-        base = self.work.base(returned=_returned(result.spans))
-        report = replace(report, errors=[RowError(index, message) for index, message in result.errors])
-        return Computed(assemble(result, base, shelf, lineage), report, result, entry)
+    def discard_from(self, unit: int) -> int:
+        """Forget the commits from a unit on, and return what they counted for."""
+        later = [commit for commit in self.commits if commit.start >= unit]
+        self.commits[:] = [commit for commit in self.commits if commit.start < unit]
+        return _amount(self.work, later)
+
+    def result(self, conditions: Conditions, warnings: list[str]) -> Result:
+        commits = sorted(self.commits, key=lambda commit: commit.start)
+        spans = [span for commit in commits for span in commit.spans]
+        # A segment of its own, since unifying reads ours, and a file must not grow while it is mapped.
+        with contextlib.closing(Segment(self.work.destination)) as segment:
+            base = self.work.base(returned=_returned(spans))
+            features, spans = SchemaUnifier(base, self.work.typing(), self.reader, segment).settle(spans)
+        errors = [error for commit in commits for error in commit.errors]
+        return Result(features, spans, errors, state_of(commits), conditions, warnings)
+
+    def close(self) -> None:
+        self._segment.close()
+
+
+def _amount(work: Work, commits: list[Commit]) -> int:
+    return sum(work.amount(commit.start, commit.stop) for commit in commits)
 
 
 def _returned(spans: list[Span]) -> bool:
@@ -230,9 +313,6 @@ def _returned(spans: list[Span]) -> bool:
     return not spans or any(span.returned for span in spans)
 
 
-def _gaps(commits: list[Commit], units: int) -> Iterator[tuple[int, int]]:
-    reached = 0
-    for start, stop in [*sorted((commit.start, commit.stop) for commit in commits), (units, units)]:
-        if reached < start:
-            yield reached, start
-        reached = stop
+def _gaps(commits: list[Commit], units: int) -> list[range]:
+    edges = [(0, 0), *sorted((commit.start, commit.stop) for commit in commits), (units, units)]
+    return [range(stop, start) for (_, stop), (start, _) in pairwise(edges) if stop < start]

@@ -16,7 +16,7 @@ from parmap.alerts import warn
 from parmap.dataset.compute.building import build_table
 from parmap.errors import SchemaError
 from parmap.execution import RunOptions
-from parmap.introspect import walk
+from parmap.introspect import Findings, walk
 from parmap.table.arrow.arrays import struct_array
 from parmap.table.arrow.mapped import file_identity
 from parmap.table.convert.encode import columns_of_rows, encode, infer
@@ -55,21 +55,21 @@ def generate_table(
     options = RunOptions(num_proc=num_proc)
     shards = max([1, *lengths.values()])
     count = min(shards, max(1, options.workers() * _PARTS_PER_WORKER))
+    roots = {"generator": generator, "gen_kwargs": keywords}
+    findings = walk(roots, digest=True) if config.is_caching_enabled() else None
     return build_table(
         [even_part(shards, count, index) for index in range(count)],
         _Generate(generator, dict(keywords), features),
-        key=_key(generator, keywords, features, fingerprint),
+        key=findings and _key(findings, keywords, features, fingerprint),
         name="from_generator",
         features=features,
         options=options,
         cache_dir=cache_dir,
+        findings=findings,
     )
 
 
-def _key(generator: object, keywords: object, features: Features | None, fingerprint: str | None) -> str | None:
-    if not config.is_caching_enabled():
-        return None
-    findings = walk({"generator": generator, "gen_kwargs": keywords}, digest=True)
+def _key(findings: Findings, keywords: object, features: Features | None, fingerprint: str | None) -> str | None:
     if findings.digest is None and fingerprint is None:
         warn(
             f"This dataset is not cached, because its generator depends on something that cannot be hashed: "

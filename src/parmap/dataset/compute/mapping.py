@@ -2,15 +2,18 @@
 
 import json
 from dataclasses import dataclass, replace
+from functools import partial
 
 from parmap import config
 from parmap.alerts import warn
 from parmap.cache.exports import Export
 from parmap.cache.keys import Key
-from parmap.dataset.compute.computing import Computation, Computed, Keeping
+from parmap.dataset.compute.computing import Computation, Computed, StoreOptions, workers_sharing
+from parmap.dataset.compute.corrections import correction_of
 from parmap.dataset.compute.map_work import MapWork
 from parmap.execution import Report, RunOptions
-from parmap.introspect import Findings, function_name, walk
+from parmap.introspect import Findings, function_name, state_warning, walk
+from parmap.introspect.usage import Recorder
 from parmap.table.formatting import Format
 from parmap.table.storage.stores import digest_of
 from parmap.table.table import Table
@@ -86,10 +89,17 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
         plan = replace(plan, needs_exact_dicts=bool(could_tell))
     work = MapWork(table, plan)
     work.findings = findings
-    reuse = caching.load_from_cache_file is not False
-    keeping = Keeping(key, reuse, caching.keep_in_memory, stands_for_memory=not table.files)
+    store = StoreOptions(
+        key,
+        reuse=caching.load_from_cache_file is not False,
+        in_memory=caching.keep_in_memory,
+        input=table,
+        # A new_fingerprint stands for all of the code, but the media are data.
+        recorder=Recorder.beside(findings) if findings and findings.digest else Recorder(media=True),
+        correction=partial(correction_of, work, workers_sharing(work, options)),
+    )
     desc += f" (num_proc={workers})" if workers else ""
-    computed = Computation(work, options, keeping, desc, table.lineage).get()
+    computed = Computation(work, options, store, desc, table.lineage).compute()
     _warn_of_result(spec, computed)
     report, result = computed.report, computed.table
     if why_not is not None:
@@ -129,12 +139,8 @@ def _warn_unhashable(spec: Spec, findings: Findings | None) -> str:
 
 def _warn_of_result(spec: Spec, computed: Computed) -> None:
     result = computed.result
-    # Whoever asks for a setup in each worker knows that each has its own.
-    if result.state is not None and result.conditions.state_is_split and not result.state.startswith("setup"):
-        warn(
-            f"The function changes {result.state}, but each worker has its own copy of it. If the result depends on "
-            "it (a set of rows already seen, a counter), the result is wrong: run with num_proc=None."
-        )
+    if result.state is not None and result.conditions.workers != 1 and (message := state_warning(result.state)):
+        warn(message)
     if result.errors:
         (index, message), count = result.errors[0], len(result.errors)
         unit = ("batch" if count == 1 else "batches") if spec.batched else "row" if count == 1 else "rows"

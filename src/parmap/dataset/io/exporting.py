@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from parmap.dataset.ops.batching import check_batch_size
 from parmap.errors import SchemaError
+from parmap.files.scratch import drafting
 from parmap.progress import Progress
 from parmap.table.convert.decode import each_row, to_python
 from parmap.table.features import ClassLabel, Feature, Value
@@ -212,12 +213,5 @@ def _opened(target: Target, compression: str | None, storage: Mapping[str, Any] 
         return
     final = Path(path).resolve()
     final.parent.mkdir(parents=True, exist_ok=True)
-    partial = final.with_name(f".{os.urandom(6).hex()}.partial")
-    try:
-        with OpenFile(system, str(partial), "wb", compression) as file:
-            yield file
-        if final.exists():
-            partial.chmod(final.stat().st_mode)
-        partial.replace(final)
-    finally:
-        partial.unlink(missing_ok=True)
+    with drafting(final) as draft, OpenFile(system, str(draft), "wb", compression) as file:
+        yield file

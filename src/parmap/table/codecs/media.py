@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from parmap.errors import DataFileError
 from parmap.files.fetch import fetch_many
 from parmap.files.threads import concurrently
 from parmap.files.urls import is_url
+from parmap.introspect import usage
 from parmap.table.codecs.audio import AudioDecoder
 from parmap.table.codecs.images import decode_image
 from parmap.table.features import (
@@ -97,7 +99,8 @@ def _contents(files: list[dict[str, Any]]) -> list[bytes]:
     paths = list(dict.fromkeys(file["path"] for file in files if file["bytes"] is None))
     if None in paths:
         raise DataFileError("An image or a sound has neither bytes nor a path. A missing one should be None.")
-    fetched = dict(zip(paths, fetch_many(paths), strict=True))
+    on_version = partial(usage.note, usage.MEDIA) if usage.is_recording() else None
+    fetched = dict(zip(paths, fetch_many(paths, on_version), strict=True))
     return [fetched[file["path"]] if file["bytes"] is None else file["bytes"] for file in files]
 
 

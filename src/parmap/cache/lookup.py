@@ -1,0 +1,186 @@
+"""Finds the entry of a key that may serve a run, or starts a new one. A lock lets one process at a time change them.
+
+A key can have several whole entries, since the key does not hold what the calls turned out to use. Each has a record of
+that, and the newest entry whose record still holds is the hit.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from parmap.alerts import warn
+from parmap.cache.entry import About, DamagedEntryError, Entry, NewerFormatError
+from parmap.cache.keys import listed
+from parmap.cache.media import MediaCheck
+from parmap.cache.records import REVISION, Commit, Conditions, Result
+from parmap.files.scratch import Lease, leased_entries
+from parmap.introspect import UNCHECKED, state_reason, usage
+
+logger = logging.getLogger("parmap")
+
+
+@dataclass
+class LeasedEntry:
+    """An entry that this process uses, and that cleaning therefore leaves alone."""
+
+    entry: Entry
+    lease: Lease
+
+
+@dataclass(frozen=True)
+class KeyFolder:
+    """All entries of one key."""
+
+    cache: Path
+    key: str
+
+    @property
+    def path(self) -> Path:
+        return self.cache / "entries" / self.key
+
+    def entries(self) -> list[Entry]:
+        """Newest first."""
+        try:
+            return [Entry(path) for path in sorted(self.path.iterdir(), reverse=True) if path.is_dir()]
+        except OSError:
+            return []
+
+    @contextlib.contextmanager
+    def locked(self, waiting_for: str | None) -> Iterator[bool]:
+        """Hold the lock, which dies with its holder. With no `waiting_for`, yield False in place of waiting."""
+        from filelock import FileLock, Timeout
+
+        (self.cache / "locks").mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.cache / "locks" / f"{self.key}.lock")
+        with contextlib.suppress(Timeout):
+            lock.acquire(blocking=False)
+        try:
+            if not lock.is_locked and waiting_for is not None:
+                logger.warning("Another process is computing %s. Waiting for its result.", waiting_for)
+                lock.acquire()
+            yield lock.is_locked
+        finally:
+            lock.release()
+
+    def drop(self, entry: Entry) -> None:
+        """Under the lock: stop serving an entry, and remove it unless it is open somewhere."""
+        with contextlib.suppress(OSError):
+            entry.retire()
+            if entry.id not in leased_entries(self.cache):
+                entry.remove()
+                self.path.rmdir()
+
+
+@dataclass
+class Lookup:
+    """One run's search among the entries of its key."""
+
+    folder: KeyFolder
+    conditions: Conditions
+    media: MediaCheck
+    correction: Callable[[Result], str | None]
+    """Says why a result of an earlier revision may be wrong, if it may."""
+    reasons: list[str] = field(default_factory=list)
+    """Why each entry that was passed over does not serve this run, newest first."""
+    _refused: set[Entry] = field(default_factory=set)
+    _for_other_runs: set[Entry] = field(default_factory=set)
+
+    def find(self, *, repair: bool) -> tuple[LeasedEntry, Result] | None:
+        """Return the whole result, if there is one. With `repair`, under the lock, report and drop damage."""
+        for entry in self.folder.entries():
+            # The lease comes before the look, as cleaning hides an entry before it looks for leases.
+            lease = Lease(self.folder.cache, entry.id)
+            if entry in self._refused or entry.state not in ("whole", "damaged"):
+                continue
+            try:
+                result = entry.result()
+                if (reason := self._why_not_whole(entry, result)) is None:
+                    entry.touch()
+                    return LeasedEntry(entry, lease), result
+                self._refused.add(entry)
+                self.reasons.append(reason)
+            except NewerFormatError:
+                pass
+            except DamagedEntryError as error:
+                lease.release()
+                if repair:
+                    self._discard(entry, error)
+        return None
+
+    def begin(self, about: About, *, resume: bool) -> tuple[LeasedEntry, list[Commit]]:
+        """Under the lock: take over the partial entry with the commits that still hold, or start a new one."""
+        for entry in self.folder.entries():
+            if entry.state != "partial":
+                continue
+            try:
+                if resume and (commits := self._usable(entry.commits())):
+                    entry.restart(commits)
+                    return LeasedEntry(entry, Lease(self.folder.cache, entry.id)), commits
+            except DamagedEntryError as error:
+                self._discard(entry, error)
+            except NewerFormatError:
+                pass
+            self.folder.drop(entry)
+        entry_id = Entry.new_id()
+        lease = Lease(self.folder.cache, entry_id)
+        return LeasedEntry(Entry.create(self.folder.path, entry_id, about), lease), []
+
+    def drop_others(self, latest: Entry) -> None:
+        """Keep those made with other variables or modules, or else two ranks would replace each other's for ever."""
+        for entry in self.folder.entries():
+            if entry != latest and entry not in self._for_other_runs and entry.state != "newer":
+                self.folder.drop(entry)
+
+    def _why_not_whole(self, entry: Entry, result: Result) -> str | None:
+        if result.revision < REVISION and (correction := self.correction(result)):
+            return f"the cached result is from parmap {entry.about().release}, which {correction}"
+        if result.errors and result.conditions.fault_policy != self.conditions.fault_policy:
+            return "the cached result skipped rows under another on_error, timeout or retries"
+        if result.state is not None and not result.conditions.has_workers_of(self.conditions):
+            return f"the cached result is from another number of workers, and {state_reason(result.state)}"
+        for used in entry.used(result):
+            if changed := list(usage.changes(used)):
+                self._for_other_runs.add(entry)
+            if changed := changed or self.media.describe(self.media.changed(used)):
+                return f"changed since the cached result was computed: {listed(changed)}"
+            if usage.is_recording():
+                usage.replay(used)  # This step runs inside the function of another.
+        return None
+
+    def _usable(self, commits: list[Commit]) -> list[Commit]:
+        if (reason := self._why_not_resumed(commits)) is None:
+            # The repair of a file that stopped the map costs only the rows of its task.
+            changed = [self.media.changed(commit.used) for commit in commits]
+            files = [file for files in changed for file in files]
+            if self.media.are_inputs(files):
+                return resumable([commit for commit, files in zip(commits, changed, strict=True) if not files])
+            reason = f"changed since the unfinished run: {listed(self.media.describe(files))}"
+        self.reasons.insert(0, f"started from the first row: {reason}")
+        return []
+
+    def _why_not_resumed(self, commits: list[Commit]) -> str | None:
+        if any(commit.revision < REVISION for commit in commits):
+            return "an earlier release of parmap left the unfinished result, and its rows cannot be vouched for"
+        if state := state_of(commits):
+            return state_reason(state)
+        changed = list(usage.changes(usage.merged(commit.used for commit in commits)))
+        return f"changed since the unfinished run: {listed(changed)}" if changed else None
+
+    def _discard(self, entry: Entry, error: DamagedEntryError) -> None:
+        warn(f"The cache entry {entry.path} is damaged ({error}), so it is computed again.")
+        self.folder.drop(entry)
+
+
+def state_of(commits: list[Commit]) -> str | None:
+    """Return what keeps the function from being known to be stateless."""
+    return next((commit.state for commit in commits if commit.state not in (None, UNCHECKED)), None)
+
+
+def resumable(commits: list[Commit]) -> list[Commit]:
+    """Saved rows cannot stand in for calls that built up state, or that were made only for their side effects."""
+    if state_of(commits) or not any(span.returned for commit in commits for span in commit.spans):
+        return []
+    # Rows that were skipped get another chance: the reason may have passed, or they may no longer be skipped.
+    return [commit for commit in commits if not commit.errors and commit.state is None]

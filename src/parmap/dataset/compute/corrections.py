@@ -1,0 +1,92 @@
+"""The cached maps and filters that earlier releases may have got wrong, and that are therefore computed again.
+
+When a fix changes rows that may be in someone's cache, raise `REVISION` in `cache/records.py`, and add a line to
+`_CORRECTIONS` with the new number. Make its test narrow: a result that is computed again takes all later steps with it.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from parmap.cache.media import media_paths
+from parmap.cache.records import Result
+from parmap.dataset.compute.map_work import MapWork
+from parmap.introspect.walker import reached
+from parmap.table.features import Value, contains
+from parmap.transform.access import row_access
+
+_LOADERS = frozenset({"import_module", "__import__", "spec_from_file_location", "SourceFileLoader"})
+
+
+@dataclass(frozen=True)
+class _OldResult:
+    result: Result
+    work: MapWork
+    workers: int
+
+    def has_other_workers(self) -> bool:
+        # The first release noted only whether there was more than one.
+        return (self.result.conditions.workers == 1) != (self.workers == 1)
+
+    def was_resumed(self) -> bool:
+        writers = {blobs[0].file for span in self.result.spans if (blobs := span.all_blobs())}
+        return self.result.conditions.workers == 1 and len(writers) > 1
+
+    def decoded_paths(self) -> bool:
+        spec, table = self.work.plan.spec, self.work.table
+        access = row_access(spec.function) if self.work.plan.format.transform is None else None
+        names = spec.input_columns or (table.features if access is None else access.reads & table.features.keys())
+        return any(media_paths(table.project(names)))
+
+    def rounded_columns(self) -> bool:
+        before, after = self.work.table.features, self.result.features
+        rewritten = {
+            name for span in self.result.spans for blob in span.blobs for name in blob.columns if name in before
+        }
+        return self.work.plan.format.type in ("numpy", "torch", "pandas") and any(
+            after.get(name) != before[name] or contains(before[name], _is_float64) for name in rewritten
+        )
+
+    def lost_assignments(self) -> bool:
+        spec = self.work.plan.spec
+        access = row_access(spec.function)
+        is_back = not spec.batched and any(name in self.result.features for name in spec.remove_columns)
+        return is_back and (access is None or (access.writes and access.returns and access.returns_other))
+
+    def read_unseen_variables(self) -> bool:
+        if (findings := self.work.findings) is None or findings.digest is None:
+            return False
+        is_in_key = any(part.startswith("environment variable") for part in findings.parts)
+        if "expandvars" in findings.names or (findings.names & {"environ", "getenv"} and not is_in_key):
+            return True
+        aliases = {id(os.environ), id(os.getenv), id(os.path.expandvars)}
+        return not is_in_key and not aliases.isdisjoint(reached(self.work.roots()))
+
+    def loaded_unseen_modules(self) -> bool:
+        if (findings := self.work.findings) is None or findings.digest is None:
+            return False
+        return bool(findings.names & _LOADERS) or {"sys", "path"} <= findings.names
+
+
+def _is_float64(feature: object) -> bool:
+    return feature == Value("float64")
+
+
+# The revision that brought the fix, the test for the results that it affects, and the end of "parmap 0.1.0, which ...".
+_CORRECTIONS: list[tuple[int, Callable[[_OldResult], bool], str]] = [
+    (1, _OldResult.has_other_workers, "could overlook a function's state, and had another number of workers"),
+    (1, _OldResult.was_resumed, "could overlook a function's state when it resumed"),
+    (1, _OldResult.decoded_paths, "did not note the media files that it decoded"),
+    (1, _OldResult.rounded_columns, "could round a column that the function did not change"),
+    (1, _OldResult.lost_assignments, "could lose a value assigned to a column in remove_columns"),
+    (1, _OldResult.read_unseen_variables, "did not note the environment variables that the calls read"),
+    (1, _OldResult.loaded_unseen_modules, "did not note the modules that the calls loaded"),
+]
+
+
+def correction_of(work: MapWork, workers: int, result: Result) -> str | None:
+    """Say what the release that wrote a result may have got wrong in it."""
+    old = _OldResult(result, work, workers)
+    return next(
+        (fault for revision, affects, fault in _CORRECTIONS if result.revision < revision and affects(old)), None
+    )
