@@ -25,6 +25,8 @@ _MOVED = {
     "stream.presenting": "stream.core.presenting",
     "stream.randomness": "stream.core.randomness",
     "stream.signature": "stream.core.signature",
+    "stream.sources.source": "stream.sources.step",
+    "stream.sources.source:Source": "stream.sources.step:SourceStep",
     "stream.stage": "stream.runtime.stage",
     "stream.state": "stream.runtime.state",
     "stream.steps.deal": "stream.steps.stride_shard",

@@ -65,7 +65,7 @@ def test_an_exception_keeps_its_type_and_names_its_item_after_the_earlier_result
 
     seen = []
     with (
-        mock.patch("parmap.execution.scheduler.running._ERROR_SECONDS", 100),
+        mock.patch("parmap.execution.scheduler.results._ERROR_SECONDS", 100),
         pytest.raises(support.TwoPartError) as caught,
     ):
         for value in imap(check, range(5000), **keywords(name)):

@@ -18,9 +18,10 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from parmap.alerts import warn
 from parmap.stream import IterableDataset
-from parmap.stream.runtime.splitting import deal
+from parmap.stream.runtime.splitting import stride_shard
+from parmap.stream.runtime.stage import applied
 from parmap.stream.runtime.state import drawn_seeds, with_seeds
-from parmap.stream.steps.collate import COLUMN, collated
+from parmap.stream.steps.collate import COLUMN, collation
 from parmap.table.formatting import Format
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
@@ -164,7 +165,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if not recipe.is_one_rank:
             if seeds := drawn_seeds(plan):
                 plan = with_seeds(plan, broadcast_object_list(seeds))
-            plan = deal(plan, ranks, rank, to_nodes=True)
+            plan = stride_shard(plan, ranks, rank, to_nodes=True)
         size = self._train_batch_size
         if self.accelerator.split_batches:
             if size % ranks:
@@ -172,7 +173,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             size //= ranks
         collator = self._get_collator_with_removed_columns(self.data_collator, description="Training")
         seed = (args.seed if args.data_seed is None else args.data_seed) * _RANK_SEEDS + rank
-        plan = collated(plan, recipe.presenter(), collator, size, args.dataloader_drop_last, seed)
+        plan = applied(plan, collation(recipe.presenter(), collator, size, args.dataloader_drop_last, seed))
         options = recipe.options
         if options.num_proc is None and args.dataloader_num_workers:
             options = replace(options, num_proc=args.dataloader_num_workers)

@@ -19,12 +19,12 @@ from parmap.stream.core.plan import Step, walk
 from parmap.stream.core.presenting import Presenter
 from parmap.stream.core.rows import Row
 from parmap.stream.runtime import state as states
-from parmap.stream.runtime.iteration import Iteration, Progress
+from parmap.stream.runtime.iteration import Iteration, StreamPosition
 from parmap.stream.runtime.job import named_roots
 from parmap.stream.runtime.stage import Apply
 from parmap.stream.runtime.state import Checkpoint
 from parmap.stream.sources.generator import GeneratorReader
-from parmap.stream.sources.source import Source
+from parmap.stream.sources.step import SourceStep
 from parmap.stream.steps.map import Map
 from parmap.table.arrow.mapped import pickling_for_workers
 from parmap.table.features import Features
@@ -44,7 +44,7 @@ class Recipe:
     """It comes from `split_dataset_by_node`."""
 
     def roots(self) -> dict[str, object]:
-        steps = [step for step in walk(self.plan) if isinstance(step, Apply | Source)]
+        steps = [step for step in walk(self.plan) if isinstance(step, Apply | SourceStep)]
         roots = named_roots([step.operation if isinstance(step, Apply) else step.reader for step in steps])
         return roots | ({"format": self.format.transform} if self.format.transform else {})
 
@@ -57,7 +57,7 @@ class Recipe:
 def _gives_python_values(step: Step) -> bool:
     if isinstance(step, Apply) and isinstance(step.operation, Map):
         return step.operation.presenter.format.type not in ("numpy", "arrow", "pandas")
-    return isinstance(step, Source) and isinstance(step.reader, GeneratorReader)
+    return isinstance(step, SourceStep) and isinstance(step.reader, GeneratorReader)
 
 
 class StreamBase(Disguised):
@@ -72,7 +72,7 @@ class StreamBase(Disguised):
         self._recipe = recipe
         self._epoch = Epoch(epoch)
         self._loaded: Checkpoint | None = None
-        self._progress: Progress | None = None
+        self._progress: StreamPosition | None = None
         self._description: str | None = None
 
     if not TYPE_CHECKING:
@@ -136,7 +136,7 @@ class StreamBase(Disguised):
         """How the latest iterator ran, as in `stream.report.errors`. None before the first."""
         if self._progress is None:
             return None
-        return replace(self._progress.account.run(), errors=list(self._progress.account.errors))
+        return replace(self._progress.log.report(), errors=list(self._progress.log.errors))
 
     @property
     def _formatting(self) -> Any:
@@ -173,7 +173,7 @@ class StreamBase(Disguised):
         share, start = loader_share(), self._start()
         if start.is_finished:
             self._loaded = None
-        self._progress = Progress(start)
+        self._progress = StreamPosition(start)
         return Iteration(self._recipe.plan, self._recipe.options, self._progress, share)
 
     def _start(self) -> Checkpoint:
@@ -184,7 +184,7 @@ class StreamBase(Disguised):
 
     def _stored_rows(self, *, peeked: int = 0) -> Generator[Row, None, None]:
         """Iterate over the whole epoch with media still encoded, and leave the stream's position alone."""
-        iteration = Iteration(self._recipe.plan, self._recipe.options, Progress(Checkpoint(self.epoch)), None)
+        iteration = Iteration(self._recipe.plan, self._recipe.options, StreamPosition(Checkpoint(self.epoch)), None)
         return iteration.rows(decodes=False, peeked=peeked)
 
     def _first_rows(self) -> list[Row]:
@@ -244,7 +244,7 @@ class StreamBase(Disguised):
     def __copy__(self) -> Self:
         twin = type(self)(self._recipe, self.epoch)
         twin._loaded = self._start()
-        twin._progress = self._progress and Progress(self._checkpoint())
+        twin._progress = self._progress and StreamPosition(self._checkpoint())
         return twin
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -264,7 +264,7 @@ class StreamBase(Disguised):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._recipe = serializers.loads(state["recipe"])  # type: ignore[assignment]
         self._epoch, self._loaded, self._description = state["epoch"], state["start"], None
-        self._progress = state["latest"] and Progress(state["latest"])
+        self._progress = state["latest"] and StreamPosition(state["latest"])
 
 
 class Column:

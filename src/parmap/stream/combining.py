@@ -80,7 +80,7 @@ def split_stream_by_node(
             RuntimeWarning,
         )
     if strategy != "shards":
-        return stream._derive(splitting.deal(plan, count, rank, to_nodes=True), is_one_rank=True)
+        return stream._derive(splitting.stride_shard(plan, count, rank, to_nodes=True), is_one_rank=True)
     if plan.num_blocks < count:
         raise ValueError(f'strategy="shards" needs a shard for each of {count} ranks, but there are {plan.num_blocks}.')
     return stream._derive(splitting.shard(plan, count, rank, contiguous=False), is_one_rank=True)

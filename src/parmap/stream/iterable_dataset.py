@@ -25,7 +25,7 @@ from parmap.stream.runtime.stage import applied
 from parmap.stream.sources.files import FileReader
 from parmap.stream.sources.generator import GeneratorReader
 from parmap.stream.sources.hf import HfReader
-from parmap.stream.sources.source import Source
+from parmap.stream.sources.step import SourceStep
 from parmap.stream.sources.table import TableReader
 from parmap.stream.steps.batch import Batch, Group
 from parmap.stream.steps.cast import Cast
@@ -60,7 +60,7 @@ class IterableDataset(FunctionMethods):
 
         >>> stream = IterableDataset.from_generator(read_logs, gen_kwargs={"paths": ["a.log", "b.log"]})
         """
-        stream = IterableDataset(Recipe(Source((), GeneratorReader(generator, gen_kwargs or {})), split=split))
+        stream = IterableDataset(Recipe(SourceStep((), GeneratorReader(generator, gen_kwargs or {})), split=split))
         return stream if features is None else stream.cast(features)
 
     @staticmethod
@@ -93,8 +93,8 @@ class IterableDataset(FunctionMethods):
         >>> stream = stream.shuffle(seed=42, buffer_size=10_000)
         """
         window = whole_number("buffer_size", buffer_size, least=1)
-        lanes = whole_number("max_buffer_input_shards", max_buffer_input_shards, least=1)
-        return self._derive(Shuffle((self._recipe.plan,), choose_seed(seed, generator), window, lanes))
+        max_open = whole_number("max_buffer_input_shards", max_buffer_input_shards, least=1)
+        return self._derive(Shuffle((self._recipe.plan,), choose_seed(seed, generator), window, max_open))
 
     def take(self, n: int) -> Self:
         """Keep the first `n` rows. They are the same in every epoch, and so are earlier seeded maps.
@@ -195,7 +195,7 @@ def _rows_for_hf(stream: IterableDataset, has_features: bool) -> Iterator[tuple[
 def stream_from_files(
     format: FileFormat, files: Sequence[DataFile], features: Features | None = None, split: Any = None, info: Any = None
 ) -> IterableDataset:
-    plan: Step = Source((), FileReader(format, files))
+    plan: Step = SourceStep((), FileReader(format, files))
     if features is not None and features != format.features:
         plan = applied(plan, Cast(features, is_whole=True, keeps_others=False))
     return IterableDataset(Recipe(plan, info=as_info(info), split=split))
@@ -208,7 +208,7 @@ def stream_from_table(
         table, format = table.project(format.visible(table.column_names)), replace(format, columns=None)
     # A user can change a dataset's features in place.
     reader = TableReader(table.with_features(table.features.copy()), num_shards)
-    return IterableDataset(Recipe(Source((), reader), format=format, info=as_info(info), split=split))
+    return IterableDataset(Recipe(SourceStep((), reader), format=format, info=as_info(info), split=split))
 
 
 def stream_from_hf(dataset: Any) -> IterableDataset:
@@ -217,7 +217,7 @@ def stream_from_hf(dataset: Any) -> IterableDataset:
     if not is_hf(dataset, "IterableDataset"):
         raise TypeError(f"IterableDataset.from_hf() takes a datasets.IterableDataset, not {type(dataset).__name__}.")
     reader = HfReader(dataset)
-    plan: Step = Source((), reader)
+    plan: Step = SourceStep((), reader)
     if reader.media:
         plan = applied(plan, Cast(reader.media, is_whole=False))
     format = Format(dataset._formatting and dataset._formatting.format_type)

@@ -51,7 +51,7 @@ def resume(pull: Coroutine[Any, Any, T]) -> T | Pause:
     return pause
 
 
-class Span(NamedTuple):
+class RowRun(NamedTuple):
     """One row or more."""
 
     rows: Rows
@@ -64,17 +64,17 @@ def fixed(state: State) -> Bookmark:
 
 
 class Cursor(ABC):
-    """A subclass makes spans of any length. This class cuts and joins them to what the next step asks for."""
+    """A subclass makes runs of any length. This class cuts and joins them to what the next step asks for."""
 
     def __init__(self, state: State) -> None:
         self.bookmark = fixed(state)
         """The state after the last row that was handed out."""
-        self._span: Span | None = None
+        self._run: RowRun | None = None
         self._given = 0
         self._has_ended = False
 
     @abstractmethod
-    async def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> RowRun | None:
         """Return the next rows, or None at the end. Work on more than `want` rows may be wasted."""
 
     @abstractmethod
@@ -85,52 +85,52 @@ class Cursor(ABC):
 
     async def discard(self, count: int) -> int:
         """Pass over up to `count` rows before the first pull, and return how many: 0 only at the end."""
-        span = await self.pull(min(count, MOST_ROWS))
-        return len(span.rows) if span else 0
+        run = await self.pull(min(count, MOST_ROWS))
+        return len(run.rows) if run else 0
 
-    async def pull(self, want: int, unit: int = 1) -> Span | None:
-        """Return whole units: one at least, and up to `want` rows. Only the last span can end in a short unit."""
+    async def pull(self, want: int, unit: int = 1) -> RowRun | None:
+        """Return whole units: one at least, and up to `want` rows. Only the last run can end in a short unit."""
         want = max(want, unit)
         if not (ready := await self._fill(want)):
             return None
         if ready >= unit:
-            span = self._cut(min(want, ready) // unit * unit)
+            run = self._cut(min(want, ready) // unit * unit)
         else:
             parts, missing = [], unit
             while missing and (ready := await self._fill(missing)):
                 parts.append(self._cut(min(missing, ready)))
                 missing -= len(parts[-1].rows)
-            span = join_spans(parts)
-        self.bookmark = partial(span.after, len(span.rows))
-        return span
+            run = join_runs(parts)
+        self.bookmark = partial(run.after, len(run.rows))
+        return run
 
     async def pull_dicts(self, want: int) -> tuple[Iterable[Row], Callable[[int], State]] | None:
         """Like `pull`, for the last step of a plan, which may work on each row only when it is reached."""
-        span = await self.pull(want)
-        return span and (each_dict(span.rows), span.after)
+        run = await self.pull(want)
+        return run and (each_dict(run.rows), run.after)
 
     async def _fill(self, want: int) -> int:
-        if self._span is None and not self._has_ended:
-            self._span, self._given = await self._produce(min(want, MOST_ROWS)), 0
-            self._has_ended = self._span is None
-        return 0 if self._span is None else len(self._span.rows) - self._given
+        if self._run is None and not self._has_ended:
+            self._run, self._given = await self._produce(min(want, MOST_ROWS)), 0
+            self._has_ended = self._run is None
+        return 0 if self._run is None else len(self._run.rows) - self._given
 
-    def _cut(self, count: int) -> Span:
-        assert self._span is not None
-        span, start = self._span, self._given
+    def _cut(self, count: int) -> RowRun:
+        assert self._run is not None
+        run, start = self._run, self._given
         self._given += count
-        if self._given == len(span.rows):
-            self._span = None
+        if self._given == len(run.rows):
+            self._run = None
             if not start:
-                return span
-        return Span(span.rows[start : start + count], shifted(span.after, start))
+                return run
+        return RowRun(run.rows[start : start + count], shifted(run.after, start))
 
 
 def shifted(after: Callable[[int], State], offset: int) -> Callable[[int], State]:
     return (lambda count: after(offset + count)) if offset else after
 
 
-def join_spans(parts: Sequence[Span]) -> Span:
+def join_runs(parts: Sequence[RowRun]) -> RowRun:
     afters = [part.after for part in parts]
     edges = [0, *accumulate(len(part.rows) for part in parts)]
 
@@ -138,7 +138,7 @@ def join_spans(parts: Sequence[Span]) -> Span:
         index = bisect_left(edges, count) - 1
         return afters[index](count - edges[index])
 
-    return Span(joined([part.rows for part in parts]), after)
+    return RowRun(joined([part.rows for part in parts]), after)
 
 
 def shorter_than_before(what: str) -> DataFileError:

@@ -1,15 +1,52 @@
 """A plan is an immutable tree of steps with sources as its leaves. It defines one sequence of rows for each epoch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 
+from parmap.execution import Future
 from parmap.stream.core.cursor import Cursor, State
+from parmap.stream.core.operation import Kernel, Operation, OperationResult
+from parmap.stream.core.reader import BlockReader, OpenBlock
+from parmap.stream.core.rows import Rows
 from parmap.table.features import Features
 
-if TYPE_CHECKING:
-    from parmap.stream.runtime.engine import Engine
+# Pickled streams hold these fields by their released names.
+_STORED_FIELDS = {"max_open": "lanes", "num_shards": "hands"}
+
+
+class Engine(ABC):
+    """Does the work of an open plan's steps, on workers or in this process."""
+
+    num_workers: int
+
+    @abstractmethod
+    def open_block(self, reader: BlockReader, block: int, start: int, epoch: int) -> OpenBlock: ...
+
+    @abstractmethod
+    def kernel(self, operation: Operation) -> Kernel:
+        """Return an operation's kernel in this process."""
+
+    @abstractmethod
+    def submit(self, operations: Sequence[Operation], rows: Rows, positions: range) -> Future: ...
+
+    @abstractmethod
+    def poll(self) -> None:
+        """Take in the results that have come, and hand out more work."""
+
+    @abstractmethod
+    def cancel(self, future: Future | None) -> None: ...
+
+    @abstractmethod
+    def outcome(
+        self, operations: Sequence[Operation], rows: Rows, positions: range, future: Future | None
+    ) -> tuple[OperationResult, float]:
+        """Return what a finished task gave, or without one do the work here. Also return the seconds that it took."""
+
+    @abstractmethod
+    def counts_may_differ(self, operation: Operation) -> None:
+        """Warn that an operation after `split_dataset_by_node` has changed the number of rows."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +55,7 @@ class BlockOrder:
 
     seed: int
     key: tuple[int, ...]
-    lanes: int
+    max_open: int
     """How many blocks are read at once."""
     window: int
 
@@ -27,7 +64,7 @@ class BlockOrder:
 class Context:
     """What a step is told by the steps after it when it is opened."""
 
-    engine: "Engine"
+    engine: Engine
     epoch: int
     """The epoch that decides order. It is 0 before a `take` or `skip`."""
     block_order: BlockOrder | None = None
@@ -59,6 +96,13 @@ class Step(ABC):
     @abstractmethod
     def describe(self) -> str:
         """Name the step with all that decides its rows. States hold this text, so it can never change."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {_STORED_FIELDS.get(name, name): value for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        today = {stored: name for name, stored in _STORED_FIELDS.items()}
+        vars(self).update({today.get(name, name): value for name, value in state.items()})
 
     def features(self, peek: bool) -> Features | None:
         """Return the features if they are known. With `peek`, a source may read its first rows to find them."""

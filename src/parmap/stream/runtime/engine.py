@@ -1,5 +1,6 @@
 """What one iteration owns: its workers or its kernels, and what it has to tell the user."""
 
+from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -10,14 +11,14 @@ from typing import Any, TypeVar
 from parmap.alerts import warn
 from parmap.execution import Future, Report, RowError, RunOptions, Scheduler, Task, Worker
 from parmap.introspect import state_warning
-from parmap.stream.core.cursor import TASK_SECONDS, Pause, resume
+from parmap.stream.core.cursor import MOST_ROWS, TASK_SECONDS, Pause, resume
 from parmap.stream.core.operation import Kernel, Operation, OperationResult, run_in_turn
-from parmap.stream.core.plan import Step, walk
+from parmap.stream.core.plan import Engine, Step, walk
+from parmap.stream.core.reader import BlockReader, LocalBlock, OpenBlock
 from parmap.stream.core.rows import Rows
-from parmap.stream.runtime.job import ProcessRequest, ProcessResult, ReadRequest, StreamJob
+from parmap.stream.runtime.job import ProcessRequest, ProcessResult, ReadRequest, ReadResult, StreamJob
 from parmap.stream.runtime.stage import Apply
-from parmap.stream.runtime.worker_chunks import WorkerChunks
-from parmap.stream.sources.source import Chunks, LocalChunks, Reader, Source
+from parmap.stream.sources.step import SourceStep
 from parmap.stream.steps.function import FunctionOperation
 from parmap.stream.steps.map import Map
 from parmap.stream.steps.stride_shard import unequal_ranks
@@ -28,19 +29,19 @@ _FIRST_READ = 16
 
 
 @dataclass
-class Account:
+class IterationLog:
     """The part of an iteration's report that outlives it."""
 
-    run: Callable[[], Report] = Report
+    report: Callable[[], Report] = Report
     errors: list[RowError] = field(default_factory=list)
 
 
-class Engine:
+class PlanEngine(Engine):
     """All stages share one set of workers, which starts at the first task."""
 
-    def __init__(self, plan: Step, options: RunOptions, epoch: int, account: Account) -> None:
+    def __init__(self, plan: Step, options: RunOptions, epoch: int, log: IterationLog) -> None:
         self.num_workers = options.workers()
-        self._plan, self._options, self._epoch, self._account = plan, options, epoch, account
+        self._plan, self._options, self._epoch, self._log = plan, options, epoch, log
         self._exits = ExitStack()
         self._scheduler: Scheduler | None = None
         self._numbers: dict[object, int] = {}
@@ -49,13 +50,13 @@ class Engine:
         self._abandoned: list[list[int]] = [[] for _ in range(self.num_workers)]
         self._warned: set[str] = set()
 
-    def __enter__(self) -> "Engine":
+    def __enter__(self) -> "PlanEngine":
         return self
 
     def __exit__(self, *exception: Any) -> None:
         if self._scheduler is not None:
             report = self._scheduler.report()
-            self._account.run = lambda: report
+            self._log.report = lambda: report
         self._exits.__exit__(*exception)
 
     def run(self, pull: Coroutine[Any, Any, T]) -> T:
@@ -65,7 +66,6 @@ class Engine:
         return result
 
     def kernel(self, operation: Operation) -> Kernel:
-        """Return an operation's kernel in this process."""
         if operation not in self._kernels:
             self._kernels[operation] = operation.bind(Worker(), self._epoch, None)
             self._exits.callback(self._kernels[operation].close)
@@ -75,7 +75,7 @@ class Engine:
         if self._scheduler is None:
             steps = list(walk(self._plan))
             operations = list(dict.fromkeys(step.operation for step in steps if isinstance(step, Apply)))
-            every_reader = list(dict.fromkeys(step.reader for step in steps if isinstance(step, Source)))
+            every_reader = list(dict.fromkeys(step.reader for step in steps if isinstance(step, SourceStep)))
             # Counting the blocks finds them, which the workers then need not do.
             readers = [reader for reader in every_reader if reader.runs_on_workers and reader.num_blocks]
             self._numbers = {part: index for parts in (operations, readers) for index, part in enumerate(parts)}
@@ -85,7 +85,7 @@ class Engine:
             job = StreamJob(operations, readers, paths, self._epoch, options.timeout)
             self._scheduler = self._exits.enter_context(Scheduler(job, options))
             self._scheduler.prefetches = True
-            self._account.run = self._scheduler.report
+            self._log.report = self._scheduler.report
         return self._scheduler
 
     def submit(self, operations: Sequence[Operation], rows: Rows, positions: range) -> Future:
@@ -94,7 +94,6 @@ class Engine:
         return scheduler.submit(Task(0, 1, [request]))
 
     def poll(self, *, block: bool = False) -> None:
-        """Take in the results that have come, and hand out more work."""
         if self._scheduler is not None:
             self._scheduler.wait(block=block)
             self._scheduler.dispatch()
@@ -106,7 +105,6 @@ class Engine:
     def outcome(
         self, operations: Sequence[Operation], rows: Rows, positions: range, future: Future | None
     ) -> tuple[OperationResult, float]:
-        """Return what a finished task gave, or without one do the work here. Also return the seconds that it took."""
         if future is None:
             kernels, began = [self.kernel(operation) for operation in operations], perf_counter()
             outcome = run_in_turn(operations, kernels, rows, positions, {}, began + TASK_SECONDS)
@@ -118,7 +116,7 @@ class Engine:
             if self.num_workers > 1 and (state := future.result().state) and (warning := state_warning(state)):
                 self._warn("state", warning)
         for index, message in outcome.skipped:
-            self._account.errors.append(RowError(index, message))
+            self._log.errors.append(RowError(index, message))
             self._warn(
                 "skipped",
                 f'on_error="skip" dropped what failed at row {index:,} ({message}). '
@@ -135,12 +133,63 @@ class Engine:
             self._warned.add(topic)
             warn(message, RuntimeWarning)
 
-    def open_block(self, reader: Reader, block: int, start: int, epoch: int) -> Chunks:
+    def open_block(self, reader: BlockReader, block: int, start: int, epoch: int) -> OpenBlock:
         if not (self.num_workers and reader.runs_on_workers):
-            return LocalChunks(reader, block, start, epoch)
+            return LocalBlock(reader, block, start, epoch)
         scheduler, handle = self._workers(), next(self._handles)
         request = ReadRequest(
             handle, self._numbers[reader], block, start, epoch, _FIRST_READ, reader.needs_disk(block), ()
         )
         rank = handle % self.num_workers
-        return WorkerChunks(scheduler, rank, self._abandoned[rank], reader, request)
+        return _WorkerBlock(scheduler, rank, self._abandoned[rank], reader, request)
+
+
+class _WorkerBlock(OpenBlock):
+    """A block that is open in one worker, which reads one request ahead.
+
+    `abandoned` lists the blocks that this worker still has open and should close. The next request takes it along.
+    """
+
+    def __init__(
+        self, scheduler: Scheduler, rank: int, abandoned: list[int], reader: BlockReader, request: ReadRequest
+    ) -> None:
+        self._scheduler, self._rank, self._abandoned = scheduler, rank, abandoned
+        self._reader, self._request = reader, request
+        self._chunks: deque[Any] = deque()
+        self._local: LocalBlock | None = None
+        self._error: BaseException | None = None
+        self._future: Future | None = self._ask()
+
+    def _ask(self) -> Future:
+        abandoned = tuple(self._abandoned)
+        self._abandoned.clear()
+        return self._scheduler.submit(Task(0, 1, [self._request._replace(abandoned=abandoned)]), self._rank)
+
+    async def pull(self, want: int) -> Any:
+        while not self._chunks and self._future is not None:
+            while not self._future.done():
+                await Pause.FOR_WORKERS
+            future, self._future, request = self._future, None, self._request
+            result: ReadResult | None = future.result().outputs
+            if result is None:
+                self._local = LocalBlock(self._reader, request.block, request.start, request.epoch)
+                break
+            self._chunks.extend(result.chunks)
+            self._error = result.failure.rebuild() if result.failure else None
+            if not result.is_last:
+                start = request.start + sum(map(len, result.chunks))
+                self._request = request._replace(start=start, want=min(2 * request.want, MOST_ROWS))
+                self._future = self._ask()
+        if self._chunks:
+            return self._chunks.popleft()
+        if self._error is not None:
+            raise self._error
+        return self._local and self._local.next(want)
+
+    def close(self) -> None:
+        if self._future is not None:
+            self._scheduler.cancel(self._future)
+            self._abandoned.append(self._request.handle)
+            self._future = None
+        if self._local is not None:
+            self._local.close()

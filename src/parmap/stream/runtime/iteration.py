@@ -11,23 +11,23 @@ from parmap.execution import RunOptions, TaskSizer
 from parmap.stream.core.cursor import MOST_ROWS, TASK_SECONDS, Cursor, State
 from parmap.stream.core.plan import Context, Step
 from parmap.stream.core.rows import Rows
-from parmap.stream.runtime.engine import Account, Engine
+from parmap.stream.runtime.engine import IterationLog, PlanEngine
 from parmap.stream.runtime.splitting import for_loader_worker, repeated_functions
 from parmap.stream.runtime.stage import Share, applied, open_last
 from parmap.stream.runtime.state import Checkpoint
 from parmap.stream.steps.decode import Decode
 
 
-class Progress:
+class StreamPosition:
     """How far an iterator has come. The stream keeps this and not the iterator, so dropping that ends the workers."""
 
-    __slots__ = ("_after", "_earlier", "account", "count", "is_finished", "loader", "start")
+    __slots__ = ("_after", "_earlier", "count", "is_finished", "loader", "log", "start")
 
     def __init__(self, start: Checkpoint) -> None:
         self.start, self.loader = start, start.loader
-        self.account = Account()
+        self.log = IterationLog()
         self.count = 0
-        """How many rows of the current span are handed out."""
+        """How many rows of the current run are handed out."""
         self.is_finished = start.is_finished
         self._after: Callable[[int], State] | None = None
         self._earlier: tuple[Callable[[int], State] | None, int] = None, 0
@@ -47,7 +47,9 @@ class Progress:
 class Iteration:
     """`share` is the index and number of the torch loader's workers, inside one of them."""
 
-    def __init__(self, plan: Step, options: RunOptions, progress: Progress, share: tuple[int, int] | None) -> None:
+    def __init__(
+        self, plan: Step, options: RunOptions, progress: StreamPosition, share: tuple[int, int] | None
+    ) -> None:
         self._progress, self._options = progress, options
         self._plan = self._part(plan, share if share and share[1] > 1 else None)
 
@@ -80,11 +82,11 @@ class Iteration:
     @contextmanager
     def _opened(
         self, opener: Callable[[Step, Context, State], Cursor], decodes: bool, is_peek: bool = False
-    ) -> Iterator[tuple[Engine, Cursor]]:
+    ) -> Iterator[tuple[PlanEngine, Cursor]]:
         plan, start = self._plan, self._progress.start
         plan = applied(plan, Decode()) if decodes and plan.has_media else plan
         with (
-            Engine(plan, self._options, start.epoch, self._progress.account) as engine,
+            PlanEngine(plan, self._options, start.epoch, self._progress.log) as engine,
             closing(opener(plan, Context(engine, start.epoch, is_peek=is_peek), start.position)) as cursor,
         ):
             yield engine, cursor
@@ -120,9 +122,9 @@ class Iteration:
         # Without workers, `present` decodes the media, and so fetches those of a whole batch together.
         decodes = self._options.workers() > 0
         with self._opened(lambda plan, context, state: plan.open(context, state), decodes) as (engine, cursor):
-            while (span := engine.run(cursor.pull(size, unit=size))) and not (drops_last and len(span.rows) < size):
-                batch = present(span.rows)
-                progress.enter(span.after)
-                progress.count = len(span.rows)
+            while (run := engine.run(cursor.pull(size, unit=size))) and not (drops_last and len(run.rows) < size):
+                batch = present(run.rows)
+                progress.enter(run.after)
+                progress.count = len(run.rows)
                 yield batch
         progress.is_finished = True

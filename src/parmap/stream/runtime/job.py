@@ -13,8 +13,8 @@ from parmap.files.fetch import fetch_many
 from parmap.stream.core.cursor import TASK_SECONDS
 from parmap.stream.core.media import borrow_files
 from parmap.stream.core.operation import Kernel, Operation, OperationResult, run_in_turn
+from parmap.stream.core.reader import BlockReader, LocalBlock
 from parmap.stream.core.rows import Rows
-from parmap.stream.sources.source import LocalChunks, Reader
 from parmap.stream.steps.function import FunctionKernel, FunctionOperation
 
 _READ_BYTES = 2 << 20
@@ -51,7 +51,7 @@ class ReadResult:
     failure: Failure | None = None
 
 
-def named_roots(parts: Sequence[Operation | Reader]) -> dict[str, object]:
+def named_roots(parts: Sequence[Operation | BlockReader]) -> dict[str, object]:
     roots: dict[str, object] = {}
     for part in parts:
         for name, root in part.roots().items():
@@ -63,7 +63,7 @@ class StreamJob(Job):
     def __init__(
         self,
         operations: Sequence[Operation],
-        readers: Sequence[Reader],
+        readers: Sequence[BlockReader],
         paths: Sequence[str],
         epoch: int,
         timeout: float | None,
@@ -105,7 +105,7 @@ class _StreamProcessor(Processor):
     def __init__(self, job: StreamJob, worker: Worker) -> None:
         self._job, self._worker = job, worker
         self._kernels: dict[int, Kernel] = {}
-        self._open_blocks: dict[int, tuple[int, LocalChunks]] = {}
+        self._open_blocks: dict[int, tuple[int, LocalBlock]] = {}
 
     def step(self, task: Task, result: TaskResult, deadline: float) -> tuple[()]:
         """Do the task's one request. The kernels make their own calls, as they do in a stream without workers."""
@@ -147,7 +147,7 @@ class _StreamProcessor(Processor):
             return None
         row, chunks = self._open_blocks.pop(request.handle, (None, None))
         if chunks is None or row != request.start:
-            chunks = LocalChunks(self._job.readers[request.reader], request.block, request.start, request.epoch)
+            chunks = LocalBlock(self._job.readers[request.reader], request.block, request.start, request.epoch)
         result, row, size, deadline = ReadResult(), request.start, 0, perf_counter() + TASK_SECONDS
         try:
             while (chunk := chunks.next(request.want)) is not None:

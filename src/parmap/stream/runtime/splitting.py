@@ -6,7 +6,7 @@ from functools import partial
 from parmap.stream.core.plan import Step, walk
 from parmap.stream.runtime.stage import Share, before_plain_maps
 from parmap.stream.runtime.state import signature_of
-from parmap.stream.sources.source import Source
+from parmap.stream.sources.step import SourceStep
 from parmap.stream.steps.repeat import Repeat
 from parmap.stream.steps.stride_shard import StrideShard
 from parmap.table.storage.stores import even_part
@@ -14,17 +14,17 @@ from parmap.table.storage.stores import even_part
 
 def shard(plan: Step, count: int, index: int, contiguous: bool) -> Step:
     if not all(step.shards_by_block for step in walk(plan)) or (blocks := plan.num_blocks) < count:
-        return deal(plan, count, index, to_nodes=False)
+        return stride_shard(plan, count, index, to_nodes=False)
     return _with_blocks(plan, even_part(blocks, count, index) if contiguous else range(index, blocks, count))
 
 
-def deal(plan: Step, count: int, index: int, *, to_nodes: bool) -> Step:
+def stride_shard(plan: Step, count: int, index: int, *, to_nodes: bool) -> Step:
     return before_plain_maps(plan, lambda step: StrideShard((step,), count, index, to_nodes))
 
 
 def _with_blocks(plan: Step, wanted: range) -> Step:
     """Keep these of the blocks of all sources, counted from the first source on."""
-    if isinstance(plan, Source):
+    if isinstance(plan, SourceStep):
         return replace(plan, picked=plan.blocks[wanted.start : wanted.stop : wanted.step])
     inputs, first = [], 0
     for step in plan.inputs:

@@ -23,7 +23,7 @@ from parmap.stream.core.randomness import Seed
 from parmap.stream.core.signature import PYTHON, Signature
 from parmap.stream.runtime.stage import Apply
 from parmap.stream.sources.generator import GeneratorReader
-from parmap.stream.sources.source import Source
+from parmap.stream.sources.step import SourceStep
 from parmap.stream.steps.function import FunctionOperation
 from parmap.stream.steps.interleave import Interleave
 from parmap.stream.steps.shuffle import Shuffle
@@ -64,7 +64,7 @@ def signature_of(step: Step) -> Signature | None:
     """Return that of the user's function or generator, if the step has one."""
     if isinstance(step, Apply) and isinstance(step.operation, FunctionOperation):
         return step.operation.signature
-    return step.reader.signature if isinstance(step, Source) and isinstance(step.reader, GeneratorReader) else None
+    return step.reader.signature if isinstance(step, SourceStep) and isinstance(step.reader, GeneratorReader) else None
 
 
 def describe(plan: Step) -> str:
@@ -72,13 +72,13 @@ def describe(plan: Step) -> str:
     entries = []
     for step in walk(plan):
         entry: dict[str, Any] = {"step": step.describe()}
-        if isinstance(step, Source) and (identity := step.reader.identity()):
+        if isinstance(step, SourceStep) and (identity := step.reader.identity()):
             entry["data"] = list(identity.values())
         if signature := signature_of(step):
             entry |= {"code": signature.code, "values": signature.values}
         if entry["step"]:
             entries.append(entry)
-    nodes = [[step.index, step.hands] for step in _node_splits(plan)]
+    nodes = [[step.index, step.num_shards] for step in _node_splits(plan)]
     return json.dumps({"plan": entries, "python": PYTHON, "seeds": drawn_seeds(plan), "nodes": nodes})
 
 
@@ -121,7 +121,7 @@ def _check_steps(steps: list[Step], state: Mapping[str, Any]) -> None:
                 "Build the stream as it was when the state was saved."
             )
     for number, (step, entry) in enumerate(zip(steps, state["plan"], strict=True), 1):
-        identity = step.reader.identity() if isinstance(step, Source) else {}
+        identity = step.reader.identity() if isinstance(step, SourceStep) else {}
         for (name, now), before in zip(identity.items(), entry.get("data", ()), strict=False):
             if now != before:
                 raise DataFileError(
@@ -152,9 +152,9 @@ def _check_nodes(step: Step, saved: Iterator[list[int]], later: tuple[Step, ...]
     rank, world_size = next(saved)
     for other in later:
         is_batched_map = isinstance(other, Apply) and not other.operation.is_one_to_one and other.holds_state
-        if world_size != step.hands and (other.holds_state or other.drops_rows):
+        if world_size != step.num_shards and (other.holds_state or other.drops_rows):
             raise ValueError(
-                f"This state is from a world size of {world_size}, not {step.hands}, and {other.describe()} after "
+                f"This state is from a world size of {world_size}, not {step.num_shards}, and {other.describe()} after "
                 f"split_dataset_by_node keeps a position for each rank. Resume with {world_size} ranks; to be free "
                 "to change their number, split after that step."
             )

@@ -16,10 +16,10 @@ import pyarrow as pa
 from parmap.files import DataFile
 from parmap.formats import Block, FileFormat
 from parmap.stream.core.cursor import shorter_than_before
+from parmap.stream.core.reader import BlockReader, ChunkConverter
 from parmap.stream.core.rows import Rows, Stored
 from parmap.stream.core.signature import digest
 from parmap.stream.sources.identity import identify, identify_queries
-from parmap.stream.sources.source import Reader, Typing
 from parmap.table.arrow.arrays import nulls
 from parmap.table.arrow.mapped import read_ipc, write_ipc
 from parmap.table.convert.encode import infer
@@ -60,7 +60,7 @@ def _load_chunk(data: Any, type_stats: Mapping[str, TypeStats] | None, passed: i
     return _UntypedChunk(read_ipc(data), type_stats, passed)
 
 
-class FileReader(Reader):
+class FileReader(BlockReader):
     def __init__(self, format: FileFormat, files: Sequence[DataFile]) -> None:
         self._format, self._files = format, list(files)
         self._first_features: Features | None = None
@@ -145,11 +145,11 @@ class FileReader(Reader):
         arrays = [columns[n] if n in columns else nulls(size, arrow_type(f)) for n, f in features.items()]
         return Stored(pa.Table.from_arrays(arrays, list(features)).slice(chunk.passed), features)
 
-    def typing(self, saved: Any) -> Typing:
-        return _FileTyping(self, saved)
+    def converter(self, saved: Any) -> ChunkConverter:
+        return _FileChunkConverter(self, saved)
 
 
-class _FileTyping(Typing):
+class _FileChunkConverter(ChunkConverter):
     def __init__(self, reader: FileReader, saved: Any) -> None:
         self._reader, self._saved = reader, saved
         # Saved as text, because the order of the columns must survive a JSON writer that sorts keys.

@@ -9,16 +9,16 @@ from typing import Any
 from parmap.errors import SchemaError
 from parmap.files.urls import is_url
 from parmap.stream.core.cursor import shorter_than_before
+from parmap.stream.core.reader import BlockReader
 from parmap.stream.core.rows import Row
 from parmap.stream.core.signature import digest, plain_form, sign
 from parmap.stream.sources.identity import last_name
-from parmap.stream.sources.source import Reader
 from parmap.transform.copies import copied
 
 _CHUNK_SECONDS = 0.05
 
 
-class GeneratorReader(Reader):
+class GeneratorReader(BlockReader):
     def __init__(self, generator: Callable[..., Iterable[Any]], keywords: Mapping[str, Any]) -> None:
         if not callable(generator):
             raise TypeError(

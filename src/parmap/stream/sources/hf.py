@@ -3,9 +3,9 @@
 from collections.abc import Callable, Generator
 from typing import Any
 
+from parmap.stream.core.reader import BlockReader
 from parmap.stream.core.signature import digest
 from parmap.stream.sources.generator import in_chunks
-from parmap.stream.sources.source import Reader
 from parmap.table.codecs.media import has_media
 from parmap.table.features import Features, as_features
 
@@ -13,7 +13,7 @@ from parmap.table.features import Features, as_features
 _PLAIN_SOURCES = ("ExamplesIterable", "ArrowExamplesIterable")
 
 
-class HfReader(Reader):
+class HfReader(BlockReader):
     """It gives media as they are stored, for a cast to mark as encoded."""
 
     def __init__(self, stream: Any) -> None:

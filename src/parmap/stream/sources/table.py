@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 from parmap.stream.core.cursor import MOST_ROWS
 from parmap.stream.core.media import local_files
+from parmap.stream.core.reader import BlockReader
 from parmap.stream.core.rows import Stored
 from parmap.stream.core.signature import digest
-from parmap.stream.sources.source import Reader
 from parmap.table.convert.decode import to_python
 from parmap.table.features import Features
 from parmap.table.storage.stores import even_part
@@ -18,7 +18,7 @@ _SAMPLED_ROWS = 32
 _CHUNK_BYTES = 1 << 23
 
 
-class TableReader(Reader):
+class TableReader(BlockReader):
     # A slice of a table costs nothing here, and a copy if a worker sends it.
     runs_on_workers: ClassVar[bool] = False
 

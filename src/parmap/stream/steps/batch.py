@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from parmap.execution import Worker
-from parmap.stream.core.cursor import MOST_ROWS, Bookmark, Cursor, Pause, Span, State
+from parmap.stream.core.cursor import MOST_ROWS, Bookmark, Cursor, Pause, RowRun, State
 from parmap.stream.core.media import Encoded, decoded_column
 from parmap.stream.core.operation import Kernel, Operation, OperationResult, RunInfo
 from parmap.stream.core.plan import Context, Step
@@ -106,26 +106,26 @@ class _GroupCursor(Cursor):
             for name in self._columns
         ]
 
-    async def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> RowRun | None:
         groups: list[list[Row]] = []
         ends: list[Bookmark] = []
         while not groups:
             before = self._input.bookmark
-            if not (span := await self._input.pull(min(max(want, len(self._group)), MOST_ROWS))):
+            if not (run := await self._input.pull(min(max(want, len(self._group)), MOST_ROWS))):
                 if not self._group:
                     return None
                 groups, ends, self._group = [self._group], [before], []
                 break
-            for index, row in enumerate(as_dicts(span.rows)):
+            for index, row in enumerate(as_dicts(run.rows)):
                 key = self._key(row)
                 if self._group and key != self._key(self._group[0]):
                     groups.append(self._group)
-                    ends.append(partial(span.after, index) if index else before)
+                    ends.append(partial(run.after, index) if index else before)
                     self._group = []
                 self._group.append(row)
             if not groups:
                 await Pause.NO_ROWS_YET
-        return Span([_as_one_row(group, self._has_media) for group in groups], lambda count: ends[count - 1]())
+        return RowRun([_as_one_row(group, self._has_media) for group in groups], lambda count: ends[count - 1]())
 
     def close(self) -> None:
         self._input.close()

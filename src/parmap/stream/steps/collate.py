@@ -6,12 +6,10 @@ from itertools import chain
 from typing import Any
 
 from parmap.stream.core.media import decode_cells, decoded_row
-from parmap.stream.core.plan import Step
 from parmap.stream.core.presenting import Presenter
 from parmap.stream.core.rows import as_dicts
 from parmap.stream.core.signature import Signature
-from parmap.stream.runtime.stage import applied
-from parmap.stream.steps.function import FunctionOperation, Shown
+from parmap.stream.steps.function import CallInput, FunctionOperation
 from parmap.table.features import Features
 from parmap.transform.spec import Spec
 
@@ -35,21 +33,21 @@ class Collate(FunctionOperation):
     def holds_state(self) -> bool:
         return False
 
-    def show(self, source: Any, position: int) -> Shown:
+    def show(self, source: Any, position: int) -> CallInput:
         rows = as_dicts(source)
         if self.presenter.has_media:
             decode_cells(chain.from_iterable(row.values() for row in rows))
             rows = list(map(decoded_row, rows))
         if not self.presenter.format.is_plain:
             rows = list(map(self.presenter.row, rows))
-        return Shown(source, {}, (rows,), position)
+        return CallInput(source, {}, (rows,), position)
 
-    def finish(self, shown: Shown, output: Any) -> Any:
+    def finish(self, shown: CallInput, output: Any) -> Any:
         return [{COLUMN: output}]
 
 
-def collated(
-    plan: Step, presenter: Presenter, collator: Callable[[list[Any]], Any], size: int, drops_last: bool, seed: int
-) -> Step:
+def collation(
+    presenter: Presenter, collator: Callable[[list[Any]], Any], size: int, drops_last: bool, seed: int
+) -> Collate:
     spec = Spec(collator, batched=True, batch_size=size, drop_last_batch=drops_last, seed=seed)
-    return applied(plan, Collate(spec, Signature("collate", "", ""), False, presenter))
+    return Collate(spec, Signature("collate", "", ""), False, presenter)

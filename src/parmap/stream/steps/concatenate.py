@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from parmap.stream.core.cursor import Cursor, Span, State
+from parmap.stream.core.cursor import Cursor, RowRun, State
 from parmap.stream.core.plan import Combination, Context
 from parmap.stream.core.randomness import permutation
 from parmap.stream.core.round_robin import RoundRobinCursor
@@ -27,10 +27,10 @@ class Concatenate(Combination):
             return RoundRobinCursor(range(len(self.inputs)), open_input, state)
         # Before a shuffle the streams are mixed, each with a share of every window that follows its number of blocks.
         sizes = [step.num_blocks for step in self.inputs]
-        lanes = min(order.lanes, len(sizes))
-        turns = [max(1, order.window * size * len(sizes) // max(1, sum(sizes) * lanes)) for size in sizes]
+        max_open = min(order.max_open, len(sizes))
+        turns = [max(1, order.window * size * len(sizes) // max(1, sum(sizes) * max_open)) for size in sizes]
         parts = permutation(len(sizes), order.seed, order.key)
-        return RoundRobinCursor(parts, open_input, state, lanes=lanes, turn=turns.__getitem__)
+        return RoundRobinCursor(parts, open_input, state, max_open=max_open, turn=turns.__getitem__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,19 +57,19 @@ class _ZipCursor(Cursor):
         pairs = zip(step.inputs, state or [None] * len(step.inputs), strict=True)
         self._inputs = [source.open(context.in_file_order(), start) for source, start in pairs]
 
-    async def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> RowRun | None:
         parts: list[list[Row]] = []
         afters, size = [], 0
         for source in self._inputs:
-            span = await source.pull(size, unit=size) if size else await source.pull(want)
-            parts.append(as_dicts(span.rows) if span else [])
-            afters.append(_capped(span.after if span else None, len(parts[-1]), source.bookmark))
+            run = await source.pull(size, unit=size) if size else await source.pull(want)
+            parts.append(as_dicts(run.rows) if run else [])
+            afters.append(_capped(run.after if run else None, len(parts[-1]), source.bookmark))
             size = size or len(parts[-1])
         rows: list[Row] = [{} for _ in range(size)]
         for part, names in zip(parts, self._columns, strict=True):
             for row, cells in zip(rows, part + [dict.fromkeys(names)] * (size - len(part)), strict=True):
                 row.update(cells)
-        return Span(rows, lambda count: [after(count) for after in afters]) if rows else None
+        return RowRun(rows, lambda count: [after(count) for after in afters]) if rows else None
 
     def close(self) -> None:
         for source in self._inputs:

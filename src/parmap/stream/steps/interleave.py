@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from parmap.stream.core.cursor import MOST_ROWS, Bookmark, Cursor, Span, State, fixed
+from parmap.stream.core.cursor import MOST_ROWS, Bookmark, Cursor, RowRun, State, fixed
 from parmap.stream.core.plan import Combination, Context
 from parmap.stream.core.randomness import Seed, choices
 from parmap.stream.core.rows import Row, as_dicts
@@ -50,13 +50,13 @@ class _Input:
 
     async def refill(self, want: int) -> bool:
         """Pull more rows. If there are none, go back to the start, and say so."""
-        self._start, span = self._cursor.bookmark, await self._cursor.pull(want)
-        self.rows, self._after = (as_dicts(span.rows), span.after) if span else ([], None)
-        self.drawn, self._is_untouched = 0, span is None
-        if span is None:
+        self._start, run = self._cursor.bookmark, await self._cursor.pull(want)
+        self.rows, self._after = (as_dicts(run.rows), run.after) if run else ([], None)
+        self.drawn, self._is_untouched = 0, run is None
+        if run is None:
             self._cursor.close()
             self._cursor, self._start, self.has_ended = self._open_at(None), fixed(None), True
-        return span is not None
+        return run is not None
 
     def ahead(self) -> Callable[[int], State]:
         """Return the stream's state as a function of how many more rows are drawn."""
@@ -96,7 +96,7 @@ class _InterleaveCursor(Cursor):
                 self._draws = choices(step.probabilities, step.seed.value, self._epoch, self._turn, MOST_ROWS)
         return self._draws[offset : offset + most]
 
-    async def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> RowRun | None:
         strategy, share = self._step.strategy, -(-want // len(self._inputs))
         while True:
             # As in HF, a stream counts as exhausted once its last row is drawn, not at the draw after that.
@@ -109,10 +109,10 @@ class _InterleaveCursor(Cursor):
             is_out = source.has_ended and strategy == EACH_ONCE
             if not is_out and not source.rows and not await source.refill(share):
                 self._turn += 1
-            elif span := self._draw(MOST_ROWS if is_out else want):
-                return span
+            elif run := self._draw(MOST_ROWS if is_out else want):
+                return run
 
-    def _draw(self, most: int) -> Span | None:
+    def _draw(self, most: int) -> RowRun | None:
         """Draw rows until one of the streams needs more."""
         inputs, first_turn, draws = self._inputs, self._turn, self._upcoming(most)
         aheads, ended = [source.ahead() for source in inputs], [source.has_ended for source in inputs]
@@ -138,7 +138,7 @@ class _InterleaveCursor(Cursor):
             states = [ahead(drawn[index]) for index, ahead in enumerate(aheads)]
             return {"turn": first_turn + turns[-1] + 1, "ended": list(ended), "inputs": states}
 
-        return Span(rows, after) if rows else None
+        return RowRun(rows, after) if rows else None
 
     def close(self) -> None:
         for source in self._inputs:

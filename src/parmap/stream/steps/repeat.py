@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from parmap.stream.core.cursor import Cursor, Span, State
+from parmap.stream.core.cursor import Cursor, RowRun, State
 from parmap.stream.core.plan import Context, Step
 
 
@@ -34,11 +34,11 @@ class _RepeatCursor(Cursor):
         self._input = step.inputs[0].open(context, state and state["input"])
         self._has_rows = state is not None
 
-    async def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> RowRun | None:
         while self._round != self._step.times:
-            if span := await self._input.pull(want):
+            if run := await self._input.pull(want):
                 self._has_rows = True
-                return self._labelled(span)
+                return self._labelled(run)
             self._round += 1
             if not self._has_rows or self._round == self._step.times:
                 break
@@ -46,9 +46,9 @@ class _RepeatCursor(Cursor):
             self._input, self._has_rows = self._step.inputs[0].open(self._context, None), False
         return None
 
-    def _labelled(self, span: Span) -> Span:
-        number, after = self._round, span.after
-        return Span(span.rows, lambda count: {"round": number, "input": after(count)})
+    def _labelled(self, run: RowRun) -> RowRun:
+        number, after = self._round, run.after
+        return RowRun(run.rows, lambda count: {"round": number, "input": after(count)})
 
     def close(self) -> None:
         self._input.close()

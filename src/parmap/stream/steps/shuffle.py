@@ -5,7 +5,7 @@ Windows do not overlap, unlike HF's rolling buffer. That is what lets a state be
 
 from dataclasses import dataclass, replace
 
-from parmap.stream.core.cursor import Cursor, Span, State, shorter_than_before
+from parmap.stream.core.cursor import Cursor, RowRun, State, shorter_than_before
 from parmap.stream.core.plan import BlockOrder, Context, Step
 from parmap.stream.core.randomness import Seed, permutation
 from parmap.stream.core.rows import as_dicts
@@ -17,10 +17,10 @@ _BLOCKS, _WINDOWS = 0, 1
 class Shuffle(Step):
     seed: Seed
     window: int
-    lanes: int
+    max_open: int
 
     def describe(self) -> str:
-        return f"shuffle(seed={self.seed}, buffer_size={self.window}, max_buffer_input_shards={self.lanes})"
+        return f"shuffle(seed={self.seed}, buffer_size={self.window}, max_buffer_input_shards={self.max_open})"
 
     @property
     def is_separable(self) -> bool:
@@ -29,7 +29,7 @@ class Shuffle(Step):
     def open(self, context: Context, state: State) -> Cursor:
         if context.is_peek:
             return self.inputs[0].open(context, None)
-        order = BlockOrder(self.seed.value, (context.epoch, _BLOCKS), self.lanes, self.window)
+        order = BlockOrder(self.seed.value, (context.epoch, _BLOCKS), self.max_open, self.window)
         source = self.inputs[0].open(replace(context, block_order=order), state and state["input"])
         return _ShuffleCursor(self, source, context.epoch, state)
 
@@ -41,11 +41,11 @@ class _ShuffleCursor(Cursor):
         self._number: int = state["window"] if state else 0
         self._offset: int = state["offset"] if state else 0
 
-    async def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> RowRun | None:
         number, offset, start = self._number, self._offset, self._input.bookmark
-        if not (span := await self._input.pull(self._step.window, unit=self._step.window)):
+        if not (run := await self._input.pull(self._step.window, unit=self._step.window)):
             return None
-        rows, end = as_dicts(span.rows), self._input.bookmark
+        rows, end = as_dicts(run.rows), self._input.bookmark
         size = len(rows)
         if size <= offset:
             raise shorter_than_before("a shuffle's window")
@@ -57,7 +57,7 @@ class _ShuffleCursor(Cursor):
                 return {"window": number + 1, "offset": 0, "input": end()}
             return {"window": number, "offset": offset + count, "input": start()}
 
-        return Span([rows[index] for index in order[offset:]], after)
+        return RowRun([rows[index] for index in order[offset:]], after)
 
     def close(self) -> None:
         self._input.close()

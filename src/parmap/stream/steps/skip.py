@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from parmap.stream.core.cursor import Cursor, Span, State
+from parmap.stream.core.cursor import Cursor, RowRun, State
 from parmap.stream.core.plan import Context, Step
 
 
@@ -27,7 +27,7 @@ class _SkipCursor(Cursor):
     def expect_at_most(self, count: int) -> None:
         self._input.expect_at_most(self._unwanted + count)
 
-    async def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> RowRun | None:
         while self._unwanted:
             if not (passed := await self._input.discard(self._unwanted)):
                 return None

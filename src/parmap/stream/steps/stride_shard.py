@@ -1,32 +1,32 @@
-"""Rows dealt out like cards: `split_dataset_by_node`, and `shard` where it cannot pick blocks.
+"""Every n-th row: `split_dataset_by_node`, and `shard` where it cannot pick blocks.
 
-Its state is its input's at the end of a round, which is the same for all hands and means the same for any number.
+Its state is its input's at the end of a round, which is the same for all shards and means the same for any number.
 """
 
 from dataclasses import dataclass
 
 from parmap.alerts import warn
-from parmap.stream.core.cursor import Cursor, Span, State
+from parmap.stream.core.cursor import Cursor, RowRun, State
 from parmap.stream.core.plan import Context, Step, walk
 
 
 @dataclass(frozen=True, eq=False)
 class StrideShard(Step):
-    hands: int
+    num_shards: int
     index: int
     to_nodes: bool
     """Nodes must get equal shares, so a last round that is short is dropped."""
 
     def describe(self) -> str:
-        return "split_dataset_by_node" if self.to_nodes else f"shard({self.hands}, {self.index})"
+        return "split_dataset_by_node" if self.to_nodes else f"shard({self.num_shards}, {self.index})"
 
     def open(self, context: Context, state: State) -> Cursor:
-        # Hands may be shuffled with different seeds later, and must not overlap even then.
+        # Shards may be shuffled with different seeds later, and must not overlap even then.
         return _StrideShardCursor(self, self.inputs[0].open(context.in_file_order(), state), state)
 
 
 def is_among_nodes(plan: Step) -> bool:
-    return any(isinstance(step, StrideShard) and step.to_nodes and step.hands > 1 for step in walk(plan))
+    return any(isinstance(step, StrideShard) and step.to_nodes and step.num_shards > 1 for step in walk(plan))
 
 
 def check_ranks(step: Step) -> Step:
@@ -48,16 +48,16 @@ class _StrideShardCursor(Cursor):
         self._step, self._input = step, source
 
     def expect_at_most(self, count: int) -> None:
-        self._input.expect_at_most(count * self._step.hands)
+        self._input.expect_at_most(count * self._step.num_shards)
 
-    async def _produce(self, want: int) -> Span | None:
-        hands, index = self._step.hands, self._step.index
-        if not (span := await self._input.pull(want * hands, unit=hands)):
+    async def _produce(self, want: int) -> RowRun | None:
+        num_shards, index = self._step.num_shards, self._step.index
+        if not (run := await self._input.pull(want * num_shards, unit=num_shards)):
             return None
-        size, after = len(span.rows), span.after
-        if size <= index or (size < hands and self._step.to_nodes):
+        size, after = len(run.rows), run.after
+        if size <= index or (size < num_shards and self._step.to_nodes):
             return None
-        return Span(span.rows[index::hands], lambda count: after(min(count * hands, size)))
+        return RowRun(run.rows[index::num_shards], lambda count: after(min(count * num_shards, size)))
 
     def close(self) -> None:
         self._input.close()

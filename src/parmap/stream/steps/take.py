@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from parmap.stream.core.cursor import Cursor, Span, State
+from parmap.stream.core.cursor import Cursor, RowRun, State
 from parmap.stream.core.plan import Context, Step
 
 
@@ -25,13 +25,13 @@ class _TakeCursor(Cursor):
         self._input = step.inputs[0].open(context.pinned(), state and state["input"])
         self._input.expect_at_most(self._count - self._taken)
 
-    async def _produce(self, want: int) -> Span | None:
+    async def _produce(self, want: int) -> RowRun | None:
         taken = self._taken
-        if taken >= self._count or not (span := await self._input.pull(min(want, self._count - taken))):
+        if taken >= self._count or not (run := await self._input.pull(min(want, self._count - taken))):
             return None
-        self._taken += len(span.rows)
-        after = span.after
-        return Span(span.rows, lambda count: {"taken": taken + count, "input": after(count)})
+        self._taken += len(run.rows)
+        after = run.after
+        return RowRun(run.rows, lambda count: {"taken": taken + count, "input": after(count)})
 
     def close(self) -> None:
         self._input.close()
