@@ -6,7 +6,7 @@ from typing import Any, Self
 from parmap.dataset.base import DatasetBase, only_none
 from parmap.dataset.ops.casting import cast_table, class_encoded
 from parmap.dataset.ops.columns import check_distinct, check_renaming, existing, flattened, unique_values
-from parmap.dataset.ops.construction import table_of_column
+from parmap.dataset.ops.construction import table_from_columns
 from parmap.dataset.ops.rewriting import Storing
 from parmap.errors import SchemaError
 from parmap.table.features import as_features
@@ -20,7 +20,9 @@ class ColumnMethods(DatasetBase):
         """
         only_none("add_column", new_fingerprint=new_fingerprint)
         check_distinct([*self._names(), name])
-        added = table_of_column(name, column, feature)
+        features = None if feature is None else as_features({name: feature}).copy()
+        # As in HF, this method gives a tokenizer's columns no narrower types.
+        added = table_from_columns({name: column}, features, on_mixed_types=None, token_widths=False)
         if self._names() and len(added) != len(self):
             raise SchemaError(f"Column {name!r} has {len(added):,} values, but the dataset has {len(self):,} rows.")
         return self._derive(self._table.with_columns(added))

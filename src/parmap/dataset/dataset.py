@@ -13,12 +13,7 @@ from parmap.dataset.io.loading import load_saved
 from parmap.dataset.methods import DatasetMethods
 from parmap.dataset.ops.casting import cast_table
 from parmap.dataset.ops.columns import existing
-from parmap.dataset.ops.construction import (
-    declared_features,
-    table_from_arrow,
-    table_from_columns,
-    table_from_frame,
-)
+from parmap.dataset.ops.construction import declared_features, table_from_arrow, table_from_columns, table_from_frame
 from parmap.dataset.ops.ordering import choose_generator
 from parmap.dataset.ops.rewriting import Storing
 from parmap.dataset.ops.splitting import random_split, split_sizes, stratified_split
@@ -66,9 +61,8 @@ class Dataset(DatasetMethods):
 
         >>> Dataset.from_dict({"text": ["good", "bad"], "label": [1, 0]})
         """
-        return cls._from_table(
-            table_from_columns(mapping, declared_features(features, info), on_mixed_types), info, split
-        )
+        table = table_from_columns(mapping, declared_features(features, info), on_mixed_types=on_mixed_types)
+        return cls._from_table(table, info, split)
 
     @classmethod
     def from_list(

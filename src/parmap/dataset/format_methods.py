@@ -1,7 +1,8 @@
-"""The methods of `Dataset` that choose how rows are shown. The stored rows never change."""
+"""The methods of `Dataset` and `DatasetDict` that choose how rows are shown. The stored rows never change."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 from parmap.dataset.base import DatasetBase
@@ -9,15 +10,12 @@ from parmap.dataset.ops.columns import existing
 from parmap.table.formatting import Format
 
 
-class FormatMethods(DatasetBase):
-    @property
-    def format(self) -> dict[str, Any]:
-        """The present format, as keywords for `set_format`.
+class FormatMethods(ABC):
+    _copy: Callable[[], Self]
 
-        >>> other.set_format(**ds.format)
-        """
-        keywords = self._format.as_keywords()
-        return {**keywords, "columns": self._names() if keywords["columns"] is None else keywords["columns"]}
+    @abstractmethod
+    def _for_each(self, change: Callable[[DatasetBase], object]) -> None:
+        """Call `change` with the dataset, or with each split."""
 
     def set_format(
         self,
@@ -29,13 +27,17 @@ class FormatMethods(DatasetBase):
         """Show rows as `"numpy"`, `"torch"`, `"pandas"`, `"arrow"`, or Python values (None), from now on.
 
         Only `columns` are shown; with `output_all_columns` the others come too, as Python values. Other keywords go to
-        `numpy.array` or `torch.tensor`.
+        `numpy.array` or `torch.tensor`. In a `DatasetDict`, this and the other methods for formats act on each split.
 
         >>> ds.set_format("torch", columns=["input_ids", "label"])
         """
         format_kwargs.update(format_kwargs.pop("format_kwargs", {}))
-        names = None if columns is None else existing(columns, self._names())
-        self._format = Format(type, names, output_all_columns, format_kwargs)
+
+        def change(dataset: DatasetBase) -> None:
+            names = None if columns is None else existing(columns, dataset._names())
+            dataset._format = Format(type, names, output_all_columns, format_kwargs)
+
+        self._for_each(change)
 
     def with_format(
         self,
@@ -72,12 +74,10 @@ class FormatMethods(DatasetBase):
         >>> with ds.formatted_as("pandas"):
         ...     frame = ds[:10]
         """
-        before = self._format
-        self.set_format(type, columns, output_all_columns, **format_kwargs)
-        try:
+        with ExitStack() as stack:
+            self._for_each(lambda dataset: stack.callback(setattr, dataset, "_format", dataset._format))
+            self.set_format(type, columns, output_all_columns, **format_kwargs)
             yield
-        finally:
-            self._format = before
 
     def set_transform(
         self,

@@ -1,12 +1,13 @@
 """The methods of `Dataset` that describe and read it, joined with those of the `*_methods` modules beside this."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import pyarrow as pa
 
 from parmap.dataset.access.reading import TableRowReader, as_index, position, positions
+from parmap.dataset.base import DatasetBase
 from parmap.dataset.column import Column
 from parmap.dataset.column_methods import ColumnMethods
 from parmap.dataset.exchange_methods import ExchangeMethods
@@ -64,6 +65,15 @@ class DatasetMethods(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, 
         """The rows as a `pyarrow.Table`, as in `ds.data.nbytes`. After a shuffle or filter this is a copy."""
         return with_hf_schema(self._table.to_arrow(), self._table.features)
 
+    @property
+    def format(self) -> dict[str, Any]:
+        """The present format, as keywords for `set_format`.
+
+        >>> other.set_format(**ds.format)
+        """
+        keywords = self._format.as_keywords()
+        return {**keywords, "columns": self._names() if keywords["columns"] is None else keywords["columns"]}
+
     def __getitem__(self, key: Any) -> Any:
         """Return a row for an index, a batch for a slice or a list of indices, and a lazy column for a name."""
         if type(key) is int:
@@ -115,6 +125,9 @@ class DatasetMethods(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, 
 
     def __exit__(self, *_: object) -> None:
         """Do nothing: a dataset holds no open file."""
+
+    def _for_each(self, change: Callable[[DatasetBase], object]) -> None:
+        change(self)
 
     def _column(self, name: str) -> Any:
         if name not in self._names():

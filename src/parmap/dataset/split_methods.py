@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any, Self, TypeVar
 
+from parmap.dataset.base import DatasetBase
+from parmap.dataset.format_methods import FormatMethods
 from parmap.dataset.io.saving import save_splits
 from parmap.dataset.methods import DatasetMethods
 from parmap.dataset.notebook import dataset_html
@@ -15,7 +16,7 @@ from parmap.hf.splits import SplitsBase
 D = TypeVar("D", bound=DatasetMethods)
 
 
-class SplitMethods(SplitsBase[D]):
+class SplitMethods(SplitsBase[D], FormatMethods):
     def __getitem__(self, k: Any) -> D:
         # HF's `Split.TRAIN` hashes and compares like the string.
         if self and not isinstance(k, str) and (isinstance(k, int | slice | list | range) or k not in self):
@@ -183,61 +184,11 @@ class SplitMethods(SplitsBase[D]):
         """Make a column a `ClassLabel` of each split's own values, as in `splits.class_encode_column("genre")`."""
         return self._all("class_encode_column", column, include_nulls)
 
-    def set_format(
-        self,
-        type: str | None = None,
-        columns: str | Sequence[str] | None = None,
-        output_all_columns: bool = False,
-        **format_kwargs: Any,
-    ) -> None:
-        """Set each split's format, as in `splits.set_format("torch")`."""
-        self._each(lambda dataset: dataset.set_format(type, columns, output_all_columns, **format_kwargs))
+    def _copy(self) -> Self:
+        return self._all("_copy")
 
-    def with_format(
-        self,
-        type: str | None = None,
-        columns: str | Sequence[str] | None = None,
-        output_all_columns: bool = False,
-        **format_kwargs: Any,
-    ) -> Self:
-        """Return the splits in another format, as in `splits.with_format("torch")`."""
-        return self._all("with_format", type, columns, output_all_columns, **format_kwargs)
-
-    def reset_format(self) -> None:
-        """Go back to Python values, as in `splits.reset_format()`."""
-        self.set_format()
-
-    @contextmanager
-    def formatted_as(
-        self,
-        type: str | None = None,
-        columns: str | Sequence[str] | None = None,
-        output_all_columns: bool = False,
-        **format_kwargs: Any,
-    ) -> Iterator[None]:
-        """Set each split's format for a block, as in `with splits.formatted_as("numpy"): ...`."""
-        with ExitStack() as stack:
-            for dataset in self._splits().values():
-                stack.enter_context(dataset.formatted_as(type, columns, output_all_columns, **format_kwargs))
-            yield
-
-    def set_transform(
-        self,
-        transform: Callable[[dict[str, Any]], Any],
-        columns: str | Sequence[str] | None = None,
-        output_all_columns: bool = False,
-    ) -> None:
-        """Set each split's transform, as in `splits.set_transform(encode)`."""
-        self.set_format("custom", columns, output_all_columns, transform=transform)
-
-    def with_transform(
-        self,
-        transform: Callable[[dict[str, Any]], Any],
-        columns: str | Sequence[str] | None = None,
-        output_all_columns: bool = False,
-    ) -> Self:
-        """Return the splits with a transform, as in `splits.with_transform(encode)`."""
-        return self._all("with_transform", transform, columns, output_all_columns)
+    def _for_each(self, change: Callable[[DatasetBase], object]) -> None:
+        self._named(lambda _, dataset: change(dataset))
 
     def _by_split(self, keyword: str, values: Mapping[str, Any] | None) -> Mapping[str, Any]:
         if values is None:

@@ -6,52 +6,32 @@ They are `AttributeError`s, so `hasattr` stays False and code that probes for a 
 from opcode import opmap
 from types import FrameType
 
-# Every public name of HF's. Those that parmap has are found before these tables are asked.
+# The public names of HF's that parmap lacks.
 _ATTRIBUTES = {
     "Dataset": (
-        "add_column add_elasticsearch_index add_faiss_index add_faiss_index_from_external_arrays add_item "
-        "align_labels_with_mapping batch builder_name cache_files cast cast_column citation class_encode_column "
-        "cleanup_cache_files column_names config_name data dataset_size description download_checksums download_size "
-        "drop_index features filter flatten flatten_indices format formatted_as from_buffer from_csv from_dict "
-        "from_file from_generator from_json from_list from_pandas from_parquet from_polars from_spark from_sql "
-        "from_text get_index get_nearest_examples get_nearest_examples_batch homepage info is_index_initialized iter "
-        "license list_indexes load_elasticsearch_index load_faiss_index load_from_disk map num_columns num_rows "
-        "push_to_hub remove_columns rename_column rename_columns repeat reset_format save_faiss_index save_to_disk "
-        "search search_batch select select_columns set_format set_transform shape shard shuffle size_in_bytes skip "
-        "sort split supervised_keys take to_csv to_dict to_iterable_dataset to_json to_list to_pandas to_parquet "
-        "to_polars to_sql to_tf_dataset train_test_split unique version with_format with_transform"
+        "add_elasticsearch_index add_faiss_index add_faiss_index_from_external_arrays add_item "
+        "align_labels_with_mapping builder_name citation config_name dataset_size description download_checksums "
+        "download_size drop_index from_buffer from_csv from_json from_parquet from_polars from_spark from_sql "
+        "from_text get_index get_nearest_examples get_nearest_examples_batch homepage is_index_initialized license "
+        "list_indexes load_elasticsearch_index load_faiss_index push_to_hub repeat save_faiss_index search "
+        "search_batch size_in_bytes supervised_keys to_polars to_sql to_tf_dataset version"
     ),
-    "DatasetDict": (
-        "align_labels_with_mapping cache_files cast cast_column class_encode_column cleanup_cache_files column_names "
-        "data filter flatten flatten_indices formatted_as from_csv from_json from_parquet from_text load_from_disk "
-        "map num_columns num_rows push_to_hub remove_columns rename_column rename_columns reset_format save_to_disk "
-        "select_columns set_format set_transform shape shuffle sort unique with_format with_transform"
-    ),
+    "DatasetDict": "align_labels_with_mapping from_csv from_json from_parquet from_text push_to_hub",
     "IterableDataset": (
-        "add_column batch builder_name cast cast_column citation column_names config_name dataset_size decode "
-        "description download_checksums download_size epoch features filter from_csv from_dict from_file "
-        "from_generator from_json from_list from_pandas from_parquet from_polars from_spark from_text homepage info "
-        "iter license load_state_dict map n_shards num_columns num_shards push_to_hub remove_columns rename_column "
-        "rename_columns repeat reshard select_columns set_epoch shard shuffle size_in_bytes skip split state_dict "
-        "supervised_keys take to_csv to_dict to_json to_list to_pandas to_parquet to_polars to_sql version "
-        "with_format"
+        "builder_name citation config_name dataset_size decode description download_checksums download_size from_csv "
+        "from_dict from_file from_json from_list from_pandas from_parquet from_polars from_spark from_text homepage "
+        "license push_to_hub size_in_bytes supervised_keys to_csv to_dict to_json to_list to_pandas to_parquet "
+        "to_polars to_sql version"
     ),
-    "IterableDatasetDict": (
-        "cast cast_column column_names filter map num_columns push_to_hub remove_columns rename_column rename_columns "
-        "select_columns shuffle with_format"
-    ),
+    "IterableDatasetDict": "push_to_hub",
 }
 _TOP_LEVEL = (
-    "Array2D Array3D Array4D Array5D ArrowBasedBuilder Audio BioSequence BioStructure BuilderConfig ClassLabel Column "
-    "Dataset DatasetBuilder DatasetDict DatasetInfo DownloadConfig DownloadManager DownloadMode Features "
-    "GeneratorBasedBuilder Image IterableColumn IterableDataset IterableDatasetDict Json LargeList List Mesh "
-    "NamedSplit NamedSplitAll Nifti Pdf ReadInstruction Sequence Split SplitBase SplitDict SplitGenerator SplitInfo "
-    "StreamingDownloadManager SubSplitInfo Translation TranslationVariableLanguages Value VerificationMode Version "
-    "Video are_progress_bars_disabled concatenate_datasets disable_caching disable_progress_bar disable_progress_bars "
-    "enable_caching enable_progress_bar enable_progress_bars experimental features get_dataset_config_info "
+    "Array2D Array3D Array4D Array5D ArrowBasedBuilder BioSequence BioStructure BuilderConfig Column DatasetBuilder "
+    "DownloadConfig DownloadManager DownloadMode GeneratorBasedBuilder IterableColumn Mesh NamedSplit NamedSplitAll "
+    "Nifti Pdf ReadInstruction SplitBase SplitDict SplitGenerator SplitInfo StreamingDownloadManager SubSplitInfo "
+    "Translation TranslationVariableLanguages VerificationMode Version Video experimental get_dataset_config_info "
     "get_dataset_config_names get_dataset_default_config_name get_dataset_infos get_dataset_split_names "
-    "interleave_datasets is_caching_enabled is_progress_bar_enabled load_dataset load_dataset_builder load_from_disk "
-    "logging percent tqdm utils"
+    "load_dataset_builder percent tqdm"
 )
 
 # What HF's own functions read first from a dataset that passed their `isinstance` test.

@@ -77,7 +77,7 @@ class SplitsBase(Disguised, dict[str, D]):
     def _each(self, get: Callable[[D], T]) -> dict[str, T]:
         return {name: get(split) for name, split in self._splits().items()}
 
-    def _named(self, change: Callable[[str, D], D]) -> Self:
+    def _named(self, change: Callable[[str, D], Any]) -> Self:
         result: Self = self._empty()
         for name, split in self._splits().items():
             try:

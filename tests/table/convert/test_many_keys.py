@@ -59,8 +59,8 @@ def test_a_new_column_in_each_row_is_refused(build):
 
 def test_wide_records_that_lack_a_few_keys_are_not_mappings():
     record = {f"a{outer}": dict.fromkeys(map(str, range(100)), b"x") for outer in range(50)}
-    piece = infer([record, {"a0": {"0": b"y"}}], column="m")
-    assert piece.array.to_pylist()[0] == record
+    typed = infer([record, {"a0": {"0": b"y"}}], column="m")
+    assert typed.array.to_pylist()[0] == record
 
 
 VALUES = {"n": st.integers(0, 9), "x": st.sampled_from([0.5, 2]), "b": st.just(b"x"), "l": st.lists(st.just("a"))}

@@ -31,9 +31,10 @@ def through_files(piece):
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
-    kind = TypeStats.from_json(json.loads(json.dumps(piece.stats.to_json())))
-    assert kind == piece.stats == pickle.loads(pickle.dumps(kind))
-    return TypedArray(pa.ipc.open_stream(sink.getvalue()).read_all()["x"], kind)
+    stats = TypeStats.from_json(json.loads(json.dumps(piece.stats.to_json())))
+    assert stats == piece.stats == pickle.loads(pickle.dumps(stats))
+    assert stats.to_json() == piece.stats.to_json()
+    return TypedArray(pa.ipc.open_stream(sink.getvalue()).read_all()["x"], stats)
 
 
 def pieces_of(values, cuts, column="x", previous=None):
@@ -172,7 +173,8 @@ def test_kept_rows_count_the_same_from_arrow_as_from_python(old, new):
 @given(COLUMNS, COLUMNS, COLUMNS)
 def test_join_is_associative_and_commutative(first, second, third):
     a, b, c = (infer(v, column="x", row_of=(10 * n).__add__).stats for n, v in enumerate([first, second, third]))
-    assert merge_stats(merge_stats(a, b), c) == merge_stats(a, merge_stats(b, c)) == merge_stats(c, merge_stats(b, a))
+    merged = [merge_stats(merge_stats(a, b), c), merge_stats(a, merge_stats(b, c)), merge_stats(c, merge_stats(b, a))]
+    assert len({json.dumps(stats.to_json()) for stats in merged}) == 1  # the order of keys counts
     assert merge_stats(a, NO_STATS) == a
 
 
@@ -355,9 +357,9 @@ def test_dicts_with_very_many_keys_keep_a_small_kind():
     counts = [{f"word{row}-{n}": n for n in range(2000)} for row in range(3)]
     for cuts in ([], [1, 2]):
         pieces = pieces_of(counts, cuts)
-        kind = reduce(merge_stats, [piece.stats for piece in pieces])
-        assert kind.node.fields is None
-        assert resolve(kind, column="x") == Json()
+        stats = reduce(merge_stats, [piece.stats for piece in pieces])
+        assert stats.node.fields is None
+        assert resolve(stats, column="x") == Json()
         assert [row for piece in pieces for row in to_python(conform(piece, Json()), Json())] == counts
 
 

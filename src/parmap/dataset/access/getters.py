@@ -12,8 +12,8 @@ import pyarrow as pa
 Getter: TypeAlias = Callable[[int], Any]
 
 _NUMBER_CODES = {
-    kind.id: code
-    for kind, code in zip(
+    type_.id: code
+    for type_, code in zip(
         (pa.int8(), pa.int16(), pa.int32(), pa.int64(), pa.uint8(), pa.uint16(), pa.uint32(), pa.uint64()),
         "bhiqBHIQ",
         strict=True,
@@ -37,14 +37,14 @@ def getter(array: pa.Array) -> Getter:
 
 
 def _of_present(array: pa.Array) -> Getter | None:
-    kind = array.type.id
-    if kind in _NUMBER_CODES:
-        number: Getter = _slots(array, _NUMBER_CODES[kind], len(array)).__getitem__
+    type_ = array.type.id
+    if type_ in _NUMBER_CODES:
+        number: Getter = _slots(array, _NUMBER_CODES[type_], len(array)).__getitem__
         return number
-    if kind in _TEXT_CODES:
-        return _of_text(array, _slots(array, _TEXT_CODES[kind], len(array) + 1))
-    if kind in _LIST_CODES:
-        return _of_lists(array.values, _slots(array, _LIST_CODES[kind], len(array) + 1))
+    if type_ in _TEXT_CODES:
+        return _of_text(array, _slots(array, _TEXT_CODES[type_], len(array) + 1))
+    if type_ in _LIST_CODES:
+        return _of_lists(array.values, _slots(array, _LIST_CODES[type_], len(array) + 1))
     if pa.types.is_struct(array.type):
         fields = [(name, getter(array.field(number))) for number, name in enumerate(array.type.names)]
         return partial(_of_fields, fields)

@@ -127,12 +127,10 @@ class TableRowReader:
         size = self.size
         if type(keys) is list and len(keys) <= _FEW_SCATTERED and all(type(key) is int for key in keys):
             found = [self._cells.row(key if 0 <= key < size else position(key, size)) for key in keys]
+        elif isinstance(rows := positions(keys, size), range) or len(rows) > _FEW_SCATTERED:
+            found = list(self._plain_rows(len(rows), self._arrow(rows)))
         else:
-            rows = positions(keys, size)
-            if isinstance(rows, range) or len(rows) > _FEW_SCATTERED:
-                found = list(self._plain_rows(len(rows), self._arrow(rows)))
-            else:
-                found = list(map(self._cells.row, rows.tolist()))
+            found = list(map(self._cells.row, rows.tolist()))
         for name, feature in self._media.items():
             for row, value in zip(found, decode_media([row[name] for row in found], feature), strict=True):
                 row[name] = value

@@ -10,9 +10,8 @@ import pyarrow as pa
 
 from parmap.dataset.ops.rewriting import Storing, rewritten
 from parmap.errors import SchemaError
-from parmap.table.codecs.media import has_media
 from parmap.table.convert.decode import to_python
-from parmap.table.features import Feature, Features, is_file, layout
+from parmap.table.features import Feature, Features, fields_of
 from parmap.table.table import Table, without_order
 
 
@@ -63,9 +62,7 @@ def flattened(table: Table, max_depth: int) -> Table:
 
 
 def _leaves(path: tuple[str, ...], feature: Feature, depth: int) -> Iterator[tuple[tuple[str, ...], Feature]]:
-    fields = layout(feature)
-    # A file that is decoded when read is one value, though it is stored as a dict.
-    if isinstance(fields, dict) and depth > 0 and not (is_file(feature) and has_media(feature)):
+    if depth > 0 and (fields := fields_of(feature)) is not None:
         for name, inner in fields.items():
             yield from _leaves((*path, name), inner, depth - 1)
     else:

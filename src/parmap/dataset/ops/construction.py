@@ -11,8 +11,7 @@ from parmap.alerts import warn
 from parmap.errors import SchemaError
 from parmap.table.codecs.plain import is_instance
 from parmap.table.convert.casting import cast_array
-from parmap.table.convert.encode import encode_column, infer
-from parmap.table.convert.unify import conform, resolve
+from parmap.table.convert.encode import encode_column
 from parmap.table.features import Features, LargeList, List, Value, as_features
 from parmap.table.table import Table
 
@@ -25,7 +24,7 @@ def declared_features(features: Any, info: Any) -> Features | None:
     return given[0] if given else None
 
 
-def table_from_columns(mapping: Mapping[str, Any], features: Features | None, on_mixed_types: str | None) -> Table:
+def table_from_columns(mapping: Mapping[str, Any], features: Features | None, **inference: Any) -> Table:
     """Encode each column, to its feature if there are any. The columns keep the mapping's order."""
     if not hasattr(mapping, "items"):
         raise TypeError(
@@ -41,18 +40,8 @@ def table_from_columns(mapping: Mapping[str, Any], features: Features | None, on
     arrays, found = {}, Features()
     for name, values in columns.items():
         feature = None if features is None else features[name]
-        arrays[name], found[name] = encode_column(values, column=name, feature=feature, on_mixed_types=on_mixed_types)
+        arrays[name], found[name] = encode_column(values, column=name, feature=feature, **inference)
     return Table.from_arrow(pa.table(arrays), found)
-
-
-def table_of_column(name: str, values: Any, feature: Any) -> Table:
-    """Encode one column for `add_column`, which in HF gives a tokenizer's columns no narrower types."""
-    values = _as_values(name, values)
-    if feature is None:
-        piece = infer(values, column=name, token_widths=False)
-        feature = resolve(piece.stats, column=name, on_mixed_types=None, token_widths=False)
-        return Table.from_arrow(pa.table({name: conform(piece, feature)}), Features({name: feature}))
-    return table_from_columns({name: values}, as_features({name: feature}).copy(), on_mixed_types=None)
 
 
 def table_from_arrow(source: Any, features: Features | None) -> Table:

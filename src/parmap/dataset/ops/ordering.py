@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from parmap.dataset.access.reading import positions
-from parmap.table.arrow.arrays import arrow_to_numpy
+from parmap.table.arrow.arrays import arrow_to_numpy, without_views
 from parmap.table.storage.stores import Rows, even_part
 from parmap.table.table import Table
 
@@ -55,7 +55,7 @@ def sorted_rows(table: Table, names: Sequence[str], reverse: bool | Sequence[boo
     if not table.num_rows:
         return range(0)
     # Arrow reads a dot in a name as a path into a struct, so the keys go by number.
-    columns = [_sortable(table.read(name)) for name in names]
+    columns = [column.cast(without_views(column.type)) for column in map(table.read, names)]
     keys = pa.table(columns, names=[f"key{index}" for index in range(len(names))])
     orders = [
         (key, "descending" if down else "ascending", _NULL_PLACES[null_placement])
@@ -67,12 +67,6 @@ def sorted_rows(table: Table, names: Sequence[str], reverse: bool | Sequence[boo
         features = {name: table.features[name] for name in names}
         raise TypeError(f"Cannot sort by {features}: {error}. Map a number or a string to sort by.") from None
     return arrow_to_numpy(order).astype(np.int64)
-
-
-def _sortable(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    if pa.types.is_string_view(column.type):
-        return column.cast(pa.large_string())
-    return column.cast(pa.large_binary()) if pa.types.is_binary_view(column.type) else column
 
 
 def shard_rows(size: int, num_shards: int, index: int, contiguous: bool) -> range:

@@ -66,7 +66,7 @@ def assembled(
         key = digest_of([name, detail, table.fingerprint, json.dumps(features.to_dict())])
     result = build_table(
         parts,
-        partial(_pieces, read, features),
+        partial(_typed_arrays, read, features),
         key=key,
         name=name,
         features=features,
@@ -95,7 +95,7 @@ def _converted(table: Table, convert: Convert, part: range) -> Iterator[Sequence
         start += rows.num_rows
 
 
-def _pieces(
+def _typed_arrays(
     read: Callable[[range], Iterator[Sequence[Any]]], features: Features, part: range
 ) -> Iterator[dict[str, TypedArray]]:
     for arrays in read(part):

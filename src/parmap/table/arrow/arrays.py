@@ -29,6 +29,15 @@ def numpy_dtype(type_: pa.DataType) -> np.dtype[Any] | None:
     return _NUMPY_OF.get(type_.id)
 
 
+def is_list(type_: pa.DataType) -> bool:
+    return isinstance(type_, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def innermost(type_: pa.DataType) -> pa.DataType:
+    """Return the type inside any number of lists."""
+    return innermost(type_.value_type) if is_list(type_) else type_
+
+
 def numpy_to_arrow(data: NDArray[Any], valid: Mask = None, type_: pa.DataType | None = None) -> pa.Array:
     """Wrap flat numbers or bools. Contiguous numbers are not copied. `type_` reads integers as times or dates."""
     if data.ndim != 1:
@@ -206,7 +215,7 @@ def pick(array: pa.Array, indices: pa.Array) -> pa.Array:
     try:
         return array.take(indices)
     except pa.ArrowNotImplementedError:
-        return array.cast(_without_views(array.type)).take(indices).cast(array.type)
+        return array.cast(without_views(array.type)).take(indices).cast(array.type)
 
 
 def spread(array: pa.Array, indices: Sequence[int] | NDArray[np.int64], count: int) -> pa.Array:
@@ -216,11 +225,12 @@ def spread(array: pa.Array, indices: Sequence[int] | NDArray[np.int64], count: i
     return pick(array, numpy_to_arrow(order, order >= 0))
 
 
-def _without_views(type_: pa.DataType) -> pa.DataType:
+def without_views(type_: pa.DataType) -> pa.DataType:
+    """Return a type for the same values that Arrow can take rows from, and sort."""
     if pa.types.is_struct(type_):
-        return pa.struct([field.with_type(_without_views(field.type)) for field in type_])
-    if isinstance(type_, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
-        return pa.large_list(_without_views(type_.value_type))
+        return pa.struct([field.with_type(without_views(field.type)) for field in type_])
+    if is_list(type_):
+        return pa.large_list(without_views(type_.value_type))
     return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(type_, type_)
 
 

@@ -19,31 +19,33 @@ class Location:
     depth: int = 0
 
     def field(self, name: str) -> Location:
-        """The place of one field of these dicts."""
+        """The location of one field of these dicts."""
         return self._inside(self.row_of, f"[{name!r}]")
 
     def items(self, offsets: Offsets) -> Location:
-        """The place of the items of these lists, laid end to end."""
+        """The location of the items of these lists, laid end to end."""
         row_of = self.row_of
         return self._inside(lambda index: row_of(int(offsets.searchsorted(index, "right")) - 1), "[*]")
 
     def subset(self, indices: Sequence[int]) -> Location:
-        """The place of some of these values."""
+        """The location of some of these values."""
         row_of = self.row_of
         return Location(self.column, lambda index: row_of(int(indices[index])), self.path, self.depth)
 
     def present(self, valid: Mask) -> Location:
-        """The place of those of these values that are not null."""
+        """The location of those of these values that are not null."""
         return self if valid is None else self.subset(np.flatnonzero(valid))  # type: ignore[arg-type]
 
     def error(self, index: int, reason: str) -> SchemaError:
         """Return the error for the value at `index`."""
-        return SchemaError(f"{name_place(self.column, self.path)}, row {self.row_of(index):,}: {reason.rstrip('.')}.")
+        return SchemaError(
+            f"{name_location(self.column, self.path)}, row {self.row_of(index):,}: {reason.rstrip('.')}."
+        )
 
     def _inside(self, row_of: Callable[[int], int], step: str) -> Location:
         return Location(self.column, row_of, self.path + step, self.depth + 1)
 
 
-def name_place(column: str, path: str) -> str:
+def name_location(column: str, path: str) -> str:
     """Name a column, or a part of it, at the start of a sentence."""
     return f"Column {column!r} at {column}{path}" if path else f"Column {column!r}"

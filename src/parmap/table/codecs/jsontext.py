@@ -26,15 +26,15 @@ _dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_si
 _dumps_escaped = json.JSONEncoder(separators=(",", ":"), default=_simpler).encode
 
 
-def json_array(values: Sequence[Any], place: Location, *, texts_pass: bool = False) -> pa.Array:
+def json_array(values: Sequence[Any], location: Location, *, texts_pass: bool = False) -> pa.Array:
     """Store values as JSON text. With `texts_pass`, a string that is JSON already is taken as that text, as in HF."""
     dense, valid = split_nulls(values)
     dumps = _passing(_dumps) if texts_pass else _dumps
     try:
         return text_array(list(map(dumps, dense)), valid)
     except (TypeError, ValueError):
-        place = place.present(valid)
-        return text_array([_carefully(value, dumps, place, index) for index, value in enumerate(dense)], valid)
+        location = location.present(valid)
+        return text_array([_carefully(value, dumps, location, index) for index, value in enumerate(dense)], valid)
 
 
 def parse_texts(texts: list[str | None]) -> list[Any]:
@@ -61,7 +61,7 @@ def _passing(dumps: Callable[[Any], str]) -> Callable[[Any], str]:
     return lambda value: value if isinstance(value, str) and _is_json(value) else dumps(value)
 
 
-def _carefully(value: Any, dumps: Callable[[Any], str], place: Location, index: int) -> str:
+def _carefully(value: Any, dumps: Callable[[Any], str], location: Location, index: int) -> str:
     try:
         text = dumps(value)
         text.encode()
@@ -70,7 +70,7 @@ def _carefully(value: Any, dumps: Callable[[Any], str], place: Location, index: 
         # Two escaped surrogates in a row would be read as the one character that they spell.
         if _dumps(json.loads(escaped)) == _dumps(value):
             return escaped
-        raise place.error(index, "the text holds a UTF-16 surrogate pair, which cannot be stored as it is") from None
+        raise location.error(index, "the text holds a UTF-16 surrogate pair, which cannot be stored as it is") from None
     except (TypeError, ValueError) as error:
-        raise place.error(index, str(error)) from None
+        raise location.error(index, str(error)) from None
     return text

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import pyarrow as pa
 
-from parmap.table.arrow.arrays import list_parts, numpy_dtype, raw_values, struct_parts, unwrap, validity
+from parmap.table.arrow.arrays import innermost, list_parts, numpy_dtype, raw_values, struct_parts, unwrap, validity
 from parmap.table.codecs.jsontext import parse_texts
 from parmap.table.codecs.media import decode_media, has_media
 from parmap.table.convert.snapshots import outline, pickled
@@ -32,7 +32,7 @@ def to_python(array: pa.Array | pa.ChunkedArray, feature: Feature) -> list[Any]:
         array = array.chunk(0)
     if contains(feature, _needs_care):
         return _careful(unwrap(array), feature)
-    if len(array) >= _FEW and _holds_numbers(array.type) and not array.null_count:
+    if len(array) >= _FEW and not array.null_count and numpy_dtype(innermost(array.type)) is not None:
         return _numbers(array)
     return array.to_pylist()  # type: ignore[no-any-return]
 
@@ -87,12 +87,6 @@ def _needs_care(feature: Feature) -> bool:
     if isinstance(feature, dict):
         return feature.keys() == MIXED_NUMBERS.keys()
     return isinstance(feature, Json) and feature.decode
-
-
-def _holds_numbers(type_: pa.DataType) -> bool:
-    while isinstance(type_, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
-        type_ = type_.value_type
-    return numpy_dtype(type_) is not None
 
 
 def _numbers(array: pa.Array) -> list[Any]:

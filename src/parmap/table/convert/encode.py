@@ -18,7 +18,7 @@ from parmap.table.convert.casting import Caster, cast_array
 from parmap.table.convert.rules import can_undo, fits, token_feature
 from parmap.table.convert.scan import ValueScanner
 from parmap.table.convert.survey import survey
-from parmap.table.convert.type_stats import EMPTY, MAX_FIELDS, TypeStats, join_nodes
+from parmap.table.convert.type_stats import EMPTY, MAX_FIELDS, TypeStats, merge_nodes
 from parmap.table.convert.unify import TypedArray, conform, resolve
 from parmap.table.features import (
     Feature,
@@ -56,10 +56,10 @@ def infer(
         if previous is not None and contains(previous, is_file) and storage_key(previous) == storage_key(feature):
             feature = previous
         return stored(values, feature, column=column, row_of=row_of)
-    place = Location(column, row_of)
-    node, array, form = _SCANNER.scan(values, place, previous)
+    location = Location(column, row_of)
+    node, array, form = _SCANNER.scan(values, location, previous)
     if array.get_total_buffer_size() > arrays.MAX_OFFSET:  # Json has no large form, so it needs more chunks
-        array = _EXACT.cast_column(array, form, form, place)
+        array = _EXACT.cast_column(array, form, form, location)
     likely = token_feature(column, node) if previous is None and token_widths else previous
     # Another chunk may yet rule the likely feature out, and an int stored as a float could not become an int again.
     if (
@@ -68,20 +68,20 @@ def infer(
         and can_undo(form, likely)
         and fits(node, likely)
     ):
-        array, form = _EXACT.cast_column(array, form, likely, place), likely
+        array, form = _EXACT.cast_column(array, form, likely, location), likely
     return TypedArray(array, TypeStats(node, (form,), inferred=True))
 
 
 def stored(
     array: pa.Array | pa.ChunkedArray, feature: Feature, *, column: str = "", row_of: Callable[[int], int] = int
 ) -> TypedArray:
-    """Make a piece of values that have a feature already. Extension types and dictionaries are accepted."""
+    """Make a typed array of values that have a feature already. Extension types and dictionaries are accepted."""
     array = cast_array(array, feature, feature, column=column, row_of=row_of)
     nodes, start = [], 0
     for chunk in chunks_of(array):
         nodes.append(survey(chunk, feature, Location(column, row_of).subset(range(start, start + len(chunk)))))
         start += len(chunk)
-    return TypedArray(array, TypeStats(reduce(join_nodes, nodes, EMPTY), (feature,), (feature,)))
+    return TypedArray(array, TypeStats(reduce(merge_nodes, nodes, EMPTY), (feature,), (feature,)))
 
 
 def encode(
@@ -91,27 +91,32 @@ def encode(
     values = _as_column(values, column)
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return cast_array(values, _feature_of(values, column), feature, column=column, row_of=row_of)
-    place = Location(column, row_of)
-    _, array, form = ValueScanner(declared=True).scan(values, place, feature)
-    return Caster().cast_column(array, form, feature, place)
+    location = Location(column, row_of)
+    _, array, form = ValueScanner(declared=True).scan(values, location, feature)
+    return Caster().cast_column(array, form, feature, location)
 
 
 def cast_typed(
-    piece: TypedArray, feature: Feature, *, column: str, row_of: Callable[[int], int] = int
+    typed: TypedArray, feature: Feature, *, column: str, row_of: Callable[[int], int] = int
 ) -> pa.Array | pa.ChunkedArray:
-    """Store a piece as the feature that the user declared, as `encode` would have stored its values."""
-    caster = Caster(own_json=not piece.stats.inferred)
-    return caster.cast_column(piece.array, piece.stats.forms[0], feature, Location(column, row_of))
+    """Store a typed array as the feature that the user declared, as `encode` would have stored its values."""
+    caster = Caster(own_json=not typed.stats.inferred)
+    return caster.cast_column(typed.array, typed.stats.forms[0], feature, Location(column, row_of))
 
 
 def encode_column(
-    values: Any, *, column: str, feature: Feature | None = None, on_mixed_types: str | None = "use_json"
+    values: Any,
+    *,
+    column: str,
+    feature: Feature | None = None,
+    on_mixed_types: str | None = "use_json",
+    token_widths: bool = True,
 ) -> tuple[pa.ChunkedArray, Feature]:
     """Store a whole column, and return it with its feature."""
     if feature is None:
-        piece = infer(values, column=column)
-        feature = resolve(piece.stats, column=column, on_mixed_types=on_mixed_types)
-        array = conform(piece, feature)
+        typed = infer(values, column=column, token_widths=token_widths)
+        feature = resolve(typed.stats, column=column, on_mixed_types=on_mixed_types, token_widths=token_widths)
+        array = conform(typed, feature)
     else:
         feature = as_feature(feature)
         array = encode(values, feature, column=column)

@@ -1,6 +1,6 @@
-"""Flat values of one sort, as an Arrow array with the facts about them.
+"""Flat values of one value type, as an Arrow array with their stats.
 
-Each builder takes the values that are present, the mask that says where they stand, and the place of the former.
+Each builder takes the values that are present, the mask that says where they stand, and the location of the former.
 """
 
 import gc
@@ -28,7 +28,7 @@ MAX_DIGITS = 76
 _EPOCH = datetime(1970, 1, 1)
 _EPOCH_UTC = _EPOCH.replace(tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
-_SORT_OF_DTYPE = {"b": "bool", "i": "int", "u": "int", "f": "float"}
+_NUMBER_TYPES = {"b": "bool", "i": "int", "u": "int", "f": "float"}
 _SAMPLE = 8
 _RECORDS = {int: (b"i", 5, "<i4", np.int64), float: (b"g", 9, "<f8", np.float64)}
 
@@ -71,16 +71,16 @@ def unmarshal(values: list[Any] | tuple[Any, ...]) -> NDArray[Any] | None:
     return np.ndarray(count, written, data, 6, (size,)).astype(dtype)
 
 
-def from_numbers(data: NDArray[Any], valid: Mask, place: Location, types: frozenset[str] | None = None) -> Scanned:
+def from_numbers(data: NDArray[Any], valid: Mask, location: Location, types: frozenset[str] | None = None) -> Scanned:
     """Store NumPy numbers or bools. `types` are the dtypes that they had, if not this one."""
     array = numpy_to_arrow(scatter(data, valid), valid)
     form = value_of(array.type)
-    facts = number_facts(data, place.row_of(0), types or frozenset([form.dtype]))
-    return Scanned(leaf(_SORT_OF_DTYPE[data.dtype.kind], facts), array, form)
+    stats = number_stats(data, location.row_of(0), types or frozenset([form.dtype]))
+    return Scanned(leaf(_NUMBER_TYPES[data.dtype.kind], stats), array, form)
 
 
-def number_facts(data: NDArray[Any], row: int, types: frozenset[str]) -> ValueStats:
-    """Gather the facts about at least one number."""
+def number_stats(data: NDArray[Any], row: int, types: frozenset[str]) -> ValueStats:
+    """Gather the stats of at least one number."""
     if data.dtype.kind == "b":
         return ValueStats(row)
     if data.dtype.kind != "f":
@@ -91,7 +91,7 @@ def number_facts(data: NDArray[Any], row: int, types: frozenset[str]) -> ValueSt
 def _bits_needed(data: NDArray[Any]) -> int:
     """Return the width of the narrowest float that holds all the values exactly."""
     bits = data.dtype.itemsize * 8
-    # A few values settle it for almost all measured data. An odd step does not keep hitting the rows' padding.
+    # A few values decide it for almost all measured data. An odd step does not keep hitting the rows' padding.
     sample = data[:: len(data) // _SAMPLE | 1].tolist()
     if bits == 16 or not _survive(sample, "f" if bits == 64 else "e"):
         return bits
@@ -135,13 +135,13 @@ def _int_range(dtype: str) -> tuple[int, int]:
     return (np.iinfo(dtype).min, np.iinfo(dtype).max) if "int" in dtype else (1, 0)
 
 
-def from_bools(values: Sequence[Any], valid: Mask, place: Location) -> Scanned:
-    return from_numbers(np.array(values, np.bool_), valid, place)
+def from_bools(values: Sequence[Any], valid: Mask, location: Location) -> Scanned:
+    return from_numbers(np.array(values, np.bool_), valid, location)
 
 
-def from_floats(values: Sequence[Any], valid: Mask, place: Location) -> Scanned:
+def from_floats(values: Sequence[Any], valid: Mask, location: Location) -> Scanned:
     types = dtypes_of(set(map(type, values)))
-    return from_numbers(np.array(values, max(types)), valid, place, types)
+    return from_numbers(np.array(values, max(types)), valid, location, types)
 
 
 def dtypes_of(classes: set[type]) -> frozenset[str]:
@@ -149,62 +149,66 @@ def dtypes_of(classes: set[type]) -> frozenset[str]:
     return frozenset(np.dtype(cls).name for cls in classes)
 
 
-def from_text(values: Sequence[str], valid: Mask, place: Location) -> Scanned:
+def from_text(values: Sequence[str], valid: Mask, location: Location) -> Scanned:
     array = text_array(values, valid)
-    return Scanned(leaf("str", ValueStats(place.row_of(0))), array, value_of(array.type))
+    return Scanned(leaf("str", ValueStats(location.row_of(0))), array, value_of(array.type))
 
 
-def from_bytes(values: Sequence[bytes], valid: Mask, place: Location) -> Scanned:
+def from_bytes(values: Sequence[bytes], valid: Mask, location: Location) -> Scanned:
     array, sizes = binary_array(values, valid), set(map(len, values))
-    return Scanned(leaf("bytes", ValueStats(place.row_of(0), min(sizes), max(sizes))), array, value_of(array.type))
+    return Scanned(leaf("bytes", ValueStats(location.row_of(0), min(sizes), max(sizes))), array, value_of(array.type))
 
 
-def from_dates(values: Sequence[Any], valid: Mask, place: Location) -> Scanned:
+def from_dates(values: Sequence[Any], valid: Mask, location: Location) -> Scanned:
     origin = _EPOCH.toordinal()
     days = [
         day.toordinal() - origin if isinstance(day, date) else int(day.astype("M8[D]").view("i8")) for day in values
     ]
     array = numpy_to_arrow(scatter(np.array(days, np.int32), valid), valid, pa.date32())
-    return Scanned(leaf("date", ValueStats(place.row_of(0))), array, value_of(array.type))
+    return Scanned(leaf("date", ValueStats(location.row_of(0))), array, value_of(array.type))
 
 
-def from_moments(values: Sequence[Any], valid: Mask, place: Location) -> Scanned:
-    """Store datetimes, times or timedeltas, all of one sort."""
+def from_temporals(values: Sequence[Any], valid: Mask, location: Location) -> Scanned:
+    """Store datetimes, times or timedeltas, all of one value type."""
     counts, dtypes = [], set()
     for index, value in enumerate(values):
         try:
             nanoseconds, dtype = _nanoseconds(value)
         except ValueError as error:
-            raise place.error(index, str(error)) from None
+            raise location.error(index, str(error)) from None
         counts.append(nanoseconds)
         dtypes.add(dtype)
-    type_ = moment_type(frozenset(dtypes))
+    type_ = finest_temporal(frozenset(dtypes))
     step = 10 ** (9 - DECIMALS[type_.unit])
     counts = [count // step for count in counts]
     for extreme in (min(counts), max(counts)):
         if not holds_ints("int64", extreme, extreme):
-            raise place.error(counts.index(extreme), f"{values[counts.index(extreme)]} is out of the range of {type_}")
+            raise location.error(
+                counts.index(extreme), f"{values[counts.index(extreme)]} is out of the range of {type_}"
+            )
     data = np.array(counts, np.int64)
-    facts = moment_facts(data, type_, place.row_of(0), frozenset(dtypes))
-    return Scanned(leaf(moment_sort(type_), facts), numpy_to_arrow(scatter(data, valid), valid, type_), value_of(type_))
+    stats = temporal_stats(data, type_, location.row_of(0), frozenset(dtypes))
+    return Scanned(
+        leaf(type_of_temporal(type_), stats), numpy_to_arrow(scatter(data, valid), valid, type_), value_of(type_)
+    )
 
 
-def moment_sort(type_: pa.DataType) -> str:
-    """Return the sort of a timestamp, time or duration type."""
+def type_of_temporal(type_: pa.DataType) -> str:
+    """Return the value type of a timestamp, time or duration type."""
     if pa.types.is_timestamp(type_):
         return "datetime with a time zone" if type_.tz else "datetime"
     return "time" if pa.types.is_time(type_) else "timedelta"
 
 
-def moment_facts(counts: NDArray[Any], type_: pa.DataType, row: int, types: frozenset[str]) -> ValueStats:
-    """Gather the facts about at least one count of `type_`'s unit."""
+def temporal_stats(counts: NDArray[Any], type_: pa.DataType, row: int, types: frozenset[str]) -> ValueStats:
+    """Gather the stats of at least one count of `type_`'s unit."""
     decimals = DECIMALS[type_.unit]
     needed = next(wanted for wanted in DECIMALS.values() if not (counts % 10 ** (decimals - wanted)).any())
     return ValueStats(row, int(counts.min()) // 10**decimals, int(counts.max()) // 10**decimals, needed, types)
 
 
-def moment_type(dtypes: frozenset[str]) -> pa.DataType:
-    """Return the finest of some types of one sort. Several time zones give UTC."""
+def finest_temporal(dtypes: frozenset[str]) -> pa.DataType:
+    """Return the finest of some types of one value type. Several time zones give UTC."""
     types = [parse_dtype(dtype) for dtype in dtypes]
     finest = max(types, key=lambda type_: DECIMALS[type_.unit])
     if pa.types.is_timestamp(finest) and len({type_.tz for type_ in types}) > 1:
@@ -244,36 +248,36 @@ def _zone_name(moment: Any) -> str:
     return f"{'-' if minutes < 0 else '+'}{abs(minutes) // 60:02}:{abs(minutes) % 60:02}"
 
 
-def from_decimals(values: Sequence[Decimal], valid: Mask, place: Location) -> Scanned:
-    facts = decimal_facts(values, place)
-    type_ = decimal_type(facts)
+def from_decimals(values: Sequence[Decimal], valid: Mask, location: Location) -> Scanned:
+    stats = decimal_stats(values, location)
+    type_ = decimal_type(stats)
     if type_ is None:
-        raise place.error(0, f"the decimals from here on need more than {MAX_DIGITS} digits")
+        raise location.error(0, f"the decimals from here on need more than {MAX_DIGITS} digits")
     ratios = (value.as_integer_ratio() for value in values)
     size = type_.byte_width
     data = b"".join((top * 10**type_.scale // bottom).to_bytes(size, "little", signed=True) for top, bottom in ratios)
     slots = scatter(np.frombuffer(data, np.uint8).reshape(-1, size), valid)
     bitmap = None if valid is None else numpy_to_arrow(valid).buffers()[1]
     array = pa.Array.from_buffers(type_, len(slots), [bitmap, pa.py_buffer(slots)])
-    return Scanned(leaf("Decimal", facts), array, value_of(type_))
+    return Scanned(leaf("Decimal", stats), array, value_of(type_))
 
 
-def decimal_facts(values: Sequence[Decimal], place: Location) -> ValueStats:
+def decimal_stats(values: Sequence[Decimal], location: Location) -> ValueStats:
     """Count the digits that decimals need before and after the point."""
     whole = scale = needed = 0
     for index, value in enumerate(values):
         _, digits, exponent = value.as_tuple()
         if not isinstance(exponent, int):
-            raise place.error(index, f"no feature holds {value!r}; a float can be NaN or infinite")
+            raise location.error(index, f"no feature holds {value!r}; a float can be NaN or infinite")
         whole, scale = max(whole, len(digits) + exponent), max(scale, -exponent)
         if -exponent > needed and value:
             needed = max(needed, -exponent - len(digits) + len(bytes(digits).rstrip(b"\0")))
-    return ValueStats(place.row_of(0), -needed, whole, scale)
+    return ValueStats(location.row_of(0), -needed, whole, scale)
 
 
-def decimal_type(facts: ValueStats) -> pa.DataType | None:
+def decimal_type(stats: ValueStats) -> pa.DataType | None:
     """Return the smallest decimal type with those digits, if there is one."""
-    digits = max(facts.high + facts.precision, 1)
+    digits = max(stats.high + stats.precision, 1)
     if digits > MAX_DIGITS:
         return None
-    return (pa.decimal128 if digits <= 38 else pa.decimal256)(digits, facts.precision)
+    return (pa.decimal128 if digits <= 38 else pa.decimal256)(digits, stats.precision)

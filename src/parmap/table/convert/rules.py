@@ -1,4 +1,4 @@
-"""Which feature holds which values: pure functions of the facts in a kind."""
+"""Which feature holds which values: pure functions of their type stats."""
 
 import json
 from collections.abc import Sequence
@@ -7,18 +7,10 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from parmap.errors import SchemaError
-from parmap.table.arrow.location import name_place
+from parmap.table.arrow.location import name_location
 from parmap.table.convert import leaves
-from parmap.table.convert.type_stats import (
-    EMPTY,
-    MAX_FIELDS,
-    Node,
-    ValueStats,
-    by_first_row,
-    has_too_many_keys,
-    media_name,
-)
-from parmap.table.convert.value_types import sort_of_feature
+from parmap.table.convert.type_stats import EMPTY, MAX_FIELDS, Node, ValueStats, has_too_many_keys, media_name
+from parmap.table.convert.value_types import type_of_feature
 from parmap.table.features import array_shape, feature_from_dict, is_file, layout
 from parmap.table.features.dtypes import dtype_name
 from parmap.table.features.types import ClassLabel, Feature, Json, LargeList, List, Value
@@ -34,19 +26,19 @@ _TOKEN_WIDTHS = {
 
 def fits(node: Node, feature: Feature) -> bool:
     """Tell whether a feature holds all the values exactly."""
-    sorts = node.sorts
-    if not sorts:
+    value_types = node.by_type
+    if not value_types:
         return True
     if isinstance(feature, Value):
         return _fits_value(node, feature)
     if isinstance(feature, Json):
         return feature.decode and node.opaque is None
-    if len(sorts) > 1:
+    if len(value_types) > 1:
         return False
     if isinstance(feature, ClassLabel):
-        return _fits_value(node, Value("int64")) and sorts["int"].high < len(feature.names)
+        return _fits_value(node, Value("int64")) and value_types["int"].high < len(feature.names)
     if is_file(feature) and not isinstance(feature, dict):
-        return feature._type in sorts and sorts[feature._type].types == {media_name(feature)}
+        return feature._type in value_types and value_types[feature._type].types == {media_name(feature)}
     if not _has_shape(node, array_shape(feature) or ()):
         return False
     plain = layout(feature)
@@ -67,7 +59,7 @@ def can_undo(form: Feature, feature: Feature) -> bool:
         return isinstance(feature, Json)
     have, want = layout(form), layout(feature)
     if isinstance(have, Value):
-        return have.dtype == "null" or (isinstance(want, Value) and sort_of_feature(have) == sort_of_feature(want))
+        return have.dtype == "null" or (isinstance(want, Value) and type_of_feature(have) == type_of_feature(want))
     if isinstance(have, dict):
         return isinstance(want, dict) and list(have) == list(want) and all(map(can_undo, have.values(), want.values()))
     return isinstance(want, List | LargeList) and can_undo(have.feature, want.feature)
@@ -75,44 +67,44 @@ def can_undo(form: Feature, feature: Feature) -> bool:
 
 def _has_shape(node: Node, shape: Sequence[int | None]) -> bool:
     for size in shape:
-        facts = node.sorts.get("list")
-        if facts and size is not None and not facts.low == facts.high == size:
+        stats = node.by_type.get("list")
+        if stats and size is not None and not stats.low == stats.high == size:
             return False
         node = node.item or EMPTY
     return True
 
 
 def _fits_value(node: Node, feature: Value) -> bool:
-    sort, type_ = sort_of_feature(feature), feature.pa_type
-    if sort == "float":
-        ints, floats = node.sorts.get("int"), node.sorts.get("float")
-        if not node.sorts.keys() <= {"int", "float"} or (floats and floats.precision > type_.bit_width):
+    value_type, type_ = type_of_feature(feature), feature.pa_type
+    if value_type == "float":
+        ints, floats = node.by_type.get("int"), node.by_type.get("float")
+        if not node.by_type.keys() <= {"int", "float"} or (floats and floats.precision > type_.bit_width):
             return False
         return ints is None or max(-ints.low, ints.high) <= _EXACT_INTS[type_.bit_width]
-    facts = node.sorts.get(sort)
-    if facts is None or len(node.sorts) > 1:
+    stats = node.by_type.get(value_type)
+    if stats is None or len(node.by_type) > 1:
         return False
-    if sort == "int":
-        return leaves.holds_ints(feature.dtype, facts.low, facts.high)
-    if sort == "bytes":
-        return not pa.types.is_fixed_size_binary(type_) or facts.low == facts.high == type_.byte_width
-    if sort == "Decimal":
-        return bool(-facts.low <= type_.scale and facts.high <= type_.precision - type_.scale)
-    if sort in ("bool", "str", "date"):
-        return not facts.precision
-    if sort == "datetime with a time zone" and leaves.moment_type(facts.types).tz != type_.tz:
+    if value_type == "int":
+        return leaves.holds_ints(feature.dtype, stats.low, stats.high)
+    if value_type == "bytes":
+        return not pa.types.is_fixed_size_binary(type_) or stats.low == stats.high == type_.byte_width
+    if value_type == "Decimal":
+        return bool(-stats.low <= type_.scale and stats.high <= type_.precision - type_.scale)
+    if value_type in ("bool", "str", "date"):
+        return not stats.precision
+    if value_type == "datetime with a time zone" and leaves.finest_temporal(stats.types).tz != type_.tz:
         return False
-    return facts.precision <= leaves.DECIMALS[type_.unit] and _in_range(facts, type_)
+    return stats.precision <= leaves.DECIMALS[type_.unit] and _in_range(stats, type_)
 
 
-def _in_range(facts: ValueStats, type_: pa.DataType) -> bool:
+def _in_range(stats: ValueStats, type_: pa.DataType) -> bool:
     per_second = 10 ** leaves.DECIMALS[type_.unit]
-    return leaves.holds_ints("int64", facts.low * per_second, (facts.high + 1) * per_second - 1)
+    return leaves.holds_ints("int64", stats.low * per_second, (stats.high + 1) * per_second - 1)
 
 
-def joins_as_float(node: Node) -> bool:
+def merges_as_float(node: Node) -> bool:
     """Tell whether the values are ints beside floats, and a float holds each of the ints exactly."""
-    return node.sorts.keys() == {"int", "float"} and _fits_value(node, Value("float64"))
+    return node.by_type.keys() == {"int", "float"} and _fits_value(node, Value("float64"))
 
 
 def token_feature(column: str, node: Node) -> Feature | None:
@@ -125,7 +117,7 @@ def token_feature(column: str, node: Node) -> Feature | None:
     for _ in range(2):
         if inner.item is not None:
             feature, inner = List(feature), inner.item
-    ints = inner.sorts.get("int")
+    ints = inner.by_type.get("int")
     if ints is None or leaves.int_type(ints.low, ints.high, ints.types) != "int64":
         return None
     return feature if fits(node, feature) else None
@@ -134,25 +126,26 @@ def token_feature(column: str, node: Node) -> Feature | None:
 def no_common_type(node: Node, column: str, path: str) -> SchemaError:
     """Return the error for values that need Json and that Json cannot hold."""
     assert node.opaque is not None
-    row, sort = node.opaque
-    where = name_place(column, path)
-    if len(node.sorts) > 1:
+    row, value_type = node.opaque
+    where = name_location(column, path)
+    if len(node.by_type) > 1:
         return SchemaError(
-            f"{where} {_mixture(node)}. No feature holds them all: Json cannot hold the {sort} in row {row:,}. "
+            f"{where} {_mixture(node)}. No feature holds them all: Json cannot hold the {value_type} in row {row:,}. "
             "Convert them to one type."
         )
     advice = "Give all dicts the same keys, or pass on_mixed_types=None to read missing keys as None"
     if has_too_many_keys(node):
         advice = 'They have too many keys for a struct, so store each as a list of {"key": ..., "value": ...}'
     return SchemaError(
-        f"{where} holds dicts whose keys differ, which are stored as Json, but Json cannot hold the {sort} in row "
-        f"{row:,}. {advice}."
+        f"{where} holds dicts whose keys differ, which are stored as Json, but Json cannot hold the {value_type} in "
+        f"row {row:,}. {advice}."
     )
 
 
 def _mixture(node: Node) -> str:
-    text = "mixes " + " and ".join(f"{sort} (row {row:,})" for sort, row in by_first_row(node))
-    return text + (", with ints too large for a float" if node.sorts.keys() == {"int", "float"} else "")
+    firsts = sorted((stats.row, value_type) for value_type, stats in node.by_type.items())
+    text = "mixes " + " and ".join(f"{value_type} (row {row:,})" for row, value_type in firsts)
+    return text + (", with ints too large for a float" if node.by_type.keys() == {"int", "float"} else "")
 
 
 @dataclass
@@ -169,25 +162,25 @@ class FeatureChooser:
         labels = [feature for feature in declared if isinstance(feature, ClassLabel)]
         if any(other != labels[0] for other in labels):
             raise SchemaError(
-                f"{name_place(self.column, path)} has class labels with different names in different parts, so one "
+                f"{name_location(self.column, path)} has class labels with different names in different parts, so one "
                 "number would mean two things. Give all parts the same ClassLabel, or cast them to Value('int64')."
             )
         fitting = [feature for feature in declared if fits(node, feature)]
         if fitting and all(feature == declared[0] for feature in declared):
             return fitting[0]
-        sorts = node.sorts
-        if "Json" in sorts or (len(sorts) > 1 and not joins_as_float(node)):
-            return self._json(node, path, None if "Json" in sorts else _mixture(node))
+        value_types = node.by_type
+        if "Json" in value_types or (len(value_types) > 1 and not merges_as_float(node)):
+            return self._json(node, path, None if "Json" in value_types else _mixture(node))
         plain = list(map(layout, declared))
         if node.item is not None:
             items = [feature.feature for feature in plain if isinstance(feature, List | LargeList)]
             item = self.choose(node.item, items, f"{path}[*]")
             return LargeList(item) if any(isinstance(feature, LargeList) for feature in plain) else List(item)
-        if "dict" in sorts:
+        if "dict" in value_types:
             return self._struct(node, [feature for feature in plain if isinstance(feature, dict)], path)
         if fitting:
             return max(fitting, key=_width)
-        return self._flat(node, path) if sorts else _from_hint(node)
+        return self._flat(node, path) if value_types else _from_hint(node)
 
     def _struct(self, node: Node, declared: list[dict[str, Feature]], path: str) -> Feature:
         if self.use_json and (node.ragged or not node.fields):
@@ -196,8 +189,8 @@ class FeatureChooser:
             if node.opaque:
                 raise no_common_type(node, self.column, path)
             raise SchemaError(
-                f"{name_place(self.column, path)} holds dicts with over {MAX_FIELDS:,} different keys, too many for a "
-                'struct. Pass on_mixed_types="use_json" to store them as Json.'
+                f"{name_location(self.column, path)} holds dicts with over {MAX_FIELDS:,} different keys, too many "
+                'for a struct. Pass on_mixed_types="use_json" to store them as Json.'
             )
         return {
             name: self.choose(inner, [fields[name] for fields in declared if name in fields], f"{path}[{name!r}]")
@@ -205,38 +198,38 @@ class FeatureChooser:
         }
 
     def _flat(self, node: Node, path: str) -> Feature:
-        if "float" in node.sorts:
-            feature = Value(max(node.sorts["float"].types))
+        if "float" in node.by_type:
+            feature = Value(max(node.by_type["float"].types))
             return feature if fits(node, feature) else Value("float64")
-        ((sort, facts),) = node.sorts.items()
-        if sort == "int":
-            dtype = leaves.int_type(facts.low, facts.high, facts.types)
-            problem = f"holds ints that no 64-bit type covers (they start in row {facts.row:,})"
+        ((value_type, stats),) = node.by_type.items()
+        if value_type == "int":
+            dtype = leaves.int_type(stats.low, stats.high, stats.types)
+            problem = f"holds ints that no 64-bit type covers (they start in row {stats.row:,})"
             return Value(dtype) if dtype else self._json(node, path, problem)
-        if sort == "str" and facts.precision:
+        if value_type == "str" and stats.precision:
             return self._json(node, path, "holds text with a lone surrogate, which UTF-8 cannot encode")
-        if dtype := {"bool": "bool", "str": "string", "bytes": "binary", "date": "date32"}.get(sort):
+        if dtype := {"bool": "bool", "str": "string", "bytes": "binary", "date": "date32"}.get(value_type):
             return Value(dtype)
-        if sort == "Decimal":
-            type_ = leaves.decimal_type(facts)
-        elif sort.startswith(("datetime", "time")):
-            type_ = leaves.moment_type(facts.types)
-            type_ = type_ if _in_range(facts, type_) else None
+        if value_type == "Decimal":
+            type_ = leaves.decimal_type(stats)
+        elif value_type.startswith(("datetime", "time")):
+            type_ = leaves.finest_temporal(stats.types)
+            type_ = type_ if _in_range(stats, type_) else None
         else:
-            return self._media(facts, path)
+            return self._media(stats, path)
         if type_ is None:
             raise SchemaError(
-                f"{name_place(self.column, path)}: no one type has both the range and the precision of its "
-                f"{sort} values, which start in row {facts.row:,}. Round them, or store them as text."
+                f"{name_location(self.column, path)}: no one type has both the range and the precision of its "
+                f"{value_type} values, which start in row {stats.row:,}. Round them, or store them as text."
             )
         return Value(dtype_name(type_))
 
-    def _media(self, facts: ValueStats, path: str) -> Feature:
+    def _media(self, stats: ValueStats, path: str) -> Feature:
         # A stored file may rely on a setting to be read as it was, so the feature with the most settings wins.
-        feature = feature_from_dict(json.loads(max(sorted(facts.types), key=len)))
-        if len(facts.types) > 1:
+        feature = feature_from_dict(json.loads(max(sorted(stats.types), key=len)))
+        if len(stats.types) > 1:
             self.warnings.append(
-                f"{name_place(self.column, path)} is read as {feature!r}, which converts some of its values. "
+                f"{name_location(self.column, path)} is read as {feature!r}, which converts some of its values. "
                 "Pass features= to choose other settings."
             )
         return feature
@@ -245,7 +238,7 @@ class FeatureChooser:
         if node.opaque:
             raise no_common_type(node, self.column, path)
         if problem is not None:
-            where = name_place(self.column, path)
+            where = name_location(self.column, path)
             if not self.use_json:
                 raise SchemaError(
                     f'{where} {problem}. Convert the values, or pass on_mixed_types="use_json" to store them as Json.'

@@ -7,8 +7,8 @@ are merged by min, max and union, so the order and the size of chunks cannot mat
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,13 +17,13 @@ from parmap.table.features import Feature, feature_from_dict, feature_to_dict, s
 MAX_FIELDS = 4096
 """Dicts that differ in more keys than this are mappings, not records: each key would cost a slot in every row."""
 
-JSON_SORTS = frozenset({"bool", "int", "float", "str", "list", "dict", "Json"})
+JSON_TYPES = frozenset({"bool", "int", "float", "str", "list", "dict", "Json"})
 
 
 class ValueStats(NamedTuple):
-    """About the values of one sort at one depth.
+    """About the values of one value type at one depth.
 
-    | sort                        | low, high           | precision          | types                |
+    | value type                  | low, high           | precision          | types                |
     | int                         | the range           |                    | dtypes               |
     | float                       |                     | bits needed        | dtypes               |
     | str                         |                     | 1: lone surrogates |                      |
@@ -45,14 +45,14 @@ class ValueStats(NamedTuple):
 class Node(NamedTuple):
     """About the values at one depth. Nulls leave no trace."""
 
-    sorts: dict[str, ValueStats]
+    by_type: dict[str, ValueStats]
     item: Node | None = None
     fields: dict[str, Node] | None = None
     """None where there are dicts: they have too many keys."""
     ragged: bool = False
     """The keys of the dicts differ."""
     opaque: tuple[int, str] | None = None
-    """The first row, and the sort, of a value here or deeper that Json cannot hold."""
+    """The first row, and the value type, of a value here or deeper that Json cannot hold."""
     hint: tuple[int, str] | None = None
     """The depth and dtype of an empty NumPy array, which count only where no value is ever seen."""
 
@@ -60,9 +60,9 @@ class Node(NamedTuple):
 EMPTY = Node({})
 
 
-def leaf(sort: str, facts: ValueStats) -> Node:
-    """Return the node for values of one sort that have no parts."""
-    return Node({sort: facts}, opaque=None if sort in JSON_SORTS else (facts.row, sort))
+def leaf(value_type: str, stats: ValueStats) -> Node:
+    """Return the node for values of one value type that have no parts."""
+    return Node({value_type: stats}, opaque=None if value_type in JSON_TYPES else (stats.row, value_type))
 
 
 def media_name(feature: Feature) -> str:
@@ -70,9 +70,9 @@ def media_name(feature: Feature) -> str:
     return json.dumps(feature_to_dict(feature), sort_keys=True)
 
 
-def list_node(facts: ValueStats, item: Node) -> Node:
+def list_node(stats: ValueStats, item: Node) -> Node:
     """Return the node for lists."""
-    return Node({"list": facts}, item=item, opaque=item.opaque)
+    return Node({"list": stats}, item=item, opaque=item.opaque)
 
 
 def dict_node(row: int, fields: dict[str, Node], *, ragged: bool = False) -> Node:
@@ -88,53 +88,53 @@ def has_too_many_keys(node: Node) -> bool:
     while waiting:
         node = waiting.pop()
         waiting += [node.item] if node.item else []
-        if dicts := node.sorts.get("dict"):
+        if dicts := node.by_type.get("dict"):
             if node.fields is None:
                 return True
             waiting += node.fields.values()
-            late += sum(
-                all(it.row > dicts.row for it in field.sorts.values()) for field in node.fields.values() if node.ragged
-            )
+            # Only keys that the first dict lacks count, so that a wide record with a few optional ones passes.
+            for field in node.fields.values() if node.ragged else ():
+                late += min((stats.row for stats in field.by_type.values()), default=0) > dicts.row
     return late > MAX_FIELDS
 
 
-def join_nodes(a: Node, b: Node) -> Node:
+def merge_nodes(a: Node, b: Node) -> Node:
     """Return the node for the values of both."""
     if a is EMPTY or a is b:
         return b
     if b is EMPTY:
         return a
-    sorts = dict(a.sorts)
-    for sort, y in b.sorts.items():
-        x = sorts.get(sort, y)
-        sorts[sort] = ValueStats(
+    value_types = dict(a.by_type)
+    for value_type, y in b.by_type.items():
+        x = value_types.get(value_type, y)
+        value_types[value_type] = ValueStats(
             min(x.row, y.row), min(x.low, y.low), max(x.high, y.high), max(x.precision, y.precision), x.types | y.types
         )
-    item = join_nodes(a.item, b.item) if a.item and b.item else a.item or b.item
+    item = merge_nodes(a.item, b.item) if a.item and b.item else a.item or b.item
     ragged = a.ragged or b.ragged
-    if "dict" not in a.sorts or "dict" not in b.sorts:
-        fields = a.fields if "dict" in a.sorts else b.fields
+    if "dict" not in a.by_type or "dict" not in b.by_type:
+        fields = a.fields if "dict" in a.by_type else b.fields
     elif a.fields is None or b.fields is None:
         fields = None
     else:
         ragged = ragged or a.fields.keys() != b.fields.keys()
-        fields = {**a.fields, **b.fields} if a.sorts["dict"].row <= b.sorts["dict"].row else {**b.fields, **a.fields}
+        fields = a.fields | b.fields if a.by_type["dict"].row <= b.by_type["dict"].row else b.fields | a.fields
         for name in a.fields.keys() & b.fields.keys():
-            fields[name] = join_nodes(a.fields[name], b.fields[name])
+            fields[name] = merge_nodes(a.fields[name], b.fields[name])
         if ragged and len(fields) > MAX_FIELDS:
             fields = None
     opaque = min(filter(None, (a.opaque, b.opaque)), default=None)
-    return Node(sorts, item, fields, ragged, opaque, max(filter(None, (a.hint, b.hint)), default=None))
+    return Node(value_types, item, fields, ragged, opaque, max(filter(None, (a.hint, b.hint)), default=None))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class TypeStats:
     """What is known about some rows of a column."""
 
     node: Node = EMPTY
     forms: tuple[Feature, ...] = ()
-    """How the rows are stored now: one feature for one piece, and at most two, to show that they differ, for many."""
-    declared: tuple[Feature, ...] = field(default=())
+    """How the rows are stored now: one feature for one chunk, and at most two, to show that they differ, for many."""
+    declared: tuple[Feature, ...] = ()
     """The features that rows came with."""
     inferred: bool = False
     """Some rows came with no feature."""
@@ -158,23 +158,13 @@ class TypeStats:
         forms, declared = (tuple(map(feature_from_dict, data[name])) for name in ("forms", "declared"))
         return cls(_node_from_json(data["node"]), forms, declared, data["inferred"])
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, TypeStats) and self._identity == other._identity
-
-    def __hash__(self) -> int:
-        return hash(self._identity)
-
-    @cached_property
-    def _identity(self) -> str:
-        return json.dumps(self.to_json())
-
 
 NO_STATS = TypeStats()
-"""The kind of no rows at all."""
+"""The stats of no rows at all."""
 
 
 def merge_stats(a: TypeStats, b: TypeStats) -> TypeStats:
-    """Return the kind of the rows of both. Associative and commutative."""
+    """Return the stats of the rows of both. Associative and commutative."""
     if a is NO_STATS or a is b:
         return b
     if b is NO_STATS:
@@ -185,20 +175,14 @@ def merge_stats(a: TypeStats, b: TypeStats) -> TypeStats:
         forms = tuple(by_key[key] for key in sorted(by_key, key=repr)[:2])
     if declared != b.declared:
         declared = tuple(sorted([*declared, *(new for new in b.declared if new not in declared)], key=repr))
-    return TypeStats(join_nodes(a.node, b.node), forms, declared, a.inferred or b.inferred)
-
-
-def by_first_row(node: Node) -> Iterator[tuple[str, int]]:
-    """Yield each sort with its first row, in the order of the rows."""
-    for row, sort in sorted((facts.row, sort) for sort, facts in node.sorts.items()):
-        yield sort, row
+    return TypeStats(merge_nodes(a.node, b.node), forms, declared, a.inferred or b.inferred)
 
 
 def _node_to_json(node: Node) -> dict[str, Any]:
     # Bounds are text, since many JSON readers round large integers.
-    sorts = {
-        sort: [int(facts.row), hex(facts.low), hex(facts.high), facts.precision, sorted(facts.types)]
-        for sort, facts in sorted(node.sorts.items())
+    value_types = {
+        value_type: [int(stats.row), hex(stats.low), hex(stats.high), stats.precision, sorted(stats.types)]
+        for value_type, stats in sorted(node.by_type.items())
     }
     rest = {
         "item": node.item and _node_to_json(node.item),
@@ -207,14 +191,14 @@ def _node_to_json(node: Node) -> dict[str, Any]:
         "opaque": node.opaque and [int(node.opaque[0]), node.opaque[1]],
         "hint": node.hint and list(node.hint),
     }
-    return {"sorts": sorts, **{name: value for name, value in rest.items() if value is not None}}
+    return {"sorts": value_types, **{name: value for name, value in rest.items() if value is not None}}
 
 
 def _node_from_json(data: dict[str, Any]) -> Node:
     return Node(
         {
-            sort: ValueStats(row, int(low, 16), int(high, 16), precision, frozenset(types))
-            for sort, (row, low, high, precision, types) in data["sorts"].items()
+            value_type: ValueStats(row, int(low, 16), int(high, 16), precision, frozenset(types))
+            for value_type, (row, low, high, precision, types) in data["sorts"].items()
         },
         _node_from_json(data["item"]) if "item" in data else None,
         {name: _node_from_json(inner) for name, inner in data["fields"]} if "fields" in data else None,

@@ -1,4 +1,4 @@
-"""From the kinds of a column's chunks to its feature, and from each chunk to that feature's storage."""
+"""From the type stats of a column's chunks to its feature, and from each chunk to that feature's storage."""
 
 import copy
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from parmap.table.arrow.location import Location
 from parmap.table.convert.casting import Caster
 from parmap.table.convert.rules import FeatureChooser, fits, token_feature
 from parmap.table.convert.type_stats import TypeStats
-from parmap.table.convert.value_types import sort_of_feature
+from parmap.table.convert.value_types import type_of_feature
 from parmap.table.features import Feature, LargeList, List, Value, arrow_type, storage_key
 from parmap.table.features.dtypes import dtype_name
 
@@ -19,7 +19,7 @@ _NULL = Value("null")
 
 
 class TypedArray(NamedTuple):
-    """One chunk of one column. The array means what its own stats says, so the two stay together."""
+    """One chunk of one column. The array means what its own stats say, so the two stay together."""
 
     array: pa.Array | pa.ChunkedArray
     stats: TypeStats
@@ -33,7 +33,7 @@ def resolve(
     on_mixed_types: str | None = "use_json",
     token_widths: bool = True,
 ) -> Feature:
-    """Choose the feature for all rows of a column. Warns of mixed kinds, or raises `SchemaError`.
+    """Choose the feature for all rows of a column. Warns of mixed types, or raises `SchemaError`.
 
     `previous` is the feature of the column that is overwritten. `token_widths` gives a tokenizer's columns HF's
     narrow types, which HF does for Python values but not for files.
@@ -64,18 +64,18 @@ def keeps_feature(stats: TypeStats, previous: Feature) -> bool:
 
 
 def conforms(stats: TypeStats, feature: Feature) -> bool:
-    """Tell whether the pieces of this stats are already in the storage form of a feature."""
+    """Tell whether the arrays with these stats are already in the storage form of a feature."""
     return stats.form_keys == (storage_key(feature),)
 
 
-def conform(piece: TypedArray, feature: Feature) -> pa.Array | pa.ChunkedArray:
-    """Store a piece as the feature that `resolve` chose for its column."""
-    if conforms(piece.stats, feature):
-        return piece.array
-    if len(piece.stats.forms) > 1:
-        raise ValueError("conform needs the piece's own stats, not a join of kinds that are stored differently")
-    form = piece.stats.forms[0] if piece.stats.forms else feature
-    return Caster(exact=True).cast_column(piece.array, form, feature, Location("", int))
+def conform(typed: TypedArray, feature: Feature) -> pa.Array | pa.ChunkedArray:
+    """Store a typed array as the feature that `resolve` chose for its column."""
+    if conforms(typed.stats, feature):
+        return typed.array
+    if len(typed.stats.forms) > 1:
+        raise ValueError("conform needs the array's own stats, not those of several that are stored differently")
+    form = typed.stats.forms[0] if typed.stats.forms else feature
+    return Caster(exact=True).cast_column(typed.array, form, feature, Location("", int))
 
 
 def common_feature(one: Any, other: Any, path: str = "", *, fills: bool = True) -> Any:
@@ -111,14 +111,14 @@ def common_feature(one: Any, other: Any, path: str = "", *, fills: bool = True) 
 
 
 def _common_dtype(one: Value, other: Value) -> str | None:
-    types, sort = (one.pa_type, other.pa_type), sort_of_feature(one)
+    types, value_type = (one.pa_type, other.pa_type), type_of_feature(one)
     if types[0] == types[1]:
         return one.dtype
-    if sort != sort_of_feature(other) or all(type(it) is pa.FixedSizeBinaryType for it in types):
+    if value_type != type_of_feature(other) or all(type(it) is pa.FixedSizeBinaryType for it in types):
         return None
-    if sort in ("str", "bytes"):
-        name = "string" if sort == "str" else "binary"
+    if value_type in ("str", "bytes"):
+        name = "string" if value_type == "str" else "binary"
         return f"large_{name}" if any("large" in it.dtype or "view" in it.dtype for it in (one, other)) else name
-    if sort == "Decimal" and types[0].scale == types[1].scale:
+    if value_type == "Decimal" and types[0].scale == types[1].scale:
         return dtype_name(max(types, key=lambda it: (it.precision, it.bit_width)))
-    return "date64" if sort == "date" else None
+    return "date64" if value_type == "date" else None

@@ -1,4 +1,4 @@
-"""The sort of a value: "int", "list", "datetime" and so on. Values of one sort can share an Arrow array."""
+"""Value types, such as "int", "list" and "datetime". Values of one such type can share an Arrow array."""
 
 import enum
 import reprlib
@@ -13,21 +13,21 @@ import numpy as np
 
 from parmap.table.arrow.location import Location
 from parmap.table.codecs.media_encoding import MediaFile
-from parmap.table.convert.leaves import moment_sort
+from parmap.table.convert.leaves import type_of_temporal
 from parmap.table.features import Value
 
-_PLAIN_SORTS = {bool: "bool", int: "int", float: "float", str: "str", bytes: "bytes", list: "list", tuple: "list"}
-_PLAIN_SORTS |= {dict: "dict", date: "date", time: "time", timedelta: "timedelta", Decimal: "Decimal"}
-_DTYPE_SORTS = {"int": "int", "float": "float", "string": "str", "utf8": "str", "bool": "bool", "binary": "bytes"}
-_DTYPE_SORTS |= {"date": "date", "decimal": "Decimal", "null": "null"}
+_BY_CLASS = {bool: "bool", int: "int", float: "float", str: "str", bytes: "bytes", list: "list", tuple: "list"}
+_BY_CLASS |= {dict: "dict", date: "date", time: "time", timedelta: "timedelta", Decimal: "Decimal"}
+_BY_DTYPE = {"int": "int", "float": "float", "string": "str", "utf8": "str", "bool": "bool", "binary": "bytes"}
+_BY_DTYPE |= {"date": "date", "decimal": "Decimal", "null": "null"}
 
 
-def group_by_sort(values: Sequence[Any], place: Location) -> dict[str, list[int]]:
-    """Return the positions of the values of each sort."""
+def group_by_type(values: Sequence[Any], location: Location) -> dict[str, list[int]]:
+    """Return the positions of the values of each value type."""
     groups = defaultdict(list)
     for index, value in enumerate(values):
         if value is not None:
-            groups[_PLAIN_SORTS.get(type(value)) or sort_of(value, place, index)].append(index)
+            groups[_BY_CLASS.get(type(value)) or type_of_value(value, location, index)].append(index)
     return groups
 
 
@@ -41,19 +41,19 @@ def group_by_key(dicts: Sequence[Any]) -> dict[Any, list[int]]:
 
 
 @lru_cache(256)
-def sort_of_type(type_: type) -> str | None:
-    """Return the sort of all values of a class, or None if the class does not tell."""
+def type_of_class(type_: type) -> str | None:
+    """Return the value type of all values of a class, or None if the class does not tell."""
     if issubclass(type_, np.generic) and is_numeric(dtype := np.dtype(type_)):
         return {"b": "bool", "f": "float"}.get(dtype.kind, "int")
-    return _PLAIN_SORTS.get(type_)
+    return _BY_CLASS.get(type_)
 
 
-def sort_of(value: Any, place: Location, index: int) -> str:
-    """Return the sort of a plain value. One that no feature holds is a `SchemaError` that names its row."""
+def type_of_value(value: Any, location: Location, index: int) -> str:
+    """Return the value type of a plain value. One that no feature holds is a `SchemaError` that names its row."""
     if isinstance(value, np.ndarray):
         return "list"
-    if sort := sort_of_type(type(value)):  # type: ignore[arg-type]
-        return sort
+    if value_type := type_of_class(type(value)):  # type: ignore[arg-type]
+        return value_type
     if isinstance(value, MediaFile):
         return value.feature._type
     if isinstance(value, datetime):
@@ -64,7 +64,7 @@ def sort_of(value: Any, place: Location, index: int) -> str:
         return "timedelta"
     for base in (date, time, timedelta, Decimal):
         if isinstance(value, base):
-            return _PLAIN_SORTS[base]
+            return _BY_CLASS[base]
     advice = "Convert it to numbers, text, bytes, dates, or lists and dicts of those"
     if isinstance(value, enum.Enum):
         advice = "Use its .value or its .name"
@@ -72,7 +72,7 @@ def sort_of(value: Any, place: Location, index: int) -> str:
         advice = "Make it a list"
     elif hasattr(value, "__fspath__"):
         advice = "Make it a str"
-    raise place.error(
+    raise location.error(
         index, f"no feature holds a value of type {type(value).__name__}: {reprlib.repr(value)}. {advice}"
     )
 
@@ -82,9 +82,9 @@ def is_numeric(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biuf" and dtype.itemsize <= 8
 
 
-def sort_of_feature(feature: Value) -> str:
-    """Return the sort of the Python values that a flat feature is read as."""
+def type_of_feature(feature: Value) -> str:
+    """Return the value type of the Python values that a flat feature is read as."""
     dtype = feature.dtype
     if dtype.startswith(("time", "duration")):
-        return moment_sort(feature.pa_type)
-    return next(sort for part, sort in _DTYPE_SORTS.items() if part in dtype)
+        return type_of_temporal(feature.pa_type)
+    return next(value_type for part, value_type in _BY_DTYPE.items() if part in dtype)

@@ -55,6 +55,7 @@ __all__ = [
     "feature_from_arrow",
     "feature_from_dict",
     "feature_to_dict",
+    "fields_of",
     "is_file",
     "layout",
     "storage_key",
@@ -191,7 +192,7 @@ class Features(dict[str, Any]):
         flat = self
         for _ in range(1, max_depth):
             # As in HF, the fields of each level go after the columns that are flat already.
-            opened = {name: fields for name, feature in flat.items() if (fields := _fields(feature)) is not None}
+            opened = {name: fields for name, feature in flat.items() if (fields := fields_of(feature)) is not None}
             if not opened:
                 break
             flat = Features({name: feature for name, feature in flat.items() if name not in opened})
@@ -284,8 +285,8 @@ def _from_field(field: pa.Field) -> Feature:
 
 def _from_extension(name: str, data: bytes) -> Feature:
     shape, dtype = json.loads(data)
-    kind = name.removeprefix(_HF_EXTENSIONS).removesuffix("ExtensionType")
-    return Foreign({"shape": shape, "dtype": dtype, "_type": kind})
+    feature_name = name.removeprefix(_HF_EXTENSIONS).removesuffix("ExtensionType")
+    return Foreign({"shape": shape, "dtype": dtype, "_type": feature_name})
 
 
 def _exchange_field(name: str, feature: Feature) -> pa.Field:
@@ -306,7 +307,8 @@ def _exchange_field(name: str, feature: Feature) -> pa.Field:
     return pa.field(name, arrow_type(feature), metadata=metadata)
 
 
-def _fields(feature: Feature) -> dict[str, Any] | None:
+def fields_of(feature: Feature) -> dict[str, Any] | None:
+    """Return the fields that `flatten` opens. A file that is decoded when read counts as one value."""
     if is_file(feature) and getattr(feature, "decode", True):
         return None
     plain = layout(feature)

@@ -44,25 +44,25 @@ class Format:
     def __post_init__(self) -> None:
         kwargs = dict(self.kwargs)
         transform = kwargs.pop("transform", self.transform)
-        kind = _ALIASES.get(self.type, self.type) if isinstance(self.type, str) else self.type
-        if kind is None and transform is not None:
-            kind = "custom"
-        _check(kind, kwargs, transform)
+        type_ = _ALIASES.get(self.type, self.type) if isinstance(self.type, str) else self.type
+        if type_ is None and transform is not None:
+            type_ = "custom"
+        _check(type_, kwargs, transform)
         columns = [self.columns] if isinstance(self.columns, str) else self.columns
-        object.__setattr__(self, "type", kind)
+        object.__setattr__(self, "type", type_)
         object.__setattr__(self, "columns", None if columns is None else tuple(columns))
         object.__setattr__(self, "kwargs", kwargs)
         object.__setattr__(self, "transform", transform)
 
     @classmethod
     def from_hf(
-        cls, kind: str | None, columns: Sequence[str] | None, output_all_columns: bool, kwargs: Mapping[str, Any]
+        cls, type_: str | None, columns: Sequence[str] | None, output_all_columns: bool, kwargs: Mapping[str, Any]
     ) -> "Format":
         """Take over a format that HF set. One that only HF has must not keep the rows from being opened."""
-        if kind in _ONLY_IN_HF:
-            warn(f"parmap has no {kind!r} format, so this dataset gives Python values.", UserWarning)
-            kind, kwargs = None, {}
-        return cls(kind, columns, output_all_columns, kwargs)
+        if type_ in _ONLY_IN_HF:
+            warn(f"parmap has no {type_!r} format, so this dataset gives Python values.", UserWarning)
+            type_, kwargs = None, {}
+        return cls(type_, columns, output_all_columns, kwargs)
 
     @property
     def is_plain(self) -> bool:
@@ -194,8 +194,8 @@ def with_hf_schema(table: pa.Table, features: Features) -> pa.Table:
     if table.schema.equals(schema):
         return table.replace_schema_metadata(schema.metadata)
     columns = [
-        column if column.type == kind else pa.chunked_array([chunk.cast(kind) for chunk in column.chunks], kind)
-        for column, kind in zip(table.columns, schema.types, strict=True)
+        column if column.type == type_ else pa.chunked_array([chunk.cast(type_) for chunk in column.chunks], type_)
+        for column, type_ in zip(table.columns, schema.types, strict=True)
     ]
     return pa.Table.from_arrays(columns, schema=schema)
 
@@ -230,16 +230,16 @@ def _with_others(formatted: Any, others: dict[str, Any]) -> Any:
     return formatted
 
 
-def _check(kind: str | None, kwargs: Mapping[str, Any], transform: object) -> None:
-    if kind in _ONLY_IN_HF:
-        raise ValueError(f"parmap has no {kind!r} format. Hugging Face datasets does: convert with .to_hf().")
-    if kind not in _TYPES:
-        raise ValueError(f"Format type should be one of {list(_TYPES)}, but got {kind!r}.")
-    if kind in ("torch", "pandas") and find_spec(kind) is None:
-        raise ValueError(f"The {kind!r} format needs a package that is not installed: pip install {kind}")
-    if kind == "custom" and not callable(transform):
+def _check(type_: str | None, kwargs: Mapping[str, Any], transform: object) -> None:
+    if type_ in _ONLY_IN_HF:
+        raise ValueError(f"parmap has no {type_!r} format. Hugging Face datasets does: convert with .to_hf().")
+    if type_ not in _TYPES:
+        raise ValueError(f"Format type should be one of {list(_TYPES)}, but got {type_!r}.")
+    if type_ in ("torch", "pandas") and find_spec(type_) is None:
+        raise ValueError(f"The {type_!r} format needs a package that is not installed: pip install {type_}")
+    if type_ == "custom" and not callable(transform):
         raise TypeError(f"A transform must be callable, not {type(transform).__name__}. reset_format() removes one.")
-    if kind != "custom" and transform is not None:
-        raise TypeError(f"The {kind!r} format takes no transform. Use set_transform() or with_transform().")
-    if kwargs and kind not in (*_CONVERTERS, "custom"):
-        raise TypeError(f"The {kind or 'python'!r} format takes no keyword {next(iter(kwargs))!r}.")
+    if type_ != "custom" and transform is not None:
+        raise TypeError(f"The {type_!r} format takes no transform. Use set_transform() or with_transform().")
+    if kwargs and type_ not in (*_CONVERTERS, "custom"):
+        raise TypeError(f"The {type_ or 'python'!r} format takes no keyword {next(iter(kwargs))!r}.")

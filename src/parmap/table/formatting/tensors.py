@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from parmap.table.arrow.arrays import arrow_to_numpy, list_parts, raw_values, validity
+from parmap.table.arrow.arrays import arrow_to_numpy, innermost, is_list, list_parts, raw_values, validity
 from parmap.table.codecs.plain import is_instance, plain_value
 from parmap.table.convert.decode import python_values
 from parmap.table.features import Feature, Json, arrow_type, contains
@@ -30,15 +30,15 @@ class Converter(ABC):
 
     def column(self, array: pa.ChunkedArray, feature: Feature) -> Any:
         """Convert a column of any number of rows."""
-        if _holds_numbers(array.type):
+        if _is_number(innermost(array.type)):
             return self._numbers(_single(array))
         return self.values(python_values(array, feature), feature)
 
     def cell(self, array: pa.ChunkedArray, feature: Feature) -> Any:
         """Convert the value in a column of one row."""
-        if not _holds_numbers(array.type):
+        if not _is_number(innermost(array.type)):
             return self.value(python_values(array, feature)[0], feature)
-        if _is_list(array.type):
+        if is_list(array.type):
             return self._row_of_lists(array[0])
         flat = _even(_single(array))
         return None if flat is None else self._scalar(flat[0])
@@ -72,7 +72,7 @@ class Converter(ABC):
     def _numbers(self, array: pa.Array) -> Any:
         if (even := _even(array)) is not None:
             return self._array(even)
-        if _is_list(array.type):
+        if is_list(array.type):
             if (rows := self._ragged(array)) is not None:
                 return rows
             return self._gather([self._row_of_lists(row) for row in array])
@@ -80,7 +80,7 @@ class Converter(ABC):
 
     def _ragged(self, array: pa.Array) -> Any:
         """Convert lists of numbers that differ in length, such as token ids, if none is null or holds one."""
-        if array.null_count or _is_list(array.type.value_type):
+        if array.null_count or is_list(array.type.value_type):
             return None
         offsets, items = list_parts(array)
         if items.null_count:
@@ -92,16 +92,16 @@ class Converter(ABC):
         return self._numbers(row.values) if row.is_valid else None
 
     def _sequence(self, values: list[Any] | tuple[Any, ...], feature: Feature | None) -> Any:
-        kinds = set(map(type, values))
+        classes = set(map(type, values))
         stored = None if feature is None else arrow_type(feature)
         declared = stored is not None and _is_number(stored)
         if declared and not values:
             return self._array(arrow_to_numpy(pa.nulls(0, stored)))
-        if kinds == {bool} or (kinds and kinds <= {int, float}):
+        if classes == {bool} or (classes and classes <= {int, float}):
             numbers = np.array(values)
             if numbers.dtype != object:
                 return self._array(numbers)
-        if declared and not pa.types.is_boolean(stored) and kinds <= {int, float, type(None)}:
+        if declared and not pa.types.is_boolean(stored) and classes <= {int, float, type(None)}:
             return self._array(np.array(values, dtype=np.float64))
         return self._gather([self.value(value, feature) for value in values])
 
@@ -200,7 +200,7 @@ def _width(numbers: NDArray[Any]) -> Any:
 
 def _even(array: pa.Array) -> NDArray[Any] | None:
     """Return numbers, or lists of them, as one block, or None if they are ragged. A missing number is NaN."""
-    if not _is_list(array.type):
+    if not is_list(array.type):
         if not array.null_count:
             return arrow_to_numpy(array)
         if pa.types.is_boolean(array.type):
@@ -229,9 +229,9 @@ def _instants(array: pa.Array) -> NDArray[Any]:
     return instants
 
 
-def _alike(items: list[Any], kind: Any) -> bool:
+def _alike(items: list[Any], cls: Any) -> bool:
     return bool(items) and all(
-        isinstance(item, kind) and item.shape == items[0].shape and item.dtype == items[0].dtype for item in items
+        isinstance(item, cls) and item.shape == items[0].shape and item.dtype == items[0].dtype for item in items
     )
 
 
@@ -239,17 +239,9 @@ def _single(array: pa.ChunkedArray) -> pa.Array:
     return array.chunk(0) if array.num_chunks == 1 else pa.concat_arrays(array.chunks or [pa.nulls(0, array.type)])
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+def _is_number(type_: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(type_) or pa.types.is_floating(type_) or pa.types.is_boolean(type_))
 
 
-def _is_number(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
-
-
-def _is_instant(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_duration(kind))
-
-
-def _holds_numbers(kind: pa.DataType) -> bool:
-    return _holds_numbers(kind.value_type) if _is_list(kind) else _is_number(kind)
+def _is_instant(type_: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(type_) or pa.types.is_date(type_) or pa.types.is_duration(type_))

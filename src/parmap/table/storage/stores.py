@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from parmap.files.scratch import Scratch
 from parmap.table.arrow.arrays import nulls, numpy_to_arrow, pick
 from parmap.table.arrow.mapped import MappedFile, Region, is_pickling_for_workers, read_ipc, write_ipc
-from parmap.table.storage.spans import Spans, gather, spans_of
+from parmap.table.storage.row_buffers import RowBuffers, buffers_of, gather
 
 Positions: TypeAlias = NDArray[np.int64]
 Rows: TypeAlias = range | Positions
@@ -27,7 +27,7 @@ Rows: TypeAlias = range | Positions
 _FEW_ROWS = 4
 _DENSE = 32
 # Below this many rows from each array, copying row by row beats a take from each and another to order them.
-_FEW_SPANS = 24
+_FEW_TO_COPY = 24
 # A larger column in memory reaches workers that do not fork as a temporary file, which they share.
 _SPILL_BYTES = 1 << 18
 
@@ -57,8 +57,8 @@ class Store(ABC):
     def take(self, positions: Positions) -> list[Any]: ...
 
     @cached_property
-    def spans(self) -> Spans | None:
-        """The values as spans, if they are one array that can be viewed so."""
+    def row_buffers(self) -> RowBuffers | None:
+        """The buffers of the values, if they are one array whose rows can be copied as bytes."""
         return None
 
     @property
@@ -103,8 +103,8 @@ class _Array(Store):
         return [self.array.slice(position, 1) for position in positions.tolist()]
 
     @cached_property
-    def spans(self) -> Spans | None:
-        return spans_of(self.array)
+    def row_buffers(self) -> RowBuffers | None:
+        return buffers_of(self.array)
 
     def _take_views(self, positions: Positions) -> Any:
         """String views have no take. `pick` converts all that it is given, so it gets only dense stretches."""
@@ -178,7 +178,11 @@ class Chain(Store):
             return self.stores[0].take(positions)
         owners = self.owners(positions)
         in_order = bool((owners[1:] >= owners[:-1]).all())
-        if not in_order and len(owners) < _FEW_SPANS * len(self.stores) and (found := self._gather(owners, positions)):
+        if (
+            not in_order
+            and len(owners) < _FEW_TO_COPY * len(self.stores)
+            and (found := self._gather(owners, positions))
+        ):
             return found
         order = np.arange(len(owners)) if in_order else owners.argsort(kind="stable")
         owners = owners[order]
@@ -200,7 +204,7 @@ class Chain(Store):
 
     def _gather(self, owners: Positions, positions: Positions) -> list[Any] | None:
         stores, first = self.stores, self.stores[owners[0]]
-        sources: list[Any] = [stores[owner].spans for owner in owners.tolist()] if first.spans else [None]
+        sources: list[Any] = [stores[owner].row_buffers for owner in owners.tolist()] if first.row_buffers else [None]
         if None in sources:
             return None
         array = gather(sources, (positions - self._start_array[owners]).tolist(), first.locate(0)[0].type)
@@ -250,8 +254,8 @@ class _Chunked(Store):
         return self._inner.locate(row)
 
     @cached_property
-    def spans(self) -> Spans | None:
-        return self._inner.spans
+    def row_buffers(self) -> RowBuffers | None:
+        return self._inner.row_buffers
 
 
 class InMemory(_Chunked):

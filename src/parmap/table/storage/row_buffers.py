@@ -1,4 +1,4 @@
-"""Gathers rows from many arrays by copying their bytes, where each row is one span: text, numbers, lists of numbers.
+"""Gathers rows from many arrays by copying their bytes. That works for text, numbers and lists of numbers.
 
 Arrow would need a take from each array, and another to put the results in order.
 """
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from parmap.table.arrow.arrays import MAX_OFFSET, lengths_of, numpy_dtype, offsets_of, raw_values
 
-Spans: TypeAlias = tuple[Sequence[int], memoryview]
+RowBuffers: TypeAlias = tuple[Sequence[int], memoryview]
 """Where each row starts among the items, and the items."""
 
 _OFFSETS: dict[int, Any] = {
@@ -20,8 +20,8 @@ _OFFSETS: dict[int, Any] = {
 }
 
 
-def spans_of(array: pa.Array) -> Spans | None:
-    """View an array as spans, or return None if it has another type, or nulls."""
+def buffers_of(array: pa.Array) -> RowBuffers | None:
+    """View an array's buffers, or return None if it has another type, or nulls."""
     if array.null_count or not len(array):
         return None
     if numpy_dtype(array.type) is not None:
@@ -39,7 +39,7 @@ def spans_of(array: pa.Array) -> Spans | None:
     return offsets, _items(array.values)
 
 
-def gather(sources: Sequence[Spans], rows: Sequence[int], type_: pa.DataType) -> pa.Array | None:
+def gather(sources: Sequence[RowBuffers], rows: Sequence[int], type_: pa.DataType) -> pa.Array | None:
     """Return an array of `rows[i]` of `sources[i]`, or None if they are too large for one."""
     parts = [items[starts[row] : starts[row + 1]] for (starts, items), row in zip(sources, rows, strict=True)]
     if type_.id not in _OFFSETS:
