@@ -9,27 +9,30 @@
 It runs in a process of its own, so the test's process has no extra thread and may still fork.
 """
 
+import gzip
 import hashlib
+import io
 import json
 import os
 import re
+import ssl
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 
 class Server:
     """The test's handle on the server."""
 
-    def __init__(self, port):
-        self.port = port
+    def __init__(self, port, control_port, scheme):
+        self.port, self._control_port, self._scheme = port, control_port, scheme
 
     def url(self, name=""):
-        return f"http://127.0.0.1:{self.port}/{quote(str(name))}"
+        return f"{self._scheme}://127.0.0.1:{self.port}/{quote(str(name))}"
 
     def set(self, **settings):
         """Change how the server answers.
@@ -39,6 +42,8 @@ class Server:
         false_range: send the whole file, but say that it is the range.
         longest_range: send at most so many bytes of a range. authorization: demand this header.
         drop_always: break every answer after so many bytes. together: hold requests until so many have come.
+        etag: a text is the ETag of every file. replicas: give each answer another ETag.
+        headers: add these to each answer. compress: gzip "whole" files or "all" answers on the way, unasked.
         """
         return self._call(settings)
 
@@ -56,7 +61,7 @@ class Server:
 
     @property
     def requests(self):
-        """One dict for each request: its `name`, `method`, `range`, `status` and the `bytes` of its body."""
+        """One dict for each request: its `name`, `method`, `range`, `headers`, `status` and the `bytes` sent."""
         return self._call({})["log"]
 
     @property
@@ -72,7 +77,7 @@ class Server:
         return self._call({})["most_at_once"]
 
     def _call(self, settings):
-        connection = HTTPConnection("127.0.0.1", self.port, timeout=60)
+        connection = HTTPConnection("127.0.0.1", self._control_port, timeout=60)
         try:
             connection.request("POST", "/", json.dumps(settings))
             return json.load(connection.getresponse())
@@ -81,12 +86,16 @@ class Server:
 
 
 @contextmanager
-def serve(folder, **settings):
-    """Serve the files in `folder` as they are at each request. `/moved/NAME` redirects to `/NAME`."""
-    command = [sys.executable, "-I", "-S", __file__, str(folder)]
+def serve(folder, certificate=None, **settings):
+    """Serve the files in `folder` as they are at each request, over HTTPS if there is a `certificate` with its key.
+
+    `/moved/NAME` redirects to `/NAME`, and `/moved/?to=URL` to that URL. `/gate/NAME` sets a cookie and redirects to
+    itself, until the cookie comes back. `?name=NAME` selects that file, whatever the path.
+    """
+    command = [sys.executable, "-I", "-S", __file__, str(folder), str(certificate or "")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         try:
-            server = Server(int(process.stdout.readline()))
+            server = Server(*map(int, process.stdout.readline().split()), "https" if certificate else "http")
             server.set(**settings)
             yield server
         finally:
@@ -102,6 +111,9 @@ _state = {
     "chunked": False,
     "longest_range": None,
     "authorization": None,
+    "replicas": False,
+    "headers": {},
+    "compress": None,
     "drop_always": None,
     "drops": 0,
     "drop_after": 0,
@@ -122,7 +134,7 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def handle(self):
-        with suppress(ConnectionError):
+        with suppress(ConnectionError, ssl.SSLError):
             super().handle()
 
     def do_POST(self):
@@ -137,6 +149,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         name = unquote(urlsplit(self.path).path)[1:]
         entry = {"name": name, "method": self.command, "range": self.headers["Range"], "status": None, "bytes": 0}
+        entry["headers"] = {header.lower(): value for header, value in self.headers.items()}
         with _changed:
             _state["log"].append(entry)
             _state["at_once"] += 1
@@ -152,14 +165,17 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def _answer(self, name, entry):
-        path = os.path.join(sys.argv[1], name)
+        query = {key: values[0] for key, values in parse_qs(urlsplit(self.path).query).items()}
+        path = os.path.join(sys.argv[1], query.get("name", name.removeprefix("gate/")))
         empty = {"Content-Length": 0}
         if self._use("failures"):
             return self._start(entry, _state["failure_status"], empty)
         if _state["authorization"] not in (None, self.headers["Authorization"]):
             return self._start(entry, 401, empty)
         if name.startswith("moved/"):
-            return self._start(entry, 302, {**empty, "Location": self.path.removeprefix("/moved")})
+            return self._start(entry, 302, {**empty, "Location": query.get("to", self.path.removeprefix("/moved"))})
+        if name.startswith("gate/") and "pass=1" not in self.headers.get("Cookie", ""):
+            return self._start(entry, 302, {**empty, "Location": self.path, "Set-Cookie": "pass=1; Path=/"})
         if not os.path.isfile(path):
             return self._start(entry, 404, empty)
         with open(path, "rb") as file:
@@ -167,6 +183,8 @@ class _Handler(BaseHTTPRequestHandler):
             status, start, stop, headers = 200, 0, facts.st_size, {}
             if _state["etag"]:
                 identity = f"{facts.st_size} {facts.st_ctime_ns} {facts.st_ino}"
+                identity = _state["etag"] if isinstance(_state["etag"], str) else identity
+                identity += str(len(_state["log"])) * _state["replicas"]
                 headers["ETag"] = f'"{hashlib.sha1(identity.encode()).hexdigest()[:16]}"'
             match = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers["Range"] or "")
             if match and not _state["ignore_range"]:
@@ -178,6 +196,9 @@ class _Handler(BaseHTTPRequestHandler):
                 status, headers["Content-Range"] = 206, f"bytes {start}-{stop - 1}/{facts.st_size}"
                 if _state["false_range"]:
                     start, stop = 0, facts.st_size
+            if _state["compress"] == "all" or (_state["compress"] and status == 200):
+                file = io.BytesIO(gzip.compress(file.read(stop)[start:], mtime=0))
+                start, stop, headers["Content-Encoding"] = 0, len(file.getvalue()), "gzip"
             in_chunks = _state["chunked"] and not _state["length"]
             ending = {"Transfer-Encoding": "chunked"} if in_chunks else {"Connection": "close"}
             headers.update({"Content-Length": stop - start} if _state["length"] else ending)
@@ -211,7 +232,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _start(self, entry, status, headers):
         entry["status"] = status
         self.send_response(status)
-        for header, value in headers.items():
+        for header, value in {**_state["headers"], **headers}.items():
             self.send_header(header, str(value))
         self.end_headers()
 
@@ -221,8 +242,13 @@ class _Listener(ThreadingHTTPServer):
 
 
 if __name__ == "__main__":
-    listener = _Listener(("127.0.0.1", 0), _Handler)
-    threading.Thread(target=listener.serve_forever, daemon=True).start()
-    print(listener.server_port, flush=True)
+    listener, control = (_Listener(("127.0.0.1", 0), _Handler) for _ in range(2))
+    if sys.argv[2]:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(sys.argv[2])
+        listener.socket = context.wrap_socket(listener.socket, server_side=True, do_handshake_on_connect=False)
+    for each in (listener, control):
+        threading.Thread(target=each.serve_forever, daemon=True).start()
+    print(listener.server_port, control.server_port, flush=True)
     # Ends with the test's process, even a killed one.
     sys.stdin.read()

@@ -7,20 +7,12 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from parmap import DataFileError
-from parmap.files import remote
 from parmap.files.fetch import fetch_many
 from parmap.files.opening import open_stored
 from parmap.files.patterns import resolve
 from tests.http_server import serve
 
 DATA = random.Random(0).randbytes(300_000)
-
-
-@pytest.fixture(autouse=True)
-def waits(monkeypatch):
-    waited = []
-    monkeypatch.setattr(remote, "sleep", waited.append)
-    return waited
 
 
 @pytest.fixture

@@ -54,6 +54,10 @@ def request(file: DataFile, start: int, stop: int | None) -> Body:
     """Ask for a range of the file, and check that the answer is of the same version."""
     wanted = f"bytes={start}-{'' if stop is None else stop - 1}" if start or stop != file.size else None
     response = get(file.url, file.storage_options, wanted)
+    if wanted and file.codings and (_codings(response), _extent(response)[2]) != (file.codings, file.size):
+        # The server compresses on the way, so its ranges are of other bytes than those read so far.
+        close(response)
+        response = get(file.url, file.storage_options, None)
     try:
         first, last, size = _extent(response)
         decode = response.status != 416 and _codings(response) != file.codings

@@ -26,7 +26,10 @@ _TOKEN = re.compile(
 )
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|cookie|credential|connection_string", re.IGNORECASE)
 _URL_OR_QUERY = re.compile(r"\w+://[^\s'\"]+|(?<=\S)\?[^\s'\"]*=[^\s'\"]*")
-_LIBRARY_LOGGERS = ("urllib3.connectionpool", "urllib3.connection", "urllib3.util.retry", "fsspec.http")
+_LIBRARY_LOGGERS = (
+    *("urllib3.connectionpool", "urllib3.connection", "urllib3.util.retry"),
+    *("fsspec", "fsspec.http", "fsspec.cached", "fsspec.caching", "fsspec.local"),
+)
 _in_use: ContextVar[tuple[str, Mapping[str, Any]] | None] = ContextVar("parmap_url", default=None)
 
 
