@@ -1,5 +1,7 @@
 import json
+import re
 
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 from parmap import ClassLabel, DataFileError, Features, Json, List, SchemaError, Value, load_dataset
 from parmap.files.patterns import resolve
 from parmap.formats import Block, chunks, get_format
+from parmap.formats.json import fast, reader
 from parmap.formats.json.fast import read_lines
 from tests.formats.reading import ranges, rows_of, temporary_file, tiny_chunks
 from tests.http_server import serve
@@ -170,6 +173,104 @@ def test_a_line_past_the_limit_is_refused_but_an_array_on_one_line_is_not(load, 
     assert load("json", json.dumps(rows)).to_list() == rows
     with pytest.raises(DataFileError, match=r"line 1: a record is longer than the limit of 2 MiB.*field="):
         load("json", json.dumps({"data": rows}))
+
+
+# Buffers may outlive a test, so their pool must too.
+COUNTED = pa.proxy_memory_pool(pa.default_memory_pool())
+RECORDS = {f"id{n}": {"text": f"t{n}", "n": n} for n in range(50)}
+PLAIN = list(RECORDS.values())
+KEYED = [{"_key": key, **record} for key, record in RECORDS.items()]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    ("document", "keywords", "rows"),
+    [
+        (RECORDS, {}, KEYED),
+        ({"version": 1, "data": RECORDS}, {}, KEYED),
+        ({"data": RECORDS}, {"field": "data"}, KEYED),
+        ({"version": 1, "data": PLAIN}, {}, PLAIN),
+        ({name: [row[name] for row in PLAIN] for name in PLAIN[0]}, {}, PLAIN),
+        ({name: {n: row[name] for n, row in enumerate(PLAIN)} for name in PLAIN[0]}, {}, PLAIN),
+    ],
+)
+def test_one_object_that_holds_many_rows_gets_a_warning_whose_advice_works(write, document, keywords, rows, indent):
+    path = write(json.dumps(document, indent=indent))
+    for streaming in (False, False, True):
+        with pytest.warns(UserWarning, match="field=") as caught:
+            list(load_dataset("json", data_files=path, split="train", streaming=streaming, **keywords))
+        (field,) = {re.search(r'field="(.*)"', str(warning.message))[1] for warning in caught}
+        assert list(load_dataset("json", data_files=path, split="train", streaming=streaming, field=field)) == rows
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_object_that_is_meant_as_a_row_gets_no_warning(load):
+    assert len(load("json", '{"a": {"x": 1}, "b": {"y": 2}, "c": {"z": [{"k": 1}]}}')) == 1
+    assert len(load("json", lines([RECORDS, RECORDS]))) == 2
+    assert len(load("json", json.dumps([RECORDS]))) == 1
+    assert len(load("json", json.dumps(RECORDS), features=dict.fromkeys(RECORDS, Json()))) == 1
+
+
+def test_records_keyed_by_id_are_refused_where_they_cannot_be_one_row(load):
+    features = Features(text=Value("string"), n=Value("int8"))
+    with pytest.raises(DataFileError, match=r'50 keys would be the columns.*field="\*"'):
+        load("json", json.dumps(RECORDS), features=features)
+    assert load("json", json.dumps(RECORDS), features=features, field="*").to_list() == PLAIN
+    many = json.dumps({f"id{n}": {"n": n} for n in range(5000)})
+    with pytest.raises(DataFileError, match=r'5,000 keys would be the columns.*field="\*"'):
+        load("json", many)
+    assert len(load("json", many, field="*")) == 5000
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        lines({"m": {f"k{n}": 1}} for n in range(20_000)),
+        lines([{"m": {"k": 1}}] * 6000 + [{"m": {f'"{n}" k': 1}} for n in range(14_000)]).replace('": 1', '" : 1'),
+        lines([{"m": [{f"k{n}": 1} for n in range(20_000)]}, {"m": []}]),
+    ],
+    ids=["lines", "late and oddly spelt", "list"],
+)
+def test_objects_with_a_new_key_each_take_memory_in_proportion_to_the_file(load, text):
+    usual = pa.default_memory_pool()
+    pa.set_memory_pool(COUNTED)
+    try:
+        assert load("json", text).to_list() == list(map(json.loads, text.splitlines()))
+    finally:
+        pa.set_memory_pool(usual)
+    assert 0 < COUNTED.max_memory() < 100 * len(text)
+
+
+def test_lines_with_a_new_column_each_are_refused_with_advice_that_works(load):
+    rows = [{f"k{n}": 1} for n in range(20_000)]
+    with pytest.raises(DataFileError, match=r"line 1: .* different keys.*under one key"):
+        load("json", lines(rows))
+    assert load("json", lines({"row": row} for row in rows))["row"] == rows
+
+
+def test_sparse_rows_are_read_in_groups_of_bounded_size(write, monkeypatch):
+    monkeypatch.setattr(reader, "_MOST_CELLS", 100)
+    rows = [{f"k{n % 20}": n} for n in range(40)]
+    block = Block(resolve([write(json.dumps(rows))])[0])
+    assert [len(columns) for columns in get_format("json").read(block)] == [5] * 8
+    assert present(rows_of(get_format("json"), block)) == rows
+
+
+def test_columns_past_the_limit_are_refused(load, monkeypatch):
+    with pytest.raises(DataFileError, match="line 1: there are 100,001 columns, and the limit is 100,000"):
+        load("json", json.dumps(dict.fromkeys(range(100_001), 1)))
+    monkeypatch.setattr("parmap.loading.tables.MOST_COLUMNS", 2)
+    with pytest.raises(DataFileError, match="more columns than the limit of 2"):
+        load("json", '{"a": 1, "b": 1}', '{"c": 1}')
+
+
+@pytest.mark.parametrize("late", [{"n": 0.5}, {"n": 2**63}, {"new": 1}, {"day": "x"}, {"none": 1}, {"l": [1]}])
+def test_lines_may_differ_from_those_that_arrow_took_the_types_from(late, monkeypatch):
+    monkeypatch.setattr(fast, "_HEAD_BYTES", 200)
+    for first in ({"n": 1, "day": "2024-01-02"}, {"n": 1, "none": None, "l": []}):
+        rows = [first] * 100 + [first | late]
+        table = read_lines(lines(rows).encode())
+        assert table is None if late == {"n": 2**63} else present(table.to_pylist()) == present(rows)
 
 
 leaves = st.none() | st.booleans() | st.integers(-(2**65), 2**65) | st.floats(allow_nan=False)

@@ -22,7 +22,7 @@ from parmap.errors import DataFileError, SchemaError
 from parmap.execution import RunOptions, imap
 from parmap.execution.guards import usable_cpus
 from parmap.files import DataFile
-from parmap.files.urls import without_signature
+from parmap.files.urls import released_name, without_signature
 from parmap.formats import Block, FileFormat
 from parmap.formats.base import Columns, NeedsSurveyError
 from parmap.formats.chunks import MOST_COLUMNS
@@ -61,7 +61,9 @@ def load_tables(
             return build_table(
                 parts,  # type: ignore[arg-type]
                 ahead if threads else parts.read,
-                key=_key(format, files),
+                key=_key(format, files, _identity),
+                released_key=_key(format, files, _released_identity),
+                was_misread=lambda: not format.reads_as_released(every),
                 name="Loading",
                 features=features,
                 options=options,
@@ -102,14 +104,23 @@ def _share_out(files: Sequence[DataFile], num_proc: int | None) -> tuple[RunOpti
     return options, 0 if options.workers() or threads < 2 else threads
 
 
-def _key(format: FileFormat, files: Mapping[str, Sequence[DataFile]]) -> str | None:
+def _key(
+    format: FileFormat, files: Mapping[str, Sequence[DataFile]], identify: Callable[[DataFile], object]
+) -> str | None:
     """A file whose server gives no version could change unseen, so it is not cached."""
     if not all(file.version for split in files.values() for file in split):
         return None
-    identities = [
-        [(without_signature(file.url) + file.sample, file.to_json()) for file in split] for split in files.values()
-    ]
-    return json.dumps([format.fingerprint, identities])
+    return json.dumps([format.fingerprint, [list(map(identify, split)) for split in files.values()]])
+
+
+def _identity(file: DataFile) -> object:
+    return without_signature(file.url) + file.sample, file.to_json()
+
+
+def _released_identity(file: DataFile) -> object:
+    """Release 0.1 kept a URL's signature in the key."""
+    name = released_name(file.url) if file.member is None else f"{file.member} in {released_name(file.url)}"
+    return file.url, {**file.to_json(), "name": name}
 
 
 class _Parts:
