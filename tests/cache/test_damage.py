@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from parmap import Dataset
-from parmap.cache.assembly import Shelf, assemble
+from parmap.cache.assembly import BlobReader, assemble
 from parmap.cache.entry import FORMAT, Entry
 from parmap.cache.segments import Destination, Segment
-from parmap.cache.unifying import SchemaUnifier, Typing
+from parmap.cache.unifying import SchemaUnifier, TypeOptions
 from parmap.table.table import Lineage
 
 ALL = list(range(200))
@@ -163,7 +163,7 @@ FIXTURE_ROWS = [
 
 
 def fixture_rows(result, entry):
-    table = assemble(result, Dataset.from_dict(FIXTURE_INPUT)._table, Shelf(entry.id, entry.path), Lineage())
+    table = assemble(result, Dataset.from_dict(FIXTURE_INPUT)._table, BlobReader(entry.id, entry.path), Lineage())
     return Dataset._from_table(table).to_list()
 
 
@@ -180,13 +180,13 @@ def test_a_partial_entry_of_format_1_can_be_finished(tmp_path):
 
     entry = Entry(Path(shutil.copytree(FIXTURES / "entry-1-partial", tmp_path / "entry")))
     base, segment = Dataset.from_dict(FIXTURE_INPUT)._table, Segment(Destination(entry.path, is_entry=True))
-    settler = SchemaUnifier(
-        base, Typing(previous=base.features, input_order=("n", "text")), Shelf("id", entry.path), segment
+    unifier = SchemaUnifier(
+        base, TypeOptions(previous=base.features, input_order=("n", "text")), BlobReader("id", entry.path), segment
     )
     with pytest.warns(UserWarning, match="Json"):
-        features, spans = settler.settle([span for commit in entry.commits() for span in commit.spans])
+        features, chunks = unifier.unify([chunk for commit in entry.commits() for chunk in commit.chunks])
     segment.close()
-    assert fixture_rows(Result(features, spans), entry) == FIXTURE_ROWS
+    assert fixture_rows(Result(features, chunks), entry) == FIXTURE_ROWS
 
 
 def test_a_cache_file_of_format_1_opens():

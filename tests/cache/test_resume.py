@@ -206,7 +206,7 @@ def test_state_that_setup_made_is_not_resumed(source, tmp_path):
 
 
 def test_a_worker_killed_while_it_writes_leaves_a_right_entry(source, tmp_path):
-    from parmap.cache.segments import _Sink
+    from parmap.cache.segments import _BlobSink
 
     killed = str(tmp_path / "killed")
 
@@ -218,7 +218,7 @@ def test_a_worker_killed_while_it_writes_leaves_a_right_entry(source, tmp_path):
     def pad(row):
         if row["n"] == 100 and not os.path.exists(killed):
             os.mkdir(killed)
-            _Sink.write = die_in_the_write
+            _BlobSink.write = die_in_the_write
         return {"m": str(row["n"]) * 100}
 
     first = source.map(pad, num_proc=2, new_fingerprint="pad")

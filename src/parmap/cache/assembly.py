@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from parmap.cache.records import Blob, Result, Span
+from parmap.cache.records import Blob, Result, StoredChunk
 from parmap.table.arrow.arrays import arrow_to_numpy
 from parmap.table.arrow.mapped import MappedFile, Region, read_ipc
 from parmap.table.features import arrow_type
@@ -17,7 +17,7 @@ from parmap.table.table import Lineage, Table
 
 
 @dataclass
-class Shelf:
+class BlobReader:
     """Opens the blobs of one result."""
 
     id: str
@@ -37,12 +37,12 @@ class Shelf:
             return InFile(source, column, length, storage)
         return InMemory(source.column(column), storage)
 
-    def rows(self, span: Span) -> Rows:
-        """Return the input rows that a span's rows come from."""
-        if span.rows is None:
-            return range(span.start, span.stop)
-        chunks = self.table(span.rows).column(0).chunks
-        return np.concatenate([np.empty(0, np.int64), *map(arrow_to_numpy, chunks)])
+    def rows(self, chunk: StoredChunk) -> Rows:
+        """Return the input rows that a chunk's rows come from."""
+        if chunk.rows is None:
+            return range(chunk.start, chunk.stop)
+        arrays = self.table(chunk.rows).column(0).chunks
+        return np.concatenate([np.empty(0, np.int64), *map(arrow_to_numpy, arrays)])
 
     def _source(self, blob: Blob) -> Any:
         if id(blob) not in self._sources:
@@ -63,36 +63,38 @@ class Shelf:
         return self._files[name]
 
 
-def keeps(span: Span, name: str, base: Table) -> bool:
-    """Tell whether a span that has no new values for a column shows the input's."""
-    return name in base.stores and name not in span.dropped
+def keeps(chunk: StoredChunk, name: str, base: Table) -> bool:
+    """Tell whether a chunk that has no new values for a column shows the input's."""
+    return name in base.stores and name not in chunk.dropped
 
 
-def assemble(result: Result, base: Table, shelf: Shelf, lineage: Lineage) -> Table:
+def assemble(result: Result, base: Table, reader: BlobReader, lineage: Lineage) -> Table:
     """`base` is the input without the columns that were removed from all rows."""
-    spans = [span for span in result.spans if span.count]
-    places = [{name: (blob, i) for blob in span.blobs for i, name in enumerate(blob.columns)} for span in spans]
+    chunks = [chunk for chunk in result.chunks if chunk.count]
+    places = [{name: (blob, i) for blob in chunk.blobs for i, name in enumerate(blob.columns)} for chunk in chunks]
     new = set().union(*places)
-    dropped = set().union(*{span.dropped for span in spans})
+    dropped = set().union(*{chunk.dropped for chunk in chunks})
     pickers: dict[tuple[int, int], Picker] = {}
 
     def shared(name: str, first: int, stop: int) -> Store:
         if (first, stop) not in pickers:
-            pickers[first, stop] = Picker(_joined([shelf.rows(span) for span in spans[first:stop]]))
+            pickers[first, stop] = Picker(_joined([reader.rows(chunk) for chunk in chunks[first:stop]]))
         return pickers[first, stop](base.stores[name])
 
     def column(name: str, storage: Any) -> Store:
-        if name in base.stores and name not in new and name not in dropped and spans:
-            return shared(name, 0, len(spans))
+        if name in base.stores and name not in new and name not in dropped and chunks:
+            return shared(name, 0, len(chunks))
         parts: list[Store] = []
-        for kept, group in groupby(range(len(spans)), lambda i: name not in places[i] and keeps(spans[i], name, base)):
+        for kept, group in groupby(
+            range(len(chunks)), lambda i: name not in places[i] and keeps(chunks[i], name, base)
+        ):
             indices = list(group)
             if kept:
                 parts.append(shared(name, indices[0], indices[-1] + 1))
                 continue
             for index in indices:
-                place, count = places[index].get(name), spans[index].count
-                parts.append(Nulls(count, storage) if place is None else shelf.store(*place, count, storage))
+                place, count = places[index].get(name), chunks[index].count
+                parts.append(Nulls(count, storage) if place is None else reader.store(*place, count, storage))
         return parts[0] if len(parts) == 1 else Chain(parts)
 
     stores = {name: column(name, arrow_type(feature)) for name, feature in result.features.items()}

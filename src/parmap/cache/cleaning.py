@@ -12,7 +12,7 @@ from parmap.files.scratch import leased_entries, sweep
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedEntry:
     folder: KeyFolder
     entry: Entry
     about: About
@@ -23,7 +23,7 @@ class Listed:
     in_use: bool
 
 
-def list_entries(cache: Path) -> list[Listed]:
+def list_entries(cache: Path) -> list[ListedEntry]:
     """Return all entries, the one used last first."""
     leased, listed = leased_entries(cache), []
     for path in (cache / "entries").glob("*"):
@@ -33,7 +33,7 @@ def list_entries(cache: Path) -> list[Listed]:
             with contextlib.suppress(OSError):
                 state, rows = _examine(entry)
                 size, used = entry.size(), entry.last_used()
-                listed.append(Listed(folder, entry, entry.about(), state, size, used, rows, entry.id in leased))
+                listed.append(ListedEntry(folder, entry, entry.about(), state, size, used, rows, entry.id in leased))
     return sorted(listed, key=lambda item: (item.last_used, item.entry.id), reverse=True)
 
 
@@ -43,7 +43,7 @@ def _examine(entry: Entry) -> tuple[str, int | None]:
         if state == "whole":
             return state, entry.result().num_rows
         if state == "partial":
-            return state, sum(span.count for commit in entry.commits(verify=False) for span in commit.spans)
+            return state, sum(chunk.count for commit in entry.commits(verify=False) for chunk in commit.chunks)
     except DamagedEntryError:
         return "damaged", None
     except NewerFormatError:
@@ -53,11 +53,11 @@ def _examine(entry: Entry) -> tuple[str, int | None]:
 
 def clean(
     cache: Path, *, older_than: float | None = None, max_size: int | None = None, dry_run: bool = False
-) -> list[Listed]:
+) -> list[ListedEntry]:
     """Remove unusable entries, those unused for `older_than` seconds, and the oldest until `max_size` bytes remain."""
     now = time.time()
 
-    def unwanted(item: Listed, total: int) -> bool:
+    def unwanted(item: ListedEntry, total: int) -> bool:
         too_old = older_than is not None and now - item.last_used >= older_than
         return item.state in ("retired", "damaged") or too_old or (max_size is not None and total > max_size)
 
@@ -66,16 +66,16 @@ def clean(
     return _remove_where(cache, unwanted, dry_run=dry_run)
 
 
-def clean_family(cache: Path, origins: Collection[str]) -> list[Listed]:
+def clean_family(cache: Path, origins: Collection[str]) -> list[ListedEntry]:
     """Remove the maps and filters that descend from the same files or loads."""
 
-    def unwanted(item: Listed, _total: int) -> bool:
+    def unwanted(item: ListedEntry, _total: int) -> bool:
         return item.about.operation in ("map", "filter") and any(origin in origins for origin in item.about.origins)
 
     return _remove_where(cache, unwanted, dry_run=False)
 
 
-def _remove_where(cache: Path, unwanted: Callable[[Listed, int], bool], *, dry_run: bool) -> list[Listed]:
+def _remove_where(cache: Path, unwanted: Callable[[ListedEntry, int], bool], *, dry_run: bool) -> list[ListedEntry]:
     left = list_entries(cache)[::-1]
     total, removed = sum(item.size for item in left), []
     children: dict[str, set[str]] = {}
@@ -84,7 +84,7 @@ def _remove_where(cache: Path, unwanted: Callable[[Listed, int], bool], *, dry_r
             children.setdefault(parent, set()).add(item.entry.id)
     candidates = [item for item in left if not item.in_use and item.state != "newer"]
 
-    def is_needed(item: Listed) -> bool:
+    def is_needed(item: ListedEntry) -> bool:
         # An entry holds only new columns, so it is of no use without the entries that it was built on.
         return item.state == "whole" and bool(children.get(item.entry.id))
 
@@ -98,7 +98,7 @@ def _remove_where(cache: Path, unwanted: Callable[[Listed, int], bool], *, dry_r
     return removed
 
 
-def _remove(item: Listed) -> bool:
+def _remove(item: ListedEntry) -> bool:
     folder, entry = item.folder, item.entry
     with folder.locked(None) as held:
         if not held or not entry.path.exists():

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -158,10 +159,10 @@ class Entry:
             journal.seek(0, os.SEEK_END)
             journal.write(_seal(commit.to_json()))
 
-    def finish(self, result: Result) -> None:
+    def finish(self, result: Result, *, has_record: bool) -> None:
         files = {blob.file for blob in result.blobs()}
         with naming_folder(self.path):
-            result.used_lines = self._write_used()
+            result.used_lines = self._write_used() if has_record else 0
             write_atomically(self.path / _STAMP, _seal(self._stamp(files)))
             write_atomically(self.path / _MANIFEST, _seal(result.to_json()))
         (self.path / _JOURNAL).unlink()
@@ -193,15 +194,12 @@ class Entry:
 
     def _write_used(self) -> int:
         """Copy the record out of the journal: a line of variables and modules, and then each commit's media."""
-        kinds: set[str] = set()
-        first = merged(kinds.update(line["used"]) or line["used"] for line in self._lines(_JOURNAL))
-        if not kinds:
-            return 0
-        count = 1
+        first = merged(line["used"] for line in self._lines(_JOURNAL))
+        media = ({MEDIA: line["used"][MEDIA]} for line in self._lines(_JOURNAL) if MEDIA in line["used"])
+        count = 0
         with (self.path / _USED).open("w", encoding="utf-8") as file:
-            file.write(_seal(first))
-            for line in self._lines(_JOURNAL) if MEDIA in kinds else ():
-                file.write(_seal({MEDIA: line["used"].get(MEDIA, {})}))
+            for used in filter(None, chain([first], media)):
+                file.write(_seal(used))
                 count += 1
         return count
 

@@ -31,7 +31,7 @@ class Blob:
 
 
 @dataclass
-class Span:
+class StoredChunk:
     """The output for a run of input rows. An input column that is in no blob and not dropped keeps its values."""
 
     start: int
@@ -40,7 +40,7 @@ class Span:
     returned: bool
     dropped: frozenset[str]
     type_stats: dict[str, TypeStats]
-    """What each new column holds, until the types are settled."""
+    """What each new column holds, until the schemas are unified."""
     blobs: list[Blob] = field(default_factory=list)
     """A column in a later blob replaces the one in an earlier blob."""
     rows: Blob | None = None
@@ -61,7 +61,7 @@ class Span:
         }
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Span":
+    def from_json(cls, data: dict[str, Any]) -> "StoredChunk":
         return cls(
             data["range"][0],
             data["range"][1],
@@ -80,13 +80,13 @@ class Commit:
 
     start: int
     stop: int
-    spans: list[Span]
+    chunks: list[StoredChunk]
     errors: list[tuple[int, str]] = field(default_factory=list)
     state: str | None = None
     """What the watch says, unless the function is known to have changed nothing that it reaches."""
     warnings: list[tuple[type[Warning], str]] = field(default_factory=list)
     """On their way from the worker to the user; never stored."""
-    from_afar: bool = False
+    carries_bytes: bool = False
     """It was made without the folder, so its blobs bring their bytes along; never stored."""
     shortcut: str | None = None
     """A line for the report, if a shortcut stood in for the calls; never stored."""
@@ -95,12 +95,12 @@ class Commit:
     revision: int = REVISION
 
     def blobs(self) -> list[Blob]:
-        return [blob for span in self.spans for blob in span.all_blobs()]
+        return [blob for chunk in self.chunks for blob in chunk.all_blobs()]
 
     def to_json(self) -> dict[str, Any]:
         return {
             "units": [self.start, self.stop],
-            "spans": [span.to_json() for span in self.spans],
+            "spans": [chunk.to_json() for chunk in self.chunks],
             "errors": self.errors,
             "state": self.state,
             "used": self.used,
@@ -112,7 +112,7 @@ class Commit:
         return cls(
             data["units"][0],
             data["units"][1],
-            [Span.from_json(span) for span in data["spans"]],
+            [StoredChunk.from_json(chunk) for chunk in data["spans"]],
             [(index, message) for index, message in data["errors"]],
             data["state"],
             used=data.get("used", {}),
@@ -138,7 +138,7 @@ class Result:
     """A whole result. Its blobs are in the final types, and it makes a table together with its input."""
 
     features: Features
-    spans: list[Span]
+    chunks: list[StoredChunk]
     errors: list[tuple[int, str]] = field(default_factory=list)
     state: str | None = None
     conditions: Conditions = field(default_factory=Conditions)
@@ -150,15 +150,15 @@ class Result:
 
     @property
     def num_rows(self) -> int:
-        return sum(span.count for span in self.spans)
+        return sum(chunk.count for chunk in self.chunks)
 
     def blobs(self) -> list[Blob]:
-        return [blob for span in self.spans for blob in span.all_blobs()]
+        return [blob for chunk in self.chunks for blob in chunk.all_blobs()]
 
     def to_json(self) -> dict[str, Any]:
         return {
             "features": self.features.to_dict(),
-            "spans": [replace(span, type_stats={}).to_json() for span in self.spans],
+            "spans": [replace(chunk, type_stats={}).to_json() for chunk in self.chunks],
             "errors": self.errors,
             "state": self.state,
             "fault_policy": self.conditions.fault_policy,
@@ -172,7 +172,7 @@ class Result:
     def from_json(cls, data: dict[str, Any]) -> "Result":
         return cls(
             Features.from_dict(data["features"]),
-            [Span.from_json(span) for span in data["spans"]],
+            [StoredChunk.from_json(chunk) for chunk in data["spans"]],
             [(index, message) for index, message in data["errors"]],
             data["state"],
             Conditions(data["fault_policy"], data.get("workers", _SEVERAL if data.get("state_is_split") else 1)),

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from parmap.cache.records import Blob, Span
+from parmap.cache.records import Blob, StoredChunk
 from parmap.files.scratch import unique_name
 from parmap.table.arrow.arrays import numpy_to_arrow
 from parmap.table.arrow.mapped import write_ipc
@@ -61,7 +61,7 @@ def naming_folder(folder: Path | None) -> Iterator[None]:
         ) from None
 
 
-class _Sink:
+class _BlobSink:
     """The file-like object that Arrow writes one stream to."""
 
     closed = False
@@ -96,7 +96,7 @@ class Segment:
         self._file: IO[bytes] | None = None
         self._waiting: list[Any] = []
         self._waiting_bytes = 0
-        self._stream: tuple[Any, _Sink, Blob] | None = None
+        self._stream: tuple[Any, _BlobSink, Blob] | None = None
 
     def write(self, table: Any) -> int:
         size = int(table.nbytes)
@@ -160,7 +160,7 @@ class Segment:
         with naming_folder(self._destination.folder):
             if self._stream is None:
                 blob = Blob(table.column_names)
-                sink = _Sink(None if inline else self._append(blob), self._destination.is_entry)
+                sink = _BlobSink(None if inline else self._append(blob), self._destination.is_entry)
                 self._stream = pa.ipc.new_stream(pa.PythonFile(sink, mode="w"), table.schema), sink, blob
             self._stream[0].write_table(table)
 
@@ -192,60 +192,60 @@ class HeldSegment:
     close = flush
 
 
-class SpanWriter:
-    """Joins like outputs that follow each other into spans."""
+class ChunkWriter:
+    """Joins like outputs that follow each other into chunks."""
 
     def __init__(self, destination: Destination, segment: HeldSegment | None = None) -> None:
         self._destination = destination
         self._segment = segment or Segment(destination)
         self._limit = _TASK_BYTES_IN_MEMORY if destination.folder is None else _TASK_BYTES
-        self._spans: list[Span] = []
-        self._open: Span | None = None
+        self._chunks: list[StoredChunk] = []
+        self._open: StoredChunk | None = None
         self._shape: object = None
         self._rows: list[Rows] = []
         self._bytes = 0
 
     def add(self, output: Output) -> bool:
         """Store an output, and tell whether the task has room for more."""
-        forms = [(name, piece.stats.form_keys, piece.array.type) for name, piece in output.columns.items()]
+        forms = [(name, column.stats.form_keys, column.array.type) for name, column in output.columns.items()]
         shape = (output.returned, output.dropped, forms)
-        span = self._open
-        if span is None or shape != self._shape:
-            self._end_span()
-            span = self._open = Span(output.start, output.stop, 0, output.returned, output.dropped, {})
+        chunk = self._open
+        if chunk is None or shape != self._shape:
+            self._end_chunk()
+            chunk = self._open = StoredChunk(output.start, output.stop, 0, output.returned, output.dropped, {})
             self._shape = shape
-        for name, piece in output.columns.items():
-            span.type_stats[name] = merge_stats(span.type_stats.get(name, NO_STATS), piece.stats)
-        span.stop, span.count = output.stop, span.count + output.count
+        for name, column in output.columns.items():
+            chunk.type_stats[name] = merge_stats(chunk.type_stats.get(name, NO_STATS), column.stats)
+        chunk.stop, chunk.count = output.stop, chunk.count + output.count
         self._rows.append(range(output.start, output.stop) if output.rows is None else output.rows)
         if output.columns:
-            arrays = [piece.array for piece in output.columns.values()]
+            arrays = [column.array for column in output.columns.values()]
             self._bytes += self._segment.write(pa.Table.from_arrays(arrays, list(output.columns)))
         return self._bytes < self._limit
 
-    def commit(self) -> list[Span]:
-        """Return the spans since the last commit, once all their bytes have left this process."""
-        self._end_span()
+    def commit(self) -> list[StoredChunk]:
+        """Return the chunks since the last commit, once all their bytes have left this process."""
+        self._end_chunk()
         self._segment.flush()
-        spans, self._spans, self._bytes = self._spans, [], 0
-        return spans
+        chunks, self._chunks, self._bytes = self._chunks, [], 0
+        return chunks
 
     def close(self) -> None:
         self._segment.close()
 
-    def restarted(self) -> "SpanWriter":
+    def restarted(self) -> "ChunkWriter":
         """Give up all that is not committed, and return a writer to go on with."""
         self.close()
-        return SpanWriter(self._destination)
+        return ChunkWriter(self._destination)
 
-    def _end_span(self) -> None:
-        span, rows, self._open, self._rows = self._open, self._rows, None, []
-        if span is None:
+    def _end_chunk(self) -> None:
+        chunk, rows, self._open, self._rows = self._open, self._rows, None, []
+        if chunk is None:
             return
-        if span.type_stats:
-            span.blobs.append(self._segment.finish())
-        if span.count == sum(map(len, rows)) < span.stop - span.start:
+        if chunk.type_stats:
+            chunk.blobs.append(self._segment.finish())
+        if chunk.count == sum(map(len, rows)) < chunk.stop - chunk.start:
             positions = np.concatenate([as_positions(part) for part in rows])
             self._segment.write(pa.Table.from_arrays([numpy_to_arrow(positions)], ["rows"]))
-            span.rows = self._segment.finish()
-        self._spans.append(span)
+            chunk.rows = self._segment.finish()
+        self._chunks.append(chunk)

@@ -1,4 +1,4 @@
-"""Gives each column of a finished job its one feature, and rewrites the spans that were stored in another form."""
+"""Gives each column of a finished job its one feature, and rewrites the chunks that were stored in another form."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from parmap.cache.assembly import Shelf, keeps
-from parmap.cache.records import Span
+from parmap.cache.assembly import BlobReader, keeps
+from parmap.cache.records import StoredChunk
 from parmap.cache.segments import Segment
 from parmap.errors import SchemaError
 from parmap.table.convert.encode import stored
@@ -23,7 +23,7 @@ _KEPT_BYTES = 1 << 21
 
 
 @dataclass(frozen=True)
-class Typing:
+class TypeOptions:
     """What decides a result's features, beside its values."""
 
     declared: Features | None = None
@@ -38,61 +38,63 @@ class Typing:
 @dataclass
 class SchemaUnifier:
     base: Table
-    typing: Typing
-    shelf: Shelf
+    type_options: TypeOptions
+    reader: BlobReader
     segment: Segment
 
-    def settle(self, spans: list[Span]) -> tuple[Features, list[Span]]:
-        spans = [replace(span, blobs=list(span.blobs)) for span in spans]
-        filled = [span for span in spans if span.count] or spans
-        # A span may hold values for a column that it drops. They count only if another span keeps that column.
-        new = dict.fromkeys(name for span in filled for name in span.type_stats if name not in span.dropped)
-        gone = frozenset.intersection(*{span.dropped for span in filled}) if filled else frozenset()
+    def unify(self, chunks: list[StoredChunk]) -> tuple[Features, list[StoredChunk]]:
+        chunks = [replace(chunk, blobs=list(chunk.blobs)) for chunk in chunks]
+        filled = [chunk for chunk in chunks if chunk.count] or chunks
+        # A chunk may hold values for a column that it drops. They count only if another chunk keeps that column.
+        new = dict.fromkeys(name for chunk in filled for name in chunk.type_stats if name not in chunk.dropped)
+        gone = frozenset.intersection(*{chunk.dropped for chunk in filled}) if filled else frozenset()
         present = {name for name in self.base.stores if name not in gone} | new.keys()
-        names = [name for name in dict.fromkeys([*self.typing.input_order, *new]) if name in present]
-        declared = self.typing.declared
+        names = [name for name in dict.fromkeys([*self.type_options.input_order, *new]) if name in present]
+        declared = self.type_options.declared
         if declared is not None:
-            if (missing := [name for name in declared if name not in present]) and any(span.count for span in spans):
+            if (missing := [name for name in declared if name not in present]) and any(chunk.count for chunk in chunks):
                 raise SchemaError(f"features= lists {missing}, but the result has only the columns {names}.")
-            return declared, spans
+            return declared, chunks
         features = {name: self._column(name, filled) if name in new else self.base.features[name] for name in names}
         self.segment.flush()
-        return Features(features), spans
+        return Features(features), chunks
 
-    def _column(self, name: str, spans: list[Span]) -> Feature:
-        for span in spans if name not in self.base.stores else ():
-            if name in span.dropped and name not in span.type_stats:
+    def _column(self, name: str, chunks: list[StoredChunk]) -> Feature:
+        for chunk in chunks if name not in self.base.stores else ():
+            if name in chunk.dropped and name not in chunk.type_stats:
                 raise SchemaError(
-                    f"Some calls return the column {name!r}, but what others assigned to it in rows {span.start:,} "
-                    f"to {span.stop - 1:,} cannot be stored. Take {name!r} out of remove_columns to see why."
+                    f"Some calls return the column {name!r}, but what others assigned to it in rows {chunk.start:,} "
+                    f"to {chunk.stop - 1:,} cannot be stored. Take {name!r} out of remove_columns to see why."
                 )
-        written = [span for span in spans if name in span.type_stats]
-        kept = [span for span in spans if span.count and name not in span.type_stats and keeps(span, name, self.base)]
-        stats = reduce(merge_stats, (span.type_stats[name] for span in written), NO_STATS)
-        previous = self.typing.previous.get(name)
+        written = [chunk for chunk in chunks if name in chunk.type_stats]
+        kept = [
+            chunk for chunk in chunks if chunk.count and name not in chunk.type_stats and keeps(chunk, name, self.base)
+        ]
+        stats = reduce(merge_stats, (chunk.type_stats[name] for chunk in written), NO_STATS)
+        previous = self.type_options.previous.get(name)
         if kept and (previous is None or not keeps_feature(stats, previous)):
-            stats = reduce(merge_stats, (piece.stats for span in kept for piece in self._kept(name, span)), stats)
+            stats = reduce(merge_stats, (typed.stats for chunk in kept for typed in self._kept(name, chunk)), stats)
         feature = resolve(
             stats,
             column=name,
             previous=previous,
-            on_mixed_types=self.typing.on_mixed_types,
-            token_widths=self.typing.token_widths,
+            on_mixed_types=self.type_options.on_mixed_types,
+            token_widths=self.type_options.token_widths,
         )
-        for span in written:
-            if span.count and not conforms(span.type_stats[name], feature):
-                self._rewrite(name, span, self._written(name, span), feature)
+        for chunk in written:
+            if chunk.count and not conforms(chunk.type_stats[name], feature):
+                self._rewrite(name, chunk, self._written(name, chunk), feature)
         if kept and storage_key(feature) != storage_key(self.base.features[name]):
-            for span in kept:
-                self._rewrite(name, span, self._kept(name, span), feature)
+            for chunk in kept:
+                self._rewrite(name, chunk, self._kept(name, chunk), feature)
         return feature
 
-    def _written(self, name: str, span: Span) -> Iterator[TypedArray]:
-        for chunk in self.shelf.table(span.blobs[0]).column(name).chunks:
-            yield TypedArray(chunk, span.type_stats[name])
+    def _written(self, name: str, chunk: StoredChunk) -> Iterator[TypedArray]:
+        for array in self.reader.table(chunk.blobs[0]).column(name).chunks:
+            yield TypedArray(array, chunk.type_stats[name])
 
-    def _kept(self, name: str, span: Span) -> Iterator[TypedArray]:
-        rows, step = self.shelf.rows(span), 16
+    def _kept(self, name: str, chunk: StoredChunk) -> Iterator[TypedArray]:
+        rows, step = self.reader.rows(chunk), 16
         while len(rows):
             part, rows = rows[:step], rows[step:]
             row_of: Any = as_positions(part).item
@@ -100,7 +102,7 @@ class SchemaUnifier:
             step = max(1, min(_KEPT_ROWS, step * 16, step * _KEPT_BYTES // max(1, array.nbytes)))
             yield stored(array, self.base.features[name], column=name, row_of=row_of)
 
-    def _rewrite(self, name: str, span: Span, pieces: Iterable[TypedArray], feature: Feature) -> None:
-        for piece in pieces:
-            self.segment.write(pa.Table.from_arrays([conform(piece, feature)], [name]))
-        span.blobs.append(self.segment.finish())
+    def _rewrite(self, name: str, chunk: StoredChunk, arrays: Iterable[TypedArray], feature: Feature) -> None:
+        for typed in arrays:
+            self.segment.write(pa.Table.from_arrays([conform(typed, feature)], [name]))
+        chunk.blobs.append(self.segment.finish())

@@ -13,7 +13,7 @@ from parmap import __version__, config
 from parmap.cli import doctor
 
 if TYPE_CHECKING:
-    from parmap.cache.cleaning import Listed
+    from parmap.cache.cleaning import ListedEntry
 
 _SECONDS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 _BYTES = {"TB": 10**12, "GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1}
@@ -74,7 +74,7 @@ def _rounded(amount: float, units: Mapping[str, int]) -> str:
     return f"{max(amount, 0) / units[unit]:.{0 if units[unit] == 1 else 1}f} {unit}"
 
 
-def _print_entries(entries: "Sequence[Listed]") -> None:
+def _print_entries(entries: "Sequence[ListedEntry]") -> None:
     rows = [("ENTRY", "SIZE", "LAST USED", "ROWS", "STATE", "STEP")] if entries else []
     for item in entries:
         rows.append(
@@ -92,7 +92,7 @@ def _print_entries(entries: "Sequence[Listed]") -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def _total(entries: "Sequence[Listed]") -> str:
+def _total(entries: "Sequence[ListedEntry]") -> str:
     size = _rounded(sum(item.size for item in entries), _BYTES)
     return f"{len(entries):,} {'entry' if len(entries) == 1 else 'entries'} ({size})"
 

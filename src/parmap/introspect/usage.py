@@ -25,7 +25,7 @@ from weakref import WeakKeyDictionary
 from parmap.introspect.bytecode import code_digest
 from parmap.introspect.definitions import own_globals
 from parmap.introspect.findings import Findings
-from parmap.introspect.origins import Origin, _origin_at, namespace_of
+from parmap.introspect.origins import Origin, namespace_of, origin_of_file
 from parmap.introspect.walker import walk
 from parmap.system.processes import after_fork
 
@@ -189,9 +189,7 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 @functools.cache
 def _is_users(file: str) -> bool:
-    if file.startswith(("<frozen ", _PACKAGE)):
-        return False
-    return not os.path.isabs(file) or _origin_at(os.path.basename(file).partition(".")[0], file) is Origin.USER
+    return not file.startswith("<frozen ") and (not os.path.isabs(file) or origin_of_file(file) is Origin.USER)
 
 
 # Variables
@@ -399,7 +397,7 @@ _HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
     (type(os.environ), "__iter__", _iterate),
     (type(os.environ), "__repr__", _iterate),
     (builtins, "__import__", _import),
-    (importlib._bootstrap, "_gcd_import", _import_module),  # type: ignore[attr-defined]  # Behind `import_module`.
+    (importlib._bootstrap, "_gcd_import", _import_module),  # Behind `import_module`.
     (SourceFileLoader, "exec_module", _exec_module),
 ]
 

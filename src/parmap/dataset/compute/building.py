@@ -12,7 +12,7 @@ import pyarrow as pa
 from parmap import config
 from parmap.cache.keys import Key
 from parmap.cache.records import Commit
-from parmap.cache.unifying import Typing
+from parmap.cache.unifying import TypeOptions
 from parmap.dataset.compute.computing import Computation, StoreOptions
 from parmap.dataset.compute.work import TableProcessor, Work
 from parmap.errors import SchemaError
@@ -56,7 +56,7 @@ def build_table(
     `released_key` is a hit too, and none is if `was_misread` says so.
     A load passes that, and a hit then repeats its warnings.
     """
-    work = _Build(parts, read, name, Typing(features, on_mixed_types=on_mixed_types, token_widths=token_widths))
+    work = _Build(parts, read, name, TypeOptions(features, on_mixed_types=on_mixed_types, token_widths=token_widths))
     cache = config.cache_dir() if cache_dir is None else Path(cache_dir).expanduser().absolute()
     earlier = released_key and digest_of(["build", released_key])
     store = StoreOptions(
@@ -76,8 +76,10 @@ class _Build(Work):
     # Reading is cheap beside the risk that a source changed between two halves.
     resumes = False
 
-    def __init__(self, parts: Sequence[Any], read: Callable[[Any], Iterable[Any]], name: str, typing: Typing) -> None:
-        self.parts, self.read, self.name, self._typing = parts, read, name, typing
+    def __init__(
+        self, parts: Sequence[Any], read: Callable[[Any], Iterable[Any]], name: str, type_options: TypeOptions
+    ) -> None:
+        self.parts, self.read, self.name, self._type_options = parts, read, name, type_options
 
     def roots(self) -> Mapping[str, object]:
         return {"function": self.read}
@@ -88,8 +90,8 @@ class _Build(Work):
     def units(self) -> int:
         return len(self.parts)
 
-    def typing(self) -> Typing:
-        return self._typing
+    def type_options(self) -> TypeOptions:
+        return self._type_options
 
     def base(self, *, returned: bool) -> Table:
         return Table({}, Features())
@@ -120,7 +122,7 @@ class _PartProcessor(TableProcessor):
         if isinstance(chunk, pa.Table):
             own = Features.from_arrow_schema(chunk.schema)
             chunk = {name: stored(chunk[name], feature, column=name) for name, feature in own.items()}
-        declared = self._work.typing().declared
+        declared = self._work.type_options().declared
         if declared is None:
             return dict(chunk)
         if extra := [name for name in chunk if name not in declared]:

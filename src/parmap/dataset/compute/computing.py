@@ -11,12 +11,12 @@ from pathlib import Path
 
 from parmap import config
 from parmap.alerts import warn
-from parmap.cache.assembly import Shelf, assemble
+from parmap.cache.assembly import BlobReader, assemble
 from parmap.cache.entry import About, DamagedEntryError, Entry
 from parmap.cache.keys import Key
 from parmap.cache.lookup import KeyFolder, LeasedEntry, Lookup, resumable, state_of
 from parmap.cache.media import MediaCheck, without_secrets
-from parmap.cache.records import Commit, Conditions, Result, Span
+from parmap.cache.records import Commit, Conditions, Result, StoredChunk
 from parmap.cache.segments import Destination, Segment, naming_folder
 from parmap.cache.unifying import SchemaUnifier
 from parmap.dataset.compute.work import Work
@@ -121,7 +121,7 @@ class Computation:
         for message in result.warnings:
             warn(message)
         report = Report(cached=True, reasons=[f"cached: nothing has changed since {entry.path} was computed"])
-        return self._assemble(result, report, Shelf(entry.id, entry.path, leased.lease), entry.path)
+        return self._assemble(result, report, BlobReader(entry.id, entry.path, leased.lease), entry.path)
 
     def _why_computed(self, key: Key, lookup: Lookup, saved: list[Commit]) -> str:
         if not self.store.reuse:
@@ -192,7 +192,7 @@ class Computation:
         folder = None if scratch is None else scratch.path
         self.work.destination, self.work.recorder = Destination(folder, inline_bytes=_INLINE_BYTES), Recorder()
         # Whoever maps a table in memory expects a result that needs no file.
-        reader = Shelf(TEMPORARY + unique_name(), folder, scratch, input is not None and not input.files)
+        reader = BlobReader(TEMPORARY + unique_name(), folder, scratch, input is not None and not input.files)
         try:
             with contextlib.closing(_Draft(self.work, reader, None, [], head)) as draft:
                 yield draft
@@ -206,7 +206,7 @@ class Computation:
     def _in_entry(self, folder: KeyFolder, leased: LeasedEntry, saved: list[Commit]) -> Iterator["_Draft"]:
         work, entry = self.work, leased.entry
         work.destination, work.recorder = Destination(entry.path, is_entry=True), self.store.recorder
-        reader = Shelf(entry.id, entry.path, leased.lease)
+        reader = BlobReader(entry.id, entry.path, leased.lease)
         try:
             with contextlib.closing(_Draft(work, reader, entry, saved, self._first_commit(saved))) as draft:
                 yield draft
@@ -237,22 +237,22 @@ class Computation:
         return True
 
     def _finish(self, lookup: Lookup, leased: LeasedEntry, draft: "_Draft", result: Result, report: Report) -> Computed:
-        if not result.errors and not _returned(result.spans):
+        if not result.errors and not _returned(result.chunks):
             # The function is called for its side effects, which a hit would leave out.
             computed = self._assemble(result, report, draft.reader)
             leased.lease.release()
             lookup.folder.drop(leased.entry)
             return replace(computed, table=Table(computed.table.stores, computed.table.features, self.lineage))
-        leased.entry.finish(result)
+        leased.entry.finish(result, has_record=draft.has_record)
         lookup.drop_others(leased.entry)
         return self._assemble(result, report, draft.reader, leased.entry.path)
 
     # Assemble
 
-    def _assemble(self, result: Result, report: Report, reader: Shelf, entry: Path | None = None) -> Computed:
+    def _assemble(self, result: Result, report: Report, reader: BlobReader, entry: Path | None = None) -> Computed:
         origins = self.lineage.origins or frozenset([] if entry is None else [reader.id])
         lineage = Lineage(frozenset([reader.id]), origins, frozenset([] if entry is None else [reader.keeper]))
-        base = self.work.base(returned=_returned(result.spans))
+        base = self.work.base(returned=_returned(result.chunks))
         report = replace(report, errors=[RowError(index, message) for index, message in result.errors])
         return Computed(assemble(result, base, reader, lineage), report, result, entry)
 
@@ -260,10 +260,11 @@ class Computation:
 class _Draft:
     """A result while its commits come in."""
 
-    def __init__(self, work: Work, reader: Shelf, entry: Entry | None, commits: list[Commit], head: Commit | None):
+    def __init__(self, work: Work, reader: BlobReader, entry: Entry | None, commits: list[Commit], head: Commit | None):
         self.work, self.reader, self.entry, self.commits = work, reader, entry, commits
         self.head = head
         """The rows that this process computed before any worker was asked. They are yet to be added."""
+        self.has_record = any(commit.used for commit in commits)
         self._segment = Segment(work.destination)
         self._environment = dict(os.environ) if work.recorder.code else {}
 
@@ -274,12 +275,13 @@ class _Draft:
         """Save a commit, and return what it counts for on the progress bar."""
         for category, message in commit.warnings:
             warn(message, category)
-        if commit.from_afar and self.work.destination.folder is not None:
+        if commit.carries_bytes and self.work.destination.folder is not None:
             for blob in commit.blobs():
                 self._segment.adopt(blob)
             self._segment.flush()
         if self.entry is not None and (self.work.resumes or commit.used):
             self.entry.record(replace(commit, used=without_secrets(as_seen_from(commit.used, self._environment))))
+        self.has_record |= bool(commit.used)
         commit.used = {}  # The journal has it, and it may name millions of files.
         self.commits.append(commit)
         return _amount(self.work, [commit])
@@ -292,13 +294,13 @@ class _Draft:
 
     def result(self, conditions: Conditions, warnings: list[str]) -> Result:
         commits = sorted(self.commits, key=lambda commit: commit.start)
-        spans = [span for commit in commits for span in commit.spans]
+        chunks = [chunk for commit in commits for chunk in commit.chunks]
         # A segment of its own, since unifying reads ours, and a file must not grow while it is mapped.
         with contextlib.closing(Segment(self.work.destination)) as segment:
-            base = self.work.base(returned=_returned(spans))
-            features, spans = SchemaUnifier(base, self.work.typing(), self.reader, segment).settle(spans)
+            base = self.work.base(returned=_returned(chunks))
+            features, chunks = SchemaUnifier(base, self.work.type_options(), self.reader, segment).unify(chunks)
         errors = [error for commit in commits for error in commit.errors]
-        return Result(features, spans, errors, state_of(commits), conditions, warnings)
+        return Result(features, chunks, errors, state_of(commits), conditions, warnings)
 
     def close(self) -> None:
         self._segment.close()
@@ -308,9 +310,9 @@ def _amount(work: Work, commits: list[Commit]) -> int:
     return sum(work.amount(commit.start, commit.stop) for commit in commits)
 
 
-def _returned(spans: list[Span]) -> bool:
+def _returned(chunks: list[StoredChunk]) -> bool:
     """False if the function was called and never gave anything to store."""
-    return not spans or any(span.returned for span in spans)
+    return not chunks or any(chunk.returned for chunk in chunks)
 
 
 def _gaps(commits: list[Commit], units: int) -> list[range]:

@@ -29,7 +29,7 @@ class _OldResult:
         return (self.result.conditions.workers == 1) != (self.workers == 1)
 
     def was_resumed(self) -> bool:
-        writers = {blobs[0].file for span in self.result.spans if (blobs := span.all_blobs())}
+        writers = {blobs[0].file for chunk in self.result.chunks if (blobs := chunk.all_blobs())}
         return self.result.conditions.workers == 1 and len(writers) > 1
 
     def decoded_paths(self) -> bool:
@@ -41,7 +41,7 @@ class _OldResult:
     def rounded_columns(self) -> bool:
         before, after = self.work.table.features, self.result.features
         rewritten = {
-            name for span in self.result.spans for blob in span.blobs for name in blob.columns if name in before
+            name for chunk in self.result.chunks for blob in chunk.blobs for name in blob.columns if name in before
         }
         return self.work.plan.format.type in ("numpy", "torch", "pandas") and any(
             after.get(name) != before[name] or contains(before[name], _is_float64) for name in rewritten

@@ -60,7 +60,7 @@ def generate_table(
     return build_table(
         [even_part(shards, count, index) for index in range(count)],
         _Generate(generator, dict(keywords), features),
-        key=findings and _key(findings, keywords, features, fingerprint),
+        key=None if findings is None else _key(findings, keywords, features, fingerprint),
         name="from_generator",
         features=features,
         options=options,

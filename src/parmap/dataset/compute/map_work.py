@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 
 from parmap.cache.records import Commit
-from parmap.cache.segments import Destination, HeldSegment, SpanWriter
-from parmap.cache.unifying import Typing
+from parmap.cache.segments import ChunkWriter, Destination, HeldSegment
+from parmap.cache.unifying import TypeOptions
 from parmap.dataset.compute.work import TableProcessor, Work
 from parmap.execution import Task, Worker
 from parmap.execution.worker.calls import MAX_CONCURRENT_CALLS, Calls, is_async
@@ -69,13 +69,13 @@ class MapWork(Work):
 
     def least_units(self, commit: Commit) -> int:
         # With many columns one row takes as long as a thousand, so its cost says nothing of how large a task can be.
-        columns = max([len(self.table.features), *(len(span.type_stats) for span in commit.spans)])
+        columns = max([len(self.table.features), *(len(chunk.type_stats) for chunk in commit.chunks)])
         is_wide = columns >= _MANY_COLUMNS and not self.plan.spec.batched
         return max(self.min_units, columns if is_wide else 1)
 
-    def typing(self) -> Typing:
+    def type_options(self) -> TypeOptions:
         spec, features = self.plan.spec, self.table.features
-        return Typing(spec.features, spec.previous(features), spec.on_mixed_types, input_order=tuple(features))
+        return TypeOptions(spec.features, spec.previous(features), spec.on_mixed_types, input_order=tuple(features))
 
     def base(self, *, returned: bool) -> Table:
         removed = set(self.plan.spec.remove_columns if returned else ())
@@ -101,7 +101,7 @@ class MapWork(Work):
         # Rates go by CPU time, since workers would wait for a busy machine too.
         deadline, began = monotonic() + 2 * _IN_PROCESS_SECONDS, thread_time()
         reached, before, goes_on = start, began, True
-        writer = SpanWriter(Destination(None), HeldSegment())
+        writer = ChunkWriter(Destination(None), HeldSegment())
         while goes_on and reached < stop and (output := shortcut.step(reached, stop)) is not None:
             room, now = writer.add(output), thread_time()
             left = (now - before) * (stop - output.stop) / (output.stop - reached)
@@ -109,7 +109,7 @@ class MapWork(Work):
             is_short = now - began < _JUDGING_SECONDS or left < _IN_PROCESS_SECONDS
             goes_on = room and is_short and monotonic() < deadline
         return (
-            Commit(start, reached, writer.commit(), from_afar=True, shortcut=shortcut.reason)
+            Commit(start, reached, writer.commit(), carries_bytes=True, shortcut=shortcut.reason)
             if reached > start
             else None
         )

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from parmap.cache.records import Commit
-from parmap.cache.segments import Destination, SpanWriter
-from parmap.cache.unifying import Typing
+from parmap.cache.segments import ChunkWriter, Destination
+from parmap.cache.unifying import TypeOptions
 from parmap.execution import Job, Task, Worker
 from parmap.execution.worker.runner import Processor
 from parmap.table.output import Output
@@ -39,7 +39,7 @@ class Work(Job, ABC):
         return None
 
     @abstractmethod
-    def typing(self) -> Typing: ...
+    def type_options(self) -> TypeOptions: ...
 
     @abstractmethod
     def base(self, *, returned: bool) -> Table:
@@ -57,7 +57,7 @@ class TableProcessor(Processor, ABC):
 
     def __init__(self, work: Work, worker: Worker) -> None:
         self._lacks_disk = not worker.shares_disk
-        self._writer = SpanWriter(Destination(None) if self._lacks_disk else work.destination)
+        self._writer = ChunkWriter(Destination(None) if self._lacks_disk else work.destination)
         self._is_unfinished = False
 
     def begin(self, task: Task) -> Commit:
@@ -65,13 +65,13 @@ class TableProcessor(Processor, ABC):
         if self._is_unfinished:
             self._writer = self._writer.restarted()
         self._is_unfinished, self.is_full = True, False
-        return Commit(task.start, task.start, [], from_afar=self._lacks_disk)
+        return Commit(task.start, task.start, [], carries_bytes=self._lacks_disk)
 
     def store(self, output: Output) -> None:
         self.is_full = not self._writer.add(output)
 
     def finish(self, result: Commit) -> Commit:
-        result.spans = self._writer.commit()
+        result.chunks = self._writer.commit()
         self._is_unfinished = False
         return result
 

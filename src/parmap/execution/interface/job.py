@@ -82,17 +82,19 @@ class Worker:
         self.ran_setup = True
         if self._remembered is None:
             return _run_setup(function)
-        before = _digest(function)
+        findings = walk({"setup": function}, digest=True)
+        before = findings.digest
         if before in self._remembered:
             keywords, used = self._remembered[before]
             if usage.still_holds(used):
                 usage.replay(used)
                 return dict(keywords)
-        with usage.Recorder(code=True) as recorder:
+        with usage.Recorder.beside(findings) as recorder:
             keywords = _run_setup(function)
         # A setup that returns nothing works through globals, which a later job may not share.
         if keywords:
-            digests = [digest for digest in (before, _digest(function)) if digest is not None]
+            after = walk({"setup": function}, digest=True).digest
+            digests = [digest for digest in (before, after) if digest is not None]
             self._remembered.update(dict.fromkeys(digests, (keywords, recorder.take())))
         return dict(keywords)
 
@@ -111,10 +113,6 @@ def close_runner(run: object) -> None:
     """Close what `Job.open` returned, if it can be closed."""
     if (close := getattr(run, "close", None)) is not None:
         close()
-
-
-def _digest(function: Callable[[], Any]) -> str | None:
-    return walk({"setup": function}, digest=True).digest
 
 
 def _run_setup(function: Callable[[], Any]) -> dict[str, Any]:
