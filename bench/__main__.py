@@ -13,6 +13,7 @@ from typing import Any
 import platformdirs
 
 from bench import chart, results
+from bench.pipelines.jobs import PIPELINES
 from bench.settings import Settings
 from bench.suites import SUITES
 from bench.supervisor import run_trial
@@ -56,10 +57,10 @@ def _parser() -> argparse.ArgumentParser:
         epilog="commands:\n" + "\n".join(f"  {name:<14}{text}" for name, text in about.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    add = parser.add_argument
+    add, workloads, systems = parser.add_argument, [*WORKLOADS, *PIPELINES], [*SYSTEMS, "hf-engine"]
     add("command", nargs="?", default="peers", choices=list(about), metavar="COMMAND", help="default: peers")
-    add("--workloads", type=_names(WORKLOADS), default=[], help="some of: " + ", ".join(WORKLOADS))
-    add("--systems", type=_names(SYSTEMS), default=[], help="some of: " + ", ".join(SYSTEMS))
+    add("--workloads", type=_names(workloads), default=[], help="some of: " + ", ".join(workloads))
+    add("--systems", type=_names(systems), default=[], help="some of: " + ", ".join(systems))
     add("--backends", type=_names(["auto", *backend_names()]), default=[], help="parmap's backends, with commas")
     add("--workers", type=_positive(int), default=2, help="for every system (default: 2)")
     add("--size", type=_positive(float), default=1.0, help="a factor on the number of rows (default: 1)")

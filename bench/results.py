@@ -125,7 +125,7 @@ def _cells(row: Row) -> list[str]:
 def _headlines(rows: Sequence[Row]) -> Iterator[list[str]]:
     for (_, case), members in by_case(rows).items():
         median = {row["system"]: row["median"] for row in members if row["seconds"] and row["equal"] is not False}
-        if (ours := median.get("parmap")) and (peers := [name for name in PEERS if name in median]):
+        if ":" not in case and (ours := median.get("parmap")) and (peers := [name for name in PEERS if name in median]):
             best = min(peers, key=median.__getitem__)
             over_hf = times(median["hf"] / ours) if "hf" in median else ""
             of_limit = times(ours / median["limit"]) if "limit" in median else ""
@@ -144,7 +144,7 @@ def tables(document: dict[str, Any]) -> str:
         rows = [row for row in document["rows"] if row["suite"] == suite]
         lines += ["", f"## {suite}: {settings['workers']} workers, size {settings['size']:g}", ""]
         lines += _markdown(header, [_cells(row) for case in by_case(rows).values() for row in case])
-        if suite == "peers" and (headlines := list(_headlines(rows))):
+        if suite in ("peers", "pipelines") and (headlines := list(_headlines(rows))):
             names = ["workload", "parmap", "faster than HF", "fastest peer", "faster than it", "time over the limit"]
             lines += ["", *_markdown(names, headlines)]
     return "\n".join(lines)

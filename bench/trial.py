@@ -49,7 +49,7 @@ class Bench:
         seconds: dict[str, list[float]] = {}
         digests = {}
         for mode, run in modes.items():
-            elapsed, result = self._time(run, mode, "sparse")
+            elapsed, result = self.time(run, mode, "sparse")
             seconds[mode], digests[mode] = [elapsed], check(result) if check else None
             del result
         if len(set(digests.values())) > 1:
@@ -59,14 +59,15 @@ class Bench:
         for mode in contenders:
             times = seconds[mode]
             while len(times) < self.repeats and (len(times) < at_least or sum(times) < self.budget / len(contenders)):
-                times.append(self._time(modes[mode], mode, "sparse")[0])
+                times.append(self.time(modes[mode], mode, "sparse")[0])
         medians = {mode: statistics.median(times) for mode, times in seconds.items()}
         best = min(contenders, key=medians.__getitem__)
         if medians[best] < _SHORT_SECONDS:
-            self._time(modes[best], best, "dense")
+            self.time(modes[best], best, "dense")
         self.report(seconds[best], mode=best, modes=medians, digest=digests[best], **fields)
 
-    def _time(self, run: Callable[[], Any], mode: str, sampling: str) -> tuple[float, Any]:
+    def time(self, run: Callable[[], Any], mode: str = "", sampling: str = "sparse") -> tuple[float, Any]:
+        """Run once while the supervisor samples the memory, and return the seconds and the result."""
         gc.collect()
         self._tell(sampling=sampling, mode=mode)
         began = time.perf_counter()

@@ -16,7 +16,7 @@ _tasks: set[object] = set()
 
 
 @cache
-def _start(workers: int) -> None:
+def start(workers: int) -> None:
     daft.set_runner_native(num_threads=workers)
 
 
@@ -79,7 +79,7 @@ def _run(workload: Workload, frame: Any, udf: Any, batch_size: int | None) -> An
 
 
 def prepare(name: str, workload: Workload, path: str, bench: Bench) -> Prepared:
-    _start(bench.workers)
+    start(bench.workers)
     table = read_table(path)
     frame = daft.from_arrow(table).collect()
     udfs = _udfs(workload, bench.workers if name == "daft-processes" else 0)

@@ -17,7 +17,7 @@ from bench.workloads import Workload
 
 
 @cache
-def _start(workers: int) -> float:
+def start(workers: int) -> float:
     began = time.perf_counter()
     if not ray.is_initialized():
         ray.init(address="local", num_cpus=workers, include_dashboard=False, log_to_driver=False)
@@ -30,7 +30,7 @@ def _start(workers: int) -> float:
 
 
 def prepare(name: str, workload: Workload, path: str, bench: Bench) -> Prepared:
-    started = _start(bench.workers)
+    started = start(bench.workers)
     table = read_table(path)
 
     def blocks(count: int) -> Any:

@@ -62,6 +62,14 @@ def test_on_every_workload_parmap_agrees_with_a_loop_over_values(bench):
     assert [(row["case"], row["equal"]) for row in rows] == [(name, True) for name in DEFAULT_WORKLOADS for _ in "12"]
 
 
+def test_a_whole_job_saves_the_same_rows_as_a_peer_and_reports_its_steps(bench):
+    rows = bench("pipelines", "--workloads", "near-duplicates", "--systems", "parmap,hf,daft-threads", "--json")
+    assert [row["equal"] for row in rows if row["case"] == "near-duplicates"] == [True] * 3
+    assert rows[0]["digest"].startswith("16:")
+    steps = [row["case"].partition(": ")[2] for row in rows if row["system"] == "hf"]
+    assert steps == ["", "load", "hash", "drop repeats", "save"]
+
+
 def test_rounds_pool_the_times_of_each_system(bench, tmp_path):
     output = tmp_path / "results.json"
     flags = ["--workloads", "tiny", "--systems", "parmap,loop", "--json", "--output", output]

@@ -1,0 +1,1 @@
+"""Whole jobs, from files to a saved result: their inputs, the jobs, and other systems behind HF's methods."""
