@@ -20,7 +20,7 @@ import pyarrow as pa
 
 from parmap.errors import SchemaError
 from parmap.table.convert.casting import cast_array
-from parmap.table.convert.encode import encode, infer
+from parmap.table.convert.encode import check_row_keys, encode, infer
 from parmap.table.convert.type_stats import TypeStats, ValueStats, leaf
 from parmap.table.convert.unify import TypedArray
 from parmap.table.features import Features, Value, arrow_type
@@ -50,6 +50,7 @@ class Collector:
         self.revivable = _revivable(spec)
         """The removed columns that some calls may assign in their returned row, and others give in a new dict."""
         self._ignored_if_returned = self._removed - self.revivable
+        self._uneven_keys: set[str] = set()
 
     def rows(
         self, chunk: InputChunk, offsets: Sequence[int], rows: Sequence[Any] | None, outputs: list[Any], *, edited: bool
@@ -195,7 +196,7 @@ class Collector:
             return values
 
         columns, dropped = {}, set()
-        for name, values in _transpose(patches, ignored):
+        for name, values in _transpose(patches, ignored, self._uneven_keys):
             if isinstance(values, _Sparse):
                 fill = kept_values(name) if name in self.base else repeat(None)
                 values = [kept if value is UNREAD else value for value, kept in zip(values, fill, strict=False)]
@@ -293,7 +294,7 @@ class _Sparse(list[Any]):
     """A column that some rows lack."""
 
 
-def _transpose(patches: list[dict[str, Any]], ignored: frozenset[str]) -> list[tuple[str, list[Any]]]:
+def _transpose(patches: list[dict[str, Any]], ignored: frozenset[str], seen: set[str]) -> list[tuple[str, list[Any]]]:
     if not patches:
         return []
     if sum(map(len, patches)) == len(patches[0]) * len(patches):
@@ -302,4 +303,5 @@ def _transpose(patches: list[dict[str, Any]], ignored: frozenset[str]) -> list[t
         except KeyError:
             pass
     names = [name for name in dict.fromkeys(chain.from_iterable(patches)) if name not in ignored]
+    check_row_keys(patches, names, seen)
     return [(name, _Sparse([patch.get(name, UNREAD) for patch in patches])) for name in names]

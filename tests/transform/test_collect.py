@@ -1,0 +1,101 @@
+"""A removed column is in the result if any call gives it in a new dict. Then no assigned value is lost."""
+
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from parmap import Dataset, Features, SchemaError, Value
+from parmap.execution import TaskSizer
+
+NUMBERS = Dataset.from_dict({"a": range(60), "b": range(60)})
+ACTIONS = ["assign", "assign the same", "assign in a copy", "return", "new dict", "other dict"]
+
+
+def act(row, action, value):
+    if action == "new dict":
+        return {"a": value}
+    if action == "other dict":
+        return {"b": row["b"]}
+    if action == "assign in a copy":
+        return row | {"a": value}
+    if action != "return":
+        row["a"] = value if action == "assign" else row["a"]
+    return row
+
+
+def plain_loop(actions):
+    if "new dict" not in actions:
+        return [{"b": n} for n in range(len(actions))]
+    values = {"assign the same": lambda n: n, "return": lambda n: None, "other dict": lambda n: None}
+    return [{"a": values.get(action, lambda n: n + 0.5)(n), "b": n} for n, action in enumerate(actions)]
+
+
+@settings(max_examples=120)
+@given(
+    actions=st.lists(st.sampled_from(ACTIONS), min_size=1, max_size=8),
+    size=st.integers(1, 8),
+    batched=st.booleans(),
+    num_proc=st.sampled_from([None] * 5 + [2]),
+)
+def test_any_mix_of_returned_rows_and_new_dicts_gives_the_plain_loops_rows(actions, size, batched, num_proc):
+    def function(row):
+        n = row["b"][0] if batched else row["b"]
+        return act(row, actions[n], [n + 0.5] if batched else n + 0.5)
+
+    with mock.patch.object(TaskSizer, "units", lambda *_: size):
+        ds = NUMBERS.take(len(actions))
+        out = ds.map(function, remove_columns="a", batched=batched, batch_size=1, num_proc=num_proc)
+    assert out.to_list() == plain_loop(actions)
+
+
+def assign_but_for_the_last(row):
+    if row["b"] == 59:
+        return {"a": -1}
+    row["a"] = row["a"] + 100
+    return row
+
+
+EXPECTED = [*range(100, 159), -1]
+
+
+@pytest.mark.usefixtures("both_ways")
+@pytest.mark.parametrize("num_proc", [None, 2])
+@pytest.mark.parametrize("features", [None, Features({"a": Value("int16"), "b": Value("int64")})])
+def test_one_late_dict_brings_back_what_all_earlier_rows_assigned(num_proc, features, cache_dir):
+    for cached in (False, True):
+        out = NUMBERS.map(
+            assign_but_for_the_last, remove_columns="a", features=features, num_proc=num_proc, load_from_cache_file=True
+        )
+        assert (out[:]["a"], out.report.cached) == (EXPECTED, cached)
+
+
+def test_a_stream_keeps_what_was_assigned_to_a_removed_column_that_its_features_list():
+    stream = NUMBERS.to_iterable_dataset().map(assign_but_for_the_last, remove_columns="a", features=NUMBERS.features)
+    assert [row["a"] for row in stream] == EXPECTED
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_anything_may_be_left_in_a_column_that_stays_removed(batched):
+    def scribble(row):
+        row.update(a=object())
+        return row
+
+    assert NUMBERS.map(scribble, remove_columns="a", batched=batched).to_dict() == {"b": list(range(60))}
+
+
+def test_an_assigned_value_that_cannot_be_stored_is_an_error_if_the_column_comes_back():
+    def scribble(batch):
+        batch.update(a=[object()])
+        return {"a": [1]} if batch["b"] == [59] else batch
+
+    with pytest.raises(SchemaError, match="assigned to it in rows 0 .* cannot be stored"):
+        NUMBERS.map(scribble, remove_columns="a", batched=True, batch_size=1)
+
+
+def test_a_new_key_in_each_row_is_refused_early():
+    calls = []
+    with pytest.raises(SchemaError, match="different keys"):
+        Dataset.from_dict({"n": range(50_000)}).map(lambda row: calls.append(1) or {f"k{row['n']}": 1})
+    assert len(calls) < 10_000
