@@ -38,9 +38,9 @@ def test_without_shortcuts_a_simple_function_reaches_workers():
 
 
 @pytest.mark.parametrize("shortcuts", [False, True])
-def test_the_switch_holds_in_workers_that_did_not_fork(shortcuts):
-    out = NUMBERS.map(lambda row: {"m": row["n"] + 1}, num_proc=1, start_method="spawn", shortcuts=shortcuts)
-    assert (ran_as_formula(out), out[49]["m"]) == (shortcuts, 50)
+def test_the_switch_and_the_report_hold_for_workers(shortcuts):
+    out = NUMBERS.map(add_one, num_proc=1, backend="multiprocessing", shortcuts=shortcuts)
+    assert (ran_as_formula(out), out.report.num_proc, out[49]["m"]) == (shortcuts, 1, 50)
 
 
 def test_a_function_that_is_no_formula_is_not_reported_as_one():

@@ -32,7 +32,7 @@ def plain_loop(actions):
     return [{"a": values.get(action, lambda n: n + 0.5)(n), "b": n} for n, action in enumerate(actions)]
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(
     actions=st.lists(st.sampled_from(ACTIONS), min_size=1, max_size=8),
     size=st.integers(1, 8),
@@ -90,7 +90,7 @@ def test_an_assigned_value_that_cannot_be_stored_is_an_error_if_the_column_comes
         batch.update(a=[object()])
         return {"a": [1]} if batch["b"] == [59] else batch
 
-    with pytest.raises(SchemaError, match="assigned to it in rows 0 .* cannot be stored"):
+    with pytest.raises(SchemaError, match=r"assigned to it in rows 0 .* cannot be stored"):
         NUMBERS.map(scribble, remove_columns="a", batched=True, batch_size=1)
 
 

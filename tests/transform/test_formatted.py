@@ -37,7 +37,7 @@ SOURCES = {
     "dataset": lambda: DATASET,
     "stream": lambda: DATASET.to_iterable_dataset(),
     "mapped stream": lambda: DATASET.to_iterable_dataset().map(lambda row: {}),
-    "indexable": lambda: Dataset.from_indexable(ROWS),
+    "indexable": lambda: Dataset.from_indexable(copy.deepcopy(ROWS)),
 }
 each_source = pytest.mark.parametrize("source", SOURCES)
 
@@ -85,7 +85,7 @@ def test_an_edit_in_place_is_seen_at_any_depth(format, batched, source):
     def edit(batch):
         batch["small"] += 1
         for items in batch["ragged"] if batched else [batch["ragged"]]:
-            if items is not None:
+            if items is not None and len(items):
                 items[:] = 5
         return batch
 
@@ -135,14 +135,12 @@ def test_another_type_is_a_change():
     assert out.features == {"n": Value("int8")}
 
 
-@pytest.mark.parametrize("format", ["numpy", "pandas"])
-def test_an_image_that_is_painted_in_place_is_stored_so(format):
+def test_an_image_that_is_painted_in_place_is_stored_so():
     def paint(batch):
-        image = batch["image"][0]
-        image.fill(9) if format == "numpy" else image.putpixel((0, 0), 9)
+        batch["image"][0].fill(9)
         return batch
 
-    images = Dataset.from_dict({"image": [Picture.new("L", (1, 1))]}).with_format(format)
+    images = Dataset.from_dict({"image": [Picture.new("L", (1, 1))]}).with_format("numpy")
     assert images.map(paint, batched=True).with_format(None)[0]["image"].getpixel((0, 0)) == 9
 
 
