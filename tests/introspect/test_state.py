@@ -1,6 +1,6 @@
 import pytest
 
-from parmap.introspect import StateWatch
+from parmap.introspect import UNCHECKED, StateWatch, state_reason, state_warning
 from tests.introspect.test_walker import define
 
 
@@ -51,11 +51,192 @@ def test_a_change_is_named(source, path):
         "import functools\nshow = functools.singledispatch(repr)\ndef fn(x): show(x)",
         "import re\ndef fn(x): re.compile('new' * x)",
         "import enum\nclass A(enum.Flag):\n    X, Y = 1, 2\ndef fn(x): A.X | A.Y",
-        "model = None\ndef fn(x):\n    global model\n    model = model or [x]",
+        "model = None\ndef fn(x):\n    global model\n    model = model or [1]",
         "import io, tqdm\nbar = tqdm.tqdm(file=io.StringIO())\ndef fn(x): bar.update()",
-        "import html.parser\nparser = html.parser.HTMLParser()\ndef fn(x): parser.feed('<a>\\n')",
-        "import html.parser\nclass P(html.parser.HTMLParser): pass\nparser = P()\ndef fn(x): parser.feed('<a>\\n')",
     ],
 )
-def test_reading_caching_and_a_librarys_own_state_are_no_change(source):
+def test_reading_and_caching_are_no_change(source):
     assert changed_by(source) is None
+
+
+def script(text):
+    """One line of a table below: `|` starts a new line."""
+    imports = "import collections, functools, hashlib, heapq, io, itertools, random, threading, numpy as np\n"
+    return imports + "class Model:\n def __init__(s): s.w = [1]\n def __call__(s, x): return x\n" + text.replace("|", "\n")
+
+
+def answers(text, rows=(1, 2, 3), **last):
+    """Return the watch's answer after some calls, with no check in between."""
+    fn = define(script(text))
+    watch = StateWatch({"function": fn})
+    for row in rows:
+        fn(row)
+    return watch.changed(**last)
+
+
+CHANGES = [
+    "prev = ''|def fn(x):| global prev| prev = str(x) or prev",
+    "prev = None|def fn(x):| global prev| old, prev = prev, x| return old",
+    "kept = []|def fn(x):| global kept| kept = kept + [x]",
+    "first = None|def fn(x):| global first| if first is None: first = x| return first",
+    "first = None|def keep(y):| global first| if first is None: first = y| return first|def fn(x): return keep(x)",
+    "first = True|def fn(x):| global first| if first:|  first = False|  return 'head'| return 'body'",
+    "first = True|def fn(x):| global first| tag = 0| if first: first = False; tag = 1| return tag",
+    "first = True|def fn(x):| global first| out = {}| if first: first = False; out['a'] = 1| return out",
+    "first = True|def fn(x):| global first| was = first| if first: first = False| return was",
+    "first = True|def fn(x):| global first| if first: first = False| else: return x",
+    "on = False|def fn(x):| global on| if x == 2: on = True| return on",
+    "on = False|def fn(x):| global on| if x == 2:|  if not on: on = True| return on",
+    "on = False|def fn(x):| global on| if not on and x == 2: on = True| return on",
+    "on = False|def start():| global on| if not on: on = True|def fn(x):| if x == 2: start()| return on",
+    "m = None|def fn(x):| global m| new = m is None| if new: m = 1| return new",
+    "left = 2|def fn(x):| global left| if left: left -= 1| return left",
+    "got = []|def fn(x):| if len(got) < 2: got.append(0)| return len(got)",
+    "def fn(x):| global late| try: return late| except NameError: late = x",
+    "def fn(x): fn.prev = x",
+    "class A:| def __call__(self, x): self.prev = x|fn = A()",
+    "class A:| __slots__ = 'prev',| def __call__(self, x): self.prev = x|fn = A()",
+    "class A:| prev = ''| def __call__(self, x): A.prev = x|fn = A()",
+    "class A:| def __getstate__(self): pass| def __call__(self, x): self.s.add(x)|fn = A()|fn.s = set()",
+    "class A(dict):| def __call__(self, x): self.n = x|fn = A()",
+    "here = threading.local()|def fn(x): here.prev = x",
+    "big = bytearray(1 << 20)|def fn(x): big[-x] = 1",
+    "big = np.zeros(1 << 17)|def fn(x): big[-x] += 1",
+    "big = np.zeros((1 << 9, 1 << 8))|def fn(x):| line = big[-1]| line += x",
+    "big = np.zeros(1 << 17)|def fn(x): np.add(big, x, out=big)",
+    "big = np.zeros(1 << 17)|def fn(x): big.reshape(2, -1).T[-1] = x",
+    "big = [0] * 9000|def put(where, x): where[-1] = x|def fn(x): put(big, x)",
+    "big = [0] * 9000|def get(): return big|def fn(x): get()[-1] = x",
+    "big = [0] * 9000|alias = {'a': big}|def fn(x):| alias['a'][-1] = x| return big[0]",
+    "big = [0] * 9000|def fn(x):| for each in [big]: each[-1] = x",
+    "big = list(range(9000))|def fn(x): heapq.heapreplace(big, 9000 + x)",
+    "big = [[] for _ in range(900)]|def fn(x): big[-1].append(x)",
+    "big = {k: [] for k in range(900)}|def fn(x): [v.append(x) for k, v in big.items() if k == 800]",
+    "big = [Model() for _ in range(900)]|def fn(x): big[-1].w.append(x)",
+    "big = dict.fromkeys(range(9000))|fn = functools.partial(lambda x, t: t.update({8000: x}), t=big)",
+    "big = collections.OrderedDict.fromkeys(range(900))|def fn(x): big.move_to_end(800)",
+    "ids = iter(range(9))|def fn(x): next(ids)",
+    "ids = (n for n in range(9))|def fn(x): next(ids)",
+    "text = io.StringIO('abcd')|def fn(x): text.read(1)",
+    "total = hashlib.md5()|def fn(x): total.update(b'a')",
+    "ids = itertools.cycle(n for n in range(9))|def fn(x):| for n in ids: return n",
+    "seen = None|def fn(x):| global seen| if seen is None: seen = set()| seen.add(x)",
+    "got = {}|def fn(x):| if 'm' not in got: got['m'] = 1| alias = got| alias[x] = 1",
+]
+DRAWS = [
+    "rng = random.Random(0)|def fn(x): rng.random()",
+    "draw = random.Random(0).random|def fn(x): draw()",
+    "rng = np.random.default_rng(0)|def fn(x): rng.random()",
+    "rng = np.random.RandomState(0)|n = []|def fn(x): n.append(rng.rand())",
+    "class Noisy:| def __call__(self, x): self.rng.random()|fn = Noisy()|fn.rng = random.Random(0)",
+]
+DOUBTS = [
+    "import html.parser|parser = html.parser.HTMLParser()|def fn(x): parser.feed('<a>\\n')",
+    "import html.parser|class P(html.parser.HTMLParser): pass|parser = P()|def fn(x): parser.feed('<a>\\n')",
+    "import queue|q = queue.Queue()|def fn(x): q.put(x)",
+    "rng = None|def fn(x):| global rng| if rng is None: rng = random.Random(0)| rng.random()",
+    "m = None|def fn(x):| global m| if m is None: m = Model()| m.w = x",
+    "@functools.cache|def seen(): return set()|def fn(x): seen().add(x)",
+    "@functools.lru_cache(1)|def rng(): return random.Random(0)|def fn(x): rng().random()",
+    "class A:| @functools.cached_property| def s(self): return []| def __call__(self, x): self.s.append(x)|fn = A()",
+    "prev = 0|def fn(x): globals()['prev'] = x",
+    "ids = (n for n in range(9))|def fn(x):| for n in ids: return n",
+]
+LAZY = [
+    "m = None|def fn(x):| global m| if m is None: m = Model()| return m(x)",
+    "m = None|def fn(x):| global m| if x > 1:|  if not m: m = Model()|  return m(x)",
+    "m = None|def get():| global m| if m is None: m = Model()| return m|def fn(x): return get()(x)",
+    "m = None|def get(n):| global m| if m is not None: return m| m = [n]| return m|def fn(x): return get('a')[0] * x",
+    "m = t = None|def fn(x):| global m, t| if m is None or t is None: m, t = Model(), {1: 2}| return m(t.get(x))",
+    "m, ok = None, False|def load():| global m, ok| if not ok: m = Model(); ok = True|def fn(x): load(); return m(x)",
+    "def fn(x):| global m| if 'm' not in globals(): m = Model()| return m(x)",
+    "m, lock = None, threading.Lock()|def fn(x):| global m| if m is None:|  with lock:|   if m is None: m = Model()| m(x)",
+    "got = {}|def fn(x):| if 'm' not in got: got['m'] = Model()| return got['m'](x)",
+    "got = {'m': None}|def fn(x):| if got['m'] is None: got['m'] = Model()| return got['m'](x)",
+    "def fn(x, got=[]):| if not got: got.append(Model())| return got[0](x)",
+    "t = {}|def fn(x):| if not t:|  for k in range(99): t[k] = k| return [t[j] for j in (x, 0)]",
+    "def fn(x):| if not hasattr(fn, 'm'): fn.m = Model()| return fn.m(x)",
+    "h = threading.local()|def fn(x):| m = getattr(h, 'm', None)| if m is None: m = h.m = Model()| return m(x)",
+    "class A:| m = None| def load(self): self.m = Model()| def __call__(self, x):"
+    "|  if self.m is None: self.load()|  return self.m(x)|fn = A()",
+    "class A:| def __init__(self): self._m = None| @property| def m(self):"
+    "|  if self._m is None: self._m = Model()|  return self._m| def __call__(self, x): return self.m(x)|fn = A()",
+    "class A:| @functools.cached_property| def m(self): return Model()| def __call__(self, x): self.m(x)|fn = A()",
+    "@functools.lru_cache(1)|def get(): return Model()|def fn(x): return get()(x)",
+    "@functools.cache|def parts(x): return [x]|def fn(x): return parts(x) + parts(x + 1)",
+]
+READS = [
+    "t = dict.fromkeys(range(9000), 1)|def fn(x):| n = t[x]| n += t.get(x, 0)| return divmod(n, len(t)), x in t",
+    "t = {k: [k] for k in range(9000)}|def pick(table, k): return table[k]|def fn(x): return {'v': pick(t, x)}",
+    "e = np.ones((1 << 9, 1 << 8))|def fn(x):| v = e[[x, 0]].mean(0)| v /= 2| return np.dot(e, v) + e @ v",
+    "class A:| def __call__(self, x): return self.t[x]|fn = A()|fn.t = [0] * 9000",
+    "t = list(range(9000))|def fn(x):| out = []| out.append(t[x])| return out, random.choice(t)",
+    "import re, pathlib, decimal|a = re.compile('a'), pathlib.Path('a'), decimal.Decimal(1), np.dtype('i1'), np.add"
+    "|def fn(x): return a[0].sub('', str(a[1] / 'b'))",
+]
+
+
+@pytest.mark.parametrize("text", CHANGES)
+def test_state_is_noticed_wherever_it_is_kept(text):
+    assert "the result is wrong" in state_warning(answers(text))
+
+
+@pytest.mark.parametrize("text", DRAWS)
+def test_a_captured_generator_is_named_as_one(text):
+    assert "the workers draw the same numbers" in state_warning(answers(text))
+
+
+@pytest.mark.parametrize("text", DOUBTS)
+def test_a_doubt_has_a_reason_and_no_warning(text):
+    state = answers(text)
+    assert state_reason(state).startswith("the function may change ")
+    assert state_warning(state) is None
+
+
+@pytest.mark.parametrize("text", LAZY + READS)
+def test_loading_once_and_reading_are_known_to_be_no_change_even_after_a_failure(text):
+    assert answers(text, failed=True) is None
+
+
+@pytest.mark.parametrize("text", READS)
+def test_what_is_large_and_only_read_is_not_copied_or_hashed(text, monkeypatch):
+    monkeypatch.delattr("parmap.introspect.snapshots.walk")
+    watch = StateWatch({"function": define(script(text))})
+    assert watch.changed() is None
+    assert sum(len(watched.before) for watched in watch._watched) < 500
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "on = False|def fn(x):| global on| on = not on",
+        "class A:| def __call__(self, x): self.on = not self.on|fn = A()|fn.on = False",
+        "s = []|def flip(stack): stack.pop() if stack else stack.append(1)|def fn(x): flip(s)",
+        "a = np.zeros(2, bool)|def fn(x): np.logical_not(a, a)",
+    ],
+)
+def test_a_failed_call_may_have_put_the_state_back(text):
+    assert answers(text, (1, 2)) is None
+    assert answers(text, (1, 2), failed=True) == UNCHECKED
+
+
+def test_what_was_loaded_is_watched_from_then_on():
+    fn = define(script("m = None|def fn(x):| global m| if m is None: m = io.StringIO('abc')| m.read(x)"))
+    watch = StateWatch({"function": fn})
+    fn(0)
+    watch.changed()
+    fn(1)
+    assert "global 'm'" in watch.changed()
+
+
+def test_what_takes_too_long_to_compare_is_a_doubt(monkeypatch):
+    monkeypatch.setattr("parmap.introspect.state._FREE_SECONDS", -1e9)
+    assert "takes too long to compare" in answers("t = [0] * 9000|def fn(x): itertools.chain(t)")
+
+
+@pytest.mark.parametrize(("body", "has_state"), [("global prev; prev = x + prev", True), ("return prev", False)])
+def test_a_module_that_a_call_imports_is_watched(tmp_path, monkeypatch, body, has_state):
+    name = f"late_{has_state}"
+    (tmp_path / f"{name}.py").write_text(f"prev = 0\ndef step(x):\n {body}")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert bool(answers(f"def fn(x): __import__('late_' + '{has_state}').step(x)")) == has_state

@@ -22,7 +22,7 @@ _WHOLE: Chains = {(): None}
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 # Entries of a class that tell where it stands, that fill with use, or that are derived from its other entries.
-_CLASS_NOISE = frozenset(
+CLASS_NOISE = frozenset(
     {
         *("__dict__", "__weakref__", "__module__", "__firstlineno__", "__static_attributes__", "__slotnames__"),
         *("__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__", "_abc_impl"),
@@ -109,12 +109,12 @@ def read_global(visit: Visit, namespace: dict[str, Any], name: str, chains: Iter
     module = namespace.get("__name__")
 
     def edges() -> Sequence[Edge]:
+        visit.found_variable(namespace, name, "global {!r}")
         if name not in namespace:
             visit.note("unbound")
             return ()
         if is_importable(module) and namespace_of(sys.modules[str(module)]) is namespace and name not in _MODULE_NOISE:
             visit.findings.globals[Global(str(module), name)] = None
-        visit.found_variable(namespace, name, "global {!r}")
         return _unless_module(visit, "global {!r}", name, namespace[name])
 
     part = visit.refer((id(namespace), name), namespace, f"global {_dotted(module, name)}", edges)
@@ -132,6 +132,8 @@ def _function(visit: Visit, fn: FunctionType) -> Sequence[Edge]:
             read_global(visit, fn.__globals__, name, chains)
         elif name in vars(builtins) and _is_users(visit, vars(builtins)[name]):
             read_global(visit, vars(builtins), name, chains)
+        elif name not in vars(builtins):
+            visit.found_variable(fn.__globals__, name, "global {!r}")
     for name, cell in _cells(fn):
         if name != "__classdict__":
             _read_cell(visit, fn, name, cell, uses.variables.get(name, {}))
@@ -139,8 +141,7 @@ def _function(visit: Visit, fn: FunctionType) -> Sequence[Edge]:
         chains = uses.variables.get(statement.variable, {}) if statement.variable else _WHOLE
         _import(visit, statement, fn.__globals__.get("__package__"), chains)
     _lookups_by_string(visit, fn, uses)
-    for name in vars(fn):
-        visit.found_variable(vars(fn), name, ".{}")
+    visit.found_function(fn)
     return [*_defaults(fn), *_attributes(fn)]
 
 
@@ -316,7 +317,7 @@ def _all_globals(visit: Visit, namespace: dict[str, Any]) -> Sequence[Edge]:
 def _class(visit: Visit, cls: type) -> Sequence[Edge]:
     visit.findings.classes.append(cls)
     visit.last.append(functools.partial(_subclasses, visit, cls, visit.trail))
-    entries = {name: value for name, value in vars(cls).items() if name not in _CLASS_NOISE}
+    entries = {name: value for name, value in vars(cls).items() if name not in CLASS_NOISE}
     if "__dataclass_fields__" in entries and str(entries.get("__doc__")).startswith(cls.__name__ + "("):
         del entries["__doc__"]  # Generated, with the addresses of the defaults.
     if "__attrs_attrs__" in entries:
@@ -325,8 +326,6 @@ def _class(visit: Visit, cls: type) -> Sequence[Edge]:
         with contextlib.suppress(Exception):
             if cls.__annotations__:
                 entries["__annotations__"] = cls.__annotations__
-    for name in entries:
-        visit.found_variable(vars(cls), name, ".{}")
     return [
         ("metaclass", None, type(cls)),
         *(("base class {}", base.__name__, base) for base in cls.__bases__),

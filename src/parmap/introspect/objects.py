@@ -24,18 +24,15 @@ from parmap.introspect.visit import Rule, Visit
 _BULK = 12
 _MANY = 200
 # Library classes that only hold what the user put in them.
-_HOLDERS = frozenset({"builtins", "collections", "types", "argparse", "functools", "itertools", "array"})
+HOLDERS = frozenset({"builtins", "collections", "types", "argparse", "functools", "itertools", "array"})
 # Their `__reduce__` copies or converts data, and the result holds no resource and none of the user's code.
-_COSTLY_PACKAGES = frozenset({"pandas", "polars", "scipy", "PIL", "sentencepiece", "spacy", "tiktoken", "datasets"})
+COSTLY_PACKAGES = frozenset({"pandas", "polars", "scipy", "PIL", "sentencepiece", "spacy", "tiktoken", "datasets"})
 _PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
 
 
 def container_rule(visit: Visit, container: Any) -> Sequence[Edge]:
     """The rule for exact lists, tuples, dicts and sets."""
-    kind = type(container)
-    visit.note(kind.__name__, len(container))
-    if kind is not tuple and kind is not frozenset:
-        visit.found_mutable(container)
+    visit.note(type(container).__name__, len(container))
     return _contents(visit, container)
 
 
@@ -97,8 +94,6 @@ def collection_rule(visit: Visit, collection: Any) -> Sequence[Edge]:
     """The rule for subclasses of the built-in containers, whose `__reduce__` may hide attributes or reorder a set."""
     kind = type(collection)
     base: Any = next(base for base in (OrderedDict, dict, list, set, frozenset, deque) if issubclass(kind, base))
-    if base is not frozenset:
-        visit.found_mutable(collection)
     # The base's own methods are used, since a subclass's may compute, or count the access.
     if issubclass(base, dict):
         copy: Any = dict(islice(base.items(collection), visit.sample))
@@ -108,19 +103,17 @@ def collection_rule(visit: Visit, collection: Any) -> Sequence[Edge]:
     edges = [("", None, kind), *_contents(visit, copy)]
     if issubclass(kind, defaultdict):
         edges.append((".{}", "default_factory", collection.default_factory))
-    return edges + _state(visit, collection, object.__getstate__(collection))
+    return edges + _state(object.__getstate__(collection))
 
 
 def instance_rule(visit: Visit, instance: Any, *, ignored: Iterable[str] = ()) -> Sequence[Edge]:
     kind: Any = type(instance)
-    if standard_stream(instance) if hasattr(kind, "write") else instance is os.environ:
+    if is_process_wide(instance):
         visit.note("process-wide", standard_stream(instance))
         return ()
     is_users = visit.origin(kind.__module__) is Origin.USER
-    if is_users or kind.__module__ not in _HOLDERS:
+    if is_users or kind.__module__ not in HOLDERS:
         visit.owned = is_users
-    if hasattr(kind, "__next__") or hasattr(kind, "typecode"):
-        visit.found_mutable(instance)
     if not visit.digest and _is_costly(visit, kind):
         return [("", None, kind)]
     try:
@@ -137,23 +130,22 @@ def instance_rule(visit: Visit, instance: Any, *, ignored: Iterable[str] = ()) -
             edges.append(("", "pairs", list(pairs)))
     except Exception as error:
         return _opaque(visit, instance, error)
-    return edges + _state(visit, instance, state, {*ignored, *(() if is_users else _lazy_attributes(kind))})
+    return edges + _state(state, {*ignored, *(() if is_users else _lazy_attributes(kind))})
 
 
-def _state(visit: Visit, instance: object, state: Any, ignored: Iterable[str] = ()) -> list[Edge]:
+def _state(state: Any, ignored: Iterable[str] = ()) -> list[Edge]:
     """Name the entries of a state as attributes, where it has the usual form."""
     if state is None:
         return []
     parts = state if type(state) is tuple and len(state) == 2 else (state,)
     if not all(part is None or (type(part) is dict and set(map(type, part)) <= {str}) for part in parts):
         return [("", "state", state)]
-    edges: list[Edge] = [
-        (".{}", name, value) for part in parts if part for name, value in part.items() if name not in ignored
-    ]
-    if visit.sample is not None and visit.owned:
-        for _, name, _ in edges:
-            visit.found_variable(instance, name, ".{}")
-    return edges
+    return [(".{}", name, value) for part in parts if part for name, value in part.items() if name not in ignored]
+
+
+def is_process_wide(value: object) -> bool:
+    """Tell whether this is a standard stream or the environment."""
+    return bool(standard_stream(value)) if hasattr(type(value), "write") else value is os.environ
 
 
 @functools.lru_cache(maxsize=1024)
@@ -166,7 +158,7 @@ def _is_costly(visit: Visit, kind: type) -> bool:
     """Tell whether a library would serialize this object's data just to show its state."""
     for base, compiled in _picklers(kind):
         module = str(base.__module__)
-        if visit.origin(module) is Origin.INSTALLED and (compiled or module.partition(".")[0] in _COSTLY_PACKAGES):
+        if visit.origin(module) is Origin.INSTALLED and (compiled or module.partition(".")[0] in COSTLY_PACKAGES):
             return True
     return False
 
@@ -190,7 +182,7 @@ def _singleton(visit: Visit, instance: Any, name: str) -> Sequence[Edge]:
     visit.note("singleton", str(module), name)
     is_found = find_by_name(module, name) is instance
     if visit.origin(module if is_found else type(instance).__module__) is Origin.USER:
-        return [("", None, type(instance)), *_state(visit, instance, object.__getstate__(instance))]
+        return [("", None, type(instance)), *_state(object.__getstate__(instance))]
     return () if is_found else _opaque(visit, instance, LookupError(f"no library holds it under the name {name!r}"))
 
 
@@ -201,7 +193,7 @@ def _opaque(visit: Visit, instance: object, error: Exception) -> Sequence[Edge]:
         return ()  # Queues and shared values are made to be inherited, pipes and all.
     # It may still hold a resource, as a `csv.writer` holds its file.
     with contextlib.suppress(Exception):
-        return _state(visit, instance, vars(instance))
+        return _state(vars(instance))
     # Compiled code may keep a list with slots that hold nothing. Python crashes on those, and the collector skips them.
     held = gc.get_referents(instance)
     items = gc.get_referents(*(value for value in held if type(value) in (list, tuple)))
@@ -271,8 +263,6 @@ def partial_rule(visit: Visit, partial: Any) -> Sequence[Edge]:
 
 
 def buffer_rule(visit: Visit, buffer: Any) -> Sequence[Edge]:
-    if type(buffer) is bytearray:
-        visit.found_mutable(buffer)
     if visit.digest:
         with memoryview(buffer) as view:
             visit.note(type(buffer).__name__, view.format, view.shape)

@@ -1,25 +1,28 @@
-"""Noticing that a function changed a container that it captured."""
+"""Tells whether a function is known to have left all that it reaches as it was.
 
-import array
-import contextlib
-import itertools
-from collections import deque
-from collections.abc import Mapping
+If each task ends with the state that the first began with, any task could have been the first. Then saved rows can be
+resumed from, and the rows do not depend on the number of workers. So each doubt counts as a change.
+
+    snapshots.py   what could change, and how to read it
+    effects.py     what the code may change, from each function's flow.py
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
 from operator import is_
-from types import CellType, MappingProxyType
+from time import perf_counter, thread_time
 from typing import Any
 
-from parmap.introspect.findings import Trail, render
-from parmap.introspect.plain import ATOMS
-from parmap.introspect.walker import Walker
+from parmap.introspect.findings import render
+from parmap.introspect.origins import Origin, namespace_of, origin_of
+from parmap.introspect.plain import ATOMS, CONTAINERS, encode, is_plain
+from parmap.introspect.snapshots import Finder, Watched
 
-# Reading all of a large container would cost time after each chunk, and would copy its pages in a forked worker.
-_ITEMS_VISITED = 64
-_ITEMS_COMPARED = 2_000
-_ITEMS_IN_ALL = 20_000
-_BYTES_COMPARED = 1 << 16
-_MAX_WATCHED = 2_000
-
+# Comparing may take this long, and this share of the time since. Past that the watch gives up.
+_FREE_SECONDS, _SHARE_OF_TIME = 0.25, 0.03
+_UNBOUND = object()
 
 UNCHECKED = "perhaps something that the failed call put back"
 """The rows of this one task cannot be resumed from. Those of earlier tasks can."""
@@ -51,90 +54,177 @@ def state_warning(state: str) -> str | None:
 
 
 class StateWatch:
-    """Watches the user's own containers and counters among all that the roots reach.
+    """Watches all that the roots reach. Make it after `setup` and before the first call.
 
-    It sees any change of a container's length, and a changed item among the first 2,000. The inner state of a
-    library's object is not watched, nor is a variable that starts as None, which is how a model is loaded lazily.
+    The roots "fn_kwargs" and "setup" are dicts of keywords. Something that is loaded at its first use is no change,
+    and is watched from then on.
     """
 
     def __init__(self, roots: Mapping[str, object]) -> None:
-        finder = _Finder()
-        finder.run(roots)
-        self._containers: list[tuple[object, int, list[Any], Trail]] = []
-        budget = _ITEMS_IN_ALL
-        names = finder.findings.names
-        for container, trail in finder.containers:
-            if not _is_named(trail, names):
-                continue
-            limit = max(min(_ITEMS_COMPARED, budget), 4)
-            with contextlib.suppress(Exception):
-                before = _snapshot(container, limit)
-                budget -= len(before)
-                self._containers.append((container, limit, before, trail))
-        self._variables = [variable for variable in finder.variables if _is_named(variable[3], names)]
+        self._roots = dict(roots)
+        self._modules = set(sys.modules)
+        self._change: str | None = None
+        self._doubt: str | None = None
+        self._began, self._spent = perf_counter(), 0.0
+        self._find()
 
     def changed(self, *, failed: bool = False) -> str | None:
-        """Return the path to something that has changed since the watch was made, or None."""
-        for container, limit, before, trail in self._containers:
-            now = _snapshot(container, limit)
-            if len(now) != len(before) or not (all(map(is_, now, before)) or all(map(_same, now, before))):
-                return render(trail)
-        for holder, name, value, trail in self._variables:
-            if not _same(_read(holder, name), value):
-                return render(trail)
-        return None
+        """Return None if nothing has changed at any check so far. Else return a text for `state_reason`.
+
+        `failed` says that the last call raised and that its row is not part of the result.
+        """
+        if self._change is None:
+            self._compare()
+        if state := self._change or self._doubt:
+            return state
+        return UNCHECKED if failed and any(map(self._may_change, self._watched)) else None
+
+    def _find(self) -> None:
+        self._finder = Finder(self._roots)
+        self._watched = []
+        for watched in self._finder.watched:
+            watched.before = _read(watched)
+            if watched.before is not None:
+                self._watched.append(watched)
+            elif watched.role == "iterator" and self._finder.written.get(id(watched.value)):
+                self._change = self._change or render(watched.trail)
+            else:
+                self._suspect(f"{render(watched.trail)}, which is too large to compare or does not show its state")
+
+    def _suspect(self, text: str) -> None:
+        self._doubt = self._doubt or _DOUBT + text
+
+    def _compare(self) -> None:
+        changes, has_loaded, costs = [], self._has_imported(), {}
+        began = thread_time()
+        for watched in self._watched:
+            start = perf_counter()
+            now = _read(watched)
+            for name in _differences(watched.before, now):
+                trail = watched.trail if name is None else (watched.trail, watched.template, name)
+                if watched.role == "cache" or self._is_loading(watched, name, now):
+                    has_loaded = True
+                elif watched.role == "generator":
+                    changes.append(_GENERATOR + render(trail))
+                elif watched.is_users and self._finder.is_named(trail) and not _could_be_loading(watched, name, now):
+                    changes.append(render(trail))
+                else:
+                    self._suspect(render(trail))
+            costs[watched] = perf_counter() - start
+        self._spent += thread_time() - began
+        # One text stands for all, so it is the one with the most to tell.
+        changes.sort(key=lambda text: (state_warning(text) is None, not text.startswith(_GENERATOR)))
+        self._change = next(iter(changes), None)
+        if costs and self._spent > _FREE_SECONDS + _SHARE_OF_TIME * (perf_counter() - self._began):
+            slowest = sorted(costs, key=costs.__getitem__, reverse=True)
+            self._suspect(f"{render(slowest[0].trail)}, which takes too long to compare")
+            self._watched = slowest[len(slowest) // 2 + 1 :]
+        elif has_loaded and not changes:
+            self._adopt()
+
+    def _has_imported(self) -> bool:
+        """Add the modules of the user's that the calls have imported to the roots."""
+        if len(sys.modules) == len(self._modules):
+            return False
+        before, self._modules = self._modules, set(sys.modules)
+        new = {name: sys.modules.get(name) for name in sorted(self._modules - before)}
+        own = {
+            name: it for name, it in new.items() if "__file__" in namespace_of(it) and origin_of(name) is Origin.USER
+        }
+        self._roots |= {f"module {name}": module for name, module in own.items()}
+        return bool(own)
+
+    def _adopt(self) -> None:
+        """Watch what was just loaded. Calls have had it already, so only their code can tell what they did to it."""
+        # The old finder keeps its objects alive, so that no id is used twice.
+        old = self._finder
+        known = {(id(watched.value), watched.key) for watched in old.watched}
+        self._find()
+        for watched in self._watched:
+            is_new = (id(watched.value), watched.key) not in known
+            if (is_new or watched.role == "cache") and self._is_written(watched):
+                trail = (watched.trail, watched.template, watched.key) if watched.key else watched.trail
+                self._suspect(f"{render(trail)}, which an earlier call made")
+
+    def _is_loading(self, watched: Watched, name: str | None, now: Any) -> bool:
+        """Tell whether this change is the one that a lazy load makes."""
+        if name is None:
+            if watched.role != "contents" or not isinstance(watched.value, dict | list | set):
+                return False
+            if self._finder.written.get(id(watched.value), 0) & 1:
+                return False
+            names, new = self._finder.names_of(watched.trail), watched.value
+            # A dict of loaded things gains keys. Any other container is filled only once.
+            keeps_all = now is not None and {*map(id, watched.before)} <= {*map(id, now)}
+            if watched.before and not (isinstance(new, dict) and keeps_all) and not _fills_gaps(watched.before, now):
+                return False
+        else:
+            old, new = watched.before.get(name, _UNBOUND), now.get(name)
+            if old is _UNBOUND and _is_cached_property(watched.value, name):
+                return True
+            if not (old is _UNBOUND or old is True or (type(old) in ATOMS | CONTAINERS and not old)):
+                return False
+            names = self._finder.names_of((None, watched.template, name))
+        loaded = self._finder.effects.loaded_once
+        # A number or a flag could be used as it was before the load. With a model or a table, that would raise.
+        return any(it in loaded and not (loaded[it] and type(new) in ATOMS) for it in names)
+
+    def _is_written(self, watched: Watched) -> bool:
+        finder = self._finder
+        if watched.role == "cache":
+            return f"{getattr(watched.value, '__name__', '')}()" in finder.effects.written
+        if watched.role == "variables":
+            names = (it for name in watched.before for it in finder.names_of((None, watched.template, name)))
+            if not finder.effects.assigned.isdisjoint(names):
+                return True
+            if watched.is_users:
+                return False
+        if watched.role in ("generator", "iterator") and watched.is_users:
+            return True
+        return bool(finder.written.get(id(watched.value), 0) & (1 if type(watched.value) in CONTAINERS else -1))
+
+    def _may_change(self, watched: Watched) -> bool:
+        """Tell whether a call could change something and a later one change it back."""
+        if watched.role == "variables" and watched.is_users:
+            return self._is_written(watched) or "*" in self._finder.effects.exposed
+        levels = self._finder.exposed.get(id(watched.value), 0)
+        if type(watched.value) in CONTAINERS:
+            return bool(levels & 1 or (levels and watched.is_deep))
+        return watched.role not in ("cache", "generator", "counter") and bool(levels)
 
 
-class _Finder(Walker):
-    def __init__(self) -> None:
-        super().__init__(digest=False, sample=_ITEMS_VISITED)
-        self.containers: list[tuple[object, Trail]] = []
-        self.variables: list[tuple[object, str, object, Trail]] = []
-
-    def found_mutable(self, value: object) -> None:
-        if self.owned and not self.guessed and len(self.containers) < _MAX_WATCHED:
-            self.containers.append((value, self.trail))
-
-    def found_variable(self, holder: object, name: str, template: str) -> None:
-        value = _read(holder, name)
-        # A flag, or a variable that starts as None, usually guards work that each worker does once.
-        if type(value) in (int, float) and not self.guessed and len(self.variables) < _MAX_WATCHED:
-            self.variables.append((holder, name, value, (self.trail, template, name)))
-
-
-def _is_named(trail: Trail, names: set[str]) -> bool:
-    """Rule out an attribute that the user's code never names: it belongs to a base class from a library."""
-    while trail is not None and trail[1] in ("", "[{}]", "[{!r}]"):
-        trail = trail[0]
-    return trail is None or trail[1] != ".{}" or trail[2] in names or trail[2] == "__self__"
-
-
-def _read(holder: Any, name: str) -> object:
+def _read(watched: Watched) -> Any:
     try:
-        if type(holder) in (dict, MappingProxyType):
-            return holder[name]
-        return holder.cell_contents if type(holder) is CellType else object.__getattribute__(holder, name)
+        return watched.read()
     except Exception:
         return None
 
 
-def _snapshot(container: Any, limit: int) -> list[Any]:
-    kind = type(container)
-    if issubclass(kind, dict):
-        keys, values = itertools.islice(dict.keys(container), limit), itertools.islice(dict.values(container), limit)
-        return [dict.__len__(container), *keys, *values]
-    base: Any
-    for base in (list, set, deque):
-        if issubclass(kind, base):
-            return [base.__len__(container), *itertools.islice(base.__iter__(container), limit)]
-    if issubclass(kind, bytearray | array.array):
-        return [len(container), bytes(container[:_BYTES_COMPARED])]
-    if kind is itertools.count:
-        return [repr(container)]
-    if hasattr(kind, "__next__"):
-        return [container.__length_hint__()]
-    return [container.flat[:limit].tobytes()]
+def _differences(before: Any, now: Any) -> Iterator[str | None]:
+    """Yield the name of each variable that differs, or None once if the contents do."""
+    if type(before) is dict and now is not None:
+        yield from (name for name in before | now if not _same(before.get(name, _UNBOUND), now.get(name, _UNBOUND)))
+    elif now is None or len(now) != len(before) or not (all(map(is_, now, before)) or all(map(_same, now, before))):
+        yield None
 
 
 def _same(now: object, before: object) -> bool:
-    return now is before or (type(now) is type(before) and type(now) in ATOMS and now == before)
+    return now is before or (type(now) is type(before) and type(now) in ATOMS and encode(now) == encode(before))
+
+
+def _fills_gaps(before: list[Any], now: list[Any] | None) -> bool:
+    """Tell whether only items that were None have changed, as in `state = {"model": None}`."""
+    return (
+        now is not None
+        and len(now) == len(before)
+        and all(a is None or a is b for a, b in zip(before, now, strict=True))
+    )
+
+
+def _is_cached_property(holder: object, name: str) -> bool:
+    return type(inspect.getattr_static(type(holder), name, None)) is functools.cached_property
+
+
+def _could_be_loading(watched: Watched, name: str | None, now: Any) -> bool:
+    """A variable that was None and holds an object is likely a model, though we cannot prove it: it gets no warning."""
+    return name is not None and watched.before.get(name) is None and not is_plain(now.get(name))

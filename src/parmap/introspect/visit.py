@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES
+from types import FunctionType
 from typing import Any, TypeAlias
 
 import xxhash
@@ -103,11 +104,14 @@ class Visit:
             if not self.guessed and (is_held_by_user or part not in self.findings.blind):
                 self.findings.blind[part] = Blind(cause, is_held_by_user)
 
-    def found_mutable(self, value: object) -> None:
-        """Take note of a container that the user's code could change."""
+    def reach(self, value: object) -> None:
+        """Take note of a path to an object, even if it was visited before."""
+
+    def found_function(self, fn: FunctionType) -> None:
+        """Take note of a function of the user's."""
 
     def found_variable(self, holder: object, name: str, template: str) -> None:
-        """Take note of a global, cell or attribute that the user's code could assign to."""
+        """Take note of a global or a cell that the user's code could assign to."""
 
     def sort_key(self, value: object) -> bytes:
         """Return a key that puts the members of a set in the same order in every process."""

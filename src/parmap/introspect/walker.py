@@ -104,6 +104,7 @@ class Walker(Visit):
                         hasher.update(encode(value))
                     continue
                 self.trail, self.owned = (trail, template, key), owned
+                self.reach(value)
                 known = seen.get(id(value))
                 if known is None:
                     count += 1

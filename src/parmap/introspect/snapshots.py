@@ -1,0 +1,357 @@
+"""Finds all that a function could change, and how to take a snapshot of each such thing."""
+
+import functools
+import gc
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any, Literal
+
+from parmap.introspect import objects, rules
+from parmap.introspect.bytecode import unwrap, uses_of
+from parmap.introspect.definitions import CLASS_NOISE, own_globals
+from parmap.introspect.effects import ALL_LEVELS, Effects
+from parmap.introspect.findings import Edge, Trail
+from parmap.introspect.origins import Origin, origin_in, origin_of
+from parmap.introspect.plain import ATOMS
+from parmap.introspect.walker import Walker, walk
+
+# Past these sizes, a thing is compared only if the code may change it. Reading it all would cost time after each
+# task, and would copy its pages in a forked worker.
+_SMALL_ITEMS, _SMALL_BYTES, _SMALL_OBJECTS = 64, 1 << 16, 2_000
+# Past these, it is not compared even then.
+_MOST_ITEMS, _MOST_NESTED_ITEMS, _MOST_BYTES = 2_000_000, 50_000, 1 << 28
+
+_CONTAINERS: tuple[Any, ...] = (OrderedDict, dict, list, set, deque, tuple, frozenset)
+_GENERATORS = {"Random", "Generator", "RandomState", "BitGenerator", "SeedSequence"}
+# Packages whose objects fill caches and pools as they are used, and answer the same whatever they were asked before:
+# tokenizers, models that cannot learn, immutable tables, and clients of what lies outside the process.
+_REPEATABLE = frozenset(
+    {
+        *("tokenizers", "sentencepiece", "tiktoken", "spacy", "sacremoses", "jieba", "fastokens", "re", "regex"),
+        *("onnxruntime", "fasttext", "fasttext_pybind", "kenlm", "ctranslate2", "pyarrow", "datasets", "jinja2"),
+        *("requests", "urllib3", "httpx", "aiohttp", "botocore", "boto3", "fsspec", "openai", "anthropic"),
+        *("asyncio", "threading", "concurrent", "_csv", "pathlib", "pydantic_core"),
+    }
+)
+
+
+@dataclass(eq=False)
+class Watched:
+    """One thing that could change. `read` gives a dict of variables, a list of items, or None if it cannot tell."""
+
+    value: Any
+    trail: Trail
+    read: Callable[[], Any]
+    role: Literal["variables", "contents", "generator", "iterator", "cache", "counter"]
+    """A "counter" only grows, and a "cache" is the size of an `lru_cache`."""
+    is_users: bool
+    """False for the inner state of a library's object, which may be a mere cache."""
+    template: str = ".{}"
+    """How one of its variables is shown in a path."""
+    key: str = ""
+    """The variable's name, if it is only one."""
+    is_deep: bool = False
+    """Whether it is a large container whose snapshot covers all that lies in its items."""
+    before: Any = None
+
+
+class Finder(Walker):
+    """A walk that lists what to watch."""
+
+    def __init__(self, roots: Mapping[str, object]) -> None:
+        super().__init__(digest=False, sample=_SMALL_ITEMS)
+        self.watched: list[Watched] = []
+        self._roots = roots
+        self._codes: list[CodeType] = []
+        self._edges: list[tuple[Any, Any, bool]] = []
+        self._large: list[Watched] = []
+        self.run(roots)
+        for namespace in self.findings.open_namespaces:
+            self._watch_namespace(namespace, (None, "{}", "globals()"))
+        self.watched += [large for large in self._large if self._must_compare(large)]
+
+    @functools.cached_property
+    def effects(self) -> Effects:
+        entries = [bound.function.__code__ for root in self._roots.values() if (bound := unwrap(root))]
+        fixed = {name[1:] for trail, _, _ in self._edges for name in self.names_of(trail) if name[0] == "="}
+        return Effects(self._codes, entries, fixed)
+
+    @functools.cached_property
+    def exposed(self) -> dict[int, int]:
+        """The levels at which each object may change, by its id."""
+        return self._levels(self.effects.exposed, ALL_LEVELS)
+
+    @functools.cached_property
+    def written(self) -> dict[int, int]:
+        """The levels at which a statement writes into each object."""
+        return self._levels(self.effects.written, 0)
+
+    def names_of(self, trail: Any) -> list[str]:
+        """Return the names by which code reaches what lies at the end of a path, in the terms of `flow.py`."""
+        parent, template, key = trail
+        if template.startswith(("global", "closure")):
+            return [key, f".{key}"]
+        if template == "argument {}":
+            return ["="]
+        is_keyword = template == "[{!r}]" and parent[0] is None and parent[2] in ("fn_kwargs", "setup")
+        if is_keyword or template.startswith(("default", "argument")):
+            return [f"={key}", "=*"]
+        return [template.format(key)] if template in (".{}", "{}()") and key != "__self__" else []
+
+    def _levels(self, by_name: dict[str, int], called: int) -> dict[int, int]:
+        levels: dict[int, int] = {}
+        at = {id(trail): value for trail, value, _ in self._edges}
+        # The second round hands on what an object got from a second path to it.
+        for trail, value, is_users in self._edges * 2:
+            parent, template, _ = trail
+            holder = at.get(id(parent))
+            above, names = levels.get(id(holder), 0), self.names_of(trail)
+            found = by_name.get("=self", 0) if isinstance(value, _CONTAINERS) and type(value) not in _CONTAINERS else 0
+            for name in names:
+                found |= by_name.get(name, 0) | (ALL_LEVELS if "*" in by_name else 0)
+            if parent is None:
+                found |= 0 if type(value) is dict else called
+            elif not names:
+                found |= above if template in ("", ".{}") else above >> 1
+            elif above and not (is_users and self.is_named(trail)) and not _is_torch_module(holder):
+                found |= called
+            levels[id(value)] = levels.get(id(value), 0) | found
+        return levels
+
+    def is_named(self, trail: Trail) -> bool:
+        """Rule out an attribute that the user's code never names: it belongs to a base class from a library."""
+        while trail is not None and trail[1] in ("", "[{}]", "[{!r}]"):
+            trail = trail[0]
+        return trail is None or trail[1] != ".{}" or trail[2] in self.findings.names or trail[2] == "__self__"
+
+    def reach(self, value: object) -> None:
+        self._edges.append((self.trail, value, self.owned))
+
+    def found_variable(self, holder: Any, name: str, template: str) -> None:
+        def read() -> dict[str, object]:
+            try:
+                return {name: holder.cell_contents if type(holder) is CellType else holder[name]}
+            except (KeyError, ValueError):
+                return {}
+
+        self.watched.append(Watched(holder, self.trail, read, "variables", not self.guessed, template, name))
+
+    def found_function(self, fn: FunctionType) -> None:
+        self._codes.append(fn.__code__)
+        self.findings.names.update(uses_of(fn.__code__).strings)  # `getattr` and `setattr` name attributes so.
+        self._watch(fn, lambda: {**vars(fn), "__defaults__": fn.__defaults__}, "variables")
+
+    def _watch(self, value: Any, read: Callable[[], Any], role: Any = "contents", *, is_large: bool = False) -> None:
+        watched = Watched(value, self.trail, read, role, self.owned and not self.guessed)
+        (self._large if is_large else self.watched).append(watched)
+
+    def _watch_namespace(self, namespace: dict[str, Any], trail: Trail) -> None:
+        def read() -> dict[str, object]:
+            return {name: namespace[name] for name in own_globals(namespace) if type(namespace[name]) is not ModuleType}
+
+        self.watched.append(Watched(namespace, trail, read, "variables", False, "global {!r}"))
+
+    def _apply_rule(self, value: Any, depth: int) -> Sequence[Edge]:
+        if len(self.seen) > _SMALL_OBJECTS:
+            self.sample = 2
+        try:
+            edges = self._inspect(value)
+        except Exception:
+            self._watch(value, lambda: None)
+            return ()
+        return super()._apply_rule(value, depth) if edges is None else edges
+
+    def _inspect(self, value: Any) -> Sequence[Edge] | None:
+        """Watch an object. Return the edges to its parts, or None for those that its rule gives."""
+        kind: type = type(value)
+        rule = rules.rule_for(kind)
+        if issubclass(kind, type):
+            if self.origin(value.__module__) is Origin.USER:
+                self._watch(value, lambda: {k: v for k, v in vars(value).items() if k not in CLASS_NOISE}, "variables")
+        elif issubclass(kind, ModuleType):
+            if origin_in(vars(value)) is Origin.USER:
+                self._watch_namespace(vars(value), self.trail)
+        elif rule is objects.stateless_rule or rule is objects.fingerprint_rule or value is sys.modules:
+            return ()
+        elif issubclass(kind, _CONTAINERS):
+            self._container(value)
+        elif rule is objects.resource_rule:
+            self._watch(value, lambda: _position(value))
+        elif rule is objects.cached_function_rule:
+            return self._cached_function(value)
+        elif rule is rules.tensor_rule:
+            self._watch(value, lambda: [0 if value.is_inference() else value._version], "counter")
+            self._watch(value, lambda: _digest(value), is_large=True)
+        elif rule is rules.array_rule or rule is objects.buffer_rule:
+            size = value.nbytes if hasattr(value, "nbytes") else len(value)
+            self._watch(value, lambda: _digest(value), is_large=size > _SMALL_BYTES)
+        elif rule in (rules.tokenizer_rule, rules.torch_module_rule) or _is_repeatable(kind):
+            return self._repeatable(value)
+        elif rule is objects.instance_rule or kind.__name__ in ("_local", "HASH", "ContextVar") or _is_weak(kind):
+            return self._instance(value)
+        return None
+
+    def _container(self, container: Any) -> None:
+        base = next(base for base in _CONTAINERS if issubclass(type(container), base))
+        is_large = base.__len__(container) > (self.sample or 0)
+        if is_large:
+            self._watch(container, lambda: [base.__len__(container)])
+        if is_large or base not in (tuple, frozenset):
+            self._watch(container, lambda: _items(container, base), is_large=is_large)
+        if type(container) is not base and type(container).__dictoffset__:
+            self._watch(container, lambda: _attributes(container), "variables")
+
+    def _cached_function(self, wrapper: Any) -> Sequence[Edge]:
+        """What an `lru_cache` hands out is shared between calls, like a model that is loaded at its first use."""
+        edges = objects.cached_function_rule(self, wrapper)
+        if not edges:
+            return ()
+        self._watch(wrapper, lambda: [min(wrapper.cache_info().currsize, _SMALL_ITEMS).bit_length()], "cache")
+        held = [part for part in gc.get_referents(wrapper) if part is not vars(wrapper)]
+        results = [it for part in held[: 4 * _SMALL_ITEMS] for it in (part.values() if type(part) is dict else [part])]
+        results = [it for it in results[: 4 * _SMALL_ITEMS] if type(it).__name__ != "_lru_list_elem"]
+        return [*edges, *(("{}()", getattr(wrapper, "__name__", ""), result) for result in results)]
+
+    def _repeatable(self, value: Any) -> Sequence[Edge]:
+        """Watch only the attributes that the user's code names, once all of that code is known."""
+        trail, names = self.trail, self.findings.names
+        parts = _torch_parts(value) if _is_torch_module(value) else {}
+
+        def named() -> dict[str, object]:
+            found = _attributes(value) | (_torch_parts(value) if parts else {})
+            found = {name: it for name, it in found.items() if name in names and name != "_tokenizer"}
+            if "add_tokens" in names or "add_special_tokens" in names:
+                found["add_tokens"] = len(value) if hasattr(value, "added_tokens_decoder") else None
+            return found
+
+        def later() -> None:
+            self.trail = trail
+            self.watched.append(Watched(value, trail, named, "variables", True))
+            if self.origin(type(value).__module__) is Origin.USER:
+                edges = [(".{}", name, it) for name, it in named().items()]
+                self.refer(("named", id(value)), value, "attributes", lambda: edges)
+
+        self.last.append(later)
+        return [("", None, type(value)), *((".{}", name, part) for name, part in parts.items())]
+
+    def _instance(self, value: Any) -> Sequence[Edge] | None:
+        kind: type = type(value)
+        package, hidden = str(kind.__module__).partition(".")[0], _compiled_bases(kind)
+        is_users = self.origin(kind.__module__) is Origin.USER
+        if objects.is_process_wide(value) or _is_global_generator(value):
+            return ()
+        if any(base.__name__ in _GENERATORS for base in hidden):
+            self._watch(value, lambda: _digest(value), "generator")
+            return [("", None, kind)]
+        if hasattr(kind, "__next__") and hidden:
+            self._watch(value, lambda: _iterator_state(value), "iterator")
+            return None
+        if not is_users and package in objects.COSTLY_PACKAGES:
+            self._watch(value, lambda: _digest(value), is_large=True)
+            return ()
+        # A compiled class that is hashed by its value cannot change.
+        if any(base.__hash__ in (None, object.__hash__) for base in hidden) or _is_weak(kind):
+            self._watch(value, lambda: _digest(value), is_large=self.origin(kind.__module__) is Origin.INSTALLED)
+        if is_users or package not in (*objects.HOLDERS, "_thread"):
+            self.owned = is_users
+        if hidden and not is_users:
+            return None
+        self._watch(value, lambda: _attributes(value), "variables")
+        return [("", None, kind), *((".{}", name, part) for name, part in _attributes(value).items())]
+
+    def _must_compare(self, large: Watched) -> bool:
+        """Tell whether the code may change something large, and choose how to compare it."""
+        value, levels = large.value, self.exposed.get(id(large.value), 0)
+        if not levels:
+            return False
+        if rules.rule_for(type(value)) is rules.tensor_rule:
+            # torch counts each write, but for those that go around it.
+            return value.is_inference() or not self.findings.names.isdisjoint(("data", "numpy"))
+        if isinstance(value, _CONTAINERS):
+            if len(value) > _MOST_ITEMS and levels & 1:
+                large.read = lambda: None
+            elif set(map(type, dict.values(value) if isinstance(value, dict) else value)) <= ATOMS:
+                return bool(levels & 1) and not isinstance(value, tuple | frozenset)
+            elif levels >> 1:
+                large.is_deep = True
+                large.read = lambda: _digest(value) if len(value) <= _MOST_NESTED_ITEMS else None
+        return True
+
+
+def _items(container: Any, base: Any) -> list[Any]:
+    # The base's own methods are used, since a subclass's may compute, or count the access.
+    return [*base.__iter__(container), *(base.values(container) if issubclass(base, dict) else ())]
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Return the attributes, with the slots, whatever the class would show to pickle."""
+    state = vars(value) if type(value).__name__ == "_local" else object.__getstate__(value)
+    return {name: it for part in (state if type(state) is tuple else [state]) for name, it in (part or {}).items()}
+
+
+def _digest(value: Any) -> list[str] | None:
+    size = getattr(value, "nbytes", 0) if hasattr(type(value), "nbytes") else 0
+    digest = walk({"value": value}, digest=True).digest if size <= _MOST_BYTES else None
+    return None if digest is None else [digest]
+
+
+def _iterator_state(iterator: Any) -> list[Any] | None:
+    if hasattr(iterator, "__length_hint__") and type(iterator).__module__ == "builtins":
+        return [iterator.__length_hint__()]
+    return [repr(iterator)] if type(iterator).__name__ == "count" else _digest(iterator)
+
+
+def _position(resource: Any) -> list[Any]:
+    """What is written to a file or sent to a server is a side effect, but reading on from the last call is state."""
+    try:
+        return [
+            resource.total_changes if hasattr(resource, "total_changes") else resource.readable() and resource.tell()
+        ]
+    except Exception as error:
+        return [type(error).__name__]
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled_bases(kind: type) -> list[Any]:
+    """Return the bases that keep state outside of attributes."""
+    bases: list[Any] = type.mro(kind)[:-1]
+    return [
+        base
+        for base in bases
+        if base.__basicsize__ > base.__base__.__basicsize__
+        and vars(base).keys().isdisjoint(("__slots__", "__weakref__"))
+        and base is not SimpleNamespace
+        and base.__name__ != "_local"
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_repeatable(kind: type) -> bool:
+    packages = [str(base.__module__).partition(".")[0] for base in type.mro(kind)]
+    if packages[0] == "typing":
+        return True
+    # A script of the user's may be called datasets.py, and a `csv.reader` remembers its line.
+    known = [base for base, package in zip(type.mro(kind), packages, strict=True) if package in _REPEATABLE]
+    return not hasattr(kind, "__next__") and any(origin_of(base.__module__) is not Origin.USER for base in known)
+
+
+def _is_weak(kind: type) -> bool:
+    return kind.__module__ in ("weakref", "_weakrefset") and hasattr(kind, "__len__")
+
+
+def _is_torch_module(value: object) -> bool:
+    return rules.rule_for(type(value)) is rules.torch_module_rule
+
+
+def _torch_parts(module: Any) -> dict[str, Any]:
+    state = vars(module)
+    return {"training": module.training, **state["_modules"], **state["_parameters"], **state["_buffers"]}
+
+
+def _is_global_generator(value: object) -> bool:
+    """The global generators are no input of a map: `seed=` sets them for each call."""
+    homes = ("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator")
+    return any(value is getattr(sys.modules.get(module), name, None) for module, name in homes)
