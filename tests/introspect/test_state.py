@@ -62,7 +62,9 @@ def test_reading_and_caching_are_no_change(source):
 def script(text):
     """One line of a table below: `|` starts a new line."""
     imports = "import collections, functools, hashlib, heapq, io, itertools, random, threading, numpy as np\n"
-    return imports + "class Model:\n def __init__(s): s.w = [1]\n def __call__(s, x): return x\n" + text.replace("|", "\n")
+    return (
+        imports + "class Model:\n def __init__(s): s.w = [1]\n def __call__(s, x): return x\n" + text.replace("|", "\n")
+    )
 
 
 def answers(text, rows=(1, 2, 3), **last):
@@ -122,6 +124,7 @@ CHANGES = [
     "ids = itertools.cycle(n for n in range(9))|def fn(x):| for n in ids: return n",
     "seen = None|def fn(x):| global seen| if seen is None: seen = set()| seen.add(x)",
     "got = {}|def fn(x):| if 'm' not in got: got['m'] = 1| alias = got| alias[x] = 1",
+    "ids = (n for n in range(9))|def fn(x):| for n in ids: return n",
 ]
 DRAWS = [
     "rng = random.Random(0)|def fn(x): rng.random()",
@@ -140,7 +143,6 @@ DOUBTS = [
     "@functools.lru_cache(1)|def rng(): return random.Random(0)|def fn(x): rng().random()",
     "class A:| @functools.cached_property| def s(self): return []| def __call__(self, x): self.s.append(x)|fn = A()",
     "prev = 0|def fn(x): globals()['prev'] = x",
-    "ids = (n for n in range(9))|def fn(x):| for n in ids: return n",
 ]
 LAZY = [
     "m = None|def fn(x):| global m| if m is None: m = Model()| return m(x)",
@@ -150,7 +152,8 @@ LAZY = [
     "m = t = None|def fn(x):| global m, t| if m is None or t is None: m, t = Model(), {1: 2}| return m(t.get(x))",
     "m, ok = None, False|def load():| global m, ok| if not ok: m = Model(); ok = True|def fn(x): load(); return m(x)",
     "def fn(x):| global m| if 'm' not in globals(): m = Model()| return m(x)",
-    "m, lock = None, threading.Lock()|def fn(x):| global m| if m is None:|  with lock:|   if m is None: m = Model()| m(x)",
+    "m, lock = None, threading.Lock()|def fn(x):| global m| if m is None:"
+    "|  with lock:|   if m is None: m = Model()| m(x)",
     "got = {}|def fn(x):| if 'm' not in got: got['m'] = Model()| return got['m'](x)",
     "got = {'m': None}|def fn(x):| if got['m'] is None: got['m'] = Model()| return got['m'](x)",
     "def fn(x, got=[]):| if not got: got.append(Model())| return got[0](x)",

@@ -3,6 +3,7 @@ import copy
 import csv
 import dataclasses
 import gzip
+import importlib.util
 import io
 import itertools
 import logging
@@ -320,3 +321,52 @@ def test_function_names_are_short():
 
     callables = [len, lambda: 0, partial(partial(define)), Cleaner(), Cleaner().clean]
     assert list(map(function_name, callables)) == ["len", "<lambda>", "define", "Cleaner", "Cleaner.clean"]
+
+
+TOOL = "def tool(x: KIND): return x\n"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        TOOL + "def fn(row): return str(tool.__annotations__)",
+        TOOL + "import inspect\ndef fn(row): return inspect.signature(tool)",
+        TOOL + "from typing import get_type_hints as hints\ndef schema(f): return hints(f)\ndef fn(row): schema(tool)",
+        TOOL + "import inspect\nTOOLS = {'a': [tool]}\ndef fn(row): return [inspect.signature(t) for t in TOOLS['a']]",
+        TOOL + "import inspect, functools\nfn = functools.partial(lambda row, f: inspect.signature(f), f=tool)",
+        TOOL + "import hypothesis\ndef fn(row): return hypothesis.strategies.builds(tool)",
+        TOOL + "import hypothesis\nfn = hypothesis.given(x=...)(tool)",
+        "import inspect\nclass A:\n def __init__(self, x: KIND): pass\ndef fn(row): return inspect.signature(A)",
+        "import inspect\nclass A:\n def go(self) -> KIND: pass\na = A()\ndef fn(row): return inspect.signature(a.go)",
+        "import typing\nAlias = KIND\ndef tool(x: list['Alias']): pass\ndef fn(row): typing.get_type_hints(tool)",
+        "def tool(): pass\ntool.__doc__ = KIND.__name__\ndef fn(row): return tool.__doc__",
+    ],
+)
+def test_annotations_count_where_something_may_look_at_them(source):
+    first, again, other = (digest(define(source.replace("KIND", kind))) for kind in ("int", "int", "str"))
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import inspect\ndef fn(row ANNOTATION): return inspect.signature(print)",
+        "import hypothesis\ndef helper(x ANNOTATION): pass\ndef fn(row): hypothesis.note(helper(row))",
+        "import hypothesis\ndef helper(x ANNOTATION): pass\ndef fn(row): hypothesis.note(sorted(row, key=helper))",
+        "import numpy\ndef helper(x ANNOTATION): pass\ndef fn(row): numpy.apply_along_axis(helper, 0, row)",
+    ],
+)
+def test_annotations_of_a_function_that_is_only_called_stay_out_of_the_key(source):
+    assert digest(define(source.replace("ANNOTATION", ": int"))) == digest(define(source.replace("ANNOTATION", "")))
+
+
+@pytest.mark.parametrize("name", ["code", "json", "json.tool", "hypothesis"])
+@pytest.mark.parametrize("use", ["module.f()", "getattr(module, 'f')()", "module.A.n"])
+def test_a_file_that_is_loaded_under_a_librarys_name_counts_by_its_code(tmp_path, name, use):
+    def loaded(number):
+        (path := tmp_path / f"version_{number}.py").write_text(f"def f(): return {number}\nclass A: n = {number}")
+        spec = importlib.util.spec_from_file_location(name, path)
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return digest(eval(f"lambda: {use}", {"__name__": "__main__", "module": module}))
+
+    assert loaded(1) == loaded(1) != loaded(2)

@@ -4,7 +4,9 @@ import builtins
 import contextlib
 import functools
 import importlib
+import inspect
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from importlib.util import resolve_name
@@ -74,7 +76,7 @@ def module_rule(visit: Visit, module: ModuleType) -> Sequence[Edge]:
     namespace = namespace_of(module)
     name = str(namespace.get("__name__"))
     visit.note("module", name)
-    if visit.origin(name) is Origin.USER:
+    if visit.origin_in(namespace) is Origin.USER:
         visit.refer(id(module), module, f"module {name}", lambda: _all_globals(visit, namespace))
     return ()
 
@@ -145,6 +147,25 @@ def _function(visit: Visit, fn: FunctionType) -> Sequence[Edge]:
     return [*_defaults(fn), *_attributes(fn)]
 
 
+def describe_function(fn: FunctionType, *, with_source: bool) -> dict[str, Any]:
+    """Return what introspection can see of a function, and its code does not hold."""
+    found: dict[str, Any] = {"__doc__": None if fn.__doc__ in fn.__code__.co_consts else fn.__doc__}
+    try:
+        found["__annotations__"] = fn.__annotations__
+    except Exception:  # From Python 3.14 on they are computed now, and may name what only a type checker imports.
+        found["__annotate__"] = getattr(fn, "__annotate__", None)
+    if with_source:
+        with contextlib.suppress(OSError):
+            found["source"] = inspect.getsource(fn)
+    return {name: value for name, value in found.items() if value}
+
+
+def quoted_names(annotations: object, namespace: dict[str, Any]) -> list[str]:
+    """Return the globals that annotations name in strings, as in `"Point"` and `list["Point"]`."""
+    quoted = re.findall(r"'[^']*'|\"[^\"]*\"", repr([*annotations.values()])) if type(annotations) is dict else []
+    return [name for name in dict.fromkeys(re.findall(r"\w+", " ".join(quoted))) if name in namespace]
+
+
 def _read_cell(visit: Visit, fn: FunctionType, name: str, cell: CellType, chains: Chains) -> None:
     def edges() -> Sequence[Edge]:
         visit.found_variable(cell, name, "closure {!r}")
@@ -167,7 +188,7 @@ def _follow(visit: Visit, template: str, key: str, module: Any, chains: Iterable
     if not issubclass(type(module), ModuleType):
         return
     namespace = namespace_of(module)
-    origin = visit.origin(namespace.get("__name__"))
+    origin = visit.origin_in(namespace)
     before = visit.trail
     visit.trail = (before, template, key)
     for chain in chains:
@@ -215,7 +236,7 @@ def _is_users(visit: Visit, value: object) -> bool:
     if not isinstance(value, FunctionType):
         return False
     home = value.__globals__.get("__name__")
-    return (home == "__main__" or is_importable(home)) and visit.origin(home) is Origin.USER
+    return (home == "__main__" or is_importable(home)) and visit.origin_in(value.__globals__) is Origin.USER
 
 
 def _import(visit: Visit, statement: Import, package: str | None, chains: Chains) -> None:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from types import CodeType
+from typing import Any
 
 from parmap.introspect.flow import COMPARED, READERS, WRITING_METHODS, Call, Flow, Share, Value, flows_of
 
@@ -16,6 +17,19 @@ ALL_LEVELS = -1
 _LEVELS_TOLD_APART = 4
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__", "__setstate__")
 _SELF = ("self@", "cls@")
+
+
+def names_of(trail: Any) -> list[str]:
+    """Return the names by which code reaches what lies at the end of a walk's path, in the terms of `flow.py`."""
+    parent, template, key = trail
+    if template.startswith(("global", "closure")):
+        return [key, f".{key}"]
+    if template == "argument {}":
+        return ["="]
+    is_keyword = template == "[{!r}]" and parent[0] is None and parent[2] in ("fn_kwargs", "gen_kwargs", "setup")
+    if is_keyword or template.startswith(("default", "argument")):
+        return [f"={key}", "=*"]
+    return [template.format(key)] if template in (".{}", "{}()") and key != "__self__" else []
 
 
 def _is_local(name: str) -> bool:
@@ -51,8 +65,7 @@ class Effects:
         changes = list(self._writes())
         changes += [(value, ALL_LEVELS) for flow in self._flows for _, target, value in flow.fills if not target.name]
         for _, call in self._calls:
-            is_known = call.name in READERS or (call.name in WRITING_METHODS and call.callee.owner)
-            if not is_known:
+            if not _is_known(call):
                 # A method of the user's is read too, but its `self` may be any object.
                 changes.append((call.callee.owner or call.callee, ALL_LEVELS))
                 changes.append((Value(frozenset({Share(call.callee.name)})), ALL_LEVELS))
@@ -73,15 +86,10 @@ class Effects:
         return self._loading[0]
 
     @cached_property
-    def passed(self) -> set[str]:
-        """The names that are used for anything but to call them."""
-        uses: dict[str, int] = defaultdict(int)
-        for flow in self._flows:
-            for _, name in flow.loads:
-                uses[name] += 1
-        for _, call in self._calls:
-            uses[call.callee.name] -= 1
-        return {name for name, number in uses.items() if number > 0}
+    def given_away(self) -> dict[str, int]:
+        """The levels of each name that code which we cannot read gets as an argument, and so may look into."""
+        calls = [call for _, call in self._calls if not _is_known(call) and call.name not in self._named]
+        return self._spread((value, ALL_LEVELS) for call in calls for value in call.arguments)
 
     @cached_property
     def _assignments(self) -> list[tuple[str, Value]]:
@@ -222,6 +230,10 @@ class Effects:
                     following = {step.name for step in flow.steps[at + 1 : at + 3]}
                     found.append(flow is loader or tests or not following.isdisjoint(("IS_OP", "UNARY_NOT")))
         return found
+
+
+def _is_known(call: Call) -> bool:
+    return call.name in READERS or (call.name in WRITING_METHODS and call.callee.owner is not None)
 
 
 def _as_keyword(parameter: str) -> str:

@@ -222,6 +222,8 @@ class _Reader:
     def _attribute(self, at: int, owner: Value, attribute: str) -> Value:
         name = "*" if attribute in ("__dict__", "__globals__") else f".{attribute}"
         self._flow.loads.append((at, name))
+        if attribute in ("__annotations__", "__doc__"):
+            self._flow.calls.append(Call(at, attribute, Value(), [owner], 0))  # As `inspect` would be asked.
         return _either([owner.an_item(), _named(name, at)])._replace(name=name, owner=owner)
 
     def _result(self, at: int, step: Instruction, operands: list[Value]) -> Value:
@@ -279,10 +281,12 @@ class _Reader:
             flow.fills.append((at, owner, _either(arguments).a_holder()))
         if name in _WRITING_FUNCTIONS or "out" in keywords:
             flow.fills.append((at, arguments[-1] if "out" in keywords else _either(arguments[:1]), Value()))
+        # A `key=` function is called, and is no part of the result.
+        shared = [it for it, keyword in zip_longest(arguments[::-1], keywords[::-1]) if keyword != "key"]
         shares = [_named("*" if name in _FIND_ANYTHING else f"{name}()", at)]
         if name in _SHARE_ITEMS:
-            copy = _either([owner, *arguments]).a_copy()
+            copy = _either([owner, *shared]).a_copy()
             shares += [copy, copy.a_holder()]
         elif name in _PICK_AN_ITEM or name in WRITING_METHODS:
-            shares += [_either([owner, *arguments]).an_item(), *arguments[1:]]
+            shares += [_either([owner, *shared]).an_item(), *shared[:-1]]
         return _either([callee, *arguments, shares[0]], shares)

@@ -6,13 +6,13 @@ import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, Literal
 
 from parmap.introspect import objects, rules
 from parmap.introspect.bytecode import unwrap, uses_of
 from parmap.introspect.definitions import CLASS_NOISE, own_globals
-from parmap.introspect.effects import ALL_LEVELS, Effects
+from parmap.introspect.effects import ALL_LEVELS, Effects, names_of
 from parmap.introspect.findings import Edge, Trail
 from parmap.introspect.origins import Origin, origin_in, origin_of
 from parmap.introspect.plain import ATOMS
@@ -65,7 +65,6 @@ class Finder(Walker):
         super().__init__(digest=False, sample=_SMALL_ITEMS)
         self.watched: list[Watched] = []
         self._roots = roots
-        self._codes: list[CodeType] = []
         self._edges: list[tuple[Any, Any, bool]] = []
         self._large: list[Watched] = []
         self.run(roots)
@@ -76,8 +75,8 @@ class Finder(Walker):
     @functools.cached_property
     def effects(self) -> Effects:
         entries = [bound.function.__code__ for root in self._roots.values() if (bound := unwrap(root))]
-        fixed = {name[1:] for trail, _, _ in self._edges for name in self.names_of(trail) if name[0] == "="}
-        return Effects(self._codes, entries, fixed)
+        fixed = {name[1:] for trail, _, _ in self._edges for name in names_of(trail) if name[0] == "="}
+        return Effects([fn.__code__ for fn in self.functions.values()], entries, fixed)
 
     @functools.cached_property
     def exposed(self) -> dict[int, int]:
@@ -89,18 +88,6 @@ class Finder(Walker):
         """The levels at which a statement writes into each object."""
         return self._levels(self.effects.written, 0)
 
-    def names_of(self, trail: Any) -> list[str]:
-        """Return the names by which code reaches what lies at the end of a path, in the terms of `flow.py`."""
-        parent, template, key = trail
-        if template.startswith(("global", "closure")):
-            return [key, f".{key}"]
-        if template == "argument {}":
-            return ["="]
-        is_keyword = template == "[{!r}]" and parent[0] is None and parent[2] in ("fn_kwargs", "setup")
-        if is_keyword or template.startswith(("default", "argument")):
-            return [f"={key}", "=*"]
-        return [template.format(key)] if template in (".{}", "{}()") and key != "__self__" else []
-
     def _levels(self, by_name: dict[str, int], called: int) -> dict[int, int]:
         levels: dict[int, int] = {}
         at = {id(trail): value for trail, value, _ in self._edges}
@@ -108,7 +95,7 @@ class Finder(Walker):
         for trail, value, is_users in self._edges * 2:
             parent, template, _ = trail
             holder = at.get(id(parent))
-            above, names = levels.get(id(holder), 0), self.names_of(trail)
+            above, names = levels.get(id(holder), 0), names_of(trail)
             found = by_name.get("=self", 0) if isinstance(value, _CONTAINERS) and type(value) not in _CONTAINERS else 0
             for name in names:
                 found |= by_name.get(name, 0) | (ALL_LEVELS if "*" in by_name else 0)
@@ -140,7 +127,7 @@ class Finder(Walker):
         self.watched.append(Watched(holder, self.trail, read, "variables", not self.guessed, template, name))
 
     def found_function(self, fn: FunctionType) -> None:
-        self._codes.append(fn.__code__)
+        super().found_function(fn)
         self.findings.names.update(uses_of(fn.__code__).strings)  # `getattr` and `setattr` name attributes so.
         self._watch(fn, lambda: {**vars(fn), "__defaults__": fn.__defaults__}, "variables")
 
@@ -212,7 +199,7 @@ class Finder(Walker):
         self._watch(wrapper, lambda: [min(wrapper.cache_info().currsize, _SMALL_ITEMS).bit_length()], "cache")
         held = [part for part in gc.get_referents(wrapper) if part is not vars(wrapper)]
         results = [it for part in held[: 4 * _SMALL_ITEMS] for it in (part.values() if type(part) is dict else [part])]
-        results = [it for it in results[: 4 * _SMALL_ITEMS] if type(it).__name__ != "_lru_list_elem"]
+        results = [it for it in results[: 4 * _SMALL_ITEMS] if type(it).__name__ not in ("_lru_list_elem", "type")]
         return [*edges, *(("{}()", getattr(wrapper, "__name__", ""), result) for result in results)]
 
     def _repeatable(self, value: Any) -> Sequence[Edge]:

@@ -15,6 +15,7 @@ from operator import is_
 from time import perf_counter, thread_time
 from typing import Any
 
+from parmap.introspect.effects import names_of
 from parmap.introspect.findings import render
 from parmap.introspect.origins import Origin, namespace_of, origin_of
 from parmap.introspect.plain import ATOMS, CONTAINERS, encode, is_plain
@@ -153,7 +154,7 @@ class StateWatch:
                 return False
             if self._finder.written.get(id(watched.value), 0) & 1:
                 return False
-            names, new = self._finder.names_of(watched.trail), watched.value
+            names, new = names_of(watched.trail), watched.value
             # A dict of loaded things gains keys. Any other container is filled only once.
             keeps_all = now is not None and {*map(id, watched.before)} <= {*map(id, now)}
             if watched.before and not (isinstance(new, dict) and keeps_all) and not _fills_gaps(watched.before, now):
@@ -164,7 +165,7 @@ class StateWatch:
                 return True
             if not (old is _UNBOUND or old is True or (type(old) in ATOMS | CONTAINERS and not old)):
                 return False
-            names = self._finder.names_of((None, watched.template, name))
+            names = names_of((None, watched.template, name))
         loaded = self._finder.effects.loaded_once
         # A number or a flag could be used as it was before the load. With a model or a table, that would raise.
         return any(it in loaded and not (loaded[it] and type(new) in ATOMS) for it in names)
@@ -174,7 +175,7 @@ class StateWatch:
         if watched.role == "cache":
             return f"{getattr(watched.value, '__name__', '')}()" in finder.effects.written
         if watched.role == "variables":
-            names = (it for name in watched.before for it in finder.names_of((None, watched.template, name)))
+            names = (it for name in watched.before for it in names_of((None, watched.template, name)))
             if not finder.effects.assigned.isdisjoint(names):
                 return True
             if watched.is_users:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import xxhash
 
 from parmap.introspect.findings import Blind, Edge, Findings, Trail, render
-from parmap.introspect.origins import Origin, file_digest, is_importable, locate, origin_of, version_of
+from parmap.introspect.origins import Origin, file_digest, is_importable, locate, origin_in, origin_of, version_of
 from parmap.introspect.plain import encode
 
 # A rule notes what it can of an object, and returns the edges to the rest.
@@ -95,6 +95,11 @@ class Visit:
                     self.findings.parts[f"compiled module {module_name}"] = file_digest(file)
         return origin
 
+    def origin_in(self, namespace: dict[str, Any]) -> Origin:
+        """The same for a module in hand, which need not be the one that its name would import."""
+        by_name = self.origin(namespace.get("__name__"))
+        return Origin.USER if origin_in(namespace) is Origin.USER else by_name
+
     def cannot_hash(self, cause: str) -> None:
         """Report the object in hand."""
         self.note("unhashable")
@@ -103,9 +108,6 @@ class Visit:
             part, is_held_by_user = self.holder
             if not self.guessed and (is_held_by_user or part not in self.findings.blind):
                 self.findings.blind[part] = Blind(cause, is_held_by_user)
-
-    def reach(self, value: object) -> None:
-        """Take note of a path to an object, even if it was visited before."""
 
     def found_function(self, fn: FunctionType) -> None:
         """Take note of a function of the user's."""

@@ -14,16 +14,27 @@ from typing import Any
 
 import xxhash
 
-from parmap.introspect.definitions import read_global
+from parmap.introspect.definitions import describe_function, quoted_names, read_global
+from parmap.introspect.effects import Effects, names_of
 from parmap.introspect.findings import Edge, Findings, Global, Trail, function_name, type_name
 from parmap.introspect.origins import namespace_of
-from parmap.introspect.plain import ATOMS, encode, is_plain
+from parmap.introspect.plain import ATOMS, CONTAINERS, encode, is_plain
 from parmap.introspect.rules import rule_for
 from parmap.introspect.visit import Part, Visit
 
 _SORT_KEY_STEPS = 64
 # A `__reduce__` that returns a new object of its own kind each time would never end.
 _MAX_DEPTH = 1_000_000
+_INSPECTING = frozenset(
+    {
+        *("__annotations__", "__doc__", "signature", "from_callable", "get_type_hints", "get_annotations"),
+        *("getfullargspec", "getdoc", "getsource", "getsourcelines", "render_doc"),
+    }
+)
+# Packages that may be given a function, and only call it.
+_NEVER_INSPECT = frozenset(
+    {"parmap", "numpy", "scipy", "pandas", "pyarrow", "torch", "PIL", "regex", "tqdm", "tenacity"}
+)
 
 
 def walk(roots: Mapping[str, object], *, digest: bool = False, imports: bool = False) -> Findings:
@@ -62,11 +73,23 @@ class Walker(Visit):
         super().__init__(digest=digest, imports=imports, sample=sample)
         # Holding each object keeps a temporary's id from being given to another.
         self.seen: dict[int, tuple[object, Trail, str, int]] = {}
+        self.functions: dict[int, FunctionType] = {}
+        """The user's functions, by id."""
+        self._function_paths: list[tuple[Any, Trail, bool]] = []
+        self._described: set[int] = set()
+
+    def reach(self, value: object) -> None:
+        """Take note of a path to an object, even if it was visited before."""
+        if type(value) is FunctionType:
+            self._function_paths.append((value, self.trail, self.owned))
+
+    def found_function(self, fn: FunctionType) -> None:
+        self.functions[id(fn)] = fn
 
     def run(self, roots: Mapping[str, object]) -> Findings:
         for name, root in roots.items():
             self._add_root(name, root)
-        while self.pending or self.last:
+        while self.pending or self.last or (self.digest and self._add_descriptions()):
             if self.pending:
                 self._visit_part(self.pending.popleft())
             else:
@@ -77,6 +100,61 @@ class Walker(Visit):
             if not findings.unhashable:
                 findings.digest = xxhash.xxh3_128_hexdigest(encode(sorted(findings.parts.items())))
         return findings
+
+    def _add_descriptions(self) -> bool:
+        """Count the annotations of each function that something may look into, such as the maker of a JSON schema.
+
+        Those of a function that is only called cannot change a row, so they stay out of the key.
+        """
+        names = self.findings.names | {fn.__name__ for fn, _, _ in self._function_paths}
+        inspects = not names.isdisjoint(_INSPECTING)
+        if not (inspects or self.findings.packages - _NEVER_INSPECT):
+            return False
+        effects = Effects([fn.__code__ for fn in self.functions.values()], (), ())
+        for fn, trail, owned in self._function_paths:
+            if id(fn) in self.functions and id(fn) not in self._described:
+                description = describe_function(fn, with_source=not names.isdisjoint(("getsource", "getsourcelines")))
+                if description and (self._is_given_away(trail, effects, inspects) if owned else self._is_held(trail)):
+                    self._describe(fn, trail, fn.__globals__, description)
+        for cls in self.findings.classes if "get_type_hints" in names else ():
+            namespace = namespace_of(sys.modules.get(cls.__module__))
+            if id(cls) not in self._described and quoted_names(vars(cls).get("__annotations__"), namespace):
+                self._describe(cls, None, namespace, {"__annotations__": cls.__annotations__})
+        return bool(self.pending)
+
+    def _is_given_away(self, trail: Trail, effects: Effects, inspects: bool) -> bool:
+        given = effects.given_away
+        if inspects and ("*" in given or "getmembers" in self.findings.names):
+            return True
+        while trail is not None:
+            names = names_of(trail)
+            if any(name in given for name in names):
+                return True
+            # Whoever has a container has its items, and `inspect` finds the methods of an object.
+            if names and not (trail[1] == ".{}" and (inspects or trail[2] in ("__func__", "__wrapped__"))):
+                return False
+            trail = trail[0]
+        return False
+
+    def _is_held(self, trail: Trail) -> bool:
+        """Tell whether what holds a function belongs to a package that may look into it."""
+        holders = {id(path): value for value, path, _, _ in self.seen.values()}
+        while trail is not None and id(trail := trail[0]) in holders:
+            holder = holders[id(trail)]
+            if type(holder) not in CONTAINERS:
+                home = holder.__globals__.get("__name__") if type(holder) is FunctionType else type(holder).__module__
+                return str(home).partition(".")[0] in self.findings.packages - _NEVER_INSPECT
+        return False
+
+    def _describe(self, definition: Any, trail: Trail, namespace: dict[str, Any], description: dict[str, Any]) -> None:
+        def edges() -> Sequence[Edge]:
+            for name in quoted_names(description.get("__annotations__"), namespace):
+                read_global(self, namespace, name, [()])
+            return [(".{}", name, value) for name, value in description.items()]
+
+        self._described.add(id(definition))
+        self.trail = trail
+        self.refer(("annotations", id(definition)), definition, f"annotations of {definition.__qualname__}", edges)
 
     def _add_root(self, name: str, root: object) -> None:
         label = function_name(root) if name == "function" and root is not None else name
