@@ -43,7 +43,7 @@ def model_folder(name: str) -> str:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     paths = [try_to_load_from_cache(name, file) or hf_hub_download(name, file) for file in _MODEL_FILES[name]]
-    return os.path.dirname(paths[0])
+    return str(os.path.dirname(paths[0]))
 
 
 @cache

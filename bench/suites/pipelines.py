@@ -60,7 +60,7 @@ def run(bench: Bench, path: str, sample: str, model: str | None) -> None:
     total, _ = bench.time(timed)
     if bench.case == "pretraining" and bench.system.startswith("hf"):
         # HF starts its batches anew in each worker, and so packs other blocks. Its rows without workers are checked.
-        datasets.disable_caching()
+        script.datasets.disable_caching()
         output = bench.scratch / "reference"
         list(job(replace(script, output=str(output), num_proc=None)))
     bench.report([total], digest=digest(_saved(output)))
