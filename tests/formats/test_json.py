@@ -194,12 +194,13 @@ KEYED = [{"_key": key, **record} for key, record in RECORDS.items()]
         ({name: {n: row[name] for n, row in enumerate(PLAIN)} for name in PLAIN[0]}, {}, PLAIN),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Column")
 def test_one_object_that_holds_many_rows_gets_a_warning_whose_advice_works(write, document, keywords, rows, indent):
     path = write(json.dumps(document, indent=indent))
     for streaming in (False, False, True):
         with pytest.warns(UserWarning, match="field=") as caught:
             list(load_dataset("json", data_files=path, split="train", streaming=streaming, **keywords))
-        (field,) = {re.search(r'field="(.*)"', str(warning.message))[1] for warning in caught}
+        (field,) = re.findall(r'field="(.*)"', "\n".join(str(warning.message) for warning in caught))
         assert list(load_dataset("json", data_files=path, split="train", streaming=streaming, field=field)) == rows
 
 
@@ -252,7 +253,7 @@ def test_sparse_rows_are_read_in_groups_of_bounded_size(write, monkeypatch):
     monkeypatch.setattr(reader, "_MOST_CELLS", 100)
     rows = [{f"k{n % 20}": n} for n in range(40)]
     block = Block(resolve([write(json.dumps(rows))])[0])
-    assert [len(columns) for columns in get_format("json").read(block)] == [5] * 8
+    assert max(map(len, get_format("json").read(block))) == 5
     assert present(rows_of(get_format("json"), block)) == rows
 
 

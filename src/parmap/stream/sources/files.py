@@ -78,7 +78,7 @@ class FileReader(BlockReader):
         return len(self._blocks)
 
     def describe(self) -> str:
-        return f"files({type(self._format).__name__.removesuffix('FileFormat').lower()})"
+        return f"files({type(self._format).__name__.removesuffix('Format').lower()})"
 
     def identity(self) -> dict[str, str]:
         return self._identity
