@@ -121,5 +121,5 @@ def explain(
     """
     options = RunOptions(num_proc, backend, start_method, serializer, timeout=timeout)
     plan = make_plan(options)
-    crew = WorkerPool(ItemJob(function, setup), options, plan)
-    return Report(plan.backend, plan.start_method, crew.serializer, plan.workers, crew.reasons)
+    pool = WorkerPool(ItemJob(function, setup), options, plan)
+    return Report(plan.backend, plan.start_method, pool.serializer, plan.workers, pool.reasons)

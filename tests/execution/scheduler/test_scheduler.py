@@ -2,15 +2,19 @@ import asyncio
 import gc
 import itertools
 import os
+import random
 import time
+import traceback
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parmap import WorkerDiedError, imap
-from parmap.execution import Job, RunOptions, Scheduler, Task, TaskSizer, completed
+import parmap
+from parmap import Dataset, IterableDataset, WorkerDiedError, imap
+from parmap.execution import Job, RunOptions, Scheduler, Task, completed
 from parmap.execution.scheduler.results import item_tasks
 from tests.execution import support
 
@@ -108,6 +112,86 @@ def test_a_death_outside_any_call_is_narrowed_down_to_its_unit_and_never_skipped
         list(completed(scheduler, [Task(0, 9000)]))
 
 
+def test_a_future_shrinks_to_the_part_that_was_done_and_links_to_the_rest():
+    with Scheduler(Units(stride=3), RunOptions(**FORK), 50) as scheduler:
+        future, units = scheduler.submit(Task(100, 150)), []
+        with pytest.raises(RuntimeError, match="has not finished"):
+            future.result()
+        while future is not None:
+            done, _ = support.result_of(scheduler, future)
+            assert done == list(range(future.start, future.stop))
+            units, future = units + done, future.rest
+    assert units == list(range(100, 150))
+
+
+def test_a_task_keeps_its_rank_through_a_death_and_a_failure_or_a_cancel_touches_no_other(tmp_path):
+    job = Units(str(tmp_path), dies_once_at=frozenset([1, 8]), dies_unmarked_at=2)
+    with Scheduler(job, RunOptions(**FORK)) as scheduler:
+        futures = [scheduler.submit(Task(unit, unit + 1), rank=unit % 2) for unit in range(9)]
+        scheduler.cancel(cancelled := futures.pop())
+        with pytest.raises(WorkerDiedError, match="part 2 of"):
+            support.result_of(scheduler, futures.pop(2))
+        results = [support.result_of(scheduler, future) for future in futures]
+        scheduler.wait(block=False)
+    assert results == [([unit], unit % 2) for unit in (0, 1, 3, 4, 5, 6, 7)]
+    assert not cancelled.done() and not (tmp_path / "8").exists()
+
+
+def test_the_last_unit_of_a_dead_worker_does_not_wait_for_one_that_never_gets_ready(monkeypatch, tmp_path):
+    monkeypatch.setattr("parmap.execution.scheduler.scheduler._LATE_SECONDS", 0.1)
+    with Scheduler(Units(str(tmp_path), dies_once_at=frozenset([0]), late_rank=0), RunOptions(**FORK)) as scheduler:
+        futures = [scheduler.submit(Task(unit, unit + 1)) for unit in range(2)]
+        assert [support.result_of(scheduler, future) for future in futures] == [([0], 1), ([1], 1)]
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_an_endless_series_of_tasks_is_drawn_only_as_fast_as_its_results_are_used(ordered):
+    drawn = itertools.count()
+    with Scheduler(Units(), RunOptions(**FORK)) as scheduler:
+        results = completed(scheduler, (Task(unit, unit + 1) for unit in drawn), ordered=ordered)
+        assert len({task.start for task, _ in itertools.islice(results, 300)}) == 300
+    assert next(drawn) <= 300 + 8 + 4  # Eight results may wait, and each worker may hold two tasks.
+
+
+def test_a_report_tells_only_of_workers_that_started():
+    def facts(report):
+        return report.backend, report.start_method, report.serializer, report.num_proc
+
+    nothing = ("serial", None, None, 0)
+    results = imap(abs, iter([-1]), **FORK)
+    assert facts(results.report) == nothing
+    assert list(results) == [1] and results.report.num_proc == 1
+    results = imap(abs, [], **FORK)
+    assert list(results) == [] and facts(results.report) == nothing
+    assert facts(Dataset.from_dict({"n": [1, 2]}).map(lambda row: {"m": row["n"] + 1}, num_proc=2).report) == nothing
+    stream = Dataset.from_dict({"n": [1]}).to_iterable_dataset().map(lambda row: row).with_workers(3)
+    assert [stream.report.num_proc for _ in stream] == [1] == [stream.report.num_proc]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "is_valid"), [({"seed": True}, True), ({"seed": 1.5}, False), ({"setup": 3}, False)]
+)
+def test_imap_maps_and_streams_agree_on_the_keywords_that_they_share(keywords, is_valid):
+    dataset, stream = Dataset.from_dict({"n": [0]}), IterableDataset.from_generator(lambda: [{"n": 0}])
+    outcomes = []
+    for method in (lambda function, **given: imap(function, [{}], **given), dataset.map, stream.map):
+        try:
+            outcomes.append(next(iter(method(lambda row: {"n": random.random()}, **keywords)))["n"])
+        except TypeError as error:
+            outcomes.append(str(error))
+    assert len(set(outcomes)) == 1 and isinstance(outcomes[0], float) == is_valid
+
+
+def test_a_serial_map_goes_down_once_and_is_shallow():
+    def stack(row):
+        return {"files": [frame.filename for frame in traceback.extract_stack()]}
+
+    files, package = Dataset.from_dict({"n": [0]}).map(stack)["files"][0], Path(parmap.__file__).parent
+    layers = [Path(file).relative_to(package).parts[0] for file in files if Path(file).is_relative_to(package)]
+    assert [layer for layer, _ in itertools.groupby(layers)] == ["dataset", "execution"]
+    assert len(layers) <= 12
+
+
 def test_a_worker_that_is_killed_once_as_it_starts_is_replaced(tmp_path):
     def setup():
         if support.first_time(tmp_path / "killed"):
@@ -192,42 +276,6 @@ def test_a_slow_iterable_does_not_hold_back_its_first_items():
     assert next(item_tasks(slow(), lambda: 1000)).items == [0]
 
 
-def new_sizer(total=None, min_units=1):
-    return TaskSizer(0.1, min_units=min_units, max_units=1 << 20, workers=2, total=total)
-
-
-def sizes(cost, total, **options):
-    sizer = new_sizer(total, **options)
-    while total:
-        units = min(sizer.units(total), total)
-        sizer.record(units, units * cost, 0)
-        total -= units
-        yield units
-
-
-def test_chunks_start_small_grow_to_the_pace_and_shrink_at_the_tail():
-    chunks = list(sizes(1e-4, 50_000))
-    assert chunks[:4] == [1, 8, 64, 512]
-    assert 999 <= max(chunks) <= 1000
-    assert max(chunks[-3:]) <= 50
-
-
-def test_slow_units_go_one_at_a_time_unless_the_job_sets_a_floor():
-    assert set(sizes(1.0, 20)) == {1}
-    assert next(sizes(1.0, 1024, min_units=64)) == 64
-    assert next(sizes(1.0, 20, min_units=64)) == 10
-
-
-def test_calls_that_overlap_go_in_few_equal_tasks():
-    assert list(sizes(1e-3, 3000, min_units=1000)) == [750] * 4
-
-
-def test_a_floor_for_fixed_costs_still_lets_workers_share_the_tail():
-    sizer = new_sizer(1000)
-    sizer.min_units = 64
-    assert [sizer.units(remaining) for remaining in (1000, 20)] == [64, 10]
-
-
 def test_each_worker_gets_all_its_share_of_a_small_async_job_at_once():
     running = []
 
@@ -294,12 +342,6 @@ def test_async_calls_leave_the_collector_of_the_callers_process_alone():
 
     assert list(imap(threshold, [0])) == [gc.get_threshold()]
     assert next(imap(threshold, [0], **FORK)) > gc.get_threshold()
-
-
-def test_large_results_keep_chunks_small():
-    sizer = new_sizer()
-    sizer.record(100, 1e-4, 100 << 20)
-    assert sizer.units(None) == 8
 
 
 def test_the_file_that_llvm_openmp_makes_for_a_worker_goes_with_it():
