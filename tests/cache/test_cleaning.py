@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -94,3 +96,12 @@ def test_a_bad_quantity_shows_the_units(capsys):
     with pytest.raises(SystemExit):
         main(["cache", "clean", "--older-than", "7"])
     assert "w, d, h, m, s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", [["cache", "list"], ["--help"]])
+def test_a_command_ends_quietly_when_its_reader_has_left(cache_dir, arguments):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as pipe:
+        done = subprocess.run([sys.executable, "-m", "parmap", *arguments], stdout=pipe, stderr=subprocess.PIPE)
+    assert done.stderr == b""

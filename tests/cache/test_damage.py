@@ -155,6 +155,8 @@ def test_a_writer_killed_before_each_change_to_the_cache_leaves_a_right_next_run
 
 
 FIXTURE_INPUT = {"n": [0, 1, 2, 3], "text": ["a", "b", "c", "d"]}
+FIXTURE_RECORD = [{"variable": {"MODE": "unset"}}, {"media": {"a.png": "missing"}}]
+VERSIONS = range(1, FORMAT + 1)
 FIXTURE_ROWS = [
     {"n": 0, "text": "a", "x": 0.0, "any": {"k": 1}},
     {"n": 2, "text": "C", "x": 0.5, "any": "two"},
@@ -167,18 +169,21 @@ def fixture_rows(result, entry):
     return Dataset._from_table(table).to_list()
 
 
-def test_a_whole_entry_of_format_1_opens(tmp_path):
-    entry = Entry(Path(shutil.copytree(FIXTURES / "entry-1-whole", tmp_path / "entry")))
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_whole_entry_of_each_format_opens(tmp_path, version):
+    entry = Entry(Path(shutil.copytree(FIXTURES / f"entry-{version}-whole", tmp_path / "entry")))
     result = entry.result()
-    assert (entry.state, entry.about().name) == ("whole", "example")
+    assert (entry.state, entry.about().name, entry.about().release) == ("whole", "example", "0.1.0")
+    assert (result.revision, list(entry.used(result))) == ((0, []) if version == 1 else (1, FIXTURE_RECORD))
     assert fixture_rows(result, entry) == FIXTURE_ROWS
     assert result.errors == [(1, "ValueError: one")]
 
 
-def test_a_partial_entry_of_format_1_can_be_finished(tmp_path):
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_partial_entry_of_each_format_opens(tmp_path, version):
     from parmap.cache.records import Result
 
-    entry = Entry(Path(shutil.copytree(FIXTURES / "entry-1-partial", tmp_path / "entry")))
+    entry = Entry(Path(shutil.copytree(FIXTURES / f"entry-{version}-partial", tmp_path / "entry")))
     base, segment = Dataset.from_dict(FIXTURE_INPUT)._table, Segment(Destination(entry.path, is_entry=True))
     unifier = SchemaUnifier(
         base, TypeOptions(previous=base.features, input_order=("n", "text")), BlobReader("id", entry.path), segment

@@ -1,6 +1,8 @@
 import collections
+import copy
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from parmap import WorkerDiedError
+from parmap.cache.entry import Entry
 
 ALL = list(range(200))
 
@@ -232,3 +235,71 @@ def test_threads_that_ask_for_one_map_compute_each_row_once(source, double, coun
         results = list(threads.map(lambda _: source.map(double)[:]["m"], range(4)))
     assert results == [list(range(0, 400, 2))] * 4
     assert count.take() == ALL
+
+
+def sections(source, broken, **keywords):
+    """Give each row the last heading before it. Only row 50 has one."""
+    seen = []
+
+    def section(row):
+        if row["n"] in (10, 155) and (broken / str(row["n"])).exists():
+            raise OSError("the service is down")
+        if row["n"] == 50:
+            seen.append("heading")
+        return {"section": len(seen)}
+
+    return source.map(section, **keywords)
+
+
+def test_the_run_after_a_failure_says_that_state_made_it_start_again(source, tmp_path, cache_dir):
+    (tmp_path / "155").touch()
+    with pytest.raises(OSError, match="starts from the first row") as caught:
+        sections(source, tmp_path)
+    assert "saved" not in "".join(caught.value.__notes__)
+    assert not list(cache_dir.rglob("*.segment"))
+    (tmp_path / "155").unlink()
+    out = sections(source, tmp_path)
+    assert out[:]["section"] == [0] * 50 + [1] * 150
+    assert re.search("started from the first row: the function changes .*'seen'", out.report.reasons[-1])
+
+
+@pytest.mark.parametrize("num_proc", [None, 1])
+def test_saved_rows_are_given_up_when_an_earlier_row_turns_out_to_change_state(source, tmp_path, cache_dir, num_proc):
+    (tmp_path / "10").touch()
+    with pytest.raises(OSError, match="10 of 200 rows are saved"):
+        sections(source, tmp_path)
+    # As if a second worker, which never met the heading, had finished the last ten rows.
+    entry = Entry(next(cache_dir.rglob("journal.jsonl")).parent)
+    first = entry.commits()
+    last = copy.deepcopy(first)
+    for part in (part for commit in last for part in (commit, *commit.chunks)):
+        part.start, part.stop = part.start + 190, part.stop + 190
+    entry.restart(first + last)
+    (tmp_path / "10").unlink()
+    assert sections(source, tmp_path, num_proc=num_proc)[:]["section"] == [0] * 50 + [1] * 150
+
+
+@pytest.mark.filterwarnings("ignore:The function changes")
+def test_a_result_with_state_serves_only_its_own_number_of_workers(source, tmp_path):
+    runs = [sections(source, tmp_path, num_proc=num_proc) for num_proc in (2, 2, 3, None, 1)]
+    assert [out.report.cached for out in runs] == [False, True, False, False, True]
+    assert runs[3][:]["section"] == [0] * 50 + [1] * 150
+    assert "from another number of workers, and the function changes" in runs[2].report.reasons[-1]
+
+
+@pytest.mark.parametrize("num_proc", [None, 2])
+@pytest.mark.parametrize("pattern", ["entries", "journal.jsonl", "*.segment"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_no_error_says_that_rows_are_saved_once_they_are_deleted(source, cache_dir, num_proc, pattern, fails):
+    def delete(row):
+        if row["n"] == 199:
+            wait_for(lambda: any(path.stat().st_size for path in cache_dir.rglob("journal.jsonl")))
+            for path in list(cache_dir.rglob(pattern)):
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+            if fails:
+                raise OSError("the service is down")
+        return {"m": repr(row["n"])}
+
+    with pytest.raises(OSError, match=r"the service is down|was deleted while in use") as caught:
+        source.map(delete, num_proc=num_proc)
+    assert "saved" not in str(caught.value) + "".join(getattr(caught.value, "__notes__", ()))

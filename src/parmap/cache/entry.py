@@ -4,6 +4,7 @@ An entry is partial while it has a journal, and whole once it has a manifest, wh
 """
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -162,8 +163,11 @@ class Entry:
     def finish(self, result: Result, *, has_record: bool) -> None:
         files = {blob.file for blob in result.blobs()}
         with naming_folder(self.path):
-            result.used_lines = self._write_used() if has_record else 0
-            write_atomically(self.path / _STAMP, _seal(self._stamp(files)))
+            try:
+                result.used_lines = self._write_used() if has_record else 0
+                write_atomically(self.path / _STAMP, _seal(self._stamp(files)))
+            except DamagedEntryError as error:
+                raise FileNotFoundError(errno.ENOENT, str(error)) from None
             write_atomically(self.path / _MANIFEST, _seal(result.to_json()))
         (self.path / _JOURNAL).unlink()
         self._remove_segments(but=files)

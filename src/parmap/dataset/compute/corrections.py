@@ -4,18 +4,39 @@ When a fix changes rows that may be in someone's cache, raise `REVISION` in `cac
 `_CORRECTIONS` with the new number. Make its test narrow: a result that is computed again takes all later steps with it.
 """
 
+import dis
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePath
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 
 from parmap.cache.media import media_paths
 from parmap.cache.records import Result
 from parmap.dataset.compute.map_work import MapWork
+from parmap.introspect.bytecode import blocks
+from parmap.introspect.origins import Origin, origin_in, origin_of
 from parmap.introspect.walker import reached
 from parmap.table.features import Value, contains
 from parmap.transform.access import row_access
 
 _LOADERS = frozenset({"import_module", "__import__", "spec_from_file_location", "SourceFileLoader"})
+_REBINDERS = frozenset({"setattr", "__setattr__", "__dict__", "vars", "globals", "exec", "eval"})
+_CONSTANTS = (
+    type,
+    FunctionType,
+    BuiltinFunctionType,
+    MethodType,
+    ModuleType,
+    partial,
+    re.Pattern,
+    tuple,
+    frozenset,
+    PurePath,
+)
+_ITEMS_WATCHED = 64
 
 
 @dataclass(frozen=True)
@@ -26,11 +47,11 @@ class _OldResult:
 
     def has_other_workers(self) -> bool:
         # The first release noted only whether there was more than one.
-        return (self.result.conditions.workers == 1) != (self.workers == 1)
+        return (self.result.conditions.workers == 1) != (self.workers == 1) and self._may_have_state()
 
     def was_resumed(self) -> bool:
         writers = {blobs[0].file for chunk in self.result.chunks if (blobs := chunk.all_blobs())}
-        return self.result.conditions.workers == 1 and len(writers) > 1
+        return self.result.conditions.workers == 1 and len(writers) > 1 and self._may_have_state()
 
     def decoded_paths(self) -> bool:
         spec, table = self.work.plan.spec, self.work.table
@@ -66,6 +87,29 @@ class _OldResult:
         if (findings := self.work.findings) is None or findings.digest is None:
             return False
         return bool(findings.names & _LOADERS) or {"sys", "path"} <= findings.names
+
+    def _may_have_state(self) -> bool:
+        """Tell whether the function reaches anything whose change the first release would not have noticed."""
+        if self.result.state is not None or self.work.plan.spec.setup is not None:
+            return True
+        return not all(_was_watched(value) for value, _ in reached(self.work.roots()).values())
+
+
+def _was_watched(value: object) -> bool:
+    if isinstance(value, FunctionType) and origin_in(value.__globals__) is Origin.USER:
+        return value.__name__ == "__init__" or not any(map(_rebinds, blocks(value.__code__)))
+    if isinstance(value, dict | list | set):
+        return len(value) <= _ITEMS_WATCHED
+    is_users_object = all(origin_of(base.__module__) is Origin.USER for base in type(value).__mro__[:-1])
+    return is_users_object or isinstance(value, _CONSTANTS)
+
+
+def _rebinds(code: CodeType) -> bool:
+    return not _REBINDERS.isdisjoint(code.co_names) or any(
+        step.opname in ("STORE_GLOBAL", "STORE_ATTR")
+        or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
+        for step in dis.get_instructions(code)
+    )
 
 
 def _is_float64(feature: object) -> bool:
