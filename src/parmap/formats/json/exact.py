@@ -12,10 +12,12 @@ from parmap.formats.json.fast import DEEPEST, depth
 # Files that were joined have a byte order mark in the middle. DOS ends a file with Ctrl-Z.
 _BETWEEN = re.compile(r"[ \t\r\n\ufeff\x1a\x1e]*")
 _LONGEST_TOKEN = 32
+_ENDS = "the file ends in the middle of a value, so it is probably cut short"
 _HINTS = {
     r"'": "JSON needs double quotes; this looks like Python's repr, so write the file with json.dumps",
     r"None|True|False": "JSON spells these null, true and false, so write the file with json.dumps",
     r"//|/\*|#": "JSON has no comments",
+    r"```": "Delete the lines of the Markdown code fence",
     r",\s*[]}]": "JSON allows no comma before a closing bracket",
     r",$": "Objects are either on lines of their own, without commas, or within [ and ]",
 }
@@ -76,7 +78,8 @@ class JsonCursor:
         found = self.peek()
         if not found or found not in allowed:
             expected = " or ".join(map(repr, allowed))
-            raise self.error(f"invalid JSON: expected {expected}, but {f'found {found!r}' if found else _ENDS}.")
+            cause = f"found {found!r}" if found else _ENDS
+            raise self.error(f"invalid JSON: expected {expected}, but {cause}.{self._hint(self._offset)}")
         self._offset += 1
         return found
 
@@ -159,9 +162,10 @@ class JsonCursor:
         # In JSON Lines the fault is on the line that stopped short, not on the next, where the parser notices.
         if later and not self._margin and text[error.pos - 1] in "\r\n" and text[error.pos] == "{":
             later, cause = 0, "the object is not closed"
-        near = "," * text[max(error.pos - 80, 0) : error.pos].rstrip().endswith(",") + "".join(found)
-        hint = next((f" {hint}." for pattern, hint in _HINTS.items() if re.match(f",?(?:{pattern})", near)), "")
-        return start.after(later).error(f"invalid JSON: {cause[0].lower()}{cause[1:]}.{hint}")
+        return start.after(later).error(f"invalid JSON: {cause[0].lower()}{cause[1:]}.{self._hint(error.pos)}")
 
-
-_ENDS = "the file ends in the middle of a value, so it is probably cut short"
+    def _hint(self, offset: int) -> str:
+        """Name the usual mistake that the text at an offset shows, if any."""
+        after_comma = self._text[max(offset - 80, 0) : offset].rstrip().endswith(",")
+        near = "," * after_comma + "".join(self._text[offset : offset + 30].splitlines()[:1])
+        return next((f" {hint}." for pattern, hint in _HINTS.items() if re.match(f",?(?:{pattern})", near)), "")
