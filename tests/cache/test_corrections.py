@@ -52,7 +52,7 @@ class Rebinding:
 
 def assigning(row):
     row["n"] = -1
-    return row if row["x"] < 1 else {"y": 1}
+    return row if row["x"] < 1 else {"n": 1}
 
 
 def helper(name):

@@ -24,19 +24,11 @@ from parmap.transform.access import row_access
 
 _LOADERS = frozenset({"import_module", "__import__", "spec_from_file_location", "SourceFileLoader"})
 _REBINDERS = frozenset({"setattr", "__setattr__", "__dict__", "vars", "globals", "exec", "eval"})
-_CONSTANTS = (
-    type,
-    FunctionType,
-    BuiltinFunctionType,
-    MethodType,
-    ModuleType,
-    partial,
-    re.Pattern,
-    tuple,
-    frozenset,
-    PurePath,
-)
+_CODE = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, partial)
+_CONSTANTS = (*_CODE, re.Pattern, tuple, frozenset, PurePath)
 _ITEMS_WATCHED = 64
+# For each format, the types whose values it could round while their feature stayed the same.
+_LOSSY: dict[object, list[str]] = {"numpy": ["float64"], "torch": ["float64"], "pandas": ["int64", "uint64"]}
 
 
 @dataclass(frozen=True)
@@ -61,17 +53,17 @@ class _OldResult:
 
     def rounded_columns(self) -> bool:
         before, after = self.work.table.features, self.result.features
-        rewritten = {
-            name for chunk in self.result.chunks for blob in chunk.blobs for name in blob.columns if name in before
-        }
-        return self.work.plan.format.type in ("numpy", "torch", "pandas") and any(
-            after.get(name) != before[name] or contains(before[name], _is_float64) for name in rewritten
+        written = {name for chunk in self.result.chunks for blob in chunk.blobs for name in blob.columns}
+        lossy = _LOSSY.get(self.work.plan.format.type)
+        return lossy is not None and any(
+            after.get(name) != before[name] or contains(before[name], lambda it: it in map(Value, lossy))
+            for name in written.intersection(before)
         )
 
     def lost_assignments(self) -> bool:
         spec = self.work.plan.spec
         access = row_access(spec.function)
-        is_back = not spec.batched and any(name in self.result.features for name in spec.remove_columns)
+        is_back = any(name in self.result.features for name in spec.remove_columns)
         return is_back and (access is None or (access.writes and access.returns and access.returns_other))
 
     def read_unseen_variables(self) -> bool:
@@ -110,10 +102,6 @@ def _rebinds(code: CodeType) -> bool:
         or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
         for step in dis.get_instructions(code)
     )
-
-
-def _is_float64(feature: object) -> bool:
-    return feature == Value("float64")
 
 
 # The revision that brought the fix, the test for the results that it affects, and the end of "parmap 0.1.0, which ...".
