@@ -9,7 +9,6 @@ import contextlib
 import ctypes
 import functools
 import json
-import logging
 import multiprocessing
 import os
 import random
@@ -32,11 +31,7 @@ import psutil
 
 from parmap import config, errors, execution
 from parmap.dataset.dataset import Dataset
-from parmap.execution.backends.ray import embedded as ray_embedded
-from parmap.execution.backends.ray import parking as ray_parking
 
-REUSED = "ray-reused"
-"""`backend="ray"` on a running Ray, where each trial begins on the actors that an earlier map parked."""
 # Each one's share of the faults. Replacing a worker costs milliseconds under fork, and about a second on Ray.
 SHARES = {
     "multiprocessing:fork": 693,
@@ -51,8 +46,7 @@ SHARES = {
     "loky": 5,
     "serial": 2,
     # Last, since Ray leaves threads that make a fork unsafe.
-    "ray": 3,
-    REUSED: 7,
+    "ray": 10,
 }
 DEATHS = ("kill", "segfault", "abort", "exit")
 ERRORS: dict[str, type[BaseException]] = {
@@ -280,9 +274,8 @@ def run_trial(name: str, trial: Trial, rng: random.Random, tally: Tally, backend
         saboteur = Saboteur(folder, trial.once, trial.always)
         try:
             with deadline(), random_kills(saboteur, trial.kills, rng):
-                # An actor that has run setup is not used again.
-                setup, method = None if name == REUSED else saboteur.setup, name.partition(":")[2] or None
-                outcome = compute(trial, saboteur, backend=backend, start_method=method, setup=setup)
+                method = name.partition(":")[2] or None
+                outcome = compute(trial, saboteur, backend=backend, start_method=method, setup=saboteur.setup)
             problem = judge(trial, outcome)
         except Hang:
             problem = "hangs", f"no end after {HANG_SECONDS} s"
@@ -301,66 +294,23 @@ def run_trial(name: str, trial: Trial, rng: random.Random, tally: Tally, backend
 
 def run_backend(name: str, quota: int, seed: int, stall_seconds: float) -> Tally:
     tally, began = Tally(), time.monotonic()
-    backend = "ray" if name == REUSED else name.partition(":")[0]
+    backend = name.partition(":")[0]
     warm_workers: set[psutil.Process] = set()
-    with running_ray() if name == REUSED else execution.get_executor(backend) as executor:
+    with execution.get_executor(backend) as executor:
         while (missing := quota - tally.faults.total()) > 0 and tally.problems.total() < 10:
             rng = random.Random(f"{seed} {name} {tally.trials}")
             trial = draw_trial(rng, min(missing, 16), in_process=backend == "serial", stall_seconds=stall_seconds)
-            if name == REUSED:
-                park_actors()
             # Each Ray would take seconds to start, so there all trials share one.
             warm = backend == "ray" or rng.random() < 0.2
-            alive = run_trial(name, trial, rng, tally, executor if warm and executor else backend)
+            alive = run_trial(name, trial, rng, tally, executor if warm else backend)
             if warm:
                 warm_workers.update(alive)
             elif alive:
                 tally.note("processes left", f"{name}, trial {tally.trials - 1}: {alive}", len(alive))
-        if name == REUSED:
-            check_nothing_is_held(warm_workers, tally)
     if left := psutil.wait_procs(warm_workers, timeout=10)[1]:
         tally.note("processes left", f"{name}, after its executor closed: {left}", len(left))
     tally.seconds = time.monotonic() - began
     return tally
-
-
-@contextlib.contextmanager
-def running_ray() -> Iterator[None]:
-    """Start a Ray on loopback, and connect to it as a user would."""
-    os.environ.update(ray_embedded.LOOPBACK_ONLY)
-    import ray
-
-    with ray_embedded.running(dict(os.environ)) as address:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-        try:
-            yield
-        finally:
-            ray.shutdown()
-
-
-def park_actors() -> None:
-    """Run two maps without faults. The second shows that the actors of the first were parked."""
-    first, second = (set(execution.imap(process_id, range(2), backend="ray", num_proc=2)) for _ in range(2))
-    if not first & second:
-        raise RuntimeError(f"no actor was reused, so {REUSED} would test nothing: {first}, then {second}")
-
-
-def process_id(_: object) -> int:
-    return os.getpid()
-
-
-def check_nothing_is_held(workers: set[psutil.Process], tally: Tally) -> None:
-    """Parked actors must end by themselves, and all CPUs be free, while the driver is still connected."""
-    import ray
-
-    if left := psutil.wait_procs(workers, timeout=ray_parking.PARK_SECONDS + 30)[1]:
-        tally.note("processes left", f"{REUSED}, long after its last map: {left}", len(left))
-    give_up = time.monotonic() + 10
-    while held := ray.cluster_resources()["CPU"] - ray.available_resources().get("CPU", 0):
-        if time.monotonic() > give_up:
-            tally.note("processes left", f"{REUSED}: {held:g} CPUs are still held", int(held))
-            break
-        time.sleep(0.1)
 
 
 def run_campaign(quotas: dict[str, int], stall_seconds: float, seed: int) -> dict[str, Tally]:

@@ -8,9 +8,8 @@ import psutil
 
 from bench.settings import Settings, Trial
 from bench.suites.peers import inputs, measure_workload, services
-from bench.systems import libraries
 from bench.trial import Bench
-from bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
+from bench.workloads import DEFAULT_WORKLOADS
 
 
 def trials(settings: Settings) -> Iterator[Trial]:
@@ -44,26 +43,9 @@ def run(bench: Bench, data: list[dict[str, Any]]) -> None:
             for arguments in data:
                 measure("parmap, warm actors", "parmap", arguments, backend=executor)
         for arguments in data:
-            measure("parmap, later maps", "parmap", arguments, backend="ray")
+            measure("parmap, new actors", "parmap", arguments, backend="ray")
         for arguments in data:
             measure("ray-data", "ray-data", arguments)
-        for arguments in data:
-            # Ray's pooled workers and our parked actors belong to one connection.
-            ray.shutdown()
-            ray.init(address=cluster.address, log_to_driver=False)
-            _measure_first_map(bench, arguments)
     finally:
         ray.shutdown()
         cluster.shutdown()
-
-
-def _measure_first_map(bench: Bench, data: dict[str, Any]) -> None:
-    """Time one run, as a second would find actors. Ray Data has no such row: making its input starts its workers."""
-    from bench.digest import digest
-
-    dataset = libraries.open_dataset(libraries.library("parmap"), data["path"], bench)
-    began = time.perf_counter()
-    result = libraries.apply(WORKLOADS[data["name"]], dataset, num_proc=bench.workers, backend="ray")
-    seconds = time.perf_counter() - began
-    fields = {"case": data["name"], "system": "parmap, first map", "rows": data["rows"]}
-    bench.report([seconds], digest=digest(libraries.to_arrow(result)), **fields)

@@ -53,6 +53,7 @@ def examine(imports: Sequence[str], backends: Sequence[str] | None) -> dict[str,
 
     from parmap.execution import backend_names, explain
     from parmap.execution.guards import cpus, find_hazards
+    from parmap.system.cpus import cgroup_quota, current_mask
 
     findings: dict[str, Any] = {
         "parmap": __version__,
@@ -63,16 +64,16 @@ def examine(imports: Sequence[str], backends: Sequence[str] | None) -> dict[str,
         "cpus": {
             "usable": cpus.usable_cpus(),
             "machine": os.cpu_count(),
-            "mask": sorted(cpus.current_mask() or ()),
+            "mask": sorted(current_mask() or ()),
             "workers_mask": sorted(cpus.usable_mask() or ()),
-            "quota": cpus.cgroup_quota(),
+            "quota": cgroup_quota(),
         },
         "settings": {
             **dict.fromkeys(_SETTINGS),
             **{name: value for name, value in sorted(os.environ.items()) if name.startswith(("PARMAP_", *_RELATED))},
         },
         "cache": str(config.cache_dir()),
-        # Before any backend is tried, since Ray leaves threads behind.
+        # Before any backend is tried, since one may leave threads behind.
         "hazards": [hazard._asdict() for hazard in find_hazards()],
         "default": None,
     }
@@ -81,7 +82,7 @@ def examine(imports: Sequence[str], backends: Sequence[str] | None) -> dict[str,
         findings["default"] = {"backend": plan.backend, "start_method": plan.start_method, "reasons": plan.reasons}
     except Exception as error:
         problems.append(f"no map can start with these settings: {error}")
-    findings["backends"] = [_try(name) for name in backends or sorted(backend_names(), key=lambda name: name == "ray")]
+    findings["backends"] = [_try(name) for name in backends or backend_names()]
     problems += [f"the backend {t['name']} failed" for t in findings["backends"] if t["status"] == "failed"]
     return {**findings, "problems": problems}
 
@@ -110,11 +111,12 @@ def _versions() -> dict[str, str]:
 
 def _try(backend: str) -> dict[str, Any]:
     from parmap.dataset.dataset import Dataset
+    from parmap.execution import RunOptions
 
     numbers, factor = list(range(8)), 3
-    timeout = None if backend == "serial" else _SECONDS_PER_ROW
     began = time.perf_counter()
     try:
+        timeout = _SECONDS_PER_ROW if RunOptions(backend=backend).trait("can_kill") else None
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", RuntimeWarning)
             bars_were_off = config.are_progress_bars_disabled()

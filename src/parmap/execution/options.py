@@ -4,11 +4,10 @@ import math
 import os
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from parmap.execution.backends.registry import backend_class, check_backend_name
-from parmap.execution.guards import usable_cpus
-from parmap.execution.interface.executor import Executor
+from parmap.execution.backends.registry import backend_class, backend_name, check_backend_name
+from parmap.execution.interface.executor import Executor, trait
 
 _VALUES = {
     "start_method": ("auto", "fork", "forkserver", "spawn"),
@@ -16,7 +15,7 @@ _VALUES = {
 }
 
 
-class Setting(NamedTuple):
+class OptionValue(NamedTuple):
     value: str
     origin: str
     from_keyword: bool
@@ -49,23 +48,25 @@ class RunOptions:
             raise TypeError(f"backend must be a name or an instance, not a class. Pass {self.backend.__name__}().")
         for name in ("start_method", "serializer"):
             self.setting(name)
-        if self._serial() and self.backend is not None:
-            for name in ("timeout", "start_method"):
-                if getattr(self, name) not in (None, "auto"):
-                    raise ValueError(
-                        f"{name}={getattr(self, name)!r} needs a worker process, and the backend 'serial' has none. "
-                        "Drop one of the two."
-                    )
+        for name, needs in (("timeout", "a worker process that can be killed"), ("start_method", "a worker process")):
+            if self.backend is None or getattr(self, name) in (None, "auto"):
+                continue
+            if not self.trait("can_kill") if name == "timeout" else self.trait("in_process"):
+                backend = self.backend if isinstance(self.backend, str) else backend_name(self.backend)
+                raise ValueError(
+                    f"{name}={getattr(self, name)!r} needs {needs}, and the backend {backend!r} has none. "
+                    "Drop one of the two."
+                )
 
-    def setting(self, name: str) -> Setting:
+    def setting(self, name: str) -> OptionValue:
         """Return the value of "backend" (when it is a name), "start_method" or "serializer", and its origin."""
         keyword, variable = getattr(self, name), f"PARMAP_{name.upper()}"
         if keyword is not None:
-            setting = Setting(keyword, f"the keyword {name}=", True)
+            setting = OptionValue(keyword, f"the keyword {name}=", True)
         elif value := os.environ.get(variable, "").strip():
-            setting = Setting(value, f"the environment variable {variable}", False)
+            setting = OptionValue(value, f"the environment variable {variable}", False)
         else:
-            return Setting("auto", "the default", False)
+            return OptionValue("auto", "the default", False)
         if name == "backend":
             if setting.value != "auto":
                 check_backend_name(setting.value, setting.origin)
@@ -88,12 +89,10 @@ class RunOptions:
 
     def workers(self) -> int:
         """Return how many workers are asked for. 0 means the caller's own process."""
-        if self._serial() and self.timeout is None:
-            return 0
         count = "auto" if self.num_proc is None and self.backend is not None else self.num_proc
-        if isinstance(count, str):
-            return self._capacity()
-        return int(count or 0) or int(self.timeout is not None)
+        if self.timeout is None and (not count or self.trait("in_process")):
+            return 0
+        return max(1, int(self.trait("capacity") if isinstance(count, str) else count or 0))
 
     @property
     def is_automatic(self) -> bool:
@@ -102,16 +101,21 @@ class RunOptions:
             return False
         return all(self.setting(name).value == "auto" for name in ("backend", *_VALUES))
 
-    def _serial(self) -> bool:
-        if isinstance(self.backend, Executor):
-            return self.backend._parmap_in_process
-        return self.setting("backend").value == "serial"
+    @property
+    def may_be_remote(self) -> bool:
+        """Whether the backend can have workers on other machines, even if today's are on this one."""
+        backend = self._backend()
+        return (backend if isinstance(backend, type) else type(backend)).beside is not Executor.beside
 
-    def _capacity(self) -> int:
+    def trait(self, name: str) -> Any:
+        """Return a trait of the backend that is asked for. "auto" has the default traits."""
+        return trait(self._backend(), name)
+
+    def _backend(self) -> Any:
         if isinstance(self.backend, Executor):
-            return self.backend._parmap_capacity()
+            return self.backend
         name, origin, _ = self.setting("backend")
-        return backend_class(name, origin)()._parmap_capacity() if name == "ray" else usable_cpus()
+        return Executor if name == "auto" else backend_class(name, origin)
 
 
 def _is_count(value: object) -> bool:

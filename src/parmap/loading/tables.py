@@ -99,7 +99,7 @@ def _share_out(files: Sequence[DataFile], num_proc: int | None) -> tuple[RunOpti
     if any("memory://" in file.url for file in files):
         num_proc = 0
     # A cluster that the environment names for maps may not see these files.
-    elsewhere = RunOptions().setting("backend").value == "ray"
+    elsewhere = RunOptions().may_be_remote
     options = RunOptions(num_proc, "auto" if elsewhere and num_proc else None)
     return options, 0 if options.workers() or threads < 2 else threads
 

@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 PLATFORM = sys.platform
 
@@ -154,7 +154,12 @@ def _stack_signal() -> int | None:
     return signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", None)
 
 
-def reload_time_zone() -> None:
-    """Follow a change of the variable TZ, where the system can."""
-    if hasattr(time, "tzset"):
+def set_variables(variables: Mapping[str, str | None]) -> None:
+    """Change this process's environment. None unsets a variable."""
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    if "TZ" in variables and hasattr(time, "tzset"):
         time.tzset()

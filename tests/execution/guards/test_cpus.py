@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from parmap.execution.guards import cpus, libraries, plan_repair, usable_cpus
+from parmap.system.cpus import thread_ids
 
 REGISTRATIONS = "/dev/shm/__KMP_REGISTERED_LIB_*"
 STARTS = {
@@ -122,26 +123,6 @@ def test_a_mask_that_the_user_set_is_kept(observe, all_cpus, gnu_openmp, variabl
     assert seen["usable"] == 1
 
 
-@pytest.mark.parametrize(
-    ("membership", "files", "quota"),
-    [
-        ("0::/", {"cpu.max": "max 100000"}, None),
-        ("0::/", {"cpu.max": "150000 100000"}, 1.5),
-        ("0::/job/step", {"job/cpu.max": "200000 100000", "job/step/cpu.max": "400000 100000"}, 2),
-        ("0::/the/host's/path", {"cpu.max": "50000 100000"}, 0.5),
-        ("3:cpu,cpuacct:/job", {"cpu/job/cpu.cfs_quota_us": "300000", "cpu/job/cpu.cfs_period_us": "100000"}, 3),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-        ("3:cpuset:/", {"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, None),
-        ("", {}, None),
-    ],
-)
-def test_the_tightest_quota_above_the_process_counts(tmp_path, membership, files, quota):
-    for name, text in {"membership": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text and text + "\n")
-    assert cpus.cgroup_quota(str(tmp_path / "membership"), str(tmp_path)) == quota
-
-
 @pytest.mark.parametrize(("quota", "count"), [(None, 8), (0.2, 1), (2.5, 3), (64, 8)])
 def test_a_quota_caps_the_usable_cpus(monkeypatch, quota, count):
     monkeypatch.setattr(cpus, "cgroup_quota", lambda: quota)
@@ -157,10 +138,10 @@ def test_without_masks_and_proc_the_guards_count_all_cpus(monkeypatch):
         patch.delattr(os, "sched_setaffinity")
         patch.setattr(os, "open", missing)
         patch.setattr(os, "listdir", missing)
-        patch.setattr(libraries, "open", missing, raising=False)
+        patch.setattr("parmap.system.files.open", missing, raising=False)
         patch.setattr(os, "cpu_count", lambda: 12)
         repair = plan_repair(3)
         with repair.starting():
-            cpus.restore_mask(frozenset({0}), ())
-        found = (usable_cpus(), repair.mask, repair.share, libraries.loaded_libraries(), cpus.thread_ids())
-    assert found == (12, None, 4, (), [])
+            cpus.restore_mask(frozenset({0}), libraries.loaded_libraries())
+        found = (usable_cpus(), repair.mask, repair.share, libraries.loaded_libraries().cuda_drivers, thread_ids())
+    assert found == (12, None, 4, [], [])

@@ -121,10 +121,10 @@ def test_a_pool_size_that_the_user_set_is_kept(observe, all_cpus):
     assert seen["fork"] == seen["spawn"] == [2, 2]
 
 
-def test_a_forked_worker_starts_no_blas_threads(observe):
+def test_a_forked_worker_starts_no_blas_threads_as_it_would_with_threadpoolctls_setter(observe, all_cpus):
     script = """
     import numpy
-    from forking import mapped
+    from forking import bare_fork, mapped
     from parmap.execution.guards import usable_cpus
 
     def native_threads():
@@ -133,8 +133,11 @@ def test_a_forked_worker_starts_no_blas_threads(observe):
         return len(os.listdir("/proc/self/task")) - threading.active_count()
 
     seen["threads"] = max(mapped(native_threads, usable_cpus()))
+    seen["variable"] = os.environ.get("KMP_DUPLICATE_LIB_OK")
+    import threadpoolctl
+    seen["threadpoolctl"] = bare_fork(lambda: threadpoolctl.threadpool_limits(1) and native_threads() > 0)
     """
-    assert observe(script) == {"threads": 0}
+    assert observe(script) == {"threads": 0, "variable": None, "threadpoolctl": True}
 
 
 @pytest.mark.parametrize("name", ["OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS", "TOKENIZERS_PARALLELISM"])

@@ -3,43 +3,42 @@
 import contextlib
 import gc
 import os
-import select
-import signal
 import socket
 import sys
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, BinaryIO, ClassVar
 
-from parmap.execution.backends import launching, lifeline
-from parmap.execution.backends.channel import ParentEnd, WorkerEnd
+from parmap.execution.backends import launching
 from parmap.execution.interface.executor import Executor
-from parmap.execution.protocol.messages import RELEASE
-from parmap.execution.protocol.status_file import InheritedStatusFile, StatusFile
+from parmap.execution.protocol.messages import STOP
+from parmap.execution.worker.environment import Environment
 from parmap.execution.worker.handler import Bootstrap
-from parmap.execution.worker.surroundings import Surroundings
+from parmap.system import lifeline, processes
+from parmap.system.channel import ParentEnd, WorkerEnd, socket_pair, wait_for_any
 
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.2
-_SOCKET_BYTES = 1 << 20
 
 
 @dataclass(eq=False)
-class Slot:
+class ProcessSlot:
     channel: ParentEnd
     lifeline: BinaryIO
     process: Any = None
     pool: Any = None
     polled: float = 0.0
-    retired: bool = False
+    stopping: bool = False
+    stopped: bool = False
+    """It has replied to STOP, so that the processes which it leaves are meant to stay."""
 
 
 @dataclass(frozen=True)
-class Passage:
-    """What a worker is handed. Its descriptors follow it into a process that does not fork."""
+class WorkerArguments:
+    """What a worker is started with. Its descriptors follow it into a process that does not fork."""
 
     library: str
     bootstrap: Bootstrap
@@ -47,39 +46,41 @@ class Passage:
 
     def __reduce__(self) -> tuple[Any, ...]:
         duplicate = import_module(f"{self.library}.reduction").DupFd
-        return _arrive, (self.library, self.bootstrap, [duplicate(descriptor) for descriptor in self.descriptors])
+        return _rebuild_arguments, (
+            self.library,
+            self.bootstrap,
+            [duplicate(descriptor) for descriptor in self.descriptors],
+        )
 
 
-def _arrive(library: str, bootstrap: Bootstrap, duplicates: list[Any]) -> Passage:
+def _rebuild_arguments(library: str, bootstrap: Bootstrap, duplicates: list[Any]) -> WorkerArguments:
     descriptors = tuple(duplicate.detach() for duplicate in duplicates)
-    return Passage(library, replace(bootstrap, beacon=InheritedStatusFile(descriptors[-1])), descriptors)
+    bootstrap.status_file.descriptor = descriptors[-1]
+    return WorkerArguments(library, bootstrap, descriptors)
 
 
-def serve(passage: Passage) -> None:
-    """Be a worker until it is released or the parent closes the socket. It never returns."""
+def serve(arguments: WorkerArguments) -> None:
+    """Be a worker until it is stopped or the parent closes the socket. It never returns."""
     code = 1
     try:
-        channel, pipe, _ = passage.descriptors
+        channel, pipe, _ = arguments.descriptors
         lifeline.die_with_parent(pipe)
-        for descriptor in passage.descriptors:
+        for descriptor in arguments.descriptors:
             os.set_inheritable(descriptor, False)
         # The collector would copy each page of the parent's that it visits, and finalize the parent's garbage.
         gc.freeze()
-        if (surroundings := passage.bootstrap.surroundings) is not None:
-            surroundings.enter(Surroundings.here(with_environment=True))  # A fork server's environment is old.
-        handle = passage.bootstrap()
+        if (environment := arguments.bootstrap.environment) is not None:
+            environment.enter(Environment.here(with_variables=True))  # A fork server's variables are old.
+        handle = arguments.bootstrap()
         end = WorkerEnd(socket.socket(fileno=channel))
-        # Ctrl-C reaches the whole process group, and the parent alone reports it. SIG_IGN would pass to subprocesses.
-        signal.signal(signal.SIGINT, lambda *_: None)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+        processes.ignore_ctrl_c()
         while (message := end.receive()) is not None:
-            end.send(handle(message))
-            if message == RELEASE and not passage.bootstrap.warm:
-                break
-        # What setup opened gets to flush and close. The rest of the interpreter's shutdown is slow, and is skipped.
-        del handle
-        launching.run_exit_handlers(passage.library)
-        sys.stdout.flush()
+            reply = handle(message)
+            if message == STOP:
+                # The rest of the interpreter's shutdown is slow, and is skipped.
+                launching.run_exit_handlers(arguments.library)
+                sys.stdout.flush()
+            end.send(reply)
         code = 0
     except BaseException:
         sys.excepthook(*sys.exc_info())
@@ -87,100 +88,73 @@ def serve(passage: Passage) -> None:
         os._exit(code)
 
 
-class LocalExecutor(Executor):
+class LocalExecutor(Executor, ends_with_parent=True):
     _library: ClassVar[str] = "multiprocessing"
-    _parmap_ends_orphans = True
 
     @abstractmethod
-    def _launch(self, slot: Slot, passage: Passage, method: str) -> None:
-        """Set `slot.process` to a started process that runs `serve(passage)`."""
+    def _launch(self, slot: ProcessSlot, arguments: WorkerArguments, method: str) -> None:
+        """Set `slot.process` to a started process that runs `serve(arguments)`."""
 
     def _method(self, start_method: str | None) -> str:
         return start_method or self.start_methods[0]
 
-    def _parmap_new_beacon(self) -> StatusFile:
-        if os.name != "posix":
-            raise NotImplementedError("parmap's local workers need Linux or macOS. Use WSL, or leave num_proc unset.")
-        return InheritedStatusFile()
-
-    def start(self, bootstrap: Callable[[], Callable[[bytes], bytes]], start_method: str | None) -> Slot:
-        assert isinstance(bootstrap, Bootstrap) and isinstance(bootstrap.beacon, InheritedStatusFile)
+    def start(self, bootstrap: Callable[[], Callable[[bytes], bytes]], start_method: str | None) -> ProcessSlot:
+        assert isinstance(bootstrap, Bootstrap)
+        processes.check_local_workers()
         method = self._method(start_method)
         launching.prepare(self._library, method)
         with lifeline.launch_lock(), contextlib.ExitStack() as after:
-            # The child inherits the block, so a Ctrl-C cannot reach it before it has its handler.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-            after.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-            ours, theirs = socket.socketpair()
+            after.enter_context(processes.ctrl_c_blocked())  # So that none reaches the child before it has its handler.
+            ours, theirs = socket_pair()
             after.enter_context(theirs)
-            for end in (ours, theirs):
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
             reader, writer = os.pipe()
             after.callback(os.close, reader)
-            slot = Slot(ParentEnd(ours), open(writer, "wb", buffering=0), polled=time.monotonic())  # noqa: SIM115
+            slot = ProcessSlot(ParentEnd(ours), open(writer, "wb", buffering=0), polled=time.monotonic())  # noqa: SIM115
             lifeline.keep_private(ours, slot.lifeline)
             try:
-                descriptors = theirs.fileno(), reader, bootstrap.beacon.descriptor
-                self._launch(slot, Passage(self._library, bootstrap, descriptors), method)
+                descriptors = theirs.fileno(), reader, bootstrap.status_file.open_unnamed()
+                self._launch(slot, WorkerArguments(self._library, bootstrap, descriptors), method)
                 after.close()
             except BaseException:
                 self.kill(slot)
                 raise
         return slot
 
-    def send(self, slot: Slot, message: bytes) -> None:
+    def send(self, slot: ProcessSlot, message: bytes) -> None:
+        slot.stopping = message == STOP
         slot.channel.send(message)
 
-    def wait(self, slots: Sequence[Slot], timeout: float) -> Iterable[tuple[Slot, bytes | int | None]]:
-        poller = select.poll()
-        for slot in slots:
-            poller.register(slot.channel.socket, select.POLLIN | (select.POLLOUT if slot.channel.outbox else 0))
-        active = dict(poller.poll(timeout * 1000))
+    def wait(self, slots: Sequence[ProcessSlot], timeout: float) -> Iterable[tuple[ProcessSlot, bytes | int | None]]:
+        active = wait_for_any([slot.channel for slot in slots], timeout)
         now = time.monotonic()
-        news: list[tuple[Slot, bytes | int | None]] = []
+        news: list[tuple[ProcessSlot, bytes | int | None]] = []
         for slot in slots:
             channel, dead = slot.channel, False
             if now - slot.polled > _POLL_SECONDS:
                 # A child of the worker can hold the socket open, so that its end shows nothing.
                 slot.polled, dead = now, slot.process.exitcode is not None
-            if dead or channel.socket.fileno() in active:
+            if dead or channel in active:
                 channel.flush()
-                news += [(slot, message) for message in channel.receive()]
+                for reply in channel.receive():
+                    news.append((slot, reply))
+                    slot.stopped = slot.stopping
                 if dead or channel.ended:
                     news.append((slot, _exit_code(slot.process, _GRACE_SECONDS)))
         return news
 
-    def _parmap_retire(self, slots: Sequence[Slot]) -> None:
-        for slot in slots:
-            with contextlib.suppress(OSError):
-                slot.channel.socket.shutdown(socket.SHUT_WR)
-        deadline = time.monotonic() + _GRACE_SECONDS
-        for slot in slots:
-            poller = select.poll()
-            poller.register(slot.channel.socket, select.POLLIN)
-            while not poller.poll(20) and slot.process.exitcode is None and time.monotonic() < deadline:
-                pass
-            slot.retired = True
-
-    def kill(self, slot: Slot) -> None:
+    def kill(self, slot: ProcessSlot) -> None:
         process = slot.process
         try:
             if process is not None and process.exitcode is None:
-                family = [] if slot.retired else _descendants(process.pid)
-                for pid in (process.pid, *family):
-                    with contextlib.suppress(ProcessLookupError, PermissionError):
-                        os.kill(pid, signal.SIGKILL)
+                processes.kill(process.pid, with_descendants=not slot.stopped)
                 process.join()
         finally:
             lifeline.close_private(slot.channel.socket, slot.lifeline)
             self._release(slot)
 
-    def _release(self, slot: Slot) -> None:
+    def _release(self, slot: ProcessSlot) -> None:
         if slot.process is not None:
-            # LLVM OpenMP leaves this file for each process that does not shut down in full.
-            with contextlib.suppress(OSError):
-                os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{slot.process.pid}_{os.getuid()}")
+            processes.remove_openmp_file(slot.process.pid)
             launching.release(slot.process)
             slot.process = None
 
@@ -192,20 +166,3 @@ def _exit_code(process: Any, seconds: float) -> int | None:
         time.sleep(0.0005)
     code: int | None = process.exitcode
     return code
-
-
-def _descendants(pid: int) -> list[int]:
-    """Return the processes that the user's function started, such as a command that hangs."""
-    if os.path.exists(f"/proc/{pid}/task/{pid}/children"):
-        children: list[int] = []
-        with contextlib.suppress(OSError):
-            for thread in os.listdir(f"/proc/{pid}/task"):
-                with open(f"/proc/{pid}/task/{thread}/children") as file:
-                    children += map(int, file.read().split())
-        return [*children, *(other for child in children for other in _descendants(child))]
-    import psutil
-
-    try:
-        return [child.pid for child in psutil.Process(pid).children(recursive=True)]
-    except psutil.Error:
-        return []

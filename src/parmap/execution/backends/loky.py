@@ -5,7 +5,7 @@ workers to a thread that outlives the main one.
 """
 
 from parmap.execution.backends import launching
-from parmap.execution.backends.local import LocalExecutor, Passage, Slot, serve
+from parmap.execution.backends.local import LocalExecutor, ProcessSlot, WorkerArguments, serve
 
 
 class LokyExecutor(LocalExecutor):
@@ -14,9 +14,11 @@ class LokyExecutor(LocalExecutor):
     def _method(self, start_method: str | None) -> str:
         return "loky"
 
-    def _launch(self, slot: Slot, passage: Passage, method: str) -> None:
+    def _launch(self, slot: ProcessSlot, arguments: WorkerArguments, method: str) -> None:
         from loky.backend import get_context
 
-        process = get_context("loky").Process(target=serve, args=(passage,), name=f"parmap-{passage.bootstrap.rank}")
+        process = get_context("loky").Process(
+            target=serve, args=(arguments,), name=f"parmap-{arguments.bootstrap.rank}"
+        )
         launching.start(process, self._library, method)
         slot.process = process

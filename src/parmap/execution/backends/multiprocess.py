@@ -3,6 +3,5 @@
 from parmap.execution.backends.multiprocessing import MultiprocessingExecutor
 
 
-class MultiprocessExecutor(MultiprocessingExecutor):
+class MultiprocessExecutor(MultiprocessingExecutor, prefers_dill=True):
     _library = "multiprocess"
-    _parmap_prefers_dill = True

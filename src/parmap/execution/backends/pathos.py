@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from parmap.execution.backends import launching
-from parmap.execution.backends.local import LocalExecutor, Passage, Slot, serve
+from parmap.execution.backends.local import LocalExecutor, ProcessSlot, WorkerArguments, serve
 from parmap.execution.interface.executor import require
 
 
 @dataclass
-class _StandIn:
+class _ProcessProxy:
     """What the pool holds in place of its process, which to the pool never ends.
 
     Replacing a worker is the scheduler's business, and so is reading its exit code. A fork server sends that code only
@@ -32,7 +32,7 @@ class _StandIn:
 class _Context:
     """multiprocess's context, but its one process starts through `launching` and belongs to the slot."""
 
-    def __init__(self, slot: Slot, method: str) -> None:
+    def __init__(self, slot: ProcessSlot, method: str) -> None:
         import multiprocess
 
         self._slot = slot
@@ -42,7 +42,7 @@ class _Context:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
-    def Process(self, **keywords: Any) -> _StandIn:
+    def Process(self, **keywords: Any) -> _ProcessProxy:
         import multiprocess
 
         process = multiprocess.Process(**keywords)
@@ -51,25 +51,24 @@ class _Context:
             launching.start(process, "multiprocess", self._method)
             self._slot.process = process
 
-        return _StandIn(start)
+        return _ProcessProxy(start)
 
 
-class PathosExecutor(LocalExecutor):
+class PathosExecutor(LocalExecutor, prefers_dill=True):
     start_methods = ("fork", "forkserver", "spawn")
     _library = "multiprocess"
-    _parmap_prefers_dill = True
 
     def __init__(self) -> None:
         require("pathos")
 
-    def _launch(self, slot: Slot, passage: Passage, method: str) -> None:
+    def _launch(self, slot: ProcessSlot, arguments: WorkerArguments, method: str) -> None:
         from pathos.pools import ProcessPool
 
         # pathos shares a pool among all who use the same id.
         name = f"parmap-{os.urandom(8).hex()}"
-        slot.pool = ProcessPool(1, id=name, context=_Context(slot, method), initializer=serve, initargs=(passage,))
+        slot.pool = ProcessPool(1, id=name, context=_Context(slot, method), initializer=serve, initargs=(arguments,))
 
-    def _release(self, slot: Slot) -> None:
+    def _release(self, slot: ProcessSlot) -> None:
         if slot.pool is not None:
             slot.pool.terminate()
             slot.pool.clear()

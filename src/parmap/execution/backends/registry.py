@@ -14,6 +14,8 @@ _BUILT_IN = {
     "loky": "LokyExecutor",
     "ray": "RayExecutor",
 }
+IN_PROCESS, PREFERRED, WITHOUT_FORK = "serial", "multiprocessing", "loky"
+"""What "auto" chooses: for no workers, for workers, and for workers where a fork is not safe."""
 _registered: dict[str, type[Executor]] = {}
 
 
@@ -42,7 +44,7 @@ def get_executor(name: str, /, **options: Any) -> Executor:
     """
     if name == "auto":
         # The start method is then chosen for each map: fork where it is safe, else spawn.
-        name = "multiprocessing"
+        name = PREFERRED
     cls = backend_class(name, "get_executor()")
     if options and cls.__init__ is object.__init__:
         raise TypeError(

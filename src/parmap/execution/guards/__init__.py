@@ -6,12 +6,11 @@ they look in `sys.modules` and at the shared libraries that are already loaded.
 """
 
 from parmap.execution.guards.cpus import usable_cpus
-from parmap.execution.guards.hazards import Choice, Hazard, choose_start_method, find_hazards
+from parmap.execution.guards.hazards import Hazard, choose_start_method, find_hazards
 from parmap.execution.guards.repair import Repair, plan_repair, repair_forked_child
 from parmap.execution.guards.seeding import Seeder, preserved_generators
 
 __all__ = [
-    "Choice",
     "Hazard",
     "Repair",
     "Seeder",

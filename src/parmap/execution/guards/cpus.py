@@ -7,10 +7,10 @@ runtime set, for the sake of its own threads, is undone in workers: they would a
 import ctypes
 import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
 
-from parmap.execution.guards.libraries import Library, loaded_libraries, read_small_file
+from parmap.execution.guards.libraries import Libraries, loaded_libraries
+from parmap.system.cpus import cgroup_quota, current_mask, set_process_mask, thread_mask
+from parmap.system.processes import remove_openmp_file
 
 _PINNING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _NOT_PINNING = {"", "false", "none", "disabled"}
@@ -32,11 +32,6 @@ def pinning_variables() -> list[str]:
     return [name for name in _PINNING_VARIABLES if os.environ.get(name, "").strip().lower() not in _NOT_PINNING]
 
 
-def current_mask() -> frozenset[int] | None:
-    """Return the CPUs that this thread runs on, or None where the platform has no masks."""
-    return frozenset(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-
-
 def usable_mask() -> frozenset[int] | None:
     """Return the mask that this thread had before OpenMP narrowed it."""
     mask = current_mask()
@@ -45,9 +40,9 @@ def usable_mask() -> frozenset[int] | None:
     usable = mask
     # Asking LLVM's runtime starts it, which pins the thread that asks.
     with thread_mask(mask):
-        for library in loaded_libraries():
-            if library.kind.endswith("openmp"):
-                usable |= _cpus_of_places(library.handle, mask)
+        for pool in loaded_libraries().pools:
+            if pool.user_api == "openmp":
+                usable |= _cpus_of_places(pool.dynlib, mask)
     return usable
 
 
@@ -64,67 +59,11 @@ def _cpus_of_places(openmp: ctypes.CDLL, mask: frozenset[int]) -> frozenset[int]
     return cpus if mask in places and len(cpus) <= openmp.omp_get_num_procs() else frozenset()
 
 
-@contextmanager
-def thread_mask(mask: frozenset[int] | None) -> Iterator[None]:
-    """Run this thread on `mask` for the length of the block."""
-    before = current_mask()
-    if mask is None or before is None:
-        yield
-        return
-    if mask != before:
-        _set_mask(0, mask)
-    try:
-        yield
-    finally:
-        if current_mask() != before:
-            _set_mask(0, before)
-
-
-def restore_mask(mask: frozenset[int] | None, libraries: Sequence[Library]) -> None:
+def restore_mask(mask: frozenset[int] | None, libraries: Libraries) -> None:
     """In a worker, let OpenMP do its pinning now, and then undo it on every thread."""
-    if mask is None or not hasattr(os, "sched_setaffinity"):
+    if mask is None:
         return
-    for library in libraries:
-        if library.kind == "llvm-openmp":
-            library.handle.omp_get_num_procs()
-            # The runtime has just made this file, and removes it only in an exit handler, which workers do not run.
-            with suppress(OSError):
-                os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}")
-    if current_mask() != mask:
-        for thread in thread_ids() or [0]:
-            _set_mask(thread, mask)
-
-
-def thread_ids() -> list[int]:
-    """List the kernel's ids of this process's threads, where the platform tells them."""
-    try:
-        return [int(name) for name in os.listdir("/proc/self/task")]
-    except OSError:
-        return []
-
-
-def _set_mask(thread: int, mask: frozenset[int]) -> None:
-    with suppress(OSError):  # The thread has ended, or the cpuset has shrunk.
-        os.sched_setaffinity(thread, mask)
-
-
-def cgroup_quota(membership: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup") -> float | None:
-    """Return the tightest CPU quota on this process's cgroup or any above it, in CPUs."""
-    quotas = []
-    for line in os.fsdecode(read_small_file(membership)).splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # In a container the path may be the host's, and only the top of the hierarchy exists.
-        parts = [part for part in path.split("/") if part]
-        for depth in range(len(parts) + 1):
-            if controllers:
-                folder = "/".join([root, "cpu", *parts[:depth]])
-                fields = read_small_file(f"{folder}/cpu.cfs_quota_us").split()
-                if fields and fields[0].isdigit():
-                    fields += read_small_file(f"{folder}/cpu.cfs_period_us").split()
-            else:
-                fields = read_small_file("/".join([root, *parts[:depth], "cpu.max"])).split()
-            if len(fields) == 2 and fields[0].isdigit():
-                quotas.append(int(fields[0]) / int(fields[1]))
-    return min(quotas, default=None)
+    for pool in libraries.llvm_openmp:
+        pool.dynlib.omp_get_num_procs()
+        remove_openmp_file(os.getpid())  # The runtime has just made it.
+    set_process_mask(mask)

@@ -6,12 +6,12 @@ The driver is asked directly where it can be, so that the answers hold for torch
 import ctypes
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from parmap.execution.guards.libraries import Library, loaded_libraries
+from parmap.execution.guards.libraries import Libraries, loaded_libraries
 
 BROKEN_EXIT_CODE = 86
 """A worker ends with it to be replaced by one in which CUDA works."""
@@ -20,22 +20,18 @@ BROKEN_EXIT_CODE = 86
 _LASTING_ERRORS = frozenset({700, 702, 710, 714, 715, 716, 717, 718, 719})
 
 
-def is_started(libraries: Sequence[Library]) -> bool:
+def is_started(libraries: Libraries) -> bool:
     """Tell whether a forked child would be unable to use CUDA."""
     if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
         return True
     # torch.cuda.is_available(), CuPy and others start the driver without torch's flag. This call starts nothing,
     # and succeeds only after cuInit.
-    return any(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0 for driver in _drivers(libraries))
+    return any(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0 for driver in libraries.cuda_drivers)
 
 
 def is_broken() -> bool:
     """Tell whether an earlier error has left CUDA unusable in this process."""
-    return any(driver.cuCtxSynchronize() in _LASTING_ERRORS for driver in _drivers(loaded_libraries()))
-
-
-def _drivers(libraries: Sequence[Library]) -> list[ctypes.CDLL]:
-    return [library.handle for library in libraries if library.kind == "cuda"]
+    return any(driver.cuCtxSynchronize() in _LASTING_ERRORS for driver in loaded_libraries().cuda_drivers)
 
 
 def seed_generators(seed: int) -> None:

@@ -6,14 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from parmap.execution.guards import cuda
-from parmap.execution.guards.libraries import Library, loaded_libraries
+from parmap.execution.guards.libraries import Libraries, loaded_libraries
 from parmap.execution.guards.pools import tokenizers_may_hang
 from parmap.execution.guards.threads import native_runtimes, unknown_python_threads
-
-_NO_FORK = {
-    "darwin": "macOS system libraries crash in a forked child",
-    "win32": "Windows has no fork",
-}
+from parmap.system.processes import PLATFORM, why_no_fork
 
 
 class Hazard(NamedTuple):
@@ -24,21 +20,19 @@ class Hazard(NamedTuple):
     cure: str | None
 
 
-class Choice(NamedTuple):
+class ForkChoice(NamedTuple):
     fork: bool
     reasons: tuple[str, ...]
 
 
-def choose_start_method(hazards: Sequence[Hazard], platform: str) -> Choice:
-    """Fork if every hazard has a cure. `platform` is a value of `sys.platform`."""
-    if platform != "linux":
-        return Choice(
-            False, (f"no fork: {_NO_FORK.get(platform, f'the guards cannot inspect a process on {platform}')}",)
-        )
+def choose_start_method(hazards: Sequence[Hazard], platform: str = PLATFORM) -> ForkChoice:
+    """Fork if every hazard has a cure."""
+    if obstacle := why_no_fork(platform):
+        return ForkChoice(False, (f"no fork: {obstacle}",))
     if incurable := [hazard for hazard in hazards if hazard.cure is None]:
-        return Choice(False, tuple(f"no fork: {hazard.found}" for hazard in incurable))
+        return ForkChoice(False, tuple(f"no fork: {hazard.found}" for hazard in incurable))
     cures = (f"{hazard.found}: {hazard.cure}" for hazard in hazards)
-    return Choice(True, ("fork is safe here", *cures))
+    return ForkChoice(True, ("fork is safe here", *cures))
 
 
 def find_hazards() -> list[Hazard]:
@@ -47,7 +41,7 @@ def find_hazards() -> list[Hazard]:
     return [*_incurable(libraries), *_curable(libraries)]
 
 
-def _incurable(libraries: Sequence[Library]) -> Iterator[Hazard]:
+def _incurable(libraries: Libraries) -> Iterator[Hazard]:
     if threads := unknown_python_threads():
         more = f" and {len(threads) - 3} more" if len(threads) > 3 else ""
         subject = "the thread" if len(threads) == 1 else "the threads"
@@ -60,13 +54,12 @@ def _incurable(libraries: Sequence[Library]) -> Iterator[Hazard]:
         yield Hazard("xpu", "torch's XPU runtime is initialized, and a forked worker cannot use it", None)
 
 
-def _curable(libraries: Sequence[Library]) -> Iterator[Hazard]:
-    kinds = {library.kind for library in libraries}
+def _curable(libraries: Libraries) -> Iterator[Hazard]:
     if "torch" in sys.modules:
         yield Hazard("torch", "torch's thread pool does not survive a fork", "workers run torch on one thread")
-    elif "gnu-openmp" in kinds:
+    elif libraries.gnu_openmp:
         yield Hazard("openmp", "GNU OpenMP's thread pool does not survive a fork", "workers run it on one thread")
-    if "llvm-openmp" in kinds:
+    if libraries.llvm_openmp:
         yield Hazard("pinning", "LLVM OpenMP can pin each forked worker to one CPU", "workers restore their CPU mask")
     if tokenizers_may_hang():
         yield Hazard("tokenizers", "TOKENIZERS_PARALLELISM is on, which hangs a fork", "workers turn it off")

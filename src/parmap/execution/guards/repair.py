@@ -1,14 +1,14 @@
 """What a new worker does to itself before it runs anything of the user's."""
 
 import os
-import signal
-import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from parmap.execution.guards import cpus, locks, pools, seeding
-from parmap.execution.guards.libraries import Library, loaded_libraries
+from parmap.execution.guards.libraries import Libraries, loaded_libraries
+from parmap.system.cpus import current_mask, thread_mask
+from parmap.system.processes import reset_signals, set_variables
 
 
 class Repair(NamedTuple):
@@ -25,21 +25,17 @@ class Repair(NamedTuple):
 
     def starting(self) -> AbstractContextManager[None]:
         """In the parent: let the processes that this thread starts in the block boot on all usable CPUs."""
-        return cpus.thread_mask(self.mask)
+        return thread_mask(self.mask)
 
     def apply(self, forked: bool) -> None:
         """Repair this worker. `forked` says that it is a copy of the process that made the plan."""
-        for name, value in self.environment.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        set_variables(self.environment)
         libraries = loaded_libraries()
         cpus.restore_mask(self.mask, libraries)
         if forked:
             _cure_hangs(libraries, self.importing)
         pools.shrink_pools(self.share, list(self.environment), libraries)
-        _reset_signals(forked)
+        reset_signals(forked=forked)
         seeding.reseed_from_entropy()
 
     def apply_after_load(self) -> None:
@@ -71,29 +67,12 @@ def plan_repair(num_proc: int) -> Repair:
 def repair_forked_child() -> None:
     """Apply only the cures for hangs, in a process that someone else forked (a torch loader's worker)."""
     libraries = loaded_libraries()
-    mask = cpus.current_mask()
+    mask = current_mask()
     _cure_hangs(libraries, ())
     cpus.restore_mask(mask, libraries)  # The cures call OpenMP, which may pin.
 
 
-def _cure_hangs(libraries: Sequence[Library], importing: Sequence[str]) -> None:
+def _cure_hangs(libraries: Libraries, importing: Sequence[str]) -> None:
     locks.abandon_imports(keep=importing)
     locks.renew_locks()
     pools.avoid_inherited_pools(libraries)
-
-
-def _reset_signals(forked: bool) -> None:
-    if threading.current_thread() is not threading.main_thread():
-        return
-    # An ignored or blocked signal stays so even through exec.
-    if forked or signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-    if forked:
-        # The parent's event loop would take this worker's signals for its own.
-        signal.set_wakeup_fd(-1)
-        # Other handlers stay: a function may count on the parent's SIGALRM handler.
-        for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGCHLD):
-            if callable(signal.getsignal(number)):
-                signal.signal(number, signal.SIG_DFL)

@@ -1,6 +1,5 @@
 """The global generators of `random`, NumPy and torch: seeded by position, put back, or made to differ."""
 
-import importlib.util
 import operator
 import os
 import random
@@ -8,14 +7,14 @@ import struct
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
 from parmap.execution.guards import cuda
+from parmap.execution.guards.imports import ImportWatch
 
 _LOW_32 = 0xFFFFFFFF
 _ODD = 0x9E3779B1
+_late_torch = ImportWatch()
 
 
 class Seeder:
@@ -43,7 +42,8 @@ class Seeder:
         if (torch := _torch()) is not None:
             _seed_torch(torch, torch_seed)
         else:
-            _late_torch.arm(torch_seed)
+            # For a function that imports torch itself: each worker's first call would else be unseeded.
+            _late_torch.after("torch", lambda: _seed_torch(sys.modules["torch"], torch_seed))
 
 
 def _numpy_random() -> Any:
@@ -63,53 +63,9 @@ def _seed_torch(torch: Any, seed: int) -> None:
     cuda.seed_generators(seed)
 
 
-class _SeedTorchAtImport:
-    """An import hook for a function that imports torch itself: each worker's first call would else be unseeded."""
-
-    def __init__(self) -> None:
-        self._seed = 0
-        self._searching = False
-
-    def arm(self, seed: int) -> None:
-        self._seed = seed
-        if self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
-
-    def disarm(self) -> None:
-        # A new list, since another thread's import may be walking the old one.
-        if self in sys.meta_path:
-            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "torch" or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is None or spec.loader is None:
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_and_seed(module: ModuleType) -> None:
-            del loader.exec_module
-            execute(module)
-            self.disarm()
-            if (torch := _torch()) is not None:
-                _seed_torch(torch, self._seed)
-
-        loader.exec_module = execute_and_seed
-        return spec
-
-
-_late_torch = _SeedTorchAtImport()
-
-
 def reseed_from_entropy() -> None:
     """Give each generator that exists a state that no other process has."""
-    _late_torch.disarm()
+    _late_torch.cancel()
     random.seed(int.from_bytes(os.urandom(16)))
     numpy_random: Any = sys.modules.get("numpy.random")
     if hasattr(numpy_random, "seed"):
@@ -136,7 +92,7 @@ def preserved_generators() -> Iterator[None]:
         with cuda.preserved_generators():
             yield
     finally:
-        _late_torch.disarm()
+        _late_torch.cancel()
         random.setstate(python_state)
         numpy_random.set_state(numpy_state)
         if torch is not None:

@@ -12,8 +12,7 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from parmap.execution.guards.cpus import thread_ids
-from parmap.execution.guards.libraries import read_small_file
+from parmap.system.cpus import thread_ids, thread_name
 
 # Threads that start here touch only their own library's state, which a worker renews or never uses.
 _HOUSEKEEPING = (
@@ -59,7 +58,7 @@ _RUNTIMES = re.compile(
 _NAMING_SECONDS = 1.0
 
 
-class Call(NamedTuple):
+class StackFrame(NamedTuple):
     module: str
     function: str
 
@@ -89,14 +88,14 @@ def unknown_python_threads() -> list[str]:
     return unknown
 
 
-def _calls(frame: FrameType | None) -> Iterator[Call]:
+def _calls(frame: FrameType | None) -> Iterator[StackFrame]:
     while frame is not None:
         module = getattr(frame.f_globals.get("__spec__"), "name", None) or frame.f_globals.get("__name__")
-        yield Call(str(module), frame.f_code.co_name)
+        yield StackFrame(str(module), frame.f_code.co_name)
         frame = frame.f_back
 
 
-def is_harmless(name: str, stack: Sequence[Call], *, timer: bool = False) -> bool:
+def is_harmless(name: str, stack: Sequence[StackFrame], *, timer: bool = False) -> bool:
     """Judge a thread by its name and its stack, innermost call first."""
     for call in stack:
         if call in _JOINS:
@@ -141,8 +140,8 @@ def native_runtimes() -> list[str]:
 
 
 def _identify(thread: int, known: _NativeThread | None, now: float) -> _NativeThread:
-    """Read a thread's name, unless it has settled: a large machine has hundreds of threads in its pools."""
+    """Read a thread's name, unless it can no longer change: a large machine has hundreds of threads in its pools."""
     if known is not None and known.read - known.found > _NAMING_SECONDS:
         return known
-    match = _RUNTIMES.match(read_small_file(f"/proc/self/task/{thread}/comm"))
+    match = _RUNTIMES.match(thread_name(thread))
     return _NativeThread(match.lastgroup if match else None, known.found if known else now, now)

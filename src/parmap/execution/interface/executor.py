@@ -4,12 +4,25 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 from parmap.execution.guards import usable_cpus
-from parmap.execution.protocol.status_file import NamedStatusFile, StatusFile
 
 T = TypeVar("T")
+
+# None stands for a default that `trait` works out.
+_DEFAULT_TRAITS: dict[str, Any] = {
+    "in_process": False,
+    "can_kill": None,
+    "prefers_dill": False,
+    "is_local": None,
+    "ends_with_parent": False,
+    "capacity": None,
+    "notes": (),
+    "why_waiting": "",
+}
+# No identifiers, so that no attribute of a subclass can have these names.
+_TRAITS, _KEPT = "parmap traits", "parmap kept"
 
 
 class Executor(ABC):
@@ -23,15 +36,33 @@ class Executor(ABC):
 
         with parmap.get_executor("loky") as executor:
             list(parmap.imap(str.upper, words, num_proc=4, backend=executor))
+
+    A backend declares its *traits* as keywords of its class statement, so they take no name from its attributes.
+    Each is a value, or a function that gets the executor and returns the value. Subclasses inherit them.
+
+        class SlurmExecutor(parmap.Executor, prefers_dill=True, capacity=lambda self: 64 * self.nodes): ...
+
+    - `in_process`: the worker is in this process, so nothing is serialized. Default: False.
+    - `can_kill`: `kill` stops a running call, which `timeout=` needs. Default: True, unless `in_process`.
+    - `prefers_dill`: the function is serialized with dill where dill can carry it. Default: False.
+    - `is_local`: workers share this machine's CPUs and environment. Default: True, unless `beside` is overridden.
+    - `ends_with_parent`: the backend itself ends its workers when this process is killed. Default: False.
+    - `capacity`: the number of workers for `num_proc="auto"`. Default: this machine's usable CPUs.
+    - `notes`: sentences for `report.reasons`. Default: none.
+    - `why_waiting`: a sentence for the warning that no worker has started. Default: none.
     """
 
     start_methods: ClassVar[tuple[str, ...]] = ()
     """Which of "fork", "forkserver" and "spawn" it has. Under "fork" a bootstrap is inherited, and not pickled."""
 
-    # What only the built-in backends override has a prefix, so that a subclass's own names never collide with it.
-    _parmap_in_process: ClassVar[bool] = False
-    _parmap_prefers_dill: ClassVar[bool] = False
-    _parmap_ends_orphans: ClassVar[bool] = False
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        if declared := {name: keywords.pop(name) for name in _DEFAULT_TRAITS if name in keywords}:
+            setattr(cls, _TRAITS, declared)
+        try:
+            super().__init_subclass__(**keywords)
+        except TypeError as error:
+            error.add_note(f"It got {', '.join(keywords)}. The traits of a backend are: {', '.join(_DEFAULT_TRAITS)}.")
+            raise
 
     @abstractmethod
     def start(self, bootstrap: Callable[[], Callable[[bytes], bytes]], start_method: str | None) -> Any:
@@ -79,12 +110,8 @@ class Executor(ABC):
 
         For example: `executor = parmap.get_executor("loky"); ...; executor.close()`.
         """
-        idle, hands = self._parmap_idle(), []
-        while idle:
-            hands.append(idle.pop())
-        self._parmap_retire([hand.slot for hand in hands])
-        for hand in hands:
-            hand.kill(self)
+        if (kept := vars(self).get(_KEPT, {}).get(os.getpid())) is not None:
+            kept.close(self)
 
     def __enter__(self) -> Self:
         return self
@@ -94,40 +121,43 @@ class Executor(ABC):
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit, modules may be gone. Workers then die with this process.
-        if not is_finalizing() and self._parmap_is_in_use():
+        if not is_finalizing() and vars(self).get(_KEPT, {}).get(os.getpid()):
             self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_parmap_warm"}
+        return {name: value for name, value in vars(self).items() if name != _KEPT}
 
-    def _parmap_idle(self) -> list[Any]:
-        """Return the warm workers that no run is using. Those of a process that forked this one are not ours."""
-        by_process: dict[int, list[Any]] = vars(self).setdefault("_parmap_warm", {})
-        return by_process.setdefault(os.getpid(), [])
 
-    def _parmap_is_in_use(self) -> bool:
-        return bool(self._parmap_idle())
+def trait(backend: Executor | type[Executor], name: str) -> Any:
+    """Return one of the traits that `Executor` lists. A class is made into an executor only if the trait needs one."""
+    cls = backend if isinstance(backend, type) else type(backend)
+    for base in cls.__mro__:
+        if name in (declared := vars(base).get(_TRAITS, ())):
+            if not callable(declared[name]):
+                return declared[name]
+            return declared[name](backend() if isinstance(backend, type) else backend)
+    if name == "can_kill":
+        return not trait(backend, "in_process")
+    if name == "is_local":
+        return cls.beside is Executor.beside
+    return usable_cpus() if name == "capacity" else _DEFAULT_TRAITS[name]
 
-    def _parmap_retire(self, slots: Sequence[Any]) -> None:  # noqa: B027
-        """Give idle workers the chance to end by themselves, before `kill`."""
 
-    def _parmap_capacity(self) -> int:
-        """Return what `num_proc="auto"` means here."""
-        return usable_cpus()
+class Kept(Protocol):
+    """What parmap keeps with an executor between maps. It is true while there is something to close."""
 
-    def _parmap_is_local(self) -> bool:
-        """Tell whether workers are on this machine, so that the parent's CPUs and environment are theirs too."""
-        return type(self).beside is Executor.beside
+    def __bool__(self) -> bool: ...
 
-    def _parmap_new_beacon(self) -> StatusFile:
-        return NamedStatusFile()
+    def close(self, executor: Executor) -> None: ...
 
-    def _parmap_reasons(self) -> list[str]:
-        return []
 
-    def _parmap_why_waiting(self) -> str:
-        """Return a sentence on what may keep a worker from starting."""
-        return ""
+K = TypeVar("K", bound=Kept)
+
+
+def kept_with(executor: Executor, make: Callable[[], K]) -> K:
+    """Return what this process keeps with an executor until its `close`. A forked child starts with nothing."""
+    kept: K = vars(executor).setdefault(_KEPT, {}).setdefault(os.getpid(), make())
+    return kept
 
 
 def require(package: str) -> None:

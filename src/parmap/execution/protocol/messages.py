@@ -4,9 +4,10 @@
     LOAD     the job                READY  | UNLOADABLE (the serializer's fault) | FAILED (setup's fault)
     RUN      a task                 DONE   | FAILED
     RELEASE  close the job          READY  (a warm worker then waits for the next job)
-    STOP     close everything       STOPPED  (the caller then kills it)
+    STOP     close everything       READY  (the caller then kills it)
 
 A worker without the caller's disk may first reply QUESTION, any number of times, and gets an ANSWER to each.
+Where a worker has logged something, it sends LOGGED, which holds the records and the real reply.
 """
 
 import io
@@ -18,7 +19,7 @@ from parmap.execution.serialization.picklers import SERIALIZERS, Packing, dump
 from parmap.introspect.findings import type_name
 
 LOAD, RUN, ANSWER, RELEASE, STOP = b"L", b"T", b"A", b"X", b"S"
-READY, DONE, FAILED, UNLOADABLE, QUESTION, STOPPED = b"R", b"D", b"F", b"U", b"Q", b"Z"
+READY, DONE, FAILED, UNLOADABLE, QUESTION, LOGGED = b"R", b"D", b"F", b"U", b"Q", b"G"
 
 
 def encode(tag: bytes, body: object = None) -> bytes:

@@ -1,28 +1,33 @@
-"""Where a worker is: a small shared file that holds its row, and takes its stack.
+"""A small file that a worker shares with its parent, and that outlives the worker's death.
 
-The worker writes its position through a memory map, which costs a few nanoseconds and survives its death.
-`faulthandler` appends stacks from a signal handler, so that works even while C code holds the GIL.
+    the header    the row and the task that the worker is at. It is written through a memory map, in nanoseconds
+    the rest      the log records since the worker's last reply, and the stacks that `faulthandler` writes
+
+`faulthandler` writes from a signal handler, so that works even while C code holds the GIL.
 """
 
+import base64
 import contextlib
 import faulthandler
 import mmap
 import os
-import signal
+import re
 import struct
-import tempfile
+import threading
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from parmap.system import files, processes
 
 MARK, TASK, PID = range(3)
 NO_CALL = NO_TASK = -1
 
 _HEADER = struct.Struct("3q")
 _EMPTY = _HEADER.pack(NO_CALL, NO_TASK, 0)
-_PREFIX = "parmap-beacon-"
+_RECORD = re.compile(rb"\0([A-Za-z0-9+/=]+)\n")
+_PREFIX = "parmap-status-"
 _STACK_SECONDS = 2.0
 _STALE_SECONDS = 60
 
@@ -34,130 +39,140 @@ class Position(NamedTuple):
     pid: int
 
 
-def _stack_signal() -> int | None:
-    # Programs that use the user signals are common, and those that use the real-time ones are rare.
-    return signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", None)
+class StatusFile:
+    """The worker makes it on its own machine, under a name that the parent chose, unless `open_unnamed` came first."""
 
+    def __init__(self) -> None:
+        self._name = _PREFIX + os.urandom(12).hex()
+        self.descriptor: int | None = None
 
-class StatusFile(ABC):
-    """It is lit in the worker, and read in another process on the worker's machine."""
+    def open_unnamed(self) -> int:
+        """In the parent, make the file for a worker that inherits descriptors. No kill can leave it behind."""
+        self.descriptor = files.anonymous_file(_PREFIX)
+        os.write(self.descriptor, _EMPTY)
+        return self.descriptor
 
-    @abstractmethod
-    def _create(self) -> int: ...
+    def writer(self) -> "StatusWriter":
+        """In the worker, begin to write the file."""
+        if self.descriptor is not None:
+            return StatusWriter(self.descriptor, None)
+        # A worker holds a lock on its file for life, so an old file with no lock is one that a killed parent left.
+        for other in self._path.parent.glob(_PREFIX + "*"):
+            with contextlib.suppress(OSError):
+                if time.time() - other.stat().st_mtime > _STALE_SECONDS and not files.is_locked(other):
+                    other.unlink()
+        descriptor = files.create_locked(self._path, 0o600)
+        os.write(descriptor, _EMPTY)
+        return StatusWriter(descriptor, self._path)
 
-    @abstractmethod
-    def _opened(self) -> contextlib.AbstractContextManager[int]: ...
-
-    @abstractmethod
-    def remove(self) -> None: ...
-
-    def light(self) -> memoryview:
-        """Return the cells to write the position into, and start to answer requests for the stack."""
-        descriptor = self._lit = self._create()
-        cells = memoryview(mmap.mmap(descriptor, _HEADER.size)).cast("q")
-        faulthandler.enable(descriptor, all_threads=False)
-        if (number := _stack_signal()) is not None:
-            faulthandler.register(number, descriptor, all_threads=False)
-            # Set last: before the handler is there, the signal would kill the worker.
-            cells[PID] = os.getpid()
-        return cells
-
-    def put_out(self) -> None:
-        """In the worker, undo `light`."""
-        faulthandler.disable()
-        if (number := _stack_signal()) is not None:
-            faulthandler.unregister(number)
-        os.close(self._lit)
-
-    def show_all_threads(self) -> None:
-        """In the worker, for a job outside the main thread. It is not the default: a running thread can derail it."""
-        if (number := _stack_signal()) is not None:
-            faulthandler.register(number, self._lit, all_threads=True)
+    # The methods below run in another process on the worker's machine.
 
     def position(self) -> Position | None:
         with contextlib.suppress(OSError, struct.error), self._opened() as descriptor:
-            return Position(*_HEADER.unpack(os.pread(descriptor, _HEADER.size, 0)))
+            return Position(*_HEADER.unpack(files.read_at(descriptor, _HEADER.size, 0)))
         return None
 
     def stack(self) -> str:
         """Ask a living worker for its stack."""
-        position, number = self.position(), _stack_signal()
-        if position is None or not position.pid or number is None:
+        position = self.position()
+        if position is None or not position.pid:
             return ""
         with contextlib.suppress(OSError), self._opened() as descriptor:
-            start = size = os.fstat(descriptor).st_size
-            os.kill(position.pid, number)
+            start, stack = os.fstat(descriptor).st_size, ""
+            processes.request_stack(position.pid)
             deadline = time.monotonic() + _STACK_SECONDS
             while time.monotonic() < deadline:
                 time.sleep(0.01)
-                earlier, size = size, os.fstat(descriptor).st_size
-                if start < size == earlier:
+                earlier, stack = stack, _without_records(_read_from(descriptor, start))
+                if stack and stack == earlier:
                     break
-            return os.pread(descriptor, size - start, start).decode(errors="replace")
+            return stack
         return ""
 
     def crash_stack(self) -> str:
         """Return the stack that a crash left, if any."""
-        with contextlib.suppress(OSError), self._opened() as descriptor:
-            text = os.pread(descriptor, os.fstat(descriptor).st_size, _HEADER.size).decode(errors="replace")
-            return text.partition("Fatal Python error")[2]
-        return ""
+        return _without_records(self._rest()).partition("Fatal Python error")[2]
 
+    def records(self) -> list[bytes]:
+        """Return the log records that no reply holds yet."""
+        return _records_in(self._rest())
 
-class InheritedStatusFile(StatusFile):
-    """A file with no name, which the parent opens and hands down. Nothing is left of it after any kill."""
-
-    def __init__(self, descriptor: int | None = None) -> None:
-        if descriptor is None:
-            if hasattr(os, "memfd_create"):
-                descriptor = os.memfd_create(_PREFIX)
-            else:
-                descriptor, path = tempfile.mkstemp(prefix=_PREFIX)
-                os.unlink(path)
-            os.write(descriptor, _EMPTY)
-        self.descriptor = descriptor
-
-    def _create(self) -> int:
-        return self.descriptor
-
-    def _opened(self) -> contextlib.AbstractContextManager[int]:
-        return contextlib.nullcontext(self.descriptor)
-
-    def remove(self) -> None:
-        descriptor, self.descriptor = self.descriptor, -1
-        if descriptor >= 0:
+    def remove(self) -> list[bytes]:
+        """Remove the file of a worker that has ended, and return its last `records`."""
+        records = self.records()
+        if self.descriptor is None:
+            self._path.unlink(missing_ok=True)
+        elif self.descriptor >= 0:
+            descriptor, self.descriptor = self.descriptor, -1
             os.close(descriptor)
-
-
-class NamedStatusFile(StatusFile):
-    """A file that the worker makes on its own machine, under a name that the parent chose."""
-
-    def __init__(self) -> None:
-        self._name = _PREFIX + os.urandom(12).hex()
+        return records
 
     @property
     def _path(self) -> Path:
-        # Not TMPDIR where it can be helped: the worker and its reader may have different ones.
-        return Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir(), self._name)
+        return files.machine_temp_folder() / self._name
 
-    def _create(self) -> int:
-        import fcntl
-
-        # A worker holds a lock on its file for life, so an old file with no lock is one that a killed parent left.
-        for other in self._path.parent.glob(_PREFIX + "*"):
-            with contextlib.suppress(OSError), open(os.open(other, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if time.time() - other.stat().st_mtime > _STALE_SECONDS:
-                    other.unlink()
-        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
-        os.write(descriptor, _EMPTY)
-        return descriptor
+    def _rest(self) -> bytes:
+        with contextlib.suppress(OSError), self._opened() as descriptor:
+            return _read_from(descriptor, _HEADER.size)
+        return b""
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[int]:
-        with open(self._path, "rb", buffering=0) as file:
-            yield file.fileno()
+        if self.descriptor is not None:
+            yield self.descriptor
+        else:
+            with open(self._path, "rb", buffering=0) as file:
+                yield file.fileno()
 
-    def remove(self) -> None:
-        self._path.unlink(missing_ok=True)
+
+class StatusWriter:
+    """The worker's side of its status file."""
+
+    def __init__(self, descriptor: int, path: Path | None) -> None:
+        self._descriptor = descriptor
+        self._path = path
+        self._lock = threading.RLock()
+        self.cells = memoryview(mmap.mmap(descriptor, _HEADER.size)).cast("q")
+        """The position, by the indices MARK and TASK."""
+        faulthandler.enable(descriptor, all_threads=False)
+        processes.after_fork(self._renew_lock)
+        if processes.answer_stack_requests(descriptor, all_threads=False):
+            self.cells[PID] = os.getpid()  # Set last: before the handler is there, a request would kill the worker.
+
+    def show_all_threads(self) -> None:
+        """For a job outside the main thread. It is not the default: a running thread can derail the dump."""
+        processes.answer_stack_requests(self._descriptor, all_threads=True)
+
+    def add_record(self, record: bytes) -> None:
+        with self._lock:
+            os.write(self._descriptor, b"\0" + base64.b64encode(record) + b"\n")
+
+    def take_records(self) -> list[bytes]:
+        """Return the records and empty the file, for a reply that carries them."""
+        with self._lock:
+            if not (rest := _read_from(self._descriptor, _HEADER.size)) or not (records := _records_in(rest)):
+                return []
+            os.ftruncate(self._descriptor, _HEADER.size)
+            os.lseek(self._descriptor, _HEADER.size, os.SEEK_SET)
+        return records
+
+    def unlink(self) -> None:
+        """Remove the file's name, which spares the parent a call on this machine."""
+        if self._path is not None:
+            self._path.unlink(missing_ok=True)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
+
+
+def _read_from(descriptor: int, start: int) -> bytes:
+    size = os.fstat(descriptor).st_size - start
+    return files.read_at(descriptor, size, start) if size > 0 else b""
+
+
+def _records_in(data: bytes) -> list[bytes]:
+    return [base64.b64decode(record) for record in _RECORD.findall(data)]
+
+
+def _without_records(data: bytes) -> str:
+    return _RECORD.sub(b"", data).decode(errors="replace")

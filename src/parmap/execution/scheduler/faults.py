@@ -12,7 +12,8 @@ from parmap.execution.interface.job import NO_CALL, Job
 from parmap.execution.options import RunOptions
 from parmap.execution.protocol.status_file import Position, StatusFile
 from parmap.execution.scheduler.task_queue import Future, TaskQueue
-from parmap.execution.scheduler.worker_pool import WorkerHandle, WorkerPool
+from parmap.execution.scheduler.worker_pool import WorkerPool
+from parmap.execution.scheduler.workers import WorkerHandle
 
 PATIENCE = 30.0
 """The seconds in one place after which a worker may be called stuck."""

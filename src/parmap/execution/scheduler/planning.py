@@ -1,11 +1,10 @@
 """The choice of backend and start method, from the keywords, the environment and the guards."""
 
-import sys
 from dataclasses import dataclass, replace
 
-from parmap.execution.backends.registry import backend_class, backend_name
+from parmap.execution.backends.registry import IN_PROCESS, PREFERRED, WITHOUT_FORK, backend_class, backend_name
 from parmap.execution.guards import choose_start_method, find_hazards
-from parmap.execution.interface.executor import Executor
+from parmap.execution.interface.executor import Executor, trait
 from parmap.execution.options import RunOptions
 from parmap.execution.worker.handler import is_importing_in_worker
 
@@ -33,11 +32,9 @@ def make_plan(options: RunOptions, units: int | None = None) -> RunPlan:
     """Decide how to run a job of this many units. Nothing is started."""
     asked = options.workers()
     if not asked:
-        return _in_process(options)
+        return _without_workers(options)
     if is_importing_in_worker():
-        return RunPlan(
-            _built_in("serial"), "serial", None, 0, False, ("a worker is importing the module with this map",)
-        )
+        return _in_process(None, IN_PROCESS, "a worker is importing the module with this map")
     workers = asked if units is None else max(1, min(asked, units))
     reasons = []
     if workers < asked:
@@ -48,11 +45,11 @@ def make_plan(options: RunOptions, units: int | None = None) -> RunPlan:
     executor, name = _named_executor(options, reasons)
     automatic = executor is None
     if executor is None:
-        executor, name = _built_in("multiprocessing"), "multiprocessing"
+        executor, name = _by_name(PREFERRED), PREFERRED
     method = _named_start_method(options, executor, name, reasons)
     warning, is_free = None, method is None
     if "fork" in executor.start_methods and method in (None, "fork"):
-        choice = choose_start_method(find_hazards(), sys.platform)
+        choice = choose_start_method(find_hazards())
         reasons += choice.reasons
         if choice.fork:
             method = "fork"
@@ -62,18 +59,18 @@ def make_plan(options: RunOptions, units: int | None = None) -> RunPlan:
             found = "; ".join(reason.removeprefix("no fork: ") for reason in choice.reasons)
             warning = f'forking as asked, but workers may hang or crash: {found}. start_method="auto" avoids this.'
         elif automatic:
-            executor, name = _built_in("loky"), "loky"
+            executor, name = _by_name(WITHOUT_FORK), WITHOUT_FORK
     if method is None:
         method = _fresh_method(executor)
     warm = isinstance(options.backend, Executor)
-    return RunPlan(executor, name, method, workers, warm, (*reasons, *executor._parmap_reasons()), warning, is_free)
+    return RunPlan(executor, name, method, workers, warm, (*reasons, *trait(executor, "notes")), warning, is_free)
 
 
 def revise_plan(plan: RunPlan) -> RunPlan:
     """Return the plan for the workers that are yet to start, which differs if it is no longer safe to fork."""
     if plan.start_method != "fork" or not plan.method_is_free or (method := _fresh_method(plan.executor)) is None:
         return plan
-    choice = choose_start_method(find_hazards(), sys.platform)
+    choice = choose_start_method(find_hazards())
     if choice.fork:
         return plan
     return replace(plan, start_method=method, reasons=(*plan.reasons, *(f"later, {why}" for why in choice.reasons)))
@@ -83,17 +80,24 @@ def _fresh_method(executor: Executor) -> str | None:
     return next((method for method in ("spawn", "forkserver") if method in executor.start_methods), None)
 
 
-def _built_in(name: str) -> Executor:
+def _by_name(name: str) -> Executor:
     return backend_class(name, "parmap")()
 
 
-def _in_process(options: RunOptions) -> RunPlan:
-    if isinstance(options.backend, Executor) and options.backend._parmap_in_process:
-        return RunPlan(options.backend, "serial", None, 0, True, ("the backend 'serial' runs in this process",))
-    reason = f"num_proc is {options.num_proc}, so the function runs in this process"
-    if not isinstance(options.backend, Executor) and (setting := options.setting("backend")).value == "serial":
-        reason = f"the backend 'serial', from {setting.origin}, runs in this process"
-    return RunPlan(_built_in("serial"), "serial", None, 0, False, (reason,))
+def _without_workers(options: RunOptions) -> RunPlan:
+    if isinstance(options.backend, Executor):
+        if options.trait("in_process"):
+            name = backend_name(options.backend)
+            return _in_process(options.backend, name, f"the backend {name!r} runs in this process")
+    elif options.trait("in_process"):
+        name, origin, _ = options.setting("backend")
+        return _in_process(None, name, f"the backend {name!r}, from {origin}, runs in this process")
+    return _in_process(None, IN_PROCESS, f"num_proc is {options.num_proc}, so the function runs in this process")
+
+
+def _in_process(passed: Executor | None, name: str, reason: str) -> RunPlan:
+    executor = _by_name(name) if passed is None else passed
+    return RunPlan(executor, name, None, 0, passed is not None, (reason, *trait(executor, "notes")))
 
 
 def _named_executor(options: RunOptions, reasons: list[str]) -> tuple[Executor | None, str]:
@@ -101,9 +105,10 @@ def _named_executor(options: RunOptions, reasons: list[str]) -> tuple[Executor |
         reasons.append("the executor that was passed keeps its workers warm")
         return options.backend, backend_name(options.backend)
     name, origin, _ = options.setting("backend")
-    if name == "serial":
-        reasons.append(f"the keyword timeout= overrides the backend 'serial', from {origin}")
-    if name in ("auto", "serial"):
+    if name == "auto":
+        return None, name
+    if options.timeout is not None and not options.trait("can_kill"):
+        reasons.append(f"the keyword timeout= overrides the backend {name!r}, from {origin}")
         return None, name
     reasons.append(f"the backend {name!r} is from {origin}")
     return backend_class(name, origin)(), name
@@ -121,7 +126,7 @@ def _named_start_method(options: RunOptions, executor: Executor, name: str, reas
         chosen = "" if options.backend is not None else f", from {options.setting('backend').origin},"
         raise ValueError(
             f"start_method={method!r} cannot be honoured: the backend {name!r}{chosen} {has}. "
-            'Drop start_method, or pass backend="multiprocessing".'
+            f'Drop start_method, or pass backend="{PREFERRED}".'
         )
     reasons.append(f"the start method {method!r}, from {origin}, is ignored: the backend {name!r} lacks it")
     return None

@@ -36,7 +36,8 @@ from parmap.execution.scheduler.faults import Faults
 from parmap.execution.scheduler.planning import make_plan
 from parmap.execution.scheduler.task_queue import Future, TaskQueue
 from parmap.execution.scheduler.task_sizer import TaskSizer
-from parmap.execution.scheduler.worker_pool import InProcessPool, WorkerHandle, WorkerPool
+from parmap.execution.scheduler.worker_pool import InProcessPool, WorkerPool
+from parmap.execution.scheduler.workers import WorkerHandle
 
 _TICK_SECONDS = 0.25
 # How long a task that is kept for one worker waits for it to start after another is ready, at least.

@@ -2,71 +2,38 @@
 
 import contextlib
 import os
-import pickle
 import sys
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 from parmap.errors import SerializationError
 from parmap.execution.guards import Repair, plan_repair
-from parmap.execution.interface.executor import Executor
-from parmap.execution.interface.job import Job
+from parmap.execution.interface.executor import kept_with, trait
+from parmap.execution.interface.job import Job, Task, Worker, close_runner
 from parmap.execution.options import RunOptions
 from parmap.execution.protocol import messages
-from parmap.execution.protocol.status_file import Position, StatusFile
+from parmap.execution.protocol.status_file import StatusFile
 from parmap.execution.scheduler.planning import RunPlan, revise_plan
-from parmap.execution.scheduler.task_queue import Future
+from parmap.execution.scheduler.workers import WarmWorkers, WorkerGroup, WorkerHandle
 from parmap.execution.serialization import serializers
 from parmap.execution.serialization.replicas import ModulesDiffer
-from parmap.execution.worker.handler import Bootstrap
-from parmap.execution.worker.surroundings import Surroundings
-
-T = TypeVar("T")
+from parmap.execution.worker.environment import Environment
+from parmap.execution.worker.handler import Bootstrap, load_message
 
 # How long a warm worker gets to finish a task that is no longer wanted, before it is killed with all it has loaded.
 _DRAIN_SECONDS = 1.0
-_RELEASE_SECONDS = 10.0
+# How often the log records of a long call are fetched from a worker on this machine.
+_LOG_SECONDS = 0.5
 _FORKED_EARLIER = "warm workers that were forked while that was safe are used again"
-
-
-@dataclass(eq=False)
-class WorkerHandle:
-    """A worker, as the parent knows it."""
-
-    rank: int
-    slot: Any
-    status_file: StatusFile | None
-    start_method: str | None
-    reused: bool = False
-    ready: bool = False
-    shares_disk: bool = True
-    attempt: int = 0
-    """Which serialization of the job it was sent."""
-    pending: int = 0
-    """Replies that it has yet to give; -1 once it is dead."""
-    assigned: deque[Future] = field(default_factory=deque)
-    quiet_since: float = 0.0
-    checked_at: float = 0.0
-    last_position: tuple[Position | None, float] | None = None
-    """Its position at the last look, and since when it has been there."""
-
-    def kill(self, executor: Executor) -> None:
-        try:
-            executor.kill(self.slot)
-        finally:
-            if self.status_file is not None:
-                executor.beside(self.slot, self.status_file.remove)
 
 
 def probe_job(job: Job, options: RunOptions, plan: RunPlan) -> serializers.Probe:
     probe = serializers.probe(
         job.roots(),
         requested=options.setting("serializer").value,
-        prefer_dill=plan.executor._parmap_prefers_dill,
+        prefer_dill=trait(plan.executor, "prefers_dill"),
         inherited=plan.inherited,
         findings=job.findings,
     )
@@ -80,19 +47,20 @@ def _is_importing(module: str) -> bool:
     return getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False)
 
 
-class WorkerPool:
+class WorkerPool(WorkerGroup):
     """Workers in other processes."""
 
     def __init__(self, job: Job, options: RunOptions, plan: RunPlan) -> None:
-        self.executor = plan.executor
-        self.workers: dict[Any, WorkerHandle] = {}
+        super().__init__(plan.executor)
         self._job = job
         self._options = options
         self.plan = plan
+        self._warm = kept_with(plan.executor, WarmWorkers) if plan.warm else WarmWorkers()
         self._process = os.getpid()
         self._attempt = 0
         self._load = messages.LOAD
-        self._surroundings: Surroundings | None = None
+        self._logs_read_at = time.monotonic()
+        self._environment: Environment | None = None
         self._probe: serializers.Probe | None = None
         self._repair: Repair | None = None
         if plan.workers:
@@ -112,13 +80,7 @@ class WorkerPool:
 
     def why_waiting(self) -> str:
         """Return a sentence on what may keep a worker from starting."""
-        return self.executor._parmap_why_waiting()
-
-    def read_status(self, worker: WorkerHandle, read: Callable[[StatusFile], T]) -> T | None:
-        """Call a method of a worker's status file, on the worker's machine."""
-        return (
-            None if worker.status_file is None else self.executor.beside(worker.slot, partial(read, worker.status_file))
-        )
+        return str(trait(self.executor, "why_waiting"))
 
     def check_hazards(self) -> None:
         """Call it before workers start: since the plan was made, this process may have started CUDA or a thread."""
@@ -132,24 +94,25 @@ class WorkerPool:
         self.plan = plan
 
     def start_worker(self, rank: int) -> WorkerHandle:
-        """Start a worker, or wake a warm one, and send it the job."""
-        if not self.plan.inherited and self._surroundings is None:
+        """Start a worker, or take a warm one, and send it the job."""
+        plan = self.plan
+        if not plan.inherited and self._environment is None:
             self._serialize()
-        worker = self._warm_worker(rank) or self._new_worker(rank)
-        if worker.start_method != self.plan.start_method and _FORKED_EARLIER not in self.plan.reasons:
-            self.plan = replace(self.plan, reasons=(*self.plan.reasons, _FORKED_EARLIER))
+        # A hazard that rules out a new fork does no harm to a worker that was forked before it.
+        methods = (plan.start_method, "fork") if plan.method_is_free else (plan.start_method,)
+        worker = self._warm.take(lambda idle: idle.rank == rank and idle.start_method in methods)
+        worker = worker or self._new_worker(rank)
+        if worker.start_method != plan.start_method and _FORKED_EARLIER not in plan.reasons:
+            self.plan = replace(plan, reasons=(*plan.reasons, _FORKED_EARLIER))
         self.workers[worker.slot] = worker
         self._send_job(worker)
         return worker
 
     def make_room(self) -> None:
         """If no worker has come up, end a warm one that this run does not use: it may hold a cluster's last CPU."""
-        idle = self.executor._parmap_idle()
-        if idle and not any(
-            worker.ready or self.read_status(worker, StatusFile.position) for worker in self.workers.values()
-        ):
-            with contextlib.suppress(IndexError):  # Another thread took it.
-                idle.pop().kill(self.executor)
+        is_up = (worker.ready or self.read_status(worker, StatusFile.position) for worker in self.workers.values())
+        if self._warm and not any(is_up) and (idle := self._warm.take()) is not None:
+            WorkerGroup(self.executor, [idle]).remove(idle)
 
     def reload(self, worker: WorkerHandle, error: BaseException) -> None:
         """Send the job in another form to a worker that could not load it."""
@@ -160,31 +123,23 @@ class WorkerPool:
             self._serialize()
         self._send_job(worker)
 
-    def send(self, worker: WorkerHandle, kind: bytes, body: object) -> int:
+    def send(self, worker: WorkerHandle, tag: bytes, body: Any) -> int:
         """Send a message, and return its size."""
-        message = messages.encode(kind, body)
+        message = messages.encode(tag, body)
         self._post(worker, message)
         return len(message)
 
     def wait(self, timeout: float) -> Iterator[tuple[WorkerHandle, Any]]:
-        """Return each worker with its reply, or with its exit code (an int or None)."""
-        # In this process the function runs inside `wait`, and a generator would swallow its StopIteration.
-        return self._note(self.executor.wait(list(self.workers), timeout))
-
-    def _note(self, all_news: Iterable[tuple[Any, Any]]) -> Iterator[tuple[WorkerHandle, Any]]:
-        for slot, news in all_news:
-            if (worker := self.workers.get(slot)) is not None:
-                worker.pending = -1 if news is None or isinstance(news, int) else worker.pending - 1
-                worker.quiet_since, worker.last_position = time.monotonic(), None
-                yield worker, news
+        yield from super().wait(timeout)
+        if (now := time.monotonic()) > self._logs_read_at + _LOG_SECONDS:
+            self._logs_read_at = now
+            for worker in list(self.workers.values()) if trait(self.executor, "is_local") else ():
+                if worker.pending > 0 and now > worker.quiet_since + _LOG_SECONDS:
+                    worker.log(self.read_status(worker, StatusFile.records), early=True)
 
     def decode(self, reply: Any) -> tuple[bytes, Any, int]:
-        """Return the kind, body and size of a reply."""
+        """Return the tag, body and size of a reply."""
         return reply[:1], messages.decode(reply), len(reply)
-
-    def remove(self, worker: WorkerHandle) -> None:
-        del self.workers[worker.slot]
-        worker.kill(self.executor)
 
     def close(self, *, at_once: bool) -> None:
         """End the workers, or put them back if they are warm."""
@@ -194,49 +149,23 @@ class WorkerPool:
             if not self.plan.warm:
                 finish.callback(self.executor.close)
             finish.callback(self._remove_all)
-            if self.plan.warm and not at_once:
-                self._keep_warm()
-            self._remove_all(lambda worker: at_once or worker.pending != 0)
-            self._release()
-            self.executor._parmap_retire(list(self.workers))
-
-    def _remove_all(self, which: Callable[[WorkerHandle], bool] = lambda worker: True) -> None:
-        with contextlib.ExitStack() as each:
-            for worker in filter(which, list(self.workers.values())):
-                each.callback(self.remove, worker)
+            if not at_once:
+                self._keep_warm() if self.plan.warm else self.stop()
 
     def _keep_warm(self) -> None:
-        self._remove_all(
-            lambda worker: worker.pending < 0 or (worker.pending > 0 and not (worker.ready and worker.shares_disk))
-        )
+        self._remove_all(lambda it: it.pending < 0 or (it.pending > 0 and not (it.ready and it.shares_disk)))
         self._drain(_DRAIN_SECONDS)
-        self._release()
+        self._ask_all(messages.RELEASE)
         while self.workers:
-            _, worker = self.workers.popitem()
-            self.executor._parmap_idle().append(
-                WorkerHandle(worker.rank, worker.slot, worker.status_file, worker.start_method, reused=True)
-            )
-
-    def _release(self) -> None:
-        for worker in self.workers.values():
-            self._post(worker, messages.RELEASE)
-        self._drain(_RELEASE_SECONDS)
-
-    def _drain(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while any(worker.pending for worker in self.workers.values()) and (left := deadline - time.monotonic()) > 0:
-            for worker, _ in self.wait(min(left, 0.25)):
-                if worker.pending < 0:
-                    self.remove(worker)
-        self._remove_all(lambda worker: worker.pending != 0)
+            self._warm.put(self.workers.popitem()[1])
 
     def _plan_repair(self) -> Repair:
-        return plan_repair(self.plan.workers) if self.executor._parmap_is_local() else Repair({})
+        return plan_repair(self.plan.workers) if trait(self.executor, "is_local") else Repair({})
 
     def _serialize(self) -> None:
         assert self._probe is not None
         job, findings = self._job, self._job.findings
-        self._surroundings = Surroundings.here(with_environment=self.executor._parmap_is_local())
+        self._environment = Environment.here(with_variables=trait(self.executor, "is_local"))
         if findings is not None:
             job.findings = None
         try:
@@ -244,65 +173,66 @@ class WorkerPool:
         finally:
             if findings is not None:
                 job.findings = findings
-        self._load = messages.LOAD + pickle.dumps((self._surroundings, list(map(os.fspath, job.paths())), data))
+        self._load = load_message(data, list(map(os.fspath, job.paths())), self._environment)
 
     def _send_job(self, worker: WorkerHandle) -> None:
         worker.attempt = self._attempt
         self._post(worker, self._load)
 
-    def _post(self, worker: WorkerHandle, message: Any) -> None:
-        if not worker.pending:
-            worker.quiet_since, worker.last_position = time.monotonic(), None
-        worker.pending += 1
-        self.executor.send(worker.slot, message)
-
-    def _warm_worker(self, rank: int) -> WorkerHandle | None:
-        idle = self.executor._parmap_idle()
-        # A hazard that rules out a new fork does no harm to a worker that was forked before it.
-        methods = (self.plan.start_method, "fork") if self.plan.method_is_free else (self.plan.start_method,)
-        for worker in list(idle):
-            if worker.rank == rank and worker.start_method in methods:
-                with contextlib.suppress(ValueError):  # Another thread took it.
-                    idle.remove(worker)
-                    found: WorkerHandle = worker
-                    return found
-        return None
-
     def _new_worker(self, rank: int) -> WorkerHandle:
-        plan, status_file = self.plan, self.executor._parmap_new_beacon()
+        plan, executor, status_file = self.plan, self.executor, StatusFile()
         assert self._repair is not None
         job = self._job if plan.inherited else None
-        parent = self._process if self.executor._parmap_is_local() and not self.executor._parmap_ends_orphans else None
+        parent = self._process if trait(executor, "is_local") and not trait(executor, "ends_with_parent") else None
         forked = plan.start_method == "fork"
-        bootstrap = Bootstrap(rank, self._repair, status_file, forked, plan.warm, self._surroundings, job, parent)
+        bootstrap = Bootstrap(rank, self._repair, status_file, forked, plan.warm, self._environment, job, parent)
         try:
             with self._repair.starting():
-                return WorkerHandle(
-                    rank, self.executor.start(bootstrap, plan.start_method), status_file, plan.start_method
-                )
+                return WorkerHandle(rank, executor.start(bootstrap, plan.start_method), status_file, plan.start_method)
         except BaseException:
             status_file.remove()
             raise
 
 
 class InProcessPool(WorkerPool):
-    """The caller's own process as the one worker. Messages stay objects, and exceptions rise as they are."""
+    """One worker in the caller's own process. Messages and replies stay objects, and exceptions rise as they are."""
+
+    _run: Callable[[Task], tuple[int, Any]] | None = None
 
     def check_hazards(self) -> None:
         pass
 
     def start_worker(self, rank: int) -> WorkerHandle:
-        bootstrap: Any = self._job, self.plan.warm
-        slot = self.executor.start(bootstrap, None)
+        slot = self.executor.start(self._open, None)
         worker = self.workers[slot] = WorkerHandle(rank, slot, None, None, ready=True)
         return worker
 
-    def send(self, worker: WorkerHandle, kind: bytes, body: object) -> int:
-        self._post(worker, body)
+    def _open(self) -> Any:
+        setups = self._warm.setups if self.plan.warm else None
+        self._run = self._job.open(Worker(ask=self._job.answer, remembered=setups))
+        return self._run
+
+    def send(self, worker: WorkerHandle, tag: bytes, body: Any) -> int:
+        self._post(worker, Task(*body[1:]))
         return 0
+
+    def wait(self, timeout: float) -> Iterator[tuple[WorkerHandle, Any]]:
+        # The function runs inside this call, so it must be no generator: that would swallow a StopIteration.
+        began, replies = time.perf_counter(), []
+        news: Any = self.executor.wait(list(self.workers), timeout)
+        for slot, (reached, result) in news:
+            worker = self.workers[slot]
+            worker.pending -= 1
+            replies.append((worker, (reached, result, time.perf_counter() - began)))
+        return iter(replies)
 
     def decode(self, reply: Any) -> tuple[bytes, Any, int]:
         return messages.DONE, reply, 0
 
     def close(self, *, at_once: bool) -> None:
-        self._remove_all()
+        run, self._run = self._run, None
+        with contextlib.ExitStack() as finish:
+            if not self.plan.warm:
+                finish.callback(self.executor.close)
+            finish.callback(close_runner, run)
+            self._remove_all()

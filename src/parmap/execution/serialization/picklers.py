@@ -158,6 +158,8 @@ def _reduce_code(value: Any, packing: Packing, code_pickler: Any, serializer: st
         return functools.singledispatch, (value.__wrapped__,), dict(value.registry), None, None, _register_all
     if kind is functools.cached_property:  # It holds a lock before Python 3.12.
         return kind, (value.func,), {"attrname": value.attrname}
+    if kind is CodeType:  # cloudpickle drops the file's name, which log lines, warnings and tracebacks show.
+        return _code_in_file, (value.co_filename, *code_pickler.dispatch_table[kind](value))
     if kind is FunctionType:
         return code_pickler.reducer_override(value)
     if issubclass(kind, type):
@@ -170,9 +172,13 @@ def _reduce_code(value: Any, packing: Packing, code_pickler: Any, serializer: st
         return _lock, (_LOCKS[kind],)
     if serializer == "dill" and kind in CONTAINERS and len(value) > _LARGE and is_plain(value):
         return pickle.loads, (pickle.dumps(value, pickle.HIGHEST_PROTOCOL),)  # dill is pure Python.
-    if serializer == "dill" and kind in (CellType, CodeType, ModuleType, MappingProxyType):
+    if serializer == "dill" and kind in (CellType, ModuleType, MappingProxyType):
         return code_pickler.dispatch_table[kind](value)
     return NotImplemented
+
+
+def _code_in_file(filename: str, make: Any, arguments: tuple[Any, ...]) -> Any:
+    return make(*arguments).replace(co_filename=filename)
 
 
 def _goes_by_name(definition: Any, packing: Packing) -> bool:

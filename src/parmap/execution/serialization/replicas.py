@@ -122,12 +122,6 @@ def forget_replicas() -> None:
             sys.modules[name] = original
 
 
-def forget_jobs() -> None:
-    """Forget all that earlier jobs left here, in a worker that will import the user's modules afresh."""
-    forget_replicas()
-    _left_unset.clear()
-
-
 def assign(values: Mapping[Global, object]) -> None:
     """Set globals to the parent's values."""
     for (module_name, name), value in values.items():

@@ -95,7 +95,7 @@ class Probe:
 
     def try_out(self) -> None:
         """Move on to the first serializer that takes the roots."""
-        self._write(dict(self.roots), _Sink)
+        self._write(dict(self.roots), _NullFile)
 
     def dumps(self, job: object) -> bytes:
         """Serialize an object that holds the roots, for `loads`."""
@@ -121,7 +121,7 @@ class Probe:
     def fall_back(self, error: BaseException) -> "Probe":
         """Return the next way, given what `loads` raised in a worker. Raise `SerializationError` if there is none."""
         if isinstance(error, ModulesDiffer):
-            following = self._with_modules_mended(error)
+            following = self._with_modules_sent(error)
         elif len(self.candidates) > 1:
             reason = f"a worker could not load what {self.serializer} wrote ({type(error).__name__}: {error})"
             following = replace(self, candidates=self.candidates[1:], reasons=[*self.reasons, reason])
@@ -135,7 +135,7 @@ class Probe:
             raise SerializationError(f"{_sentence(error)}, and it cannot be sent instead.\n{failure}") from error
         return following
 
-    def _with_modules_mended(self, error: ModulesDiffer) -> "Probe":
+    def _with_modules_sent(self, error: ModulesDiffer) -> "Probe":
         if new := [name for name in error.differing if name not in self.assigned]:
             listed = ", ".join(".".join(name) for name in new)
             reason = f"the value of {listed} travels with the function: a worker's own import may have another"
@@ -200,7 +200,7 @@ class Probe:
             value = namespace[name]
             if issubclass(type(value), _DEFINITIONS) or is_plain(value):
                 with contextlib.suppress(Exception):
-                    dump(self.serializer, value, _Sink(), Packing(self.by_value, is_job=True))
+                    dump(self.serializer, value, _NullFile(), Packing(self.by_value, is_job=True))
                     portable[name] = value
         return portable
 
@@ -261,7 +261,7 @@ def _class_being_loaded(file: io.BytesIO) -> tuple[str, ...]:
     return ()
 
 
-class _Sink:
+class _NullFile:
     """A file that keeps nothing, so that trying out a large model takes no second copy of it."""
 
     def write(self, data: object) -> None:

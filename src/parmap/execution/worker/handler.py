@@ -1,12 +1,4 @@
-"""The worker's side: one reply to each message, whatever the backend.
-
-    parent                          worker
-    LOAD  the job                   READY  | UNLOADABLE (the serializer's fault) | FAILED (setup's fault)
-    RUN   a run of units            DONE   | FAILED
-    RELEASE                         READY  (it closes the job; only a warm worker stays)
-
-A worker without the parent's disk may first reply QUESTION, any number of times, and gets an ANSWER to each.
-"""
+"""The worker's side of `protocol/messages.py`: one reply to each message, whatever the backend."""
 
 import contextlib
 import gc
@@ -24,7 +16,6 @@ from types import FrameType
 from typing import Any
 
 from parmap.errors import SerializationError
-from parmap.execution.backends import lifeline
 from parmap.execution.guards import Repair, cuda
 from parmap.execution.interface.job import NO_CALL, Job, Stopped, Task, Worker, close_runner
 from parmap.execution.protocol.failures import Failure
@@ -33,16 +24,20 @@ from parmap.execution.protocol.messages import (
     DONE,
     FAILED,
     LOAD,
+    LOGGED,
     QUESTION,
     READY,
     RELEASE,
+    STOP,
     UNLOADABLE,
     decode,
     encode,
 )
-from parmap.execution.protocol.status_file import MARK, NO_TASK, TASK, StatusFile
+from parmap.execution.protocol.status_file import MARK, NO_TASK, TASK, StatusFile, StatusWriter
 from parmap.execution.serialization import serializers
-from parmap.execution.worker.surroundings import Surroundings
+from parmap.execution.worker.environment import Environment, apply_settings, read_settings
+from parmap.execution.worker.logs import LogForwarding, LogSetup
+from parmap.system import lifeline
 
 _is_worker = False
 
@@ -61,16 +56,21 @@ def _frames_of_this_job() -> Iterator[FrameType]:
     return takewhile(lambda frame: frame.f_code is not _guarded.__code__, frames)
 
 
+def load_message(job: bytes, paths: list[str], environment: Environment) -> bytes:
+    """Return the message that brings a serialized job to a worker, with what a fork would inherit at this moment."""
+    return LOAD + pickle.dumps((environment, LogSetup.here(), read_settings(), paths, job))
+
+
 @dataclass(frozen=True)
 class Bootstrap:
     """All that a worker is started with. Calling it there returns the function that handles messages."""
 
     rank: int
     repair: Repair
-    beacon: StatusFile
+    status_file: StatusFile
     forked: bool
     warm: bool
-    surroundings: Surroundings | None = None
+    environment: Environment | None = None
     job: Job | None = None
     """The job itself, where it is inherited."""
     parent: int | None = None
@@ -85,76 +85,78 @@ class Handler:
         global _is_worker
         _is_worker = True
         self._bootstrap = bootstrap
-        self._surroundings = bootstrap.surroundings
-        self._cells: memoryview | None = None
+        self._environment = bootstrap.environment
+        self._settings: dict[str, bytes] = {}
+        self._status: StatusWriter | None = None
+        self._logs: LogForwarding | None = None
         self._remembered: dict[str, dict[str, Any]] | None = {} if bootstrap.warm else None
         self._run: Callable[[Task], tuple[int, Any]] | None = None
-        self._dialogue: _Dialogue | None = None
-        self._in_dialogue = False
-        self._worker: Worker | None = None
-        self._stopped = False
+        self._job_thread: _JobThread | None = None
+        self._shares_disk = True
 
     def __call__(self, message: bytes) -> bytes:
-        kind = message[:1]
-        if kind == RELEASE:
-            return (
-                self._dialogue.begin(self._release) if self._dialogue and self._in_dialogue else _guarded(self._release)
-            )
-        if kind == LOAD:
-            return _guarded(self._load, message)
-        if self._dialogue is None or not self._in_dialogue:
-            return _guarded(self._run_task, message)
-        if kind == ANSWER:
-            return self._dialogue.resume(message)
-        return self._dialogue.begin(self._run_task, message)
+        tag = message[:1]
+        if tag == LOAD:
+            reply = _guarded(self._load, message)
+        else:
+            action = self._release if tag in (RELEASE, STOP) else self._run_task
+            if self._shares_disk or self._job_thread is None:
+                reply = _guarded(action, message)
+            elif tag == ANSWER:
+                reply = self._job_thread.resume(message)
+            else:
+                reply = self._job_thread.begin(action, message)
+        records = self._status.take_records() if self._status else None
+        return encode(LOGGED, (records, reply)) if records else reply
 
-    def end(self) -> bool:
-        """Leave a process that may serve another handler. Tell whether the job ran with no setup and no error."""
-        if self._dialogue is not None:
-            self._dialogue.end()
-        self._bootstrap.beacon.put_out()
-        return self._worker is not None and not self._worker.ran_setup and not self._stopped
-
-    def _release(self) -> bytes:
+    def _release(self, message: bytes) -> bytes:
         run, self._run = self._run, None
+        if message == STOP:
+            self._remembered = None  # What setup opened is dropped with the job, and so gets to flush and close.
+            if self._status is not None:
+                self._status.unlink()
         close_runner(run)
-        if self._bootstrap.warm and cuda.is_broken():
+        del run
+        if message == RELEASE and cuda.is_broken():
             os._exit(cuda.BROKEN_EXIT_CODE)  # It would fail each later map.
         return encode(READY)
 
-    def _prepare(self) -> memoryview:
-        bootstrap = self._bootstrap
-        bootstrap.repair.apply(bootstrap.forked)
-        if bootstrap.parent is not None:
-            lifeline.follow(bootstrap.parent)
-        return bootstrap.beacon.light()
-
     def _load(self, message: bytes) -> bytes:
-        if self._cells is None:
-            self._cells = self._prepare()
-        job: Any = self._bootstrap.job
-        shares_disk = True
-        if job is None:
-            surroundings, paths, data = pickle.loads(memoryview(message)[1:])
-            surroundings.enter(self._surroundings)
-            self._surroundings = surroundings
-            shares_disk = all(map(os.path.exists, paths))
+        bootstrap = self._bootstrap
+        if self._status is None or self._logs is None:
+            bootstrap.repair.apply(bootstrap.forked)
+            if bootstrap.parent is not None:
+                lifeline.follow(bootstrap.parent)
+            self._status = bootstrap.status_file.writer()
+            self._logs = LogForwarding(self._status.add_record)
+        if bootstrap.job is not None:
+            self._logs.keep_inherited()
+            return self._open(bootstrap.job, {}, None)
+
+        environment, log_setup, settings, paths, data = pickle.loads(memoryview(message)[1:])
+        environment.enter(self._environment)
+        self._environment = environment
+        with self._logs.loading(log_setup):
             try:
-                job = serializers.loads(data)
+                job: Any = serializers.loads(data)
             except Exception as error:
                 return encode(UNLOADABLE, Failure.of(error))
-            self._bootstrap.repair.apply_after_load()
-        self._in_dialogue = not shares_disk
-        if shares_disk:
-            return self._open(job, None)
-        self._bootstrap.beacon.show_all_threads()
-        dialogue = self._dialogue = self._dialogue or _Dialogue()
-        return dialogue.begin(self._open, job, dialogue.ask)
+        bootstrap.repair.apply_after_load()
+        if self._shares_disk != all(map(os.path.exists, paths)):
+            # The job moves to another thread, and some settings are each thread's own.
+            self._shares_disk, self._settings = not self._shares_disk, {}
+        if self._shares_disk:
+            return self._open(job, settings, None)
+        self._status.show_all_threads()
+        thread = self._job_thread = self._job_thread or _JobThread()
+        return thread.begin(self._open, job, settings, thread.ask)
 
-    def _open(self, job: Job, ask: Callable[[Any], Any] | None) -> bytes:
+    def _open(self, job: Job, settings: dict[str, bytes], ask: Callable[[Any], Any] | None) -> bytes:
+        assert self._status is not None
+        apply_settings(settings, self._settings)
+        self._settings = settings
         rank = self._bootstrap.rank
-        worker = Worker(rank, self._cells, shares_disk=ask is None, ask=ask, remembered=self._remembered)
-        self._worker = worker
+        worker = Worker(rank, self._status.cells, shares_disk=ask is None, ask=ask, remembered=self._remembered)
         self._run = job.open(worker)
         self._bootstrap.repair.apply_after_load()
         if not self._bootstrap.warm:
@@ -162,8 +164,8 @@ class Handler:
         return encode(READY, worker.shares_disk)
 
     def _run_task(self, message: bytes) -> bytes:
-        cells, run = self._cells, self._run
-        assert cells is not None and run is not None
+        assert self._status is not None and self._run is not None
+        cells, run = self._status.cells, self._run
         try:
             serial, *fields = decode(message)
         except Exception as error:
@@ -175,7 +177,7 @@ class Handler:
         finally:
             cells[MARK] = NO_CALL
         if isinstance(result, Stopped):
-            result, self._stopped = Stopped(result.result, Failure.of(result.error)), True
+            result = Stopped(result.result, Failure.of(result.error))
         try:
             reply = encode(DONE, (reached, result, time.perf_counter() - began))
         except Exception as error:
@@ -201,7 +203,7 @@ def _guarded(action: Callable[..., bytes], *args: Any) -> bytes:
             os._exit(0)
 
 
-class _Dialogue:
+class _JobThread:
     """Runs the job on a thread, so that it can wait for an answer while its question goes out as a reply."""
 
     def __init__(self) -> None:
@@ -209,10 +211,6 @@ class _Dialogue:
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="parmap-job", daemon=True)
         self._thread.start()
-
-    def end(self) -> None:
-        self._inbox.put(None)
-        self._thread.join()
 
     def begin(self, *call: Any) -> bytes:
         self._inbox.put(call)
@@ -227,5 +225,5 @@ class _Dialogue:
         return decode(self._inbox.get())
 
     def _serve(self) -> None:
-        while call := self._inbox.get():
-            self._replies.put(_guarded(*call))
+        while True:
+            self._replies.put(_guarded(*self._inbox.get()))

@@ -1,40 +1,43 @@
 """Ray: an actor for each worker, on any node of the cluster.
 
-ray_session.py    the connection, to the user's Ray or to one that ray_embedded.py starts under ray_keeper.py
-ray_slots.py      one worker, as the driver knows it; ray_resources.py tells how many fit
-ray_actor.py      the same worker, on its node
-ray_parking.py    actors between two maps; ray_residue.py tells which may be used again
+session.py      the connection: to the user's Ray, or to one that embedded.py starts under keeper.py
+actor.py        one worker, on its node and as the driver knows it
+resources.py    how many workers fit
 """
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from parmap.execution.backends.ray import resources as ray_resources
 from parmap.execution.backends.ray import session as ray_session
+from parmap.execution.backends.ray.actor import ActorSlot
 from parmap.execution.backends.ray.resources import Resources, describe
-from parmap.execution.backends.ray.slots import ActorSlot, ParkingSlot, Slot
 from parmap.execution.guards import usable_cpus
 from parmap.execution.interface.executor import Executor, require
 from parmap.execution.protocol.messages import LOAD
-from parmap.execution.worker.handler import Bootstrap
 
 T = TypeVar("T")
 
-_LEAVE_SECONDS = 5.0
 # Ray sends a smaller argument inside the call.
 _INLINE_BYTES = 100_000
 _OURS = ("max_restarts", "max_task_retries", "max_concurrency", "name", "lifetime", "get_if_exists")
 
 
-class RayExecutor(Executor):
+class RayExecutor(
+    Executor,
+    ends_with_parent=True,
+    is_local=lambda self: self._is_local(),
+    capacity=lambda self: self._capacity(),
+    notes=lambda self: self._notes(),
+    why_waiting=lambda self: self._why_waiting(),
+):
     """The options are those of a Ray actor: `num_cpus`, `num_gpus`, `memory`, `resources`, `runtime_env` and so on.
 
     `wait_for_nodes=True` waits for an autoscaler where no node can hold a worker yet.
     """
-
-    _parmap_ends_orphans = True
 
     def __init__(self, *, wait_for_nodes: bool = False, **options: Any) -> None:
         require("ray")
@@ -48,8 +51,7 @@ class RayExecutor(Executor):
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._session: ray_session.Session | None = None
-        self._slots: set[Slot] = set()
-        self._parked_on: list[str] = []
+        self._slots: set[ActorSlot] = set()
         self._job: tuple[bytes, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,21 +61,15 @@ class RayExecutor(Executor):
         vars(self).update(state)
         self._reset()
 
-    def start(self, bootstrap: Callable[[], Callable[[bytes], bytes]], start_method: str | None) -> Slot:
-        assert isinstance(bootstrap, Bootstrap)
+    def start(self, bootstrap: Callable[[], Callable[[bytes], bytes]], start_method: str | None) -> ActorSlot:
         session = self._connect()
         if not self._slots:
             self._check_room()
-            self._parked_on = session.lot.nodes()
-        slot: Slot
-        if session.can_park and not bootstrap.warm and not self._options:
-            slot = ParkingSlot(session, bootstrap, self._parked_on.pop() if self._parked_on else None)
-        else:
-            slot = ActorSlot(session, bootstrap, self._actor_options())
+        slot = ActorSlot(session, bootstrap, self._actor_options())
         self._slots.add(slot)
         return slot
 
-    def send(self, slot: Slot, message: bytes) -> None:
+    def send(self, slot: ActorSlot, message: bytes) -> None:
         if not slot.session.is_open():
             return
         import ray
@@ -87,7 +83,7 @@ class RayExecutor(Executor):
             argument = job[1]
         slot.post(argument)
 
-    def wait(self, slots: Sequence[Slot], timeout: float) -> Iterable[tuple[Slot, bytes | int | None]]:
+    def wait(self, slots: Sequence[ActorSlot], timeout: float) -> Iterable[tuple[ActorSlot, bytes | int | None]]:
         if closed := [session for session in {slot.session for slot in slots} if not session.is_open()]:
             return [(slot, None) for slot in slots if slot.session in closed]
         import ray
@@ -96,18 +92,11 @@ class RayExecutor(Executor):
         ready, rest = ray.wait(list(awaited), timeout=timeout)
         if ready and rest:
             ready += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
-        news: list[tuple[Slot, bytes | int | None]] = []
-        for slot in map(awaited.__getitem__, ready):
-            try:
-                if (reply := slot.collect()) is not None:
-                    news.append((slot, reply))
-            except ray.exceptions.RayError as error:
-                slot.check_start(error)
-                news.append((slot, None))
+        news = [(slot, slot.collect()) for slot in map(awaited.__getitem__, ready)]
         dead = [slot for slot, reply in news if reply is None]
         return [*news, *((slot, None) for slot in self._lost_with(dead, slots))] if dead else news
 
-    def _lost_with(self, dead: list[Slot], slots: Sequence[Slot]) -> list[Slot]:
+    def _lost_with(self, dead: list[ActorSlot], slots: Sequence[ActorSlot]) -> list[ActorSlot]:
         """Return the other workers of the nodes that are gone.
 
         An idle actor's death shows only once it is called. A task would go from one such worker to the next, and be
@@ -120,12 +109,12 @@ class RayExecutor(Executor):
             slot.is_out_of_reach = True
         return [slot for slot in gone if slot not in dead]
 
-    def beside(self, slot: Slot, function: Callable[[], T]) -> T | None:
+    def beside(self, slot: ActorSlot, function: Callable[[], T]) -> T | None:
         if slot.session.embedded:
             return function()
         return slot.beside(function) if slot.session.is_open() else None
 
-    def kill(self, slot: Slot) -> None:
+    def kill(self, slot: ActorSlot) -> None:
         self._slots.discard(slot)
         if slot.session.is_open():
             slot.end()
@@ -135,23 +124,15 @@ class RayExecutor(Executor):
             return
         try:
             super().close()
-            # Ctrl-C can come before the crew has noted a slot, whose CPU would then be held for the driver's life.
-            for slot in [slot for slot in list(self._slots) if isinstance(slot, ParkingSlot)]:
-                self.kill(slot)
         finally:
             with self._lock:
                 session, self._session, self._job = self._session, None, None
             if session is not None:
                 ray_session.leave(session)
 
-    def _parmap_is_in_use(self) -> bool:
-        return getattr(self, "_session", None) is not None
-
-    def _parmap_retire(self, slots: Sequence[Slot]) -> None:
-        if leaving := [reference for slot in slots if slot.session.is_open() for reference in slot.leave()]:
-            import ray
-
-            ray.wait(leaving, num_returns=len(leaving), timeout=_LEAVE_SECONDS)
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and getattr(self, "_session", None) is not None:
+            self.close()
 
     def _connect(self) -> ray_session.Session:
         with self._lock:
@@ -159,12 +140,12 @@ class RayExecutor(Executor):
                 self._session, self._job = ray_session.join(), None
             return self._session
 
-    def _parmap_is_local(self) -> bool:
+    def _is_local(self) -> bool:
         return self._session.embedded if self._session is not None else ray_session.would_embed()
 
     def _actor_options(self) -> dict[str, Any]:
         # On our own Ray nothing competes for CPUs, and num_proc may exceed them as on any other backend.
-        return {"num_cpus": 0 if self._parmap_is_local() else 1, **self._options}
+        return {"num_cpus": 0 if self._is_local() else 1, **self._options}
 
     def _request(self) -> Resources:
         return ray_resources.requested_by(self._actor_options())
@@ -180,18 +161,18 @@ class RayExecutor(Executor):
                 "get_executor if the cluster scales up."
             )
 
-    def _parmap_capacity(self) -> int:
-        if self._parmap_is_local() and not self._request():
+    def _capacity(self) -> int:
+        if self._is_local() and not self._request():
             return usable_cpus()
         self._connect()
         return max(1, ray_resources.room_for(self._request(), ray_resources.of_living_nodes()))
 
-    def _parmap_reasons(self) -> list[str]:
-        if self._parmap_is_local():
+    def _notes(self) -> list[str]:
+        if self._is_local():
             return ["no Ray is running, so parmap starts one on loopback, and ends it afterwards"]
         return ["your own Ray is used, and left running"]
 
-    def _parmap_why_waiting(self) -> str:
+    def _why_waiting(self) -> str:
         import ray
 
         free = describe(ray.available_resources())

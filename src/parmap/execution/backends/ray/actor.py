@@ -1,46 +1,29 @@
-"""The actor: a worker's side on Ray."""
+"""One Ray worker: the actor on its node, and the slot by which the driver knows it."""
 
 import contextlib
 import contextvars
-import importlib
-import logging
-import sys
-from dataclasses import replace
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, TypeVar
 
-from parmap.execution.backends.ray.residue import Baseline
-from parmap.execution.backends.ray.session import set_variables
-from parmap.execution.protocol.messages import FAILED
-from parmap.execution.worker.handler import Bootstrap
+from parmap.errors import WorkerDiedError
+from parmap.execution.backends.ray.session import Session
+from parmap.system.processes import set_variables
 
-_logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_BESIDE_SECONDS = 30.0
 
 
 class ParmapWorker:
     """Ray shows this name in its logs."""
 
-    def __init__(self, bootstrap: Bootstrap, variables: dict[str, str | None], *, reusable: bool) -> None:
+    def __init__(self, bootstrap: Callable[[], Callable[[bytes], bytes]], variables: dict[str, str | None]) -> None:
         set_variables(variables)
-        self._baseline: Baseline | None = None
-        if reusable and sys.platform == "linux":
-            with contextlib.suppress(OSError):  # A sandbox may hide /proc.
-                self._baseline = Baseline()
-        self._is_clean = True
-        self.begin(bootstrap)
-
-    def begin(self, bootstrap: Bootstrap) -> None:
-        """Become a new worker."""
-        if not self._is_clean:  # The call was queued behind a `restore` that is ending this process.
-            raise RuntimeError("this actor holds the residue of an earlier map")
-        self._is_clean = False
-        if self._baseline is not None:
-            # Any other worker freezes its job, which the collector could then neither free nor show.
-            bootstrap = replace(bootstrap, warm=True)
-            importlib.invalidate_caches()
-        self._beacon = bootstrap.beacon
-        self._handler = bootstrap()
-        # decimal's precision and NumPy's error handling live in the context, and so end with the map.
+        self._handle = bootstrap()
+        # decimal's precision and NumPy's error handling live in the context, which must last from call to call.
         self._context = contextvars.copy_context()
-        self._failed = False
 
     def node(self) -> str:
         import ray
@@ -48,27 +31,84 @@ class ParmapWorker:
         return str(ray.get_runtime_context().get_node_id())
 
     def handle(self, message: bytes) -> bytes:
-        reply = self._context.run(self._handler, message)
-        self._failed |= reply[:1] == FAILED
-        return reply
+        return self._context.run(self._handle, message)
 
-    def leave(self) -> bool:
-        """Drop the job, and tell whether this process is worth a `restore`."""
-        self._beacon.remove()
-        went_well = self._baseline is not None and not self._failed and self._handler.end()
-        del self._handler, self._context
-        return went_well
 
-    def restore(self) -> None:
-        """Become as good as new, or end. No map waits for this: the next one finds an actor or finds it dead."""
+class ActorSlot:
+    """The executor sees to it that a slot is left alone once its session has closed."""
+
+    def __init__(self, session: Session, bootstrap: object, options: Mapping[str, Any]) -> None:
+        self.session = session
+        self.is_out_of_reach = False
+        """Whether its node is lost."""
+        # Ray's record of each call costs time in three processes, and all that it would show is "handle".
+        options = {"enable_task_events": False, "scheduling_strategy": "SPREAD", **options}
+        self._actor = _remote(ParmapWorker).options(**options).remote(bootstrap, session.worker_variables)
+        self._node = self._actor.node.remote()
+        self._replies: deque[Any] = deque()
+
+    def node(self) -> str | None:
+        """Return the id of its node, if that is known yet."""
         import ray
 
-        assert self._baseline is not None
+        if ray.wait([self._node], timeout=0)[0]:
+            with contextlib.suppress(ray.exceptions.RayError):
+                return str(ray.get(self._node))
+        return None
+
+    def post(self, message: Any) -> None:
+        self._replies.append(self._actor.handle.remote(message))
+
+    def awaited(self) -> Any:
+        """Return what `ray.wait` should wait for before `collect`, or None."""
+        return self._replies[0] if self._replies else None
+
+    def collect(self) -> bytes | None:
+        """Return the next reply, or None if the worker is dead. An error that would meet each replacement rises."""
+        import ray
+        from ray.exceptions import ActorUnschedulableError, RayError, RuntimeEnvSetupError
+
         try:
-            residue = self._baseline.restore()
-        except Exception as error:
-            residue = repr(error)
-        self._is_clean = residue is None
-        if not self._is_clean:
-            _logger.debug("this Ray worker is not used again, because of %s", residue)
-            ray.actor.exit_actor()
+            reply: bytes = ray.get(self._replies.popleft())
+        except RayError as error:
+            is_lasting = isinstance(error, RuntimeEnvSetupError | ActorUnschedulableError)
+            if is_lasting or getattr(error, "actor_init_failed", False):
+                raise WorkerDiedError(f"Ray cannot start a worker: {error}") from None
+            return None
+        return reply
+
+    def beside(self, function: Callable[[], T]) -> T | None:
+        if self.is_out_of_reach or (node := self.node()) is None:
+            return None
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        try:
+            call = _remote(_call).options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(function)
+            result: T = ray.get(call, timeout=_BESIDE_SECONDS)
+        except ray.exceptions.GetTimeoutError:
+            return None
+        except ray.exceptions.RayError:
+            self.is_out_of_reach = True
+            return None
+        return result
+
+    def end(self) -> None:
+        import ray
+
+        self._replies.clear()
+        actor, self._actor = self._actor, None
+        with contextlib.suppress(ray.exceptions.RayError, ValueError):
+            ray.kill(actor)
+
+
+def _call(function: Callable[[], T]) -> T:
+    return function()
+
+
+@cache
+def _remote(target: Any) -> Any:
+    import ray
+
+    return ray.remote(target)

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from parmap.errors import WorkerDiedError
-from parmap.execution.backends import lifeline
 from parmap.execution.guards import usable_cpus
+from parmap.system import lifeline
 
 # With the file that the keeper puts in HOME, these keep Ray from reporting usage and from asking a cloud where it is.
 LOOPBACK_ONLY = {

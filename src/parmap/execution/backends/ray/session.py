@@ -11,29 +11,22 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 from parmap.execution.backends.ray import embedded as ray_embedded
-from parmap.execution.backends.ray.parking import Lot
+from parmap.system.processes import set_variables
 
 
 @dataclass(eq=False)
 class Session:
     embedded: bool = False
-    can_park: bool = False
-    """Whether the connection outlives our maps, so that a parked actor could serve the next."""
     users: int = 0
     process: int = field(default_factory=os.getpid)
     undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     driver: tuple[str, str] = field(default_factory=lambda: _driver())
     """Another value means that the user has shut Ray down and started it again."""
     worker_variables: dict[str, str | None] = field(default_factory=dict)
-
-    @property
-    def lot(self) -> Lot:
-        return _lot_of(self.process, self.driver)
 
     def is_open(self) -> bool:
         """Check this before any call of Ray's, which would otherwise start a new Ray with its default settings."""
@@ -68,33 +61,14 @@ def leave(session: Session) -> None:
             _end(session)
 
 
-def set_variables(variables: Mapping[str, str | None]) -> None:
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
-
-
 def _ray_is_running() -> bool:
     is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
     return is_initialized is not None and bool(is_initialized())
 
 
-def _is_client() -> bool:
-    from ray.util.client import ray
-
-    return bool(ray.is_connected())
-
-
 def _driver() -> tuple[str, str]:
     context = sys.modules["ray"].get_runtime_context()
     return context.get_node_id(), context.get_job_id()
-
-
-@lru_cache(maxsize=1)
-def _lot_of(process: int, driver: tuple[str, str]) -> Lot:
-    return Lot()
 
 
 def _end(session: Session) -> None:
@@ -112,8 +86,7 @@ def _disconnect(driver: tuple[str, str]) -> None:
 
 def _open() -> Session:
     if _ray_is_running():
-        # Ray Client has no generator tasks, which hold the CPUs of parked actors.
-        return Session(can_park=not _is_client())
+        return Session()
     embedded = would_embed() or os.environ["RAY_ADDRESS"] == "local"
     with contextlib.ExitStack() as undo:
         variables = dict(os.environ)

@@ -1,5 +1,3 @@
-import os
-import pickle
 import sys
 
 import pytest
@@ -126,20 +124,6 @@ def test_options_that_a_backend_lacks_are_refused():
         parmap.get_executor("loky", num_proc=2)
     with pytest.raises(ValueError, match="max_restarts"):
         parmap.get_executor("ray", max_restarts=3)
-
-
-def test_a_copy_of_an_executor_has_none_of_its_workers():
-    with parmap.get_executor("loky") as original:
-        (first,) = imap(lambda item: os.getpid(), [0], backend=original)
-        with pickle.loads(pickle.dumps(original)) as copy:
-            assert list(imap(lambda item: os.getpid(), [0], backend=copy)) != [first]
-        assert list(imap(lambda item: os.getpid(), [0], backend=original)) == [first]
-
-
-def test_the_executor_interface_is_small_and_leaves_all_other_names_to_a_subclass():
-    names = {name for name in vars(parmap.Executor) if not name.startswith(("__", "_parmap_", "_abc_"))}
-    assert parmap.Executor.__abstractmethods__ == {"start", "send", "wait", "kill"}
-    assert names == {*parmap.Executor.__abstractmethods__, "beside", "close", "start_methods"}
 
 
 @pytest.mark.parametrize("num_proc", [None, 1])

@@ -1,7 +1,10 @@
 """What every backend promises, with each of its start methods."""
 
 import asyncio
+import decimal
+import io
 import itertools
+import logging
 import os
 import random
 import sys
@@ -21,6 +24,29 @@ from tests.execution.support import keywords, log, logged
 
 everywhere = pytest.mark.parametrize("name", ["serial", *support.WITH_WORKERS], indirect=True)
 with_workers = pytest.mark.parametrize("name", support.WITH_WORKERS, indirect=True)
+
+
+@pytest.mark.parametrize("name", ["serial", "multiprocessing-fork", "loky", "subprocess", "ray"], indirect=True)
+def test_the_callers_handlers_filters_and_settings_apply_on_every_backend(name):
+    class Doubt(UserWarning):
+        pass
+
+    def work(item):
+        logging.getLogger("contract.child").info("item %d", item)
+        try:
+            warnings.warn("odd", Doubt, stacklevel=1)
+        except Doubt:
+            return str(decimal.Decimal(item) / 3)
+
+    logger, handler = logging.getLogger("contract"), logging.StreamHandler(io.StringIO())
+    with (
+        mock.patch.object(logger, "handlers", [handler]),
+        warnings.catch_warnings(action="error", category=Doubt),
+        decimal.localcontext(prec=2),
+    ):
+        logger.setLevel(logging.INFO)
+        assert list(imap(work, [1, 2], **keywords(name, num_proc=1))) == ["0.33", "0.67"]
+    assert handler.stream.getvalue() == "item 1\nitem 2\n"
 
 
 @everywhere

@@ -12,6 +12,8 @@ import time
 from functools import cache
 from typing import Protocol
 
+from parmap.system.processes import after_fork
+
 
 class _Closable(Protocol):
     def close(self) -> None: ...
@@ -75,7 +77,7 @@ def _exit_at_end(descriptor: int) -> None:
 
 @cache
 def _watch_forks() -> None:
-    os.register_at_fork(after_in_child=_after_fork)
+    after_fork(_after_fork)
 
 
 def _after_fork() -> None:

@@ -13,7 +13,7 @@ import pytest
 
 from tests.execution import support
 
-ROOT = str(Path(__file__).parents[2])
+ROOT = str(Path(__file__).parents[3])
 OWN = [name for name in support.LOCAL if name != "subprocess"]
 ONE_OF_EACH = ["multiprocessing-fork", "multiprocessing-forkserver", "multiprocess-spawn", "pathos-fork", "loky"]
 

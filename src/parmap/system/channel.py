@@ -5,13 +5,33 @@ and a parent that is busy with the consumer's own code would idle the worker.
 """
 
 import contextlib
+import select
 import socket
 import struct
 import threading
 from collections import deque
+from collections.abc import Sequence
 
 _LENGTH = struct.Struct("Q")
 _READ_BYTES = 1 << 18
+_SOCKET_BYTES = 1 << 20
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Return two connected sockets, with room for a large message in each direction."""
+    ends = socket.socketpair()
+    for end in ends:
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
+    return ends
+
+
+def wait_for_any(ends: Sequence["ParentEnd"], timeout: float) -> set["ParentEnd"]:
+    """Wait up to `timeout` seconds, and return the ends that have something to receive or can send again."""
+    poller = select.poll()
+    for end in ends:
+        poller.register(end.socket, select.POLLIN | (select.POLLOUT if end.outbox else 0))
+    active = dict(poller.poll(timeout * 1000))
+    return {end for end in ends if end.socket.fileno() in active}
 
 
 class ParentEnd:

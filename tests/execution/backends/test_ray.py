@@ -270,14 +270,17 @@ def test_a_lost_node_with_many_idle_workers_is_one_fault_for_a_task(name):
 
 
 @on_cluster
-def test_a_node_that_is_lost_with_its_parked_actor_costs_the_next_map_nothing(name):
-    doomed = ray_driver.cluster.add_node(num_cpus=1)
-    with mock.patch("parmap.execution.scheduler.scheduler._LATE_SECONDS", 100):
-        assert doomed.node_id in set(imap(node_id, range(3), num_proc=3, backend="ray"))
-    ray_driver.cluster.remove_node(doomed, allow_graceful=False)
+def test_a_map_by_name_leaves_no_actor_no_state_and_no_claim_on_a_cpu(name):
+    import ray
 
-    results = imap(node_id, range(3), num_proc=2, backend="ray", retries=0)
-    assert len([node for node in results if node != doomed.node_id]) == 3 and results.report.retries == 0
+    def mark(_):
+        seen, sys.mark = hasattr(sys, "mark"), True
+        return os.getpid(), seen
+
+    pids, seen = zip(*(result for _ in range(2) for result in imap(mark, [0], backend="ray", num_proc=1)), strict=True)
+    assert seen == (False, False)
+    support.wait_until_gone(pids)
+    support.wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 30)
 
 
 @on_cluster
