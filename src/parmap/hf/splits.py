@@ -1,6 +1,7 @@
 """What `DatasetDict` and `IterableDatasetDict` have in common."""
 
 import textwrap
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter, methodcaller
 from typing import Any, ClassVar, Self, TypeVar
@@ -62,9 +63,9 @@ class SplitsBase(Disguised, dict[str, D]):
         """Rename several columns in each split, as in `splits.rename_columns({"sentence": "text"})`."""
         return self._all("rename_columns", column_mapping)
 
+    @abstractmethod
     def _empty(self) -> Any:
         """Return a dict for results. It is of parmap's own class, since a user's subclass may need arguments."""
-        raise NotImplementedError
 
     def _splits(self) -> dict[str, D]:
         wanted = self._split_class._hf_name

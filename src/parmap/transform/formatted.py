@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from parmap.table.codecs.plain import is_instance
-from parmap.table.convert.encode import encode_column
+from parmap.table.convert.encode import check_frame_keys, encode_column
 from parmap.table.features import Features
 from parmap.table.formatting import Format, with_hf_schema
 from parmap.transform.copies import exact_copy
@@ -50,6 +50,7 @@ def restored_frame(output: Any, before: Any, read: Callable[[str], pa.Table]) ->
         else:
             continue
         frame[name] = 0  # It keeps the column's place, and Arrow need not convert values that it may not know.
+    check_frame_keys(frame)
     table = pa.Table.from_pandas(frame).replace_schema_metadata()
     for name, column in restored.items():
         table = table.set_column(table.column_names.index(name), name, column)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from parmap.errors import SchemaError
+from parmap.table.convert.encode import check_frame_keys
 from parmap.table.output import Output
 
 _AWAITABLE_HINT = " Pass the async function itself, not a lambda that calls it."
@@ -22,6 +23,7 @@ def as_table(output: object) -> Any:
     if isinstance(output, pa.RecordBatch):
         return pa.Table.from_batches([output])
     if (pandas := sys.modules.get("pandas")) and isinstance(output, pandas.DataFrame):
+        check_frame_keys(output)
         return pa.Table.from_pandas(output)
     if (polars := sys.modules.get("polars")) and isinstance(output, polars.DataFrame):
         return output.to_arrow()

@@ -57,6 +57,18 @@ def test_a_new_column_in_each_row_is_refused(build):
         build(lambda index: {f"k{index}": 1})
 
 
+@pytest.mark.parametrize("make", [keyed, keyed_inside, lambda index: {"m": [None, {f"k{index}": 1}]}])
+def test_in_a_pandas_frame_they_are_refused_with_advice_that_works(make):
+    import pandas
+
+    frame = pandas.DataFrame(list(map(make, range(COUNT))))
+    with pytest.raises(SchemaError, match=r"over 4,096 different keys.*to_dict"):
+        Dataset.from_pandas(frame)
+    with pytest.raises(SchemaError, match=r"over 4,096 different keys.*to_dict"):
+        Dataset.from_dict({"i": [0]}).map(lambda _: frame, batched=True)
+    assert Dataset.from_dict(frame.to_dict("list"), on_mixed_types="use_json")[-1] == make(COUNT - 1)
+
+
 def test_wide_records_that_lack_a_few_keys_are_not_mappings():
     record = {f"a{outer}": dict.fromkeys(map(str, range(100)), b"x") for outer in range(50)}
     typed = infer([record, {"a0": {"0": b"y"}}], column="m")

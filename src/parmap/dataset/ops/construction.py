@@ -11,7 +11,7 @@ from parmap.alerts import warn
 from parmap.errors import SchemaError
 from parmap.table.codecs.plain import is_instance
 from parmap.table.convert.casting import cast_array
-from parmap.table.convert.encode import encode_column
+from parmap.table.convert.encode import check_frame_keys, encode_column
 from parmap.table.features import Features, LargeList, List, Value, as_features
 from parmap.table.table import Table
 
@@ -64,6 +64,7 @@ def table_from_arrow(source: Any, features: Features | None) -> Table:
 def table_from_frame(frame: Any, features: Features | None, preserve_index: bool | None) -> Table:
     if not is_instance(frame, "pandas", "DataFrame"):
         raise TypeError(f"from_pandas() takes a pandas.DataFrame, not {type(frame).__name__}.")
+    check_frame_keys(frame)
     try:
         converted = pa.Table.from_pandas(frame, preserve_index=preserve_index, nthreads=1)
     except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:

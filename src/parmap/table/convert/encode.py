@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from functools import reduce
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from parmap.table.codecs.media_encoding import file_array
 from parmap.table.codecs.plain import is_instance, plain_value
 from parmap.table.convert.casting import Caster, cast_array
 from parmap.table.convert.rules import can_undo, fits, token_feature
-from parmap.table.convert.scan import ValueScanner
+from parmap.table.convert.scan import MAX_DEPTH, ValueScanner
 from parmap.table.convert.survey import survey
 from parmap.table.convert.type_stats import EMPTY, MAX_FIELDS, TypeStats, merge_nodes
 from parmap.table.convert.unify import TypedArray, conform, resolve
@@ -146,6 +147,26 @@ def check_row_keys(rows: Sequence[Sized], names: Iterable[str], seen: set[str]) 
             f"The rows have over {MAX_FIELDS:,} different keys, and fill under 1% of the columns that those would be. "
             'Put such keys into one column, as in {"values": row}, which on_mixed_types="use_json" stores as Json.'
         )
+
+
+def check_frame_keys(frame: Any) -> None:
+    """Refuse a pandas column of dicts, at any depth, of which Arrow would make a vast and nearly empty struct."""
+    for name, column in frame.items():
+        # Up to 100 rows always fill 1%.
+        level = column.tolist() if column.dtype == object and len(column) > 100 else []
+        for _ in range(MAX_DEPTH):
+            if not any(issubclass(cls, dict | list) for cls in set(map(type, level))):
+                break
+            dicts = [value for value in level if isinstance(value, dict)]
+            count = len(set().union(*dicts))
+            if count > MAX_FIELDS and sum(map(len, dicts)) * 100 < count * len(column):
+                raise SchemaError(
+                    f"Column {name!r} holds dicts with over {MAX_FIELDS:,} different keys, too many for a struct. "
+                    'Use df.to_dict("list") in place of the frame, and on_mixed_types="use_json" to store them as Json.'
+                )
+            # Arrow refuses lists of mixed types, so one that starts with a flat value holds no dict.
+            lists = (it for it in level if type(it) is list and it and isinstance(it[0], dict | list | None))
+            level = [*chain.from_iterable(map(dict.values, dicts)), *chain.from_iterable(lists)]
 
 
 def encode_values(values: Iterable[Any], feature: Feature, column: str) -> list[Any]:

@@ -14,52 +14,23 @@ import pyarrow as pa
 
 from parmap.errors import SchemaError
 from parmap.table.features.dtypes import dtype_name
-from parmap.table.features.types import (
-    FILE_LAYOUT,
-    Audio,
-    ClassLabel,
-    Feature,
-    FeatureType,
-    Foreign,
-    Image,
-    Json,
-    LargeList,
-    List,
-    Sequence,
-    Value,
-    array_shape,
-    as_feature,
-    feature_from_dict,
-    feature_to_dict,
-    is_file,
-)
-
-__all__ = [
-    "FILE_LAYOUT",
-    "Audio",
-    "ClassLabel",
-    "Feature",
-    "Features",
-    "Foreign",
-    "Image",
-    "Json",
-    "LargeList",
-    "List",
-    "Sequence",
-    "Value",
-    "array_shape",
-    "arrow_type",
-    "as_feature",
-    "as_features",
-    "contains",
-    "feature_from_arrow",
-    "feature_from_dict",
-    "feature_to_dict",
-    "fields_of",
-    "is_file",
-    "layout",
-    "storage_key",
-]
+from parmap.table.features.types import FILE_LAYOUT as FILE_LAYOUT
+from parmap.table.features.types import Audio as Audio
+from parmap.table.features.types import ClassLabel as ClassLabel
+from parmap.table.features.types import Feature as Feature
+from parmap.table.features.types import FeatureType
+from parmap.table.features.types import Foreign as Foreign
+from parmap.table.features.types import Image as Image
+from parmap.table.features.types import Json as Json
+from parmap.table.features.types import LargeList as LargeList
+from parmap.table.features.types import List as List
+from parmap.table.features.types import Sequence as Sequence
+from parmap.table.features.types import Value as Value
+from parmap.table.features.types import array_shape as array_shape
+from parmap.table.features.types import as_feature as as_feature
+from parmap.table.features.types import feature_from_dict as feature_from_dict
+from parmap.table.features.types import feature_to_dict as feature_to_dict
+from parmap.table.features.types import is_file as is_file
 
 _EXTENSION_NAME, _EXTENSION_DATA = b"ARROW:extension:name", b"ARROW:extension:metadata"
 _HF_EXTENSIONS = "datasets.features.features."
