@@ -96,6 +96,30 @@ def test_a_third_party_can_run_in_this_process_with_nothing_serialized(tmp_path)
     assert (tmp_path / "out").read_text() == "ab"
 
 
+def test_a_backend_of_threads_that_declares_nothing_leaves_the_callers_logging_alone(run_script):
+    done = run_script("""
+        import logging, queue, sys
+        from concurrent.futures import ThreadPoolExecutor
+        import parmap
+
+        class Threads(parmap.Executor):
+            replies = queue.SimpleQueue()
+            def start(self, bootstrap, start_method):
+                return ThreadPoolExecutor(1), bootstrap()
+            def send(self, slot, message):
+                slot[0].submit(lambda: self.replies.put((slot, slot[1](message))))
+            def wait(self, slots, timeout):
+                return [self.replies.get()]
+            def kill(self, slot):
+                slot[0].shutdown()
+
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")
+        list(parmap.imap(lambda word: logging.warning(word), ["during"], backend=Threads()))
+        logging.warning("after")
+    """)
+    assert done.stdout.split() == ["during", "after"]
+
+
 def test_no_code_outside_the_backends_names_one():
     # The libraries of the same names are looked for in stacks and in sys.modules.
     # A default of the public `Report` is the one exception.

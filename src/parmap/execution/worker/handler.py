@@ -123,20 +123,22 @@ class Handler:
 
     def _load(self, message: bytes) -> bytes:
         bootstrap = self._bootstrap
-        if self._status is None or self._logs is None:
+        if self._status is None:
             bootstrap.repair.apply(bootstrap.forked)
             if bootstrap.parent is not None:
                 lifeline.follow(bootstrap.parent)
             self._status = bootstrap.status_file.writer()
-            self._logs = LogForwarding(self._status.add_record)
+            if bootstrap.parent != os.getpid():  # A backend may run its workers on the caller's own threads.
+                self._logs = LogForwarding(self._status.add_record)
         if bootstrap.job is not None:
-            self._logs.keep_inherited()
+            if self._logs is not None:
+                self._logs.keep_inherited()
             return self._open(bootstrap.job, {}, None)
 
         environment, log_setup, settings, paths, data = pickle.loads(memoryview(message)[1:])
         environment.enter(self._environment)
         self._environment = environment
-        with self._logs.loading(log_setup):
+        with contextlib.nullcontext() if self._logs is None else self._logs.loading(log_setup):
             try:
                 job: Any = serializers.loads(data)
             except Exception as error:
