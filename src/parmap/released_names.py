@@ -20,6 +20,8 @@ _MOVED = {
     "execution.replicas": "execution.serialization.replicas",
     "execution.report": "execution.interface.report",
     "execution.serializers": "execution.serialization.serializers",
+    "formats.csv.deciding": "formats.csv.inference",
+    "formats.csv.deciding:Setting": "formats.csv.inference:MarkContext",
     "stream.loaders": "stream.core.loaders",
     "stream.plan": "stream.core.plan",
     "stream.presenting": "stream.core.presenting",

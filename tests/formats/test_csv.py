@@ -2,6 +2,7 @@ import codecs
 import csv
 import io
 import re
+import warnings
 from unittest.mock import patch
 
 import pytest
@@ -11,10 +12,10 @@ from hypothesis import strategies as st
 from parmap import ClassLabel, DataFileError, Features, Value, load_dataset
 from parmap.files import DataFile
 from parmap.formats import chunks, get_format
-from parmap.formats.csv.cells import Cells
 from parmap.formats.csv.dialect import Dialect
-from parmap.formats.csv.layout import Layout
+from parmap.formats.csv.layout import CsvLayout
 from parmap.formats.csv.options import parse_options
+from parmap.formats.csv.parsing import ParsedChunk
 from tests.formats.reading import ranges, rows_of, temporary_file, tiny_chunks
 
 CLEAN = (
@@ -64,12 +65,38 @@ FORMS = {
 }
 
 
-@pytest.mark.filterwarnings("error")
+# The keywords that the warning about each guess names.
+GUESSED = {
+    "rows of separators": {"skip_blank_lines": False},
+    "title": {"skiprows": 1},
+    "title with a comma": {"skiprows": 2},
+    "padded title": {"skiprows": 2},
+    "facts above": {"skiprows": 3},
+    "remarks above": {"skiprows": 1},
+    "spaces after separators": {"skipinitialspace": True},
+    "decimal commas": {"decimal": ","},
+    "grouped digits": {"decimal": ",", "thousands": "."},
+    "digits grouped by spaces": {"decimal": ",", "thousands": "\xa0"},
+}
+
+
+@pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_each_way_of_saving_gives_the_clean_rows(write, form):
-    path = write(FORMS[form])
-    assert repr(load_dataset("csv", data_files=path, split="train").to_list()) == repr(ROWS)
-    assert repr(list(load_dataset("csv", data_files=path, split="train", streaming=True))) == repr(ROWS)
+def test_each_way_of_saving_gives_the_clean_rows_and_a_guess_is_announced_once(write, form, streaming):
+    path, settled = write(FORMS[form]), GUESSED.get(form, {})
+
+    def read(**keywords):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            rows = list(load_dataset("csv", data_files=path, split="train", streaming=streaming, **keywords))
+        return rows, [str(warning.message) for warning in caught]
+
+    rows, messages = read()
+    assert (repr(rows), len(messages)) == (repr(ROWS), bool(settled))
+    if settled:
+        keyword, value = next(iter(settled.items()))
+        assert f"{keyword}={value!r}".replace("'", '"') in messages[0]
+        rows, messages = read(**settled)
+        assert ([row for row in rows if row["id"] is not None], messages) == (ROWS, [])
 
 
 def test_a_title_above_a_table_of_words_is_passed_with_a_warning(load):
@@ -96,14 +123,6 @@ def test_a_row_of_units_gets_a_warning(load):
 @pytest.mark.parametrize("cells", ["NA 1 2", "none 1 2 none", "A7 1", "x y z"])
 def test_a_first_row_that_may_well_be_data_gets_no_warning(load, cells):
     assert len(load("csv", "key,value\n" + "".join(f"k,{cell}\n" for cell in cells.split()))) == len(cells.split())
-
-
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
-@pytest.mark.parametrize(
-    "text", ["café", "où à l’école", "São João, ações", "Größe: 5 m² für 3 €", "¿Qué año?", "“päättää” – Øre", "SÃO"]
-)
-def test_western_languages_are_recognised_in_windows_1252(load, text):
-    assert load("csv", f"a;b\n1;{text}".encode("cp1252"))["b"] == [text]
 
 
 def test_a_wide_table_is_read(load):
@@ -136,9 +155,6 @@ def test_windows_1252_is_read_with_a_warning(load):
         ("text\nHello, world\nBye, now\n", 2, "sep=", {"sep": "\t"}, [["Hello, world"], ["Bye, now"]]),
         ("Towns\nname;land\nOslo;NO\n", 1, "skiprows=1", {"skiprows": 1}, [["Oslo", "NO"]]),
         ("Who,,What\na,b,c\nx,y,1\nu,v,2\n", 1, "skiprows=1", {"skiprows": 1}, [["x", "y", 1], ["u", "v", 2]]),
-        ("a,b\n1,x\n2,Привет\n".encode("cp1251"), 3, "encoding=", {"encoding": "cp1251"}, [[1, "x"], [2, "Привет"]]),
-        ("a,b\n1,Michał Wałęsa\n".encode("cp1250"), 2, "encoding=", {"encoding": "cp1250"}, [[1, "Michał Wałęsa"]]),
-        ("a,b\n1,日本語\n".encode("shift_jis"), 2, "encoding=", {"encoding": "shift_jis"}, [[1, "日本語"]]),
         (
             b"a,b\n1,\xc3\xa9\n2,\xe9\n",
             3,
@@ -336,16 +352,16 @@ def test_blocks_of_any_size_in_any_order_hold_each_row_once(rows, end, bare_quot
 )
 def test_arrows_parser_agrees_with_the_exact_one_on_any_text(parts):
     chunk = chunks.Chunk("".join(parts).encode() + b"x,y\n", chunks.FileLine(DataFile("/data", 0)))
-    layout, options = Layout(Dialect(b","), ("u", "v"), 2), parse_options({})
+    layout, options = CsvLayout(Dialect(b","), ("u", "v"), 2), parse_options({})
 
     def outcome():
         try:
-            columns = Cells(chunk, layout, options).columns
+            columns = ParsedChunk(chunk, layout, options).columns
         except DataFileError as error:
             return str(error)
         return [column.to_pylist() for column in columns.values()]
 
-    with patch.object(Cells, "_by_arrow", return_value=None):
+    with patch.object(ParsedChunk, "_by_arrow", return_value=None):
         exact = outcome()
     assert outcome() == exact
 

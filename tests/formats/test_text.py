@@ -9,15 +9,27 @@ from parmap.formats import Block, get_format
 from tests.formats.reading import ranges, rows_of, temporary_file, tiny_chunks
 
 texts = st.text("aé😀 \r\n\x0b\u2028", max_size=40)
+newlines = st.sampled_from([None, "", "\n", "\r", "\r\n"])
 
 
-@settings(max_examples=120)
-@given(texts, st.booleans(), st.integers(1, 20), st.integers(1, 20))
-def test_blocks_of_any_size_hold_the_lines_that_python_reads(text, keep, block, chunk):
-    format = get_format("text", keep_linebreaks=keep)
+@settings(max_examples=300)
+@given(texts, st.booleans(), newlines, st.integers(1, 20), st.integers(1, 20))
+def test_blocks_of_any_size_hold_the_lines_that_python_reads(text, keep, newline, block, chunk):
+    format = get_format("text", keep_linebreaks=keep, newline=newline)
     with temporary_file(text.encode()) as file, tiny_chunks(chunk):
         read = [row["text"] for part in ranges(file, block) for row in rows_of(format, part)]
-    assert read == [line if keep else line.removesuffix("\n") for line in io.StringIO(text, newline=None)]
+    lines = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline=newline)
+    assert read == [line if keep else line.removesuffix(newline) if newline else line.rstrip("\r\n") for line in lines]
+
+
+def test_newline_says_what_ends_a_line_or_a_paragraph(load):
+    assert load("text", "un\ndeux.\r suite\ntrois\n", newline="\n")["text"] == ["un", "deux.\r suite", "trois"]
+    content = "a\r\nb\r\n\r\nc\n\nd"
+    assert load("text", content, newline="\r\n", sample_by="paragraph")["text"] == ["a\r\nb", "c\n\nd"]
+    assert load("text", content, newline="", sample_by="paragraph")["text"] == ["a\r\nb", "c", "d"]
+    assert load("text", content, newline="", sample_by="document")["text"] == [content]
+    with pytest.raises(ValueError, match="newline must be one of"):
+        load("text", content, newline=";")
 
 
 @settings(max_examples=80)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from parmap.dataset.base import DatasetBase
-from parmap.dataset.io.exporting import Target, write_csv, write_json, write_parquet
+from parmap.dataset.io.csv_export import write_csv
+from parmap.dataset.io.exporting import Target, write_json, write_parquet
 from parmap.dataset.io.saving import save_dataset
 from parmap.dataset.ops.batching import check_batch_size
 from parmap.dataset.ops.rewriting import Storing, flattened_rows
@@ -88,15 +89,18 @@ class ExchangeMethods(DatasetBase):
         batch_size: int | None = None,
         num_proc: int | None = None,
         storage_options: dict[str, Any] | None = None,
+        *,
+        for_spreadsheet: bool = False,
         **to_csv_kwargs: Any,
     ) -> int:
         """Write CSV, with lists and dicts as JSON, and return the bytes written before compression.
 
         A name such as `.csv.gz` compresses. Keywords but `sep`, `header`, `encoding` and `compression` go to pandas.
+        `for_spreadsheet` puts an apostrophe before text that a spreadsheet would run as a formula, such as `=1+1`.
 
         >>> ds.to_csv("train.tsv", sep="\\t")
         """
-        return write_csv(self._table, path_or_buf, batch_size, storage_options, to_csv_kwargs)
+        return write_csv(self._table, path_or_buf, batch_size, storage_options, to_csv_kwargs, for_spreadsheet)
 
     def save_to_disk(
         self,

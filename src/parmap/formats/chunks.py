@@ -72,6 +72,8 @@ class Lines:
     too_long = "Check that the file has line breaks."
     chunk_bytes = 0
     """How much to read at once, if more than usual."""
+    end_size = 1
+    """How many bytes before a record show that it starts there."""
 
     def last_end(self, data: bytes) -> int:
         """Return the offset after the last whole record, or 0. A final CR may yet be followed by LF."""
@@ -81,6 +83,21 @@ class Lines:
     def first_end(self, data: bytes) -> int:
         match = _LINE_END.search(data)
         return match.end() if match and (match.end() < len(data) or data.endswith(b"\n")) else 0
+
+
+class LinesEndedBy(Lines):
+    """Lines with one kind of ending. The other kinds are text."""
+
+    too_long = "Check that the file has the line breaks that newline= names."
+
+    def __init__(self, ending: bytes) -> None:
+        self._ending, self.end_size = ending, len(ending)
+
+    def last_end(self, data: bytes) -> int:
+        return 0 if (index := data.rfind(self._ending)) < 0 else index + self.end_size
+
+    def first_end(self, data: bytes) -> int:
+        return 0 if (index := data.find(self._ending)) < 0 else index + self.end_size
 
 
 class Anywhere(Lines):

@@ -1,31 +1,25 @@
-"""From the encoding that a text file has to UTF-8, which is all that the readers know."""
+"""Naming a text file's encoding. The readers know only UTF-8."""
 
 import codecs
 import re
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-# UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_ONE_BYTE = re.compile(r"ascii|iso8859-\d+|cp125\d|cp437|cp85\d|cp866|koi8-\w|mac-\w+")
+from parmap.files import DataFile
+from parmap.files.opening import FIRST_READ, open_content
 
-# What text in another encoding looks like when it is read as Windows-1252.
-_LETTER = "A-Za-zÀ-ÖØ-öø-ÿ"
-_NOT_WESTERN = re.compile(
-    rf"""[À-ÖØ-öø-ÿ]{{3}} | [^\x00-\x7f]{{5}} | [ÐðÞþÝýÿ¤¦¨¬¯¸ƒˆ˜\0] | [ÂÃ](?![A-Za-z])
-    | (?<![{_LETTER}])[À-ÖØ-öø-ÿŒŠŽœšž]{{2}}(?![A-Za-z]) | [a-z][¡£¥±¶¼¾¿] | [a-ln-z][³¹]
-    | [{_LETTER}][¡-¬®-³µ¶¸-¿×÷†‡‰][a-zà-ÿ] | [a-z][À-ÖØ-Ý] | (?<![{_LETTER}])[ìòù][a-z]""",
-    re.VERBOSE,
-)
-_UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
+_ONE_BYTE = re.compile(r"ascii|iso8859-\d+|cp125\d|cp437|cp85\d|cp866|cp874|koi8-\w|mac-\w+")
+_ASCII, _CONTINUATIONS = bytes(range(128)), bytes(range(128, 192))
+
+# Given a few words and all that it knows, chardet takes "città" for Baltic and "à" for Russian.
+_UNICODE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_LATIN = ("cp1252", "cp1250", "cp1254")
+_OTHERS = ("cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp874", "gb18030", "big5", "cp932", "euc-jp", "cp949")
+_NO_EVIDENCE = 0.002
 
 
 @dataclass(frozen=True)
@@ -44,23 +38,64 @@ class Decoding:
             raise ValueError(f"encoding={encoding!r}, encoding_errors={errors!r}: {error}") from None
         return cls("utf-8" if name == "utf-8-sig" else name, errors or "strict")
 
-    def codec(self, head: bytes) -> str:
-        """Name the codec of a file that starts with these bytes."""
+    def codec(self, file: DataFile, head: bytes | None = None) -> str | None:
+        """Name the file's codec. With `head`, its first bytes, return None if only later ones can tell."""
         if self.encoding is not None:
             return self.encoding
-        for mark, name in _MARKS.items():
-            if head.startswith(mark):
-                return name
-        head = head[:4096]
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if max(even, odd) > 4 * min(even, odd) and max(even, odd) >= max(2, len(head) // 8):
-            return "utf-16-be" if even > odd else "utf-16-le"
-        return "utf-8"
+        if head is not None and b"\0" not in head:
+            if head.removeprefix(codecs.BOM_UTF8).isascii():
+                return None
+            if utf8_share(head) > 0.99:  # The last character may be cut off.
+                return "utf-8"
+        codec = detect_encoding(file).codec
+        # Whoever says what to do with bad bytes takes the file for Unicode.
+        return codec if self.errors == "strict" or codec.startswith("utf") else "utf-8"
+
+    def was_misread(self, file: DataFile) -> bool:
+        """Tell whether the first release, which took any code page for Windows-1252, may have given other letters."""
+        return self.encoding is None and not (self.codec(file) or "").startswith(("utf", "cp1252"))
 
 
-def keeps_ascii(codec: str) -> bool:
+class Detected(NamedTuple):
+    codec: str
+    offset: int = 0
+    """Where the first byte beyond ASCII is."""
+
+
+@lru_cache(maxsize=1024)
+def detect_encoding(file: DataFile) -> Detected:
+    """Ask chardet about the file's first text beyond ASCII, so that every block and process gets one answer."""
+    with open_content(file) as content:
+        offset = len(content.read(3)) if content.peek(3) == codecs.BOM_UTF8 else 0
+        data = content.read(FIRST_READ)
+        is_wide = b"\0" in data or data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        if is_wide and not offset:
+            return Detected(_chardet(data[: len(data) & ~3] or data, _UNICODE) or "utf-8")
+        while data and data.isascii():
+            offset, data = offset + len(data), content.read(FIRST_READ)
+        data += content.read(FIRST_READ)
+        data += content.read(3 - len(content.peek(3).ljust(3).lstrip(_CONTINUATIONS)))
+    # Damaged UTF-8 is still UTF-8, and chardet would name a code page for it.
+    if utf8_share(data) > 0.5 or re.search(rb"\A[\0-\x7f]*+[\xc2\xc3]\Z|\n\xff\xfe", data):
+        return Detected("utf-8")
+    # chardet weighs all that it gets, and a table's numbers and English words would drown the few that matter.
+    words = b" ".join(word for word in re.split(rb"[\s,;]", data) if not word.isascii())
+    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", words)]
+    candidates = _LATIN if 2 * runs.count(1) >= len(runs) else _LATIN + _OTHERS
+    codec = _chardet(b" %s " % words, candidates) or "cp1252"
+    return Detected(codec, offset + len(data) - len(data.lstrip(_ASCII)))
+
+
+def _chardet(data: bytes, candidates: tuple[str, ...]) -> str | None:
+    import chardet
+
+    found = chardet.detect(data, include_encodings=candidates, no_match_encoding=None)
+    return codecs.lookup(found["encoding"]).name if found["encoding"] and found["confidence"] > _NO_EVIDENCE else None
+
+
+def keeps_ascii(codec: str | None) -> bool:
     """Tell whether a byte below 128 is always that ASCII character, so that the stored bytes can be cut at lines."""
-    return codec == "utf-8" or bool(_ONE_BYTE.fullmatch(codec))
+    return codec in (None, "utf-8") or bool(_ONE_BYTE.fullmatch(codec or ""))
 
 
 def is_utf8(data: bytes) -> bool:
@@ -74,12 +109,7 @@ def is_utf8(data: bytes) -> bool:
     return True
 
 
-def as_windows_1252(data: bytes) -> str | None:
-    """Decode bytes that are not UTF-8, if they read as a Western language and no part of them is UTF-8."""
-    if _UTF8_SEQUENCE.search(data):
-        return None
-    try:
-        text = data.decode("cp1252")
-    except UnicodeDecodeError:
-        return None
-    return None if _NOT_WESTERN.search(text) else text
+def utf8_share(data: bytes) -> float:
+    """Return the share of the bytes beyond ASCII that are valid UTF-8."""
+    invalid = len(data) - len(data.decode(errors="ignore").encode())
+    return 1 - invalid / len(data.translate(None, _ASCII)) if invalid else 1

@@ -10,16 +10,99 @@ from parmap.files import DataFile
 from parmap.files.opening import FIRST_READ, Content, Readable, open_content, open_stored
 from parmap.formats.base import BLOCK_BYTES, Block
 from parmap.formats.chunks import OVERHANG, Chunk, FileLine, Lines, cut
-from parmap.formats.encodings import Decoding, as_windows_1252, is_utf8, keeps_ascii
+from parmap.formats.encodings import Decoding, detect_encoding, is_utf8, keeps_ascii, utf8_share
 from parmap.formats.signatures import refuse_other_formats
 
+# Up to here in a local file, even a valid chunk is checked against the file's encoding. Beyond, it is not worth a scan.
+_CHECKED_BYTES = 16 << 20
 
-def _pass_line(content: Content, most: int) -> int:
+
+class TextBlock:
+    """An open block. Its codec is None until a byte beyond ASCII comes."""
+
+    def __init__(
+        self, stream: Readable, place: FileLine, owned: int | None, codec: str | None, decoding: Decoding, warns: bool
+    ) -> None:
+        self._stream, self._place, self._owned = stream, place, owned
+        self._codec, self._decoding, self._warns = codec, decoding, warns
+        self.offset = place.start
+        """Where the next chunk starts."""
+
+    def chunks(self, records: Lines) -> Iterator[Chunk]:
+        for chunk in cut(self._stream, records, self._place, self._owned):
+            data = self._to_utf8(chunk)
+            self.offset += len(chunk.data)
+            yield Chunk(data, chunk.place)
+
+    def _to_utf8(self, chunk: Chunk) -> bytes:
+        data, file = chunk.data, chunk.place.file
+        if self._codec is None:
+            if data.isascii() or (not (file.is_local and self.offset < _CHECKED_BYTES) and is_utf8(data)):
+                return data
+            self._codec = self._decoding.codec(file)
+        codec = self._codec or "utf-8"
+        if codec == "utf-8" and is_utf8(data):
+            return data
+        if codec != "utf-8" and self._decoding.encoding is None and not data.isascii():
+            # In the other code pages some pairs of letters happen to be valid UTF-8.
+            if utf8_share(data) > (0 if codec == "cp1252" else 0.5):
+                raise chunk.at(_first_invalid(data)).error(
+                    f"the file mixes UTF-8 with another encoding, perhaps {codec}. Convert its parts to one "
+                    f'encoding. If all of it is {codec}, pass encoding="{codec}". With encoding_errors="replace" '
+                    "it is read as UTF-8, and the other letters are lost."
+                )
+            if self._warns and 0 <= detect_encoding(file).offset - self.offset < len(data):
+                _announce(file, codec)
+        try:
+            return data.decode(codec, self._decoding.errors).encode(errors="replace")
+        except UnicodeDecodeError as error:
+            raise _undecodable(chunk.at(error.start), error, codec) from None
+
+
+@contextmanager
+def open_text(
+    block: Block,
+    decoding: Decoding,
+    start: int | None = None,
+    *,
+    lines: Lines | None = None,
+    may_be_html: bool = False,
+    warns: bool = True,
+) -> Iterator[TextBlock]:
+    """Open a block at its first record, which begins at `start`, or else with the first of its `lines`."""
+    file, lines = block.file, lines or Lines()
+    if block.start and block.stop is not None:
+        before = max(block.start - lines.end_size, 0)
+        with open_stored(file, before if start is None else start, block.stop + OVERHANG) as stored:
+            content = Content(stored, is_plain=True)
+            if start is None:
+                start = before + _pass_line(content, lines, block.stop - before)
+            yield TextBlock(content, FileLine(file, start), block.stop - start, decoding.encoding, decoding, warns)
+        return
+    with open_content(file, block.stop) as content:
+        head = content.peek(FIRST_READ)
+        refuse_other_formats(file, head, may_be_html=may_be_html)
+        codec = decoding.codec(file, head)
+        if codec is not None and not keeps_ascii(codec):
+            if warns and decoding.encoding is None and not codec.startswith("utf"):
+                _announce(file, codec)
+            transcoded = _Transcoded(content, codec, decoding.errors, file)
+            yield TextBlock(transcoded, FileLine(file), None, "utf-8", decoding, warns)
+            return
+        has_mark = decoding.encoding in (None, "utf-8") and head.startswith(codecs.BOM_UTF8)
+        mark = len(content.read(3)) if has_mark else 0
+        owned = None if block.stop is None else block.stop - mark
+        text = TextBlock(content, FileLine(file, mark if block.stop else 0), owned, codec, decoding, warns)
+        text.offset = mark
+        yield text
+
+
+def _pass_line(content: Content, lines: Lines, most: int) -> int:
     """Read up to the start of the next line, or `most` bytes, and return their number."""
     passed, size = 0, OVERHANG
     while passed < most:
         ahead = content.peek(size + 1)
-        end = Lines().first_end(ahead)
+        end = lines.first_end(ahead)
         passed += len(content.read(end or size))
         if end or len(ahead) <= size:
             return min(passed, most) if end else most
@@ -27,76 +110,11 @@ def _pass_line(content: Content, most: int) -> int:
     return most
 
 
-class Text:
-    """An open block."""
-
-    def __init__(self, stream: Readable, place: FileLine, owned: int | None, codec: str, decoding: Decoding) -> None:
-        self._stream, self._place, self._owned = stream, place, owned
-        self._codec, self._decoding = codec, decoding
-        self.bytes_used = 0
-        self.warns = True
-
-    def chunks(self, records: Lines) -> Iterator[Chunk]:
-        for chunk in cut(self._stream, records, self._place, self._owned):
-            self.bytes_used += len(chunk.data)
-            yield Chunk(self._to_utf8(chunk), chunk.place)
-
-    def _to_utf8(self, chunk: Chunk) -> bytes:
-        data = chunk.data
-        if self._codec == "utf-8" and is_utf8(data):
-            return data
-        try:
-            text = data.decode(self._codec, self._decoding.errors)
-        except UnicodeDecodeError as error:
-            western = as_windows_1252(data) if self._decoding.encoding is None else None
-            if western is None:
-                raise _undecodable(chunk.at(error.start), error, self._codec) from None
-            text = western
-            if self.warns:
-                warn(
-                    f"{chunk.place.file.name} is not UTF-8, and was read as Windows-1252. "
-                    'Pass encoding="cp1252" to confirm that, or name its true encoding.'
-                )
-        return text.encode(errors="replace")
-
-
-@contextmanager
-def open_text(
-    block: Block, decoding: Decoding, start: int | None = None, *, may_be_html: bool = False
-) -> Iterator[Text]:
-    """Open a block at its first record, which begins at `start`, or else with the first line."""
-    file = block.file
-    if block.start and block.stop is not None:
-        with open_stored(file, block.start - 1 if start is None else start, block.stop + OVERHANG) as stored:
-            content = Content(stored, is_plain=True)
-            if start is None:
-                start = block.start - 1 + _pass_line(content, block.stop - block.start + 1)
-            yield Text(content, FileLine(file, start), block.stop - start, decoding.encoding or "utf-8", decoding)
-        return
-    with open_content(file, block.stop) as content:
-        head = content.peek(FIRST_READ)
-        refuse_other_formats(file, head, may_be_html=may_be_html)
-        codec = decoding.codec(head)
-        if not keeps_ascii(codec):
-            yield Text(_Transcoded(content, codec, decoding.errors, file), FileLine(file), None, "utf-8", decoding)
-            return
-        mark = len(content.read(3)) if codec == "utf-8" and head.startswith(codecs.BOM_UTF8) else 0
-        text = Text(
-            content,
-            FileLine(file, mark if block.stop else 0),
-            None if block.stop is None else block.stop - mark,
-            codec,
-            decoding,
-        )
-        text.bytes_used = mark
-        yield text
-
-
 def plain_head(file: DataFile, decoding: Decoding) -> bytes | None:
     """Return a file's first bytes, or None if compression or its encoding rules out reading it from the middle."""
     with open_content(file) as content:
         head = content.peek(FIRST_READ)
-        return head if content.is_plain and keeps_ascii(decoding.codec(head)) else None
+        return head if content.is_plain and keeps_ascii(decoding.codec(file, head)) else None
 
 
 class _Transcoded:
@@ -132,9 +150,25 @@ class _Transcoded:
             return 0
 
 
+def _announce(file: DataFile, codec: str) -> None:
+    name = codec.replace("cp125", "Windows-125")
+    warn(
+        f"{file.name} is not UTF-8, and was read as {name}, which is a guess. Check its letters, "
+        f'and pass encoding="{codec}" to confirm that, or name its true encoding.'
+    )
+
+
+def _first_invalid(data: bytes) -> int:
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        return error.start
+    return 0
+
+
 def _undecodable(place: FileLine, error: UnicodeError, codec: str) -> DataFileError:
     what = f"byte 0x{error.object[error.start]:02x}" if isinstance(error, UnicodeDecodeError) else "the text"
     return place.error(
         f'{what} is not valid {codec.upper()}. Name the file\'s encoding, as in encoding="cp1252" or "utf-16", '
-        'or pass encoding_errors="replace" to read on past such bytes.'
+        'or pass encoding_errors="replace" to lose such bytes and read on.'
     )

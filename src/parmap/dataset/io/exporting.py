@@ -1,7 +1,6 @@
-"""`to_parquet`, `to_json` and `to_csv`, in bounded memory. pandas is needed only for keywords of its own."""
+"""`to_parquet` and `to_json`, in bounded memory. pandas is needed only for keywords of its own."""
 
 import codecs
-import csv
 import datetime
 import io
 import json
@@ -13,7 +12,6 @@ from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
-import numpy as np
 import pyarrow as pa
 
 from parmap.dataset.ops.batching import check_batch_size
@@ -21,7 +19,6 @@ from parmap.errors import SchemaError
 from parmap.files.scratch import drafting
 from parmap.progress import Progress
 from parmap.table.convert.decode import each_row, to_python
-from parmap.table.features import ClassLabel, Feature, Value
 from parmap.table.formatting import to_frame, with_hf_schema
 from parmap.table.table import Table
 
@@ -44,7 +41,7 @@ def write_parquet(
         _opened(target, None, storage) as file,
         pq.ParquetWriter(file, table.features.arrow_schema, **options) as writer,
     ):
-        batches = _counted(table, batch_size, "Writing Parquet")
+        batches = counted_batches(table, batch_size, "Writing Parquet")
         for group in batches if batch_size else _row_groups(batches):
             writer.write_table(with_hf_schema(group, table.features), row_group_size=group.num_rows)
             written += group.nbytes
@@ -57,62 +54,16 @@ def write_json(table: Table, target: Target, batch_size: int | None, storage: Op
     lines = options.pop("lines", orient == "records")
     texts: Iterable[str]
     if orient == "records" and options.keys() <= {"force_ascii"}:
-        batches = _counted(table, batch_size, "Writing JSON")
+        batches = counted_batches(table, batch_size, "Writing JSON")
         records = (_json_records(batch, table, options.get("force_ascii", True)) for batch in batches)
         texts = ("\n".join(rows) + "\n" for rows in records) if lines else _json_array(records)
     else:
         if orient in ("split", "table"):
             options.setdefault("index", False)
-        batches = _counted(table, batch_size, "Writing JSON") if lines else iter([table.to_arrow()])
+        batches = counted_batches(table, batch_size, "Writing JSON") if lines else iter([table.to_arrow()])
         frames = (to_frame(batch, table.features, integer_object_nulls=True) for batch in batches)
         texts = (frame.to_json(orient=orient, lines=lines, **options).removesuffix("\n") + "\n" for frame in frames)
-    return _write_texts(texts, "utf-8", target, compression, storage)
-
-
-def write_csv(table: Table, target: Target, batch_size: int | None, storage: Options | None, options: Options) -> int:
-    compression, encoding = options.pop("compression", "infer"), options.pop("encoding", "utf-8")
-    header, index = options.pop("header", True), options.pop("index", False)
-
-    def texts() -> Iterator[str]:
-        start = 0
-        for batch in _counted(table, batch_size, "Writing CSV") if len(table) else [table.to_arrow()]:
-            titles = header if start == 0 else False
-            if not index and isinstance(header, bool) and options.keys() <= {"sep"}:
-                text = io.StringIO()
-                # The writer quotes a value with a lone carriage return only if that is part of its line end.
-                writer = csv.writer(_UnixLines(text), delimiter=options.get("sep", ","), lineterminator="\r\n")
-                writer.writerows([table.column_names] if titles else [])
-                writer.writerows(zip(*(_csv_cells(batch[n], f) for n, f in table.features.items()), strict=True))
-                yield text.getvalue()
-            else:
-                frame = to_frame(batch, table.features, integer_object_nulls=True)
-                frame.index += start
-                for name, feature in table.features.items():
-                    if not isinstance(feature, Value | ClassLabel):
-                        frame[name] = _csv_cells(batch[name], feature)
-                yield frame.to_csv(header=titles, index=index, **options)
-            start += batch.num_rows
-
-    return _write_texts(texts(), encoding, target, compression, storage)
-
-
-class _UnixLines:
-    def __init__(self, text: io.StringIO) -> None:
-        self._text = text
-
-    def write(self, line: str) -> None:
-        self._text.write(line[:-2] + "\n")
-
-
-def _csv_cells(column: pa.ChunkedArray, feature: Feature) -> list[Any]:
-    values = to_python(column, feature)
-    if not isinstance(feature, Value | ClassLabel):
-        return [None if value is None else _dumps(value, ensure_ascii=False) for value in values]
-    if pa.types.is_floating(column.type):
-        # The shortest text that reads back as the same number of this width.
-        width = np.dtype(f"float{column.type.bit_width}").type
-        return [None if value is None or math.isnan(value) else str(width(value)) for value in values]
-    return values
+    return write_texts(texts, "utf-8", target, compression, storage)
 
 
 def _json_records(batch: pa.Table, table: Table, ensure_ascii: bool) -> list[str]:
@@ -133,8 +84,8 @@ def _json_array(batches: Iterable[list[str]]) -> Iterator[str]:
     yield "]\n"
 
 
-def _dumps(value: Any, ensure_ascii: bool) -> str:
-    return json.dumps(_finite(value), ensure_ascii=ensure_ascii, default=_jsonable)
+def json_text(value: Any) -> str:
+    return json.dumps(_finite(value), ensure_ascii=False, default=_jsonable)
 
 
 def _finite(value: Any) -> Any:
@@ -164,7 +115,7 @@ def _jsonable(value: Any) -> Any:
         ) from None
 
 
-def _counted(table: Table, batch_size: int | None, desc: str) -> Iterator[pa.Table]:
+def counted_batches(table: Table, batch_size: int | None, desc: str) -> Iterator[pa.Table]:
     check_batch_size(batch_size or 1)
     with Progress(len(table), desc) as progress:
         for batch in table.batches(batch_size):
@@ -184,7 +135,7 @@ def _row_groups(batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
         yield pa.concat_tables(group)
 
 
-def _write_texts(texts: Iterable[str], encoding: str, target: Target, compression: Any, storage: Options | None) -> int:
+def write_texts(texts: Iterable[str], encoding: str, target: Target, compression: Any, storage: Options | None) -> int:
     written = 0
     with _opened(target, compression, storage) as file:
         for text in texts if isinstance(file, io.TextIOBase) else codecs.iterencode(texts, encoding):

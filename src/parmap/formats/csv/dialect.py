@@ -8,7 +8,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parmap.formats.chunks import Lines
+from parmap.formats.chunks import MOST_COLUMNS, Lines
+
+_QUOTING = (
+    "If quotes are plain text in this file, pass quoting=3. "
+    'If it writes a quote within a field as \\", pass escapechar="\\\\".'
+)
+_UNCLOSED = f"a quote is never closed. {_QUOTING}"
+_TOO_WIDE = (
+    f"there are more fields than the limit of {MOST_COLUMNS:,} columns. "
+    'Store the values as one list for each row, or read the lines with load_dataset("text", ...).'
+)
+
+
+class _Quoted(bytes):
+    __slots__ = ()
+
+
+QUOTED_EMPTY = _Quoted()
+"""The field `""`. It equals a bare empty field, and only `is` tells them apart."""
 
 
 class Record(NamedTuple):
@@ -17,6 +35,10 @@ class Record(NamedTuple):
     fields: list[bytes]
     """Empty for a blank line or a comment."""
     fault: str | None = None
+
+    @property
+    def is_unclosed(self) -> bool:
+        return self.fault == _UNCLOSED
 
 
 class _Patterns(NamedTuple):
@@ -63,12 +85,12 @@ class Dialect:
                 continue
             while True:
                 match = patterns.field.match(data, position)
-                if match is None:
-                    yield Record(start, len(data), fields, "a quote is never closed")
+                if match is None or len(fields) == MOST_COLUMNS:
+                    yield Record(start, len(data), fields, _TOO_WIDE if match else _UNCLOSED)
                     return
                 quoted, plain = match["quoted"], match["plain"]
                 if quoted is not None and plain.strip(b" "):
-                    fault = fault or f"{plain[:20].decode(errors='replace')!r} follows a closing quote"
+                    fault = fault or f"{plain[:20].decode(errors='replace')!r} follows a closing quote. {_QUOTING}"
                 fields.append(self._unescaped(plain, False) if quoted is None else self._unescaped(quoted, True))
                 position = match.end()
                 if match["sep"] is None:
@@ -79,7 +101,7 @@ class Dialect:
         if self.escape and self.escape in text:
             doubled = self.quote * 2
             return self.patterns.escape.sub(lambda m: m[1] or (self.quote if quoted else doubled), text)
-        return text.replace(self.quote * 2, self.quote) if quoted else text
+        return (text.replace(self.quote * 2, self.quote) or QUOTED_EMPTY) if quoted else text
 
     def _is_plain(self, data: bytes) -> bool:
         """Tell whether only a one-byte separator, quotes and line ends have a meaning in these bytes."""
@@ -141,7 +163,7 @@ class Dialect:
         return _Patterns(*(re.compile(source, re.DOTALL) for source in sources))
 
 
-class Records(Lines):
+class RecordEnds(Lines):
     """Where the records of one block end."""
 
     too_long = "A quote that is never closed is the usual cause. If quotes are plain text here, pass quoting=3."

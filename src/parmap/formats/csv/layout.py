@@ -1,18 +1,16 @@
 """Working out, from a file's first records, its separator, its header, and what lies above the header.
 
-Each guess needs evidence. Without it the file is refused, with the keyword that settles the matter.
+The plain reading wins where it fits what the caller stated. A guess that drops a line or changes a cell leaves a note
+for the user. Without evidence for a guess the file is refused, with the keyword that settles the matter.
 """
 
-import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice, pairwise
 
-from parmap.alerts import warn
-from parmap.errors import DataFileError
 from parmap.files import DataFile
 from parmap.formats.base import BLOCK_BYTES, Block
 from parmap.formats.chunks import Chunk, FileLine, Lines
@@ -21,17 +19,20 @@ from parmap.formats.csv.options import CsvOptions
 from parmap.formats.csv.values import NA_WORDS
 from parmap.formats.textfiles import open_text
 
+ROW_NAMES = "__index_level_0__"
+"""What HF calls a first column that the header leaves out, as R writes it."""
+
 _SEPARATORS = (b",", b"\t", b";", b"|")
 _SAMPLE_RECORDS = 100
 _LONGEST_TITLE = 20
-_NUMBER = re.compile(rb"\s*[+-]?(?:\d[\d.,]*|\.\d+)(?:[eE][+-]?\d+)?\s*")
 _EXCEL_HINT = re.compile(rb'"?sep=([^\r\n"])"?[\r\n]')
+_is_number = re.compile(rb"\s*[+-]?(?:\d[\d.,]*|\.\d+)(?:[eE][+-]?\d+)?\s*").fullmatch
 
-_logger = logging.getLogger(__name__)
+_Fields = Sequence[bytes]
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     dialect: Dialect
     names: tuple[str, ...]
     """Empty for a file without records."""
@@ -41,264 +42,263 @@ class Layout:
     above: int = 0
     """How many records come before the first row."""
     body_offset: int = 0
+    notes: tuple[str, ...] = ()
+    """The warnings about what was guessed."""
+    quotes_empty_text: bool = False
+    """Whether `""` is empty text, and only a bare empty cell is None."""
+    is_as_released: bool = True
+    """False if the first release may have split the rows in another way."""
 
 
 @lru_cache(maxsize=64)
-def layout_of(file: DataFile, options: CsvOptions) -> Layout:
-    with open_text(Block(file), options.decoding) as text:
-        text.warns = False
+def layout_of(file: DataFile, options: CsvOptions) -> CsvLayout:
+    with open_text(Block(file), options.decoding, warns=False) as text:
         data = b""
         for chunk in text.chunks(Lines()):
             data += chunk.data
-            head = _Head(Chunk(data, FileLine(file)), options, whole=text.bytes_used == file.size)
-            if head.is_enough():
-                return head.layout()
-    return _Head(Chunk(data, FileLine(file)), options, whole=True).layout()
+            samples = _samples(Chunk(data, FileLine(file)), options, whole=text.offset == file.size)
+            most_rows = max(len(sample.rows) for sample in samples)
+            if text.offset == file.size or most_rows > (0 if len(data) > BLOCK_BYTES else _LONGEST_TITLE):
+                return _choose(samples, options).layout()
+    return _choose(_samples(Chunk(data, FileLine(file)), options, whole=True), options).layout()
 
 
-class _Reading:
-    """The first records as one separator splits them."""
+class _Sample:
+    """The first records as one separator splits them. `rows` are those with content, from the header on."""
 
-    def __init__(self, dialect: Dialect, data: bytes, skipped: Sequence[int], options: CsvOptions, whole: bool) -> None:
-        self.dialect = dialect
-        wanted = _SAMPLE_RECORDS + len(skipped) + (options.header if isinstance(options.header, int) else 0)
-        records = list(islice(dialect.records(data), wanted))
-        self.is_full = len(records) == wanted
-        if records and not whole and records[-1].end == len(data) and records[-1].fault:
+    def __init__(self, dialect: Dialect, chunk: Chunk, skipped: Sequence[int], options: CsvOptions, whole: bool):
+        self.dialect, self._chunk, self._options = dialect, chunk, options
+        header_row = options.header if isinstance(options.header, int) else 0
+        wanted = _SAMPLE_RECORDS + len(skipped) + header_row
+        self._records = records = list(islice(dialect.records(chunk.data), wanted))
+        if records and not whole and records[-1].end == len(chunk.data) and records[-1].is_unclosed:
             del records[-1]
-        elif whole and options.skipfooter and not self.is_full:
+        elif whole and options.skipfooter and len(records) < wanted:
             del records[-options.skipfooter :]
-        kept = [(number, record) for number, record in enumerate(records) if number not in skipped]
-        filled = [pair for pair in kept if any(field.strip() for field in pair[1].fields) or pair[1].fault]
-        self.numbers = [number for number, _ in filled]
-        self.rows = [record for _, record in filled]
+        self._kept = [number for number in range(len(records)) if number not in skipped]
         # pandas counts a row of bare separators, but no blank line.
-        counted = [number for number, record in kept if record.fields]
-        above = counted[: options.header] if isinstance(options.header, int) else []
-        self.start = len(set(above).intersection(self.numbers))
-        self.is_doubtful = False
-        widths = Counter(len(row.fields) for row in self.rows[self.start :])
-        self.width = max(widths, key=lambda width: (widths[width], width), default=0)
-        self.titled = options.header == "infer" and options.names is None and self._pass_title()
-
-    def _pass_title(self) -> bool:
-        """Start at the header, if what is above it is narrower than the table and the evidence is good."""
-        last_width = len(self.rows[-1].fields) if self.rows else 0
-        for width in dict.fromkeys((self.width, last_width)):
-            start = next((i for i, row in enumerate(self.rows) if self._spans(row, width)), 0)
-            if 0 < start <= _LONGEST_TITLE and self._is_title(self.rows[:start], start, width):
-                self.start, self.width = start, width
-                return True
-        return False
-
-    def _spans(self, row: Record, width: int) -> bool:
-        """A spreadsheet pads a title with empty fields to the table's width."""
-        used = _used(row.fields)
-        return len(row.fields) >= width and used > 1 and (used > 2 or width < 5)
-
-    def _is_title(self, above: list[Record], start: int, width: int) -> bool:
-        header, *body = (row.fields for row in self.rows[start:])
-        header = header[: _used(header)]
-        if not body or sum(len(fields) in (width, len(header)) for fields in body) < 0.9 * len(body):
-            return False
-        if not all(header[1:]) or _NUMBER.fullmatch(header[0]):
-            return False
-        before, this, after = self.numbers[start - 1 : start + 2]
-        worded = not any(map(_NUMBER.fullmatch, header))
-        apart = worded and this - before > after - this
-        over_numbers = any(not _NUMBER.fullmatch(header[i]) for i in _numeric_columns(body, len(header)))
-        labels = not any(name.startswith(b" ") or name.endswith((b".", b"!", b"?")) for name in header)
-        alone = all(_used(row.fields) == 1 or row.fields[0].endswith(b":") for row in above)
-        prose = all(b" " in row.fields[0].strip() or row.fields[0].endswith(b":") for row in above)
-        remarks = all(row.fields[0].startswith((b"#", b"//")) for row in above)
-        if remarks or (labels and (over_numbers or apart)):
-            return True
-        self.is_doubtful = labels and worded and alone and prose and len(body) > 1
-        return self.is_doubtful
+        counted = [number for number in self._kept if records[number].fields][header_row:]
+        is_filled = len if "" in options.declared else _used
+        self._numbers = [number for number in counted if is_filled(records[number].fields) or records[number].fault]
+        self.rows = [records[number].fields for number in self._numbers]
+        self.is_declared = bool(options.declared) and set(options.declared) <= set(options.names or self._header_names)
+        self.title = self._title() if options.header == "infer" and options.names is None else []
+        del self._numbers[: len(self.title)], self.rows[: len(self.title)]
+        self.header, *self.body = self.rows or [[]]
+        self.has_row_names = self._has_row_names()
+        width, used = len(self.header) + self.has_row_names, _used(self.header)
+        sound = [not r.fault and _used(r.fields) <= width and len(r.fields) >= used for r in self._sampled]
+        self.agreement = sum(sound) / max(len(sound), 1)
+        """The share of the rows that are well formed and as wide as the first."""
 
     @property
-    def header(self) -> list[bytes]:
-        return self.rows[self.start].fields if self.start < len(self.rows) else []
+    def _sampled(self) -> list[Record]:
+        return [self._records[number] for number in self._numbers]
 
     @property
-    def agreement(self) -> float:
-        """The share of records that are well formed and as wide as the first."""
-        rows, width, used = self.rows[self.start :], len(self.header), _used(self.header)
-        sound = [not row.fault and _used(row.fields) <= width and len(row.fields) >= used for row in rows]
-        return sum(sound) / max(len(rows), 1)
+    def _header_names(self) -> tuple[str, ...]:
+        first = self.rows[0] if self.rows else []
+        if self._options.lacks_header:
+            return tuple(map(str, range(len(first))))
+        return _names(first, self._options.declared)
 
+    @property
+    def fits_columns(self) -> bool:
+        """Tell whether the first row has the columns that the caller named."""
+        return len(self.header) == len(self._options.names) if self._options.names else self.is_declared
 
-class _Head:
-    def __init__(self, chunk: Chunk, options: CsvOptions, whole: bool) -> None:
-        self.chunk, self.options = chunk, options
-        hint = _EXCEL_HINT.match(chunk.data)
-        skipped = options.skiprows if isinstance(options.skiprows, tuple) else range(options.skiprows or bool(hint))
-        given = options.sep.encode() if options.sep is not None else hint and hint[1]
-        present = [sep for sep in _SEPARATORS if sep == b"," or sep in chunk.data]
-        self.readings = []
-        for sep in [given] if given else present:
-            reading = _Reading(_dialect(sep, options), chunk.data, skipped, options, whole)
-            if options.skipinitialspace is None and _is_spaced(reading):
-                reading = _Reading(replace(reading.dialect, skips_spaces=True), chunk.data, skipped, options, whole)
-            self.readings.append(reading)
-        self.whole = whole
+    @property
+    def is_spaced(self) -> bool:
+        """Tell whether a space follows each separator, as people type it."""
+        first = [field.startswith(b" ") for field in self.header[1:] if field]
+        every = [field.startswith(b" ") for row in self.rows for field in row[1:] if field]
+        return bool(first) and all(first) and 2 * sum(every) > len(every)
 
-    def is_enough(self) -> bool:
-        if self.whole or any(len(reading.rows) > reading.start + 10 for reading in self.readings):
+    def place(self, record: int | None = None) -> FileLine:
+        return self._chunk.at(self._records[self._numbers[0] if record is None else record].start)
+
+    def _title(self) -> list[int]:
+        """Return the numbers of the records above the header, if they are narrower than the table."""
+        widths = Counter(map(len, self.rows))
+        if not widths or self.is_declared:
+            return []
+        for width in (max(widths, key=lambda width: (widths[width], width)), len(self.rows[-1])):
+            # A spreadsheet pads a title with empty fields to the table's width.
+            spans = (len(row) >= width and _used(row) > 1 + (width > 4) for row in self.rows[: _LONGEST_TITLE + 1])
+            start = next((index for index, wide in enumerate(spans) if wide), 0)
+            if start and self._is_header(start, width):
+                return self._numbers[:start]
+        return []
+
+    def _is_header(self, start: int, width: int) -> bool:
+        above, header, body = self.rows[:start], self.rows[start][: _used(self.rows[start])], self.rows[start + 1 :]
+        if not body or sum(len(row) in (width, len(header)) for row in body) < 0.9 * len(body):
+            return False
+        if not all(header[1:]) or _is_number(header[0]):
+            return False
+        if all(row[0].startswith((b"#", b"//")) for row in above):
             return True
-        return len(self.chunk.data) > BLOCK_BYTES and any(len(r.rows) > r.start for r in self.readings)
+        if any(name.startswith(b" ") or name.endswith((b".", b"!", b"?")) for name in header):
+            return False
+        before, this, after = self._numbers[start - 1 : start + 2]
+        prose = all(row[0].endswith(b":") or (_used(row) == 1 and b" " in row[0].strip()) for row in above)
+        set_apart = this - before > after - this or (prose and len(body) > 1)
+        over_numbers = any(not _is_number(header[index]) for index in _numeric_columns(body, len(header)))
+        return over_numbers or (set_apart and not any(map(_is_number, header)))
 
-    def layout(self) -> Layout:
-        reading, options = self._choose(), self.options
-        if not reading.header and not reading.rows[reading.start :]:
-            return Layout(reading.dialect, options.names or (), len(options.names or ()), above=1 << 62)
-        record, number = reading.rows[reading.start], reading.numbers[reading.start]
+    def _has_row_names(self) -> bool:
+        """Tell whether each row starts with a name of its own, and has one field more than the header."""
+        if self._options.lacks_header or self._options.names or not self.body:
+            return False
+        names = {row[0] for row in self.body}
+        if len(names) < len(self.body) or (len(self.header) < 2 and not all(map(bytes.isdigit, names))):
+            return False
+        # A separator before a space is punctuation.
+        wider = all(len(row) == len(self.header) + 1 and row[-1][:1] != b" " for row in self.body)
+        is_plain = len(self.header) > 1 or self._options.sep is not None or self.dialect.sep == b","
+        return wider and is_plain and any(row[-1] for row in self.body)
+
+    def layout(self) -> CsvLayout:
+        options, dialect = self._options, self.dialect
+        if not self.rows:
+            above = self._kept[0] if options.lacks_header and options.names and self._kept else 1 << 62
+            layout = CsvLayout(dialect, options.names or (), len(options.names or ()), above=above)
+            return replace(layout, quotes_empty_text=options.tells_empty_text and layout.width > 1)
+        number, record = self._numbers[0], self._sampled[0]
+        text = self._chunk.data[record.start : record.end]
         if record.fault:
-            raise quoting_error(self.chunk.at(record.start), record.fault)
-        if b"\0" in self.chunk.data[record.start : record.end]:
-            raise self.chunk.at(record.start).error(
+            raise self.place().error(record.fault)
+        if b"\0" in text and not self.is_declared:
+            raise self.place().error(
                 'there are NUL bytes, so this is not text. If it is UTF-16, pass encoding="utf-16-le" or "utf-16-be".'
             )
-        if options.header is None or (options.header == "infer" and options.names is not None):
-            names = options.names or tuple(map(str, range(len(record.fields))))
-            return Layout(reading.dialect, names, len(names), tuple(map(str.encode, options.names or ())), number)
-        if options.header == "infer":
-            self._check_header(reading)
-            self._warn_of_second_header(reading)
-        if reading.is_doubtful:
-            warn(
-                f"{self.chunk.at(record.start)} was read as the header, and what is above it as a title. "
-                f"Pass skiprows={number} to confirm that, or header=0 if the first line is the header."
+        if options.lacks_header:
+            names = options.names or self._header_names
+            layout = CsvLayout(dialect, names, len(names), tuple(map(str.encode, options.names or ())), self._kept[0])
+        else:
+            used = len(self.header) if self.is_declared else max(1, *map(_used, self.rows))
+            header, extra = self.header[:used], (ROW_NAMES,) * self.has_row_names
+            names = options.names or (*extra, *_names(header, options.declared))
+            width = max(len(self.header), len(names))
+            layout = CsvLayout(dialect, names, width, (b"",) * len(extra) + tuple(header), number + 1, record.end)
+        # A program that quotes all text writes None as "" too.
+        quotes_all = any(b'"%s"' % field in text for field in self.header if re.fullmatch(rb"[\w .-]+", field))
+        kept_more = self.has_row_names or (self.is_spaced and options.skipinitialspace is None)
+        return replace(
+            layout,
+            notes=tuple(self._notes()),
+            quotes_empty_text=options.tells_empty_text and layout.width > 1 and not quotes_all,
+            is_as_released=not kept_more and (options.skip_blank_lines or layout.above >= number),
+        )
+
+    def _notes(self) -> Iterator[str]:
+        options, number = self._options, self._numbers[0]
+        if self.title:
+            is_single = len(self._records[self.title[0]].fields) == 1
+            unused = next((sep for sep in (b",", b"\t", b"\x1f") if sep not in self._chunk.data), b"\x1f").decode()
+            yield (
+                f"{self.place(self.title[0])} starts a title, which was dropped, and line {self.place().lines + 1} "
+                f"was read as the header. Pass skiprows={number} to confirm that. If the title is the header"
+                + (f" of a single column, pass header=0 and sep={unused!r}." if is_single else ", pass header=0.")
             )
-        elif reading.titled:
-            _logger.info("%s: what is above this line was taken for a title.", self.chunk.at(record.start))
-        used = max(_used(row.fields) for row in reading.rows[reading.start :])
-        header = record.fields[: max(used, 1)]
-        names = options.names or _names(header)
-        width = max(len(record.fields), len(names))
-        return Layout(reading.dialect, names, width, tuple(header), number + 1, record.end)
+        if self.dialect.skips_spaces and options.skipinitialspace is None:
+            yield (
+                f"{self.place()}: the spaces after each {self.dialect.sep.decode()!r} were dropped. "
+                "Pass skipinitialspace=True to confirm that, or skipinitialspace=False to keep them."
+            )
+        if self.has_row_names and not self.is_declared:
+            yield (
+                f"{self.place()} has one field less than the rows, so their first was read as the column "
+                f"{ROW_NAMES!r}. To name all {len(self.header) + 1} columns, pass header=0 and column_names=[...]."
+            )
+        elif options.header == "infer" and not options.names and not self.is_declared:
+            doubt, is_grave = self._doubt_about_header()
+            if is_grave and options.sep is None:
+                raise self.place().error(doubt)
+            if doubt:
+                yield f"{self.place()} was read as the header, but {doubt}"
 
-    def _choose(self) -> _Reading:
-        readings = self.readings
-        if self.options.names is not None:
-            readings = [reading for reading in readings if len(reading.header) == len(self.options.names)] or readings
-        splitting = [reading for reading in readings if len(reading.header) > 1]
-        if not splitting:
-            if len(self.readings) > 1:
-                self._refuse_hidden_table(readings[0])
-            return readings[0]
-        best = max((reading.agreement, not reading.titled) for reading in splitting)
-        tied = [reading for reading in splitting if (reading.agreement, not reading.titled) == best]
-        tabbed = [reading for reading in tied if reading.dialect.sep == b"\t"]
-        if tabbed and re.search(r"\.(tsv|tab)(\.|$)", self.chunk.place.file.name.lower()):
-            return tabbed[0]
-        # A comma before a space is punctuation.
-        tied = [reading for reading in tied if not (reading.dialect.skips_spaces and len(tied) > 1)] or tied
-        if len(tied) > 1 and best[0] == 1:
-            choices = " or ".join(f"sep={reading.dialect.sep.decode()!r}" for reading in tied)
-            raise self._at(tied[0]).error(f"more than one separator splits the rows evenly. Pass {choices}.")
-        return tied[0]
-
-    def _refuse_hidden_table(self, single: _Reading) -> None:
-        """One column whose values all split evenly may be a table under a title."""
-        for reading in self.readings:
-            body = [len(row.fields) for row in reading.rows[reading.start + 1 :]]
-            if reading is not single and len(body) > 1 and len(set(body)) == 1 and body[0] > 1:
-                raise self._at(reading).error(
-                    f"this line has one field, but each below it has {body[0]} if {reading.dialect.sep.decode()!r} "
-                    'separates them. If it is a title, pass skiprows=1. If the file has one column, pass sep=",".'
-                )
-
-    def _check_header(self, reading: _Reading) -> None:
-        """Refuse a first row that is more likely data or a title than names."""
-        header, *body = (row.fields for row in reading.rows[reading.start :])
-        numeric = _numeric_columns(body, len(header))
-        cells = [header[index].strip() for index in numeric if header[index]]
-        if (
-            cells
-            and all(map(_NUMBER.fullmatch, cells))
-            and not _are_labels(cells, len(cells) == sum(map(bool, header)))
-        ):
-            raise self._at(reading).error(
+    def _doubt_about_header(self) -> tuple[str, bool]:
+        """Say why the first row may be data or a title, and whether that is more likely than not."""
+        header, body = self.header, self.body
+        cells = [header[index].strip() for index in _numeric_columns(body, len(header)) if header[index]]
+        if cells and all(map(_is_number, cells)) and not _are_labels(cells, len(cells) == sum(map(bool, header))):
+            return (
                 f"this looks like a row and not a header, because {cells[0].decode()!r} stands above a column of "
                 "numbers. If the file has no header, pass header=None or column_names=[...]. If it has, pass header=0."
-            )
-        if len(body) < 2 or not all(body[0][1 : _used(body[0])]) or any(map(_NUMBER.fullmatch, body[0])):
-            return
-        this, following = reading.numbers[reading.start : reading.start + 2]
-        gaps = not all(header[1 : _used(body[0])])
-        over_numbers = any(index < _used(body[0]) for index in _numeric_columns(body[1:], len(header)))
-        if (over_numbers and (gaps or following > this + 1)) or (gaps and _used(header) == 1 and header[0]):
-            raise self._at(reading).error(
+            ), True
+        if len(body) < 2 or any(map(_is_number, body[0])):
+            return "", False
+        (this, following), second = self._numbers[:2], body[0][: _used(body[0])]
+        values = [[b"" if cell.strip().decode() in NA_WORDS else cell for cell in row] for row in body]
+        words = [index for index in _numeric_columns(values[1:], len(second)) if values[0][index].strip()]
+        gaps = not all(header[1 : len(second)])
+        if all(second[1:]) and ((words and (gaps or following > this + 1)) or (gaps and _used(header) == 1)):
+            return (
                 "this may be a title or a row of group names, since the next row looks like the header. "
                 f"If so, pass skiprows={following}. If this line is the header, pass header=0."
-            )
-
-    def _warn_of_second_header(self, reading: _Reading) -> None:
-        """A title as wide as the table looks like a header above units, or above a row with a word for a number."""
-        if (word := _name_above_numbers([row.fields for row in reading.rows[reading.start + 1 :]])) is not None:
-            following = reading.numbers[reading.start + 1]
-            warn(
-                f"{self._at(reading)} was read as the header, but the next row has {word.decode()[:40]!r} above a "
-                f"column of numbers. If that row is the header, pass skiprows={following}; "
-                f"if it holds units, skiprows=[{following}]; if it is a row like the others, header=0."
-            )
-
-    def _at(self, reading: _Reading) -> FileLine:
-        return self.chunk.at(reading.rows[reading.start].start)
+            ), True
+        for index in words:
+            cells = [row[index] for row in values[1:] if any(row[index : index + 1])]
+            if len(cells) > 1 and all(map(_is_number, cells)):
+                return (
+                    f"the next row has {second[index].decode()[:40]!r} above a column of numbers. If that row is the "
+                    f"header, pass skiprows={following}; if it holds units, skiprows=[{following}]; if it is a row "
+                    "like the others, header=0."
+                ), False
+        return "", False
 
 
-def quoting_error(place: FileLine, fault: str) -> DataFileError:
-    return place.error(
-        f"{fault}. If quotes are plain text in this file, pass quoting=3. "
-        'If it writes a quote within a field as \\", pass escapechar="\\\\".'
-    )
+def _samples(chunk: Chunk, options: CsvOptions, whole: bool) -> list[_Sample]:
+    """Split the first records by each separator that the file may have, the comma first."""
+    hint = None if options.lacks_header and options.declared else _EXCEL_HINT.match(chunk.data)
+    skipped = options.skiprows if isinstance(options.skiprows, tuple) else range(options.skiprows or bool(hint))
+    given = options.sep.encode() if options.sep is not None else hint and hint[1]
+    samples, names_columns = [], options.names or options.declared
+    for sep in [given] if given else [sep for sep in _SEPARATORS if sep == b"," or sep in chunk.data]:
+        sample = _Sample(options.dialect(sep), chunk, skipped, options, whole)
+        fits = options.is_stated and sample.agreement == 1 and (sample.fits_columns or not names_columns)
+        if options.skipinitialspace is None and sample.is_spaced and not fits:
+            sample = _Sample(replace(sample.dialect, skips_spaces=True), chunk, skipped, options, whole)
+        samples.append(sample)
+    return samples
 
 
-def _dialect(sep: bytes, options: CsvOptions) -> Dialect:
-    quote, escape, comment, terminator = (
-        (mark or "").encode()
-        for mark in (options.quotechar, options.escapechar, options.comment, options.lineterminator)
-    )
-    sep = b"\t" if sep == rb"\t" else sep
-    if len(sep) > 1:
-        try:
-            if re.compile(sep).match(b""):
-                sep = re.escape(sep)
-        except re.error as error:
-            raise ValueError(
-                f"A sep of several characters is a regular expression, and this is not one: {error}"
-            ) from None
-    return Dialect(sep, quote, options.doublequote, escape, comment, terminator, bool(options.skipinitialspace))
+def _choose(samples: list[_Sample], options: CsvOptions) -> _Sample:
+    fitting = [sample for sample in samples if sample.fits_columns]
+    splitting = [sample for sample in fitting or samples if len(sample.header) > 1]
+    if not splitting:
+        single = max(fitting or samples[:1], key=lambda sample: sample.agreement)
+        for sample in samples if not fitting and options.header == "infer" else ():
+            widths = set(map(len, sample.body))
+            if sample is not single and len(sample.body) > 1 and len(widths) == 1 and widths != {1}:
+                raise sample.place().error(
+                    f"this line has one field, but each below it has {widths.pop()} if {sample.dialect.sep.decode()!r}"
+                    " separates them. If it is a title, pass skiprows=1. If the file has one column, pass header=0."
+                )
+        return single
+
+    def rank(sample: _Sample) -> tuple[float | bool, ...]:
+        is_named = sample.dialect.sep == b"\t" and re.search(r"\.(tsv|tab)(\.|$)", sample.place().file.name.lower())
+        # A comma before a space is punctuation.
+        is_tight = not (sample.is_spaced or sample.dialect.skips_spaces)
+        return sample.agreement, not sample.has_row_names, not sample.title, bool(is_named), is_tight
+
+    tied = [sample for sample in splitting if rank(sample) == max(map(rank, splitting))]
+    if len(tied) > 1 and tied[0].agreement == 1 and not (options.is_stated and tied[0] is samples[0]):
+        choices = " or ".join(f"sep={sample.dialect.sep.decode()!r}" for sample in tied)
+        raise tied[0].place().error(f"more than one separator splits the rows evenly. Pass {choices}.")
+    return tied[0]
 
 
-def _is_spaced(reading: _Reading) -> bool:
-    """Tell whether a space follows each separator, as people type it."""
-    first = [field.startswith(b" ") for field in reading.header[1:] if field]
-    every = [field.startswith(b" ") for row in reading.rows[reading.start :] for field in row.fields[1:] if field]
-    return bool(first) and all(first) and 2 * sum(every) > len(every)
-
-
-def _used(fields: Sequence[bytes]) -> int:
+def _used(fields: _Fields) -> int:
     """Count the fields up to the last that is not empty."""
     return next((index for index in range(len(fields), 0, -1) if fields[index - 1].strip()), 0)
 
 
-def _numeric_columns(rows: Sequence[Sequence[bytes]], width: int) -> list[int]:
+def _numeric_columns(rows: Sequence[_Fields], width: int) -> list[int]:
     columns = ([fields[index] for fields in rows[:20] if any(fields[index : index + 1])] for index in range(width))
-    return [index for index, cells in enumerate(columns) if cells and all(map(_NUMBER.fullmatch, cells))]
-
-
-def _name_above_numbers(rows: Sequence[Sequence[bytes]]) -> bytes | None:
-    """If the first row has no number, return a word of it that has only numbers below it, two at least."""
-    if not rows or any(map(_NUMBER.fullmatch, rows[0])):
-        return None
-    for index, word in enumerate(rows[0]):
-        cells = [fields[index].strip() for fields in rows[1:] if index < len(fields)]
-        values = [cell for cell in cells if cell and cell.decode() not in NA_WORDS]
-        if word.strip().decode() not in ("", *NA_WORDS) and len(values) > 1 and all(map(_NUMBER.fullmatch, values)):
-            return word
-    return None
+    return [index for index, cells in enumerate(columns) if cells and all(map(_is_number, cells))]
 
 
 def _are_labels(cells: list[bytes], alone: bool) -> bool:
@@ -309,19 +309,19 @@ def _are_labels(cells: list[bytes], alone: bool) -> bool:
     if numbers == list(range(len(numbers))):
         return alone or len(numbers) > 1
     years = all(1800 <= number <= 2200 for number in numbers) and numbers == sorted(set(numbers))
-    return len(numbers) > 1 and (
-        years or (not alone and len(numbers) > 2 and all(b == a + 1 for a, b in pairwise(numbers)))
-    )
+    levels = not alone and len(numbers) > 2 and all(b == a + 1 for a, b in pairwise(numbers))
+    return len(numbers) > 1 and (years or levels)
 
 
-def _names(header: Sequence[bytes]) -> tuple[str, ...]:
+def _names(header: _Fields, declared: Sequence[str]) -> tuple[str, ...]:
     """Name unnamed and repeated columns as pandas does."""
-    given = [field.decode() or f"Unnamed: {index}" for index, field in enumerate(header)]
-    names: dict[str, None] = {}
+    keeps_empty = "" in declared
+    given = [field.decode() if field or keeps_empty else f"Unnamed: {index}" for index, field in enumerate(header)]
+    names, taken, counts = dict[str, None](), set(given), Counter[str]()
     for name in given:
-        unique, count = name, 0
-        while unique in names or (count and unique in given):
-            count += 1
-            unique = f"{name}.{count}"
+        unique = name
+        while unique in names or (unique != name and unique in taken):
+            counts[name] += 1
+            unique = f"{name}.{counts[name]}"
         names[unique] = None
     return tuple(names)

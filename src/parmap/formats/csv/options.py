@@ -3,10 +3,11 @@
 import csv
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from parmap.formats.base import check_choice
+from parmap.formats.csv.dialect import Dialect
 from parmap.formats.encodings import Decoding
 from parmap.keywords import accept_defaults
 
@@ -18,7 +19,10 @@ _ALIASES = {"delimiter": "sep", "column_names": "names"}
 
 @dataclass(frozen=True)
 class CsvOptions:
-    """None, for `sep`, `quoting`, `decimal` and `skipinitialspace`, means that the file decides."""
+    """None, for `sep`, `quoting`, `decimal` and `skipinitialspace`, means that the file decides.
+
+    The `repr` is part of cache keys and stream states.
+    """
 
     decoding: Decoding
     sep: str | None = None
@@ -45,11 +49,37 @@ class CsvOptions:
     """The words for each column's name, or under None for all columns."""
     keep_default_na: bool = True
     na_filter: bool = True
+    declared: tuple[str, ...] = field(default=(), repr=False)
+    """The columns of `features`."""
+    declares_text: bool = field(default=False, repr=False)
+
+    @property
+    def is_stated(self) -> bool:
+        """Tell whether the caller said anything about the table's shape, which a guess must then not overrule."""
+        return self.sep is not None or self.header != "infer" or self.names is not None or bool(self.declared)
+
+    @property
+    def lacks_header(self) -> bool:
+        return self.header is None or (self.header == "infer" and self.names is not None)
+
+    @property
+    def tells_empty_text(self) -> bool:
+        return self.declares_text and self.keep_default_na and self.na_filter
 
     @property
     def counts_rows(self) -> bool:
         """Tell whether a record's fate depends on its number, which rules out reading from the middle."""
         return isinstance(self.skiprows, tuple) or self.skipfooter > 0 or self.nrows is not None
+
+    def dialect(self, sep: bytes) -> Dialect:
+        marks = (self.quotechar, self.escapechar, self.comment, self.lineterminator)
+        quote, escape, comment, terminator = ((mark or "").encode() for mark in marks)
+        sep = b"\t" if sep == rb"\t" else sep
+        try:
+            sep = re.escape(sep) if len(sep) > 1 and re.match(sep, b"") else sep
+        except re.error as error:
+            raise ValueError(f"A long sep is a regular expression, and this is not one: {error}") from None
+        return Dialect(sep, quote, self.doublequote, escape, comment, terminator, bool(self.skipinitialspace))
 
 
 def parse_options(keywords: Mapping[str, Any]) -> CsvOptions:
@@ -62,7 +92,7 @@ def parse_options(keywords: Mapping[str, Any]) -> CsvOptions:
         given["quotechar"] = None
     if given.get("index_col") is False:
         del given["index_col"]
-    known = {field.name for field in fields(CsvOptions)[1:]}
+    known = {option.name for option in fields(CsvOptions)[1:] if option.repr}
     accept_defaults("load_dataset", {key: given.pop(key) for key in list(given) if key not in known}, _LACKING)
 
     for key in ("usecols", "skiprows"):

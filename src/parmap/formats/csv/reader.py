@@ -4,9 +4,11 @@
 and each chunk is checked against them. If one differs, a load surveys all rows and starts over.
 """
 
+import re
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -15,38 +17,68 @@ from parmap.alerts import warn
 from parmap.errors import DataFileError
 from parmap.files import DataFile
 from parmap.files.opening import FIRST_READ
-from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, ByteRanges, Columns, Format, Mapper, NeedsSurveyError
-from parmap.formats.chunks import FileLine
-from parmap.formats.csv.cells import Cells, read_cells
-from parmap.formats.csv.deciding import Decision, Setting, decide
-from parmap.formats.csv.declared import has_decimal_comma, holds_fractions, prepare
-from parmap.formats.csv.layout import Layout, layout_of
+from parmap.formats.base import (
+    BLOCK_BYTES,
+    PART_BYTES,
+    Block,
+    ByteRanges,
+    Columns,
+    FileFormat,
+    Mapper,
+    NeedsSurveyError,
+)
+from parmap.formats.chunks import FileLine, Lines
+from parmap.formats.csv.declared import as_declared, holds_bytes, holds_fractions, holds_text
+from parmap.formats.csv.inference import Decision, MarkContext, decide, has_decimal_comma
+from parmap.formats.csv.layout import ROW_NAMES, CsvLayout, layout_of
 from parmap.formats.csv.options import parse_options
-from parmap.formats.csv.values import NO_FORM, Column, Form, Type
+from parmap.formats.csv.parsing import ParsedChunk, parse_block
+from parmap.formats.csv.values import NO_FORM, ColumnType, Form, TextColumn
 from parmap.formats.pieces import strings, to_pieces
-from parmap.formats.textfiles import plain_head
-from parmap.table.features import Features
+from parmap.formats.textfiles import open_text, plain_head
+from parmap.table.features import Features, Json
 
 _SPELLING = ", or say how its cells are spelled with decimal=, thousands=, na_values= or true_values="
 _SAMPLE_FILES = 16
 _BYTES_FOR_A_COLUMN = 128 << 10
-_NAMES = {Type.BOOL: "booleans", Type.TEXT: "text", Type.INT: "integers", Type.LARGE_INT: "integers"}
-_LOSSLESS_IN_STREAMS = {(Type.INT, Type.LARGE_INT), (Type.INT, Type.COMMA_FLOAT), (Type.FLOAT, Type.COMMA_FLOAT)}
+_NAMES = {
+    ColumnType.BOOL: "booleans",
+    ColumnType.TEXT: "text",
+    ColumnType.INT: "integers",
+    ColumnType.LARGE_INT: "integers",
+}
+_LOSSLESS_IN_STREAMS = {
+    (ColumnType.INT, ColumnType.LARGE_INT),
+    (ColumnType.INT, ColumnType.COMMA_FLOAT),
+    (ColumnType.FLOAT, ColumnType.COMMA_FLOAT),
+}
 
 
 @dataclass(frozen=True)
 class _Plan:
     first: DataFile | None = None
     names: tuple[str, ...] = ()
-    setting: Setting = Setting(b",", False)  # noqa: RUF009
+    setting: MarkContext = MarkContext(b",", False)  # noqa: RUF009
     forms: dict[str, Form] = field(default_factory=dict)
     streaming: bool = False
     chunk_bytes: int = 0
 
+    def announce(self, notes: Iterable[str]) -> None:
+        """Give each warning once, however many blocks have cause for it."""
+        for note in notes:
+            if note not in self._announced:
+                self._announced.add(note)
+                warn(note)
 
-class CsvFormat(Format):
+    @cached_property
+    def _announced(self) -> set[str]:
+        return set()
+
+
+class CsvFormat(FileFormat):
     def __init__(self, features: Features | None, **keywords: Any) -> None:
-        self._options = parse_options(keywords)
+        has_text = any(map(holds_text, (features or {}).values()))
+        self._options = replace(parse_options(keywords), declared=tuple(features or ()), declares_text=has_text)
         super().__init__(features, self._options)
 
     def blocks(self, files: Sequence[DataFile]) -> Sequence[Block]:
@@ -74,21 +106,42 @@ class CsvFormat(Format):
     def read(self, block: Block, first_row: int = 0) -> Generator[Columns, None, None]:
         plan, layout = block.context, layout_of(block.file, self._options)
         names = self._names(block.file, layout, plan)
+        plan.announce(() if block.start else layout.notes)
         cells = None
         for cells in self._cells(block, layout):
+            plan.announce(sorted(cells.notes))
             columns = {name: self._typed(cells.columns[name], name, plan, layout, cells) for name in names}
             yield to_pieces(columns, self.features, first_row, cells.place, advice=_SPELLING)
-            first_row += len(columns[names[0]])
+            first_row += len(cells.columns[names[0]])
         if cells is None and names:
             columns = {name: self._typed(strings([]), name, plan, layout, None) for name in names}
             yield to_pieces(columns, self.features, first_row, FileLine(block.file).after)
 
-    def _cells(self, block: Block, layout: Layout, quiet: bool = False) -> Iterator[Cells]:
+    def reads_as_released(self, files: Sequence[DataFile]) -> bool:
+        if any(holds_bytes(feature) or feature == Json(decode=False) for feature in (self.features or {}).values()):
+            return False
+        return not any(map(self._was_misread, files))
+
+    def _was_misread(self, file: DataFile) -> bool:
+        layout = layout_of(file, self._options)
+        if not layout.is_as_released or self._options.decoding.was_misread(file):
+            return True
+        if not self.features:
+            return False
+        # With features, the first release dropped rows without content, and read "" as None.
+        sep, quote = re.escape(layout.dialect.sep), re.escape(layout.dialect.quote)
+        pattern = rb"[\r\n][ \t%s%s]+[\r\n]" % (sep, quote)
+        if layout.quotes_empty_text and quote:
+            pattern += rb"|[%s\r\n]%s[%s\r\n]" % (sep, quote * 2, sep)
+        with open_text(Block(file), self._options.decoding, warns=False) as text:
+            return any(re.search(pattern, b"\n%s\n" % chunk.data) for chunk in text.chunks(Lines()))
+
+    def _cells(self, block: Block, layout: CsvLayout, quiet: bool = False) -> Iterator[ParsedChunk]:
         options = self._options
         if quiet and options.on_bad_lines == "warn":
             options = replace(options, on_bad_lines="skip")
         chunk_bytes = block.context.chunk_bytes if block.context else 0
-        return read_cells(block, layout, options, chunk_bytes, warns=not quiet)
+        return parse_block(block, layout, options, chunk_bytes, warns=not quiet)
 
     def _parts(self, files: Sequence[DataFile], plan: _Plan) -> Sequence[Block]:
         # A chunk has a cost for each column, so a wide table needs large chunks.
@@ -103,7 +156,7 @@ class CsvFormat(Format):
         layout = layout_of(file, self._options)
         return layout.body_offset < FIRST_READ * 8 and layout.dialect.sep.isascii() and layout.above < 10_000
 
-    def _names(self, file: DataFile, layout: Layout, plan: _Plan) -> list[str]:
+    def _names(self, file: DataFile, layout: CsvLayout, plan: _Plan) -> list[str]:
         """Choose the columns to read, and refuse a file that has little in common with the first."""
         names, wanted = list(layout.names), self._options.usecols
         if not names:
@@ -113,7 +166,7 @@ class CsvFormat(Format):
                 raise DataFileError(f"{file.name} lacks {missing}, which usecols= names. It has {names}.")
             names = [name for index, name in enumerate(names) if name in wanted or index in wanted]
         if self.features is not None:
-            if missing := [name for name in self.features if name not in names]:
+            if missing := sorted(self.features.keys() - set(names)):
                 raise DataFileError(
                     f"{file.name} lacks {missing}, which features= names. It has {names}. "
                     "If the file has no header, pass column_names= too."
@@ -124,7 +177,7 @@ class CsvFormat(Format):
                 f"{file.name}, line 1: the columns are {names}, but {plan.first.name} has {list(plan.names)}. Load "
                 "the files apart, keep their common columns with usecols=, or rename all with header=0 and names=."
             )
-        return names
+        return sorted(names, key=lambda name: name == ROW_NAMES and not layout.header[0]) if layout.header else names
 
     def _sampled(self, files: Sequence[DataFile], size: int) -> tuple[_Plan, list[Block]]:
         """Look at about `size` bytes, and at no more than the first chunk of a remote file."""
@@ -134,7 +187,7 @@ class CsvFormat(Format):
             if not layout.names:
                 continue
             if plan.first is None:
-                setting = Setting(layout.dialect.sep, self._options.sep is not None)
+                setting = MarkContext(layout.dialect.sep, self._options.sep is not None)
                 plan = _Plan(file, tuple(self._names(file, layout, plan)), setting)
             sample.append(Block(file))
             # Declared types leave only the decimal mark open, and only between semicolons.
@@ -158,10 +211,10 @@ class CsvFormat(Format):
             self._add_forms(cells, names, forms)
         return forms
 
-    def _add_forms(self, cells: Cells, names: Iterable[str], forms: dict[str, Form]) -> None:
+    def _add_forms(self, cells: ParsedChunk, names: Iterable[str], forms: dict[str, Form]) -> None:
         for name in names:
             if Form.TEXT not in (known := forms.get(name, NO_FORM)):
-                forms[name] = known | Column(cells.columns[name], name, self._options).forms()
+                forms[name] = known | TextColumn(cells.columns[name], name, self._options).forms()
 
     def _report_doubts(self, plan: _Plan, blocks: Sequence[Block]) -> None:
         for name, forms in plan.forms.items() if self.features is None else ():
@@ -176,12 +229,13 @@ class CsvFormat(Format):
     def _examples(self, block: Block, name: str, form: Form) -> Iterator[str]:
         layout = layout_of(block.file, self._options)
         for cells in self._cells(block, layout, quiet=True) if name in layout.names else ():
-            column = Column(cells.columns[name], name, self._options)
+            column = TextColumn(cells.columns[name], name, self._options)
             if column.forms() & form:
                 yield _example(column, name, form, cells)
 
-    def _typed(self, raw: pa.Array, name: str, plan: _Plan, layout: Layout, cells: Cells | None) -> pa.Array:
-        column = Column(raw, name, self._options)
+    def _typed(self, raw: pa.Array, name: str, plan: _Plan, layout: CsvLayout, cells: ParsedChunk | None) -> Any:
+        keeps_empty = layout.quotes_empty_text and self.features is not None and holds_text(self.features[name])
+        column = TextColumn(raw, name, self._options, keeps_empty)
         known = plan.forms.get(name, NO_FORM)
         if self.features is not None:
             feature, comma = self.features[name], False
@@ -189,26 +243,43 @@ class CsvFormat(Format):
                 comma = has_decimal_comma(column.forms(), known)
                 if comma:
                     _check_late_comma(column, name, plan, cells)
-            return prepare(column, feature, self._options, comma)
+                    plan.announce([_decimal_commas(plan)])
+            return as_declared(column, feature, self._options, comma)
         if Form.TEXT in known:
             return column.text
         forms = column.forms()
         before, now = decide(known, plan.setting), decide(known | forms, plan.setting)
-        if cells is not None and (before.type, now.type) == (Type.FLOAT, Type.COMMA_FLOAT) and Form.COMMA in forms:
+        if (
+            cells is not None
+            and (before.type, now.type) == (ColumnType.FLOAT, ColumnType.COMMA_FLOAT)
+            and Form.COMMA in forms
+        ):
             _check_late_comma(column, name, plan, cells)
         if cells is not None and not _may_follow(before, now, plan):
             example = _example(column, name, now.doubt or _novelty(forms, known), cells)
             if now.type is None:
                 raise NeedsSurveyError(f"{example} {now.message}")
-            kind = _NAMES.get(before.type or Type.TEXT, "numbers")
+            kind = _NAMES.get(before.type or ColumnType.TEXT, "numbers")
             raise NeedsSurveyError(
                 f"{example} does not fit the first rows, which were read as {kind}. "
                 f'A stream cannot go back, so declare the columns with features=, this one as Value("string").'
             )
-        return column.convert(now.type or Type.TEXT)
+        if now.type is ColumnType.COMMA_FLOAT:
+            plan.announce([_decimal_commas(plan)])
+        return column.convert(now.type or ColumnType.TEXT)
 
 
-def _check_late_comma(column: Column, name: str, plan: _Plan, cells: Cells) -> None:
+def _decimal_commas(plan: _Plan) -> str:
+    """The text is the same for every chunk and worker, so that the user gets it once."""
+    names = [name for name, forms in plan.forms.items() if Form.COMMA in forms and Form.TEXT not in forms]
+    where = f", as in the column {names[0]!r}" if names else ""
+    return (
+        f"Loading {plan.first and plan.first.name}, numbers such as 1,5 were read with a decimal comma{where}. Pass "
+        'decimal="," to confirm that, with thousands= if digits are grouped, or decimal="." to keep such cells as text.'
+    )
+
+
+def _check_late_comma(column: TextColumn, name: str, plan: _Plan, cells: ParsedChunk) -> None:
     """A decimal comma that the first rows lack turns an earlier 1.234 into 1234. A load can look; a stream cannot."""
     known = plan.forms.get(name, NO_FORM)
     if not known & (Form.COMMA | Form.POINT | Form.TEXT) and (Form.POINT_OR_GROUP in known or not plan.streaming):
@@ -220,11 +291,11 @@ def _check_late_comma(column: Column, name: str, plan: _Plan, cells: Cells) -> N
 
 def _may_follow(before: Decision, now: Decision, plan: _Plan) -> bool:
     """Tell whether the rows so far have the values that they would have under the new decision."""
-    if now == before or (before.type, now.type) == (Type.INT, Type.FLOAT):
+    if now == before or (before.type, now.type) == (ColumnType.INT, ColumnType.FLOAT):
         return True
     if not plan.streaming or now.type is None:
         return False
-    return before.type in (Type.EMPTY, Type.TEXT) or (before.type, now.type) in _LOSSLESS_IN_STREAMS
+    return before.type in (ColumnType.EMPTY, ColumnType.TEXT) or (before.type, now.type) in _LOSSLESS_IN_STREAMS
 
 
 def _novelty(forms: Form, known: Form) -> Form:
@@ -232,6 +303,6 @@ def _novelty(forms: Form, known: Form) -> Form:
     return next((form for form in (Form.TEXT, Form.PAST_FLOAT, Form.BOOL) if form in new), new)
 
 
-def _example(column: Column, name: str, form: Form, cells: Cells) -> str:
+def _example(column: TextColumn, name: str, form: Form, cells: ParsedChunk) -> str:
     row = column.first_with(form)
     return f"{cells.place(row)}: {(column.text[row].as_py() or '')[:40]!r} in the column {name!r}"

@@ -47,7 +47,7 @@ class Form(IntFlag):
     TEXT = auto()
 
 
-class Type(Enum):
+class ColumnType(Enum):
     EMPTY = auto()
     TEXT = auto()
     BOOL = auto()
@@ -59,7 +59,7 @@ class Type(Enum):
 
 
 NO_FORM = Form(0)
-_ARROW_TYPES = {Type.INT: pa.int64(), Type.LARGE_INT: pa.int64(), Type.UINT: pa.uint64()}
+_ARROW_TYPES = {ColumnType.INT: pa.int64(), ColumnType.LARGE_INT: pa.int64(), ColumnType.UINT: pa.uint64()}
 
 
 def lengths(column: pa.Array) -> Any:
@@ -70,7 +70,7 @@ def _offsets(column: pa.Array) -> Any:
     return np.frombuffer(column.buffers()[1], np.int32, len(column) + 1, 4 * column.offset)
 
 
-def _without(column: pa.Array, missing: Any) -> pa.Array:
+def with_nulls(column: pa.Array, missing: Any) -> pa.Array:
     if not missing.any():
         return column
     valid = validity(column)
@@ -107,17 +107,17 @@ def _patterns(decimal: str | None, thousands: str | None) -> dict[Form, str]:
     }
 
 
-class Column:
+class TextColumn:
     """One chunk of one column."""
 
-    def __init__(self, cells: pa.Array, name: str, options: CsvOptions) -> None:
+    def __init__(self, cells: pa.Array, name: str, options: CsvOptions, keeps_empty: bool = False) -> None:
         self._options = options
         by_default = options.na_filter and options.keep_default_na
         self._na_words = NA_WORDS if by_default else ()
         given = tuple(word for key, words in options.na_values if key in (None, name) for word in words)
         self._given = given if options.na_filter else ()
         missing = _among(cells, self._given)
-        self.text = _without(cells, missing | (lengths(cells) == 0) if by_default else missing)
+        self.text = with_nulls(cells, missing | (lengths(cells) == 0) if by_default and not keeps_empty else missing)
         self._numbers: pa.Array | None = None
 
     def forms(self) -> Form:
@@ -140,18 +140,18 @@ class Column:
             start, stop = (start, middle) if found else (middle, stop)
         return start
 
-    def convert(self, type: Type) -> pa.Array:
+    def convert(self, type: ColumnType) -> pa.Array:
         """Give the cells a type that their forms allow."""
-        if type is Type.TEXT:
+        if type is ColumnType.TEXT:
             return self.text
-        if type is Type.EMPTY:
+        if type is ColumnType.EMPTY:
             return nulls(len(self.text), pa.float64())
-        if type is Type.BOOL:
+        if type is ColumnType.BOOL:
             return self.booleans()
         target = _ARROW_TYPES.get(type, pa.float64())
-        if self._numbers is not None and type is not Type.COMMA_FLOAT:
+        if self._numbers is not None and type is not ColumnType.COMMA_FLOAT:
             return self._numbers.cast(target)
-        return self.spelled_plainly(type is Type.COMMA_FLOAT).cast(target)
+        return self.spelled_plainly(type is ColumnType.COMMA_FLOAT).cast(target)
 
     def trimmed(self) -> pa.Array:
         """The cells as any type but text sees them."""
@@ -170,7 +170,7 @@ class Column:
         valid = validity(cells)
         cells = pc.utf8_trim_whitespace(cells)
         missing = _among(cells, self._na_words + self._given + ("",) * bool(self._na_words))
-        return _without(cells, missing if valid is None else missing | ~valid)
+        return with_nulls(cells, missing if valid is None else missing | ~valid)
 
     def _respell(self, cells: pa.Array, comma: bool) -> pa.Array:
         thousands, decimal = self._options.thousands, "," if comma else self._options.decimal
