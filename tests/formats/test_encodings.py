@@ -73,6 +73,9 @@ def test_valid_utf8_is_never_misread(text, shift, reads):
         assert rows_of(get_format("text", sample_by="document", newline=""), Block(file)) == [{"text": text}]
 
 
-@pytest.mark.parametrize("text", ["one\0two\0three\0four\0five\0", "é\0 and more", "id\n1\0\n2\0\n3\0\n4\0\n"])
+@pytest.mark.parametrize(
+    "text",
+    ["one\0two\0three\0four\0five\0", "é\0 and more", "a,,b\n,\0,\n,,\0\n\0,\x1a,\n", "id\n1\0\n2\0\n3\0\n4\0\n"],
+)
 def test_nul_characters_do_not_make_utf8_utf16(load, text):
     assert load("text", text, sample_by="document")["text"] == [text]

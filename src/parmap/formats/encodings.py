@@ -70,7 +70,11 @@ def detect_encoding(file: DataFile) -> Detected:
         data = content.read(FIRST_READ)
         is_wide = b"\0" in data or data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         if is_wide and not offset:
-            return Detected(_chardet(data[: len(data) & ~3] or data, _UNICODE) or "utf-8")
+            codec = _chardet(data[: len(data) & ~3] or data, _UNICODE) or "utf-8"
+            # A few NULs are enough for chardet to read pairs of ASCII letters as Chinese.
+            text = data.decode(codec, "ignore")
+            is_misread = utf8_share(data) > 0.99 and 4 * sum(letter >= "\u0900" for letter in text) > len(text)
+            return Detected("utf-8" if is_misread else codec)
         while data and data.isascii():
             offset, data = offset + len(data), content.read(FIRST_READ)
         data += content.read(FIRST_READ)
