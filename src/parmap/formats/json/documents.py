@@ -1,16 +1,16 @@
 """The rows of a file that is one JSON value: an array, or an object in which `field` says where they are."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from parmap.alerts import warn
 from parmap.errors import DataFileError
 from parmap.formats.json.exact import JsonCursor, TextPosition
 
 Record = tuple[Any, TextPosition]
 """A row as Python's parser gives it, and where it starts."""
+Advise = Callable[[str], None]
 
 KEY_COLUMN = "_key"
 _TYPE_NAMES = {list: "a list", str: "a string", bool: "a boolean", type(None): "null"}
@@ -18,7 +18,8 @@ _TYPE_NAMES = {list: "a list", str: "a string", bool: "a boolean", type(None): "
 _LEAST_KEYED, _LEAST_LISTED = 3, 20
 
 
-def records(cursor: JsonCursor, field: str | None) -> Iterator[Record]:
+def records(cursor: JsonCursor, field: str | None, advise: Advise) -> Iterator[Record]:
+    """`advise` gets a warning where `field` is probably not what the caller means."""
     if field is None:
         yield from _array(cursor)
     elif cursor.peek() == "[":
@@ -26,9 +27,9 @@ def records(cursor: JsonCursor, field: str | None) -> Iterator[Record]:
     elif field == "*":
         yield from _by_key(cursor)
     elif field == ".":
-        yield from _by_column(cursor, field)
+        yield from _by_column(cursor, field, advise)
     else:
-        yield from _under_field(cursor, field)
+        yield from _under_field(cursor, field, advise)
     if cursor.peek():
         raise cursor.error(
             "more follows the file's first value. With field= a file is one object; without, it is one array, "
@@ -106,7 +107,7 @@ def _by_key(cursor: JsonCursor) -> Iterator[Record]:
         yield {KEY_COLUMN: key, **value}, position
 
 
-def _under_field(cursor: JsonCursor, field: str) -> Iterator[Record]:
+def _under_field(cursor: JsonCursor, field: str, advise: Advise) -> Iterator[Record]:
     start, keys, found = cursor.position().place(), [], False
     for key in cursor.members():
         keys += [key] * (len(keys) < 20)
@@ -115,9 +116,10 @@ def _under_field(cursor: JsonCursor, field: str) -> Iterator[Record]:
             if found:
                 raise cursor.error(f"the key {key!r} comes twice, so it is not clear which field= means.")
             found = True
-            yield from (
-                _by_key(cursor) if is_keyed else _array(cursor) if cursor.peek() == "[" else _by_column(cursor, field)
-            )
+            if cursor.peek() == "[":
+                yield from _array(cursor)
+            else:
+                yield from _by_key(cursor) if is_keyed else _by_column(cursor, field, advise)
         elif cursor.peek() == "[":
             for _ in cursor.items("[]"):
                 cursor.value()
@@ -127,7 +129,7 @@ def _under_field(cursor: JsonCursor, field: str) -> Iterator[Record]:
         raise start.error(f'there is no field {field!r}. Pass one of {keys} as field=, or "*" if each is a row.')
 
 
-def _by_column(cursor: JsonCursor, field: str) -> Iterator[Record]:
+def _by_column(cursor: JsonCursor, field: str, advise: Advise) -> Iterator[Record]:
     """Read an object of columns, each a list or, as pandas writes them, an object keyed by row."""
     position, columns = cursor.position(), cursor.value()
     values = list(columns.values()) if isinstance(columns, dict) else []
@@ -137,7 +139,7 @@ def _by_column(cursor: JsonCursor, field: str) -> Iterator[Record]:
     elif values and all(isinstance(value, dict) for value in values):
         by_label: dict[str, dict[str, Any]] = {label: {} for label in chain.from_iterable(values)}
         if field != "." and _are_records(values) and len(values) > len(by_label) and not _are_labelled_columns(values):
-            warn(
+            advise(
                 f"{position.origin.file.name}: the {len(values):,} objects in {field!r} are read as columns. To get "
                 f"a row for each, pass field={_quoted(field + '.*')}."
             )

@@ -151,7 +151,7 @@ class JsonFormat(FileFormat):
             chunks = chain([first], chunks)
             cursor = JsonCursor(chunks, first.place, bool(ends.by_line))
             if not ends.by_line:
-                yield from _in_groups(documents.records(cursor, self._field))
+                yield from _in_groups(documents.records(cursor, self._field, self._warn_once))
                 return
             groups = self._lines(chunks, cursor)
             ahead = list(islice(groups, 1))
@@ -159,21 +159,27 @@ class JsonFormat(FileFormat):
                 ahead += islice(groups, 1)
                 if len(ahead) == 1:
                     (only,) = ahead
-                    self._advise(only[0][0] if isinstance(only, list) else json.loads(only.chunk.data), first.place)
+                    self._check_lone_object(
+                        only[0][0] if isinstance(only, list) else json.loads(only.chunk.data), first.place
+                    )
             while ahead:
                 yield ahead.pop(0)
             yield from groups
 
-    def _advise(self, document: dict[str, Any], place: FileLine) -> None:
+    def _check_lone_object(self, document: dict[str, Any], place: FileLine) -> None:
         """A file that is one object is one row. Say so where that is hardly what the caller wants."""
         fits = self.features is None or document.keys() <= self.features.keys()
         if (fits and self.features is not None) or not (advice := documents.field_advice(document)):
             return
         if not fits or len(document) > MAX_FIELDS:
             raise place.error(f"the file is one object, whose {len(document):,} keys would be the columns. {advice}")
+        self._warn_once(f"{place.file.name} is one JSON object, so it is read as one row. {advice}")
+
+    def _warn_once(self, message: str) -> None:
+        """The other files of a load are most likely alike."""
         if not self._has_advised:
             self._has_advised = True
-            warn(f"{place.file.name} is one JSON object, so it is read as one row. {advice}")
+            warn(message)
 
     def _lines(self, chunks: Iterator[Chunk], cursor: JsonCursor) -> Iterator[list[Record] | _ArrowRows]:
         for chunk in chunks:
