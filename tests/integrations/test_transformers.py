@@ -191,7 +191,7 @@ def test_a_checkpoint_holds_version_1_and_one_without_a_position_is_replayed(t, 
         "version": 1,
         "steps": 2,
         "epoch_over": False,
-        "stream": 1,
+        "stream": 2,
     }
     with pytest.raises(ValueError, match="another plan") as caught:
         t.train(tmp_path / "other", t.make_stream(data).skip(1), path.parent, max_steps=4)

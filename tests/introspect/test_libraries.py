@@ -101,6 +101,42 @@ def test_a_tokenizer_counts_by_its_settings_and_not_by_its_last_call(tokenizer_d
     tokenizer.padding_side = "left"
     assert digest(tokenizer) != before
 
+    def learn(word):
+        return tokenizer.add_tokens([word])
+
+    watch = StateWatch({"function": learn})
+    learn("a new word")
+    assert "add_tokens" in watch.changed()
+
+
+def test_a_model_has_state_only_while_it_learns_or_keeps_something():
+    import torch
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = torch.nn.BatchNorm1d(2)
+            self.register_buffer("last", torch.zeros(2))
+
+        def forward(self, x):
+            return self.norm(x) + self.last
+
+    class Keeper(Net):
+        def forward(self, x):
+            self.last = x[0]
+
+    def answer(fn):
+        watch = StateWatch({"function": fn})
+        fn(torch.ones(3, 2))
+        return watch.changed(failed=True)
+
+    model, generator, large = Net().eval(), torch.Generator(), torch.zeros(1 << 16)
+    assert answer(torch.no_grad()(lambda x: model(x).numpy())) is None
+    assert ".norm" in answer(Net().train())
+    assert answer(Keeper().eval()) == "Keeper → .last"
+    assert "random generator" in answer(lambda x: torch.rand(1, generator=generator))
+    assert "'large'" in answer(lambda x: large.data[-1].add_(1))
+
 
 def test_a_bare_tokenizer_counts_with_its_truncation(tokenizer_dir):
     import tokenizers

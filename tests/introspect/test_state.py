@@ -105,6 +105,8 @@ CHANGES = [
     "big = bytearray(1 << 20)|def fn(x): big[-x] = 1",
     "big = np.zeros(1 << 17)|def fn(x): big[-x] += 1",
     "big = np.zeros((1 << 9, 1 << 8))|def fn(x):| line = big[-1]| line += x",
+    "big = np.zeros(1 << 17)|def fn(x): np.add.at(big, [-1], x)",
+    "big = np.zeros(1 << 17)|def fn(x): np.atleast_2d(big)[0, -1] = x",
     "big = np.zeros(1 << 17)|def fn(x): np.add(big, x, out=big)",
     "big = np.zeros(1 << 17)|def fn(x): big.reshape(2, -1).T[-1] = x",
     "big = [0] * 9000|def put(where, x): where[-1] = x|def fn(x): put(big, x)",
@@ -171,7 +173,7 @@ LAZY = [
 READS = [
     "t = dict.fromkeys(range(9000), 1)|def fn(x):| n = t[x]| n += t.get(x, 0)| return divmod(n, len(t)), x in t",
     "t = {k: [k] for k in range(9000)}|def pick(table, k): return table[k]|def fn(x): return {'v': pick(t, x)}",
-    "e = np.ones((1 << 9, 1 << 8))|def fn(x):| v = e[[x, 0]].mean(0)| v /= 2| return np.dot(e, v) + e @ v",
+    "e = np.ones((1 << 9, 1 << 8))|def fn(x):| v = e[[x, 0]].mean(0)| v /= 2| return np.dot(e, v) + np.tanh(e) @ v",
     "class A:| def __call__(self, x): return self.t[x]|fn = A()|fn.t = [0] * 9000",
     "t = list(range(9000))|def fn(x):| out = []| out.append(t[x])| return out, random.choice(t)",
     "import re, pathlib, decimal|a = re.compile('a'), pathlib.Path('a'), decimal.Decimal(1), np.dtype('i1'), np.add"

@@ -225,6 +225,7 @@ def _library_global(visit: Visit, namespace: dict[str, Any], name: str) -> None:
 
     def edges() -> Sequence[Edge]:
         visit.owned = False
+        visit.found_variable(namespace, name, ".{}")
         if module != "sys" and is_importable(module):
             visit.findings.globals[Global(module, name)] = None
         return [(".{}", name, namespace[name])]

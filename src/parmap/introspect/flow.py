@@ -29,16 +29,20 @@ _SHARE_NOTHING = _words("""
     join split strip lower upper replace startswith endswith encode decode index count find dumps deepcopy sub search
     match findall array tensor astype tolist item dot matmul einsum mean std norm argmax argmin argsort searchsorted
     bisect bisect_left bisect_right isin where stack concatenate take exp log sqrt isdisjoint issubset issuperset
-    predict predict_proba transform""")
+    predict predict_proba transform cumsum prod var flatten nonzero tobytes clone""")
 _SHARE_ITEMS = _words("""
     list tuple set frozenset dict sorted reversed zip enumerate iter copy keys values items union intersection
     difference sample choices most_common""")
-_PICK_AN_ITEM = _words("get min max choice asarray from_numpy reshape ravel view transpose to float numpy detach")
+_PICK_AN_ITEM = _words("get min max choice asarray from_numpy reshape ravel view squeeze transpose to numpy detach")
 READERS = _SHARE_NOTHING | _SHARE_ITEMS | _PICK_AN_ITEM
 WRITING_METHODS = _words("""
     append appendleft extend extendleft insert add update setdefault pop popleft popitem remove discard clear sort
     reverse rotate subtract move_to_end fill put __setitem__ __delitem__""")
-_WRITING_FUNCTIONS = _words("next setattr delattr shuffle heappush heappop heapreplace heappushpop insort copyto")
+_WRITING_FUNCTIONS = _words("""
+    next setattr delattr shuffle heappush heappop heapreplace heappushpop insort copyto at place putmask put_along_axis
+    fill_diagonal nan_to_num""")
+# All their other functions leave their first argument alone, unless a keyword or a last underscore says otherwise.
+_ARRAY_PACKAGES = _words("np numpy torch scipy")
 _FIND_ANYTHING = _words("globals vars eval exec getattr attrgetter")
 _GATHERING = _words("LIST_APPEND SET_ADD MAP_ADD LIST_EXTEND SET_UPDATE DICT_UPDATE DICT_MERGE")
 _LEAVING = _words("RETURN_VALUE RERAISE RAISE_VARARGS JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT")
@@ -94,6 +98,11 @@ def _either(values: Sequence[Value], shares: Sequence[Value] | None = None) -> V
 
 def _named(name: str, at: int) -> Value:
     return Value(frozenset({Share(name)}), frozenset({name}), at, name)
+
+
+def _first_name(value: Value) -> str:
+    """Return the `np` of `np.linalg.norm`."""
+    return value.name if value.owner is None else _first_name(value.owner)
 
 
 class Call(NamedTuple):
@@ -276,6 +285,10 @@ class _Reader:
             self._store_attribute(at, arguments[0], attribute, arguments[-1])
             return Value()
         flow, owner = self._flow, callee.owner or Value()
+        writes = name in _WRITING_FUNCTIONS or name in WRITING_METHODS or name.endswith("_") or "inplace" in keywords
+        if _first_name(callee) in _ARRAY_PACKAGES and not (writes or name in READERS or "out" in keywords):
+            flow.calls.append(Call(at, f"array function {name}", Value(), arguments[1:], 0))
+            return _either([callee, *arguments], [value.an_item() for value in arguments[:1]])
         flow.calls.append(Call(at, name, callee, arguments, 0 if is_starred else len(arguments) - len(keywords)))
         if name in WRITING_METHODS and callee.owner:
             flow.fills.append((at, owner, _either(arguments).a_holder()))

@@ -1,5 +1,6 @@
 """Finds all that a function could change, and how to take a snapshot of each such thing."""
 
+import enum
 import functools
 import gc
 import sys
@@ -11,7 +12,7 @@ from typing import Any, Literal
 
 from parmap.introspect import objects, rules
 from parmap.introspect.bytecode import unwrap, uses_of
-from parmap.introspect.definitions import CLASS_NOISE, own_globals
+from parmap.introspect.definitions import CLASS_NOISE, is_single_dispatch, own_globals
 from parmap.introspect.effects import ALL_LEVELS, Effects, names_of
 from parmap.introspect.findings import Edge, Trail
 from parmap.introspect.origins import Origin, origin_in, origin_of
@@ -33,7 +34,7 @@ _REPEATABLE = frozenset(
         *("tokenizers", "sentencepiece", "tiktoken", "spacy", "sacremoses", "jieba", "fastokens", "re", "regex"),
         *("onnxruntime", "fasttext", "fasttext_pybind", "kenlm", "ctranslate2", "pyarrow", "datasets", "jinja2"),
         *("requests", "urllib3", "httpx", "aiohttp", "botocore", "boto3", "fsspec", "openai", "anthropic"),
-        *("asyncio", "threading", "concurrent", "_csv", "pathlib", "pydantic_core"),
+        *("asyncio", "threading", "concurrent", "_csv", "pathlib", "pydantic_core", "tenacity", "parmap"),
     }
 )
 
@@ -46,7 +47,7 @@ class Watched:
     trail: Trail
     read: Callable[[], Any]
     role: Literal["variables", "contents", "generator", "iterator", "cache", "counter"]
-    """A "counter" only grows, and a "cache" is the size of an `lru_cache`."""
+    """A "counter" does not return to an earlier value, and a "cache" is the size of an `lru_cache`."""
     is_users: bool
     """False for the inner state of a library's object, which may be a mere cache."""
     template: str = ".{}"
@@ -124,7 +125,9 @@ class Finder(Walker):
             except (KeyError, ValueError):
                 return {}
 
-        self.watched.append(Watched(holder, self.trail, read, "variables", not self.guessed, template, name))
+        self.watched.append(
+            Watched(holder, self.trail, read, "variables", self.owned and not self.guessed, template, name)
+        )
 
     def found_function(self, fn: FunctionType) -> None:
         super().found_function(fn)
@@ -163,10 +166,18 @@ class Finder(Walker):
                 self._watch_namespace(vars(value), self.trail)
         elif rule is objects.stateless_rule or rule is objects.fingerprint_rule or value is sys.modules:
             return ()
+        elif kind is CellType:
+            self._watch(value, lambda: dict(zip(["cell_contents"], gc.get_referents(value), strict=False)), "variables")
+        elif kind is FunctionType:
+            if value.__closure__ and origin_in(value.__globals__) is not Origin.USER and not is_single_dispatch(value):
+                read = functools.partial(gc.get_referents, *value.__closure__)
+                self.watched.append(Watched(value, self.trail, read, "counter", False))
+        elif issubclass(kind, enum.Enum | functools.partial):
+            self._watch(value, lambda: _attributes(value) | getattr(value, "keywords", {}), "variables")
         elif issubclass(kind, _CONTAINERS):
             self._container(value)
         elif rule is objects.resource_rule:
-            self._watch(value, lambda: _position(value))
+            self._watch(value, lambda: _position(value), "counter")
         elif rule is objects.cached_function_rule:
             return self._cached_function(value)
         elif rule is rules.tensor_rule:

@@ -312,7 +312,7 @@ def test_a_generator_that_now_ends_before_the_position_is_an_error():
     [
         ({"examples_iterable": {}, "epoch": 0}, "from Hugging Face datasets"),
         ("{}", "not a stream's state"),
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
         ({"version": 1}, "incomplete"),
     ],
 )

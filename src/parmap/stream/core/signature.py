@@ -2,25 +2,34 @@
 
 It is far less than the cache's key. A function that counts its calls, logs to a new folder or runs on a newer NumPy
 is the same step of the same plan, and a training run must not lose its position over it.
+
+A `Signature` is made when a step is built, from the function alone. Pickles, cache keys and states of version 1 hold
+it, so it must not change. `summarize` adds what the walk reaches from there.
 """
 
-import dis
 import inspect
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import xxhash
 
 from parmap.files.urls import released_name
+from parmap.introspect.bytecode import blocks, instructions
+from parmap.introspect.effects import Effects, names_of
+from parmap.introspect.origins import Origin
+from parmap.introspect.walker import Walker
 
 PYTHON = sys.implementation.cache_tag
 """Digests of code can be compared only under the same kind of bytecode."""
+_PLACE = {"__name__", "__file__"}
+_ITEMS_VISITED = 256
 
 
 @dataclass(frozen=True)
@@ -46,10 +55,62 @@ def sign(function: Any, keywords: Mapping[str, Any]) -> Signature:
             values.append(cell.cell_contents)
     if isinstance(code, CodeType):
         values += [value for _, value in sorted((getattr(function, "__kwdefaults__", None) or {}).items())]
-        names = sorted(set(_globals_read(code)) - {"__name__", "__file__"})
+        read = {step.argument for block in blocks(code) for step in instructions(block) if step.name == "LOAD_GLOBAL"}
+        names = sorted(read - _PLACE)
         values += map(getattr(function, "__globals__", {}).get, names)
     plain = [form for form in map(plain_form, values) if form is not None]
     return Signature(str(name), digest(list(_parts(code)) if isinstance(code, CodeType) else None), digest(plain))
+
+
+def summarize(roots: Mapping[str, object]) -> dict[str, Any]:
+    """Return the user's functions that the roots reach, as names by digest, and their settings, as digests by name."""
+    walker = _SettingsWalker(digest=False, imports=True, sample=_ITEMS_VISITED)
+    names = walker.run(roots).names | {"forward"} | {getattr(root, "__name__", "") for root in roots.values()}
+    effects = Effects([fn.__code__ for fn in walker.functions.values()], (), ())
+    changing = effects.assigned | effects.loaded_once.keys()
+    functions, settings = {}, defaultdict(list)
+    for fn in walker.functions.values():
+        code = fn.__code__
+        form = digest([code.co_name, *_parts(code)])
+        is_method = "." in code.co_qualname.rpartition("<locals>.")[2]
+        if is_method and code.co_name not in names and not code.co_name.startswith(("__", "<")):
+            # No code of the user's calls it. A library may, which is worth a warning and no more.
+            settings[code.co_qualname].append(form)
+        elif not code.co_filename.startswith("<attrs"):  # Generated, and differently by each release.
+            functions[form] = code.co_qualname
+    for template, name, value in walker.variables:
+        plain = plain_form(value)
+        if plain is not None and name not in _PLACE and changing.isdisjoint(names_of((None, template, name))):
+            settings[name].append(digest(plain))
+    return {"functions": functions, "settings": {name: digest(sorted(forms)) for name, forms in settings.items()}}
+
+
+class _SettingsWalker(Walker):
+    """Lists the globals, cells and defaults of the user's functions, and the attributes of the user's objects."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.variables: list[tuple[str, str, object]] = []
+
+    def found_variable(self, holder: Any, name: str, template: str) -> None:
+        with suppress(KeyError, ValueError):
+            if self.owned and not self.guessed:
+                self.variables.append((template, name, holder[name] if type(holder) is dict else holder.cell_contents))
+
+    def found_function(self, fn: FunctionType) -> None:
+        if not self.guessed:
+            super().found_function(fn)
+            defaults = (*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values())
+            self.variables += [("", f"defaults of {fn.__code__.co_name}", value) for value in defaults]
+
+    def reach(self, value: Any) -> None:
+        if id(value) in self.seen or self.guessed:
+            return
+        if type(value) is partial:
+            self.variables += [("", "arguments", it) for it in (*value.args, *value.keywords.values())]
+        elif self.origin((value if isinstance(value, type) else type(value)).__module__) is Origin.USER:
+            with suppress(TypeError):
+                self.variables += [(".{}", name, it) for name, it in vars(value).items() if not name.startswith("__")]
 
 
 def plain_form(value: Any) -> object:
@@ -61,13 +122,6 @@ def plain_form(value: Any) -> object:
     if type(value) is range:
         return value.start, value.stop, value.step
     return [plain_form(item) for item in value] if type(value) is tuple else None
-
-
-def _globals_read(code: CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _globals_read(constant)
 
 
 def _parts(code: CodeType) -> Iterator[object]:

@@ -20,7 +20,7 @@ from parmap.errors import DataFileError
 from parmap.stream.core.cursor import State
 from parmap.stream.core.plan import Step, rewrite, walk
 from parmap.stream.core.randomness import Seed
-from parmap.stream.core.signature import PYTHON, Signature
+from parmap.stream.core.signature import PYTHON, Signature, summarize
 from parmap.stream.runtime.stage import Apply
 from parmap.stream.sources.generator import GeneratorReader
 from parmap.stream.sources.step import SourceStep
@@ -29,7 +29,8 @@ from parmap.stream.steps.interleave import Interleave
 from parmap.stream.steps.shuffle import Shuffle
 from parmap.stream.steps.stride_shard import StrideShard
 
-VERSION = 1
+VERSION = 2
+"""Version 1 lacks "functions" and "settings" in the entries of the plan, and is read too."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,10 @@ def signature_of(step: Step) -> Signature | None:
     return step.reader.signature if isinstance(step, SourceStep) and isinstance(step.reader, GeneratorReader) else None
 
 
+def _summary_of(step: Any) -> dict[str, Any]:
+    return summarize((step.operation if isinstance(step, Apply) else step.reader).roots())
+
+
 def describe(plan: Step) -> str:
     """Return the part of a state that is the same at every position, as JSON."""
     entries = []
@@ -75,7 +80,7 @@ def describe(plan: Step) -> str:
         if isinstance(step, SourceStep) and (identity := step.reader.identity()):
             entry["data"] = list(identity.values())
         if signature := signature_of(step):
-            entry |= {"code": signature.code, "values": signature.values}
+            entry |= {"code": signature.code, "values": signature.values, **_summary_of(step)}
         if entry["step"]:
             entries.append(entry)
     nodes = [[step.index, step.num_shards] for step in _node_splits(plan)]
@@ -99,9 +104,9 @@ def load(plan: Step, state: Any) -> tuple[Step, Checkpoint]:
         is_hf = isinstance(state, Mapping) and "examples_iterable" in state
         kind = "from Hugging Face datasets, whose order of rows is another" if is_hf else "not a stream's state"
         raise ValueError(f"This is {kind}. load_state_dict takes what state_dict() of a parmap stream returned.")
-    if state["version"] != VERSION:
+    if state["version"] not in (1, VERSION):
         raise ValueError(
-            f"This state has format version {state['version']!r}, and this parmap reads version {VERSION}. "
+            f"This state has format version {state['version']!r}, and this parmap reads versions up to {VERSION}. "
             "Upgrade parmap."
         )
     if missing := {"epoch", "position", "finished", "loader", "plan", "python", "seeds", "nodes"} - state.keys():
@@ -128,20 +133,37 @@ def _check_steps(steps: list[Step], state: Mapping[str, Any]) -> None:
                     f"This state is from other data: {name} changed since it was saved, so its position may name "
                     "other rows. Start the stream from its beginning."
                 )
-        if (signature := signature_of(step)) is None:
-            continue
-        if signature.code != entry["code"] and state["python"] == PYTHON:
-            raise ValueError(
-                f"This state is from another plan: the code of the function in step {number}, {entry['step']}, has "
-                "changed. Build the stream as it was when the state was saved."
-            )
-        if signature.values != entry["values"]:
-            warn(
-                f"A number, text or path among the keywords, defaults, globals or closure of step {number}, "
-                f"{entry['step']}, has changed since the state was saved. If it affects the rows, they will not be "
-                "those of the first run.",
-                RuntimeWarning,
-            )
+        if signature := signature_of(step):
+            _check_function(step, signature, entry, number, compares_code=state["python"] == PYTHON)
+
+
+def _check_function(
+    step: Step, signature: Signature, entry: Mapping[str, Any], number: int, *, compares_code: bool
+) -> None:
+    where, now = f"step {number}, {entry['step']}", _summary_of(step)
+    refusal = f"This state is from another plan: the code of the function in {where}, has changed"
+    advice = "Build the stream as it was when the state was saved"
+    if compares_code and signature.code != entry["code"]:
+        raise ValueError(f"{refusal}. {advice}.")
+    before = entry.get("functions", now["functions"]) if compares_code else now["functions"]
+    gone = sorted({before[form] for form in before.keys() - now["functions"].keys()})
+    new = sorted({now["functions"][form] for form in now["functions"].keys() - before.keys()})
+    # An edit does both. A function that only comes or goes may belong to something that is loaded at its first use.
+    if gone and new:
+        raise ValueError(
+            f"{refusal}, in {', '.join(gone)}. {advice}. If the edit cannot change the rows, first run "
+            f"`del state['plan'][{number - 1}]['functions']`."
+        )
+    settings = entry.get("settings", {})
+    names = gone + new + [name for name, form in settings.items() if now["settings"].get(name, form) != form]
+    if names or signature.values != entry["values"]:
+        listed = f" ({', '.join(names)})" if names else ""
+        warn(
+            f"A number, text or path among the keywords, defaults, attributes, globals or closure of {where}, or "
+            f"code that it may use, has changed since the state was saved{listed}. If it affects the rows, they will "
+            "not be those of the first run.",
+            RuntimeWarning,
+        )
 
 
 def _check_nodes(step: Step, saved: Iterator[list[int]], later: tuple[Step, ...] = ()) -> None:
