@@ -93,9 +93,6 @@ class FileFormat(ABC):
         return self.features
 
 
-Format = FileFormat
-
-
 class ByteRanges(Sequence[Block]):
     """The blocks of text files, made when asked for: a terabyte has a million."""
 

@@ -14,6 +14,7 @@ from typing import IO, Any, TypeAlias
 
 import pyarrow as pa
 
+from parmap.alerts import warn
 from parmap.dataset.ops.batching import check_batch_size
 from parmap.errors import SchemaError
 from parmap.files.scratch import drafting
@@ -54,8 +55,7 @@ def write_json(table: Table, target: Target, batch_size: int | None, storage: Op
     lines = options.pop("lines", orient == "records")
     texts: Iterable[str]
     if orient == "records" and options.keys() <= {"force_ascii"}:
-        batches = counted_batches(table, batch_size, "Writing JSON")
-        records = (_json_records(batch, table, options.get("force_ascii", True)) for batch in batches)
+        records = _json_records(table, batch_size, options.get("force_ascii", True))
         texts = ("\n".join(rows) + "\n" for rows in records) if lines else _json_array(records)
     else:
         if orient in ("split", "table"):
@@ -66,15 +66,31 @@ def write_json(table: Table, target: Target, batch_size: int | None, storage: Op
     return write_texts(texts, "utf-8", target, compression, storage)
 
 
-def _json_records(batch: pa.Table, table: Table, ensure_ascii: bool) -> list[str]:
-    rows = list(each_row({name: to_python(batch[name], feature) for name, feature in table.features.items()}))
+def _json_records(table: Table, batch_size: int | None, ensure_ascii: bool) -> Iterator[list[str]]:
+    """Yield the text of each row, a batch at a time."""
+    from parmap.formats.json.declared import writer_for
+
+    def arrays(name: str) -> Iterator[pa.ChunkedArray]:
+        yield from (batch[name] for batch in table.project([name]).batches(None))
+
+    writers = {
+        name: writer for name, feature in table.features.items() if (writer := writer_for(arrays(name), feature))
+    }
     encode = json.JSONEncoder(
         ensure_ascii=ensure_ascii, allow_nan=False, separators=(",", ":"), default=_jsonable
     ).encode
-    try:
-        return list(map(encode, rows))
-    except ValueError:
-        return [encode(_finite(row)) for row in rows]
+    warned = False
+    for batch in counted_batches(table, batch_size, "Writing JSON"):
+        columns = {name: to_python(batch[name], feature) for name, feature in table.features.items()}
+        rows = list(each_row(columns | {name: list(map(writer, columns[name])) for name, writer in writers.items()}))
+        try:
+            texts = list(map(encode, rows))
+        except ValueError:
+            texts = [encode(_finite(row)) for row in rows]
+            if not warned:
+                warn("JSON has no NaN and no infinity, so they are written as null. to_parquet() keeps them.")
+            warned = True
+        yield texts
 
 
 def _json_array(batches: Iterable[list[str]]) -> Iterator[str]:

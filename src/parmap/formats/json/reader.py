@@ -83,7 +83,8 @@ class JsonFormat(FileFormat):
         super().__init__(features, (field, self._decoding, on_mixed_types))
 
     def reads_as_released(self, files: Sequence[DataFile]) -> bool:
-        return not any(map(declared.was_misread, (self.features or {}).values()))
+        misread = any(map(declared.was_misread, (self.features or {}).values()))
+        return not misread and not any(map(self._decoding.was_misread, files))
 
     def blocks(self, files: Sequence[DataFile]) -> Sequence[Block]:
         return ByteRanges(files, BLOCK_BYTES, self._can_cut)
