@@ -2,7 +2,7 @@
 
 IterableDataset ─► plan.py ─► cursor.py ─► iteration.py ─► rows
                    a tree of  each step's  │
-                   steps/ on  iterator,    ├─► stage_cursor.py, engine.py, job.py: functions, here or on workers
+                   steps/ on  iterator,    ├─► stage.py, engine.py, job.py: functions, here or on workers
                    sources/   and state    ├─► splitting.py, loaders.py: ranks and torch's loader
                                            └─► state.py: state_dict
 

@@ -20,7 +20,7 @@ class Report:
     serializer: str | None = None
     """None in the caller's own process. Forked workers inherit the function, and use it only for values."""
     num_proc: int = 0
-    """The workers that the job was given; 0 for the caller's own process. `reasons` tells if none had to start."""
+    """The workers that really started, or for `explain` that would; 0 if only the caller's own process worked."""
     reasons: list[str] = field(default_factory=list)
     cached: bool = False
     retries: int = 0
