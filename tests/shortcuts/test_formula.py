@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 
 from parmap import ClassLabel, Dataset, Features, Json, List, SerializationError, Value
 from parmap.shortcuts.formula import numbers
-from parmap.shortcuts.formula.values import UnfitError
+from parmap.shortcuts.formula.values import NeedsCallsError
 
 ROWS = [
     {"n": 3, "x": 0.5, "ok": True, "text": " Café AU lait ", "maybe": None, "ids": [1, 2], "meta": {"lang": "fr"}},
@@ -323,14 +323,12 @@ def test_a_debugger_sees_each_call(dataset):
     assert len(calls) == len(ROWS)
 
 
-def test_the_report_names_the_same_workers_whether_or_not_they_had_to_start(dataset):
-    def head(result):
-        return str(result.report).splitlines()[0]
-
+def test_the_report_names_workers_only_if_they_started(dataset):
     with always_called():
         started = dataset.map(MAPS[1], num_proc=2)
-    assert not needs_no_worker(started)
-    assert head(dataset.map(MAPS[1], num_proc=2)) == head(started)
+    unstarted = dataset.map(MAPS[1], num_proc=2)
+    assert (needs_no_worker(started), started.report.num_proc) == (False, 2)
+    assert (needs_no_worker(unstarted), unstarted.report.num_proc) == (True, 0)
 
 
 @pytest.mark.parametrize(
@@ -377,7 +375,7 @@ def test_the_case_of_every_character_is_pythons(method):
     characters = [chr(code) for code in range(sys.maxunicode + 1) if not 0xD800 <= code < 0xE000]
     cased = [c for c in characters if getattr(c, method)() != c or c.isascii()]
     function = eval(f"lambda row: {{'y': row['text'].{method}()}}")
-    # One odd character sends all the texts beside it to Python's method, so the strips here are short.
+    # One odd character sends all the texts beside it to Python's method, so the chunks here are short.
     for start in range(0, len(cased), 4):
         texts = [f"aB{character} {character}é".ljust(60) for character in cased[start : start + 4]]
         assert Dataset.from_dict({"text": texts}).map(function)["y"] == [getattr(text, method)() for text in texts]
@@ -404,7 +402,7 @@ def test_an_operator_gives_pythons_answer_or_none_at_the_edges_of_numbers(symbol
             try:
                 with np.errstate(all="ignore"):
                     [answer] = operation(symbol, *operands).tolist()
-            except (UnfitError, TypeError):
+            except (NeedsCallsError, TypeError):
                 continue
             assert repr(answer) == repr(eval(f"a {symbol} b", {"a": a, "b": b})), (a, b)
             answered += 1

@@ -7,12 +7,12 @@ from parmap.shortcuts.formula.reading import read_formula
 from parmap.shortcuts.formula.shortcut import FormulaShortcut
 from parmap.transform.chunks import ColumnReader
 from parmap.transform.mapper import Shortcut
-from parmap.transform.plan import Plan
+from parmap.transform.spec import MapConfig
 
 __all__ = ["find_shortcut"]
 
 
-def find_shortcut(config: Plan, source: ColumnReader) -> Shortcut | None:
+def find_shortcut(config: MapConfig, source: ColumnReader) -> Shortcut | None:
     """Return a way to compute a map or filter without calling its function, or None."""
     # Only a real call can be timed.
     formula = read_formula(config.spec) if config.format.is_plain and config.timeout is None else None

@@ -80,6 +80,8 @@ class InputChunk(dict[str, Any]):
         self.edited = False
         """Whether a view on this chunk had a key set or deleted."""
         self.nbytes = 0
+        self.to_format: Any = None
+        """Under a format: the Arrow table that each call's row is cut from."""
         self.shown: dict[int, Any] = {}
         """Under a format that loses something: a copy of what each call was given."""
         self._as_batch = as_batch

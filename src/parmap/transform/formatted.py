@@ -16,14 +16,16 @@ from parmap.table.codecs.plain import is_instance
 from parmap.table.convert.encode import check_frame_keys, encode_column
 from parmap.table.features import Features
 from parmap.table.formatting import Format, with_hf_schema
-from parmap.transform.copies import exact_copy
+from parmap.transform.copies import copy_cells, exact_copy
 
 _IMMUTABLE = (type(None), int, float, str, bytes, date, time, timedelta, Decimal)
 
 
 def before_call(format: Format, shown: Any) -> Any:
     """Return a copy of a formatted row or batch, to compare an output with. None if the format loses nothing."""
-    return exact_copy(shown) if format.type in ("numpy", "torch", "pandas") else None
+    if format.type in ("numpy", "torch"):
+        return copy_cells(dict(shown), shown, exact_copy)
+    return exact_copy(shown) if format.type == "pandas" else None
 
 
 def unchanged_columns(output: Mapping[str, Any], before: Any) -> list[str]:

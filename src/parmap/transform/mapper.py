@@ -18,10 +18,9 @@ from parmap.transform.chunks import ColumnReader, InputChunk, InputColumns
 from parmap.transform.collect import Collector
 from parmap.transform.copies import exact_copy, output_copier
 from parmap.transform.formatted import before_call, restored_frame, unchanged_columns
-from parmap.transform.plan import Plan
 from parmap.transform.returned import batch_mask, kept_rows, truth_now, truths
 from parmap.transform.rows import DictRow, LazyRow, dicts, views
-from parmap.transform.spec import Spec
+from parmap.transform.spec import MapConfig, Spec
 
 # A chunk's values should stay in the processor's cache from when they are read until they are written.
 _CHUNK_BYTES = 1 << 19
@@ -52,7 +51,7 @@ class Shortcut(Protocol):
 class Mapper:
     """One worker's part in a map or filter. A mark is the first row of a call."""
 
-    def __init__(self, config: Plan, source: ColumnReader, worker: Worker, *, is_watched: bool) -> None:
+    def __init__(self, config: MapConfig, source: ColumnReader, worker: Worker, *, is_watched: bool) -> None:
         spec = self._spec = config.spec
         self._config, self._rank, self._mark = config, worker.rank, worker.mark
         self._collector = Collector(spec, source.features, merges=not config.format.is_table)
@@ -79,7 +78,7 @@ class Mapper:
             on_error=config.on_error,
             timeout=config.timeout,
             adapt=adapt,
-            watched=config.roots() if is_watched else None,
+            watched=spec.roots(format) if is_watched else None,
         )
         self._chunk_rows = _CHUNK_ROWS if self.caller.is_async and not inputs.media else _FIRST_CHUNK_ROWS
         self._width = len(inputs.names)
@@ -216,7 +215,8 @@ class _FormattedCall:
         spec, chunk = self.spec, view._chunk
         given: Any = view
         if not self.format.is_plain:
-            table = pa.Table.from_arrays([chunk.arrow(name) for name in self.names], self.names)
+            if (table := chunk.to_format) is None:
+                table = chunk.to_format = pa.Table.from_arrays([chunk.arrow(name) for name in self.names], self.names)
             if spec.batched:
                 given = self.format.batch(table, chunk.inputs.source.features)
             else:

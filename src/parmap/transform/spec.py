@@ -1,4 +1,4 @@
-"""What a map or filter computes, apart from how it is run and where it is stored."""
+"""What a map or filter computes, and what its workers are told of it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -7,6 +7,7 @@ from typing import Any
 
 from parmap.execution.interface.job import check_call_keywords
 from parmap.table.features import Features
+from parmap.table.formatting import Format
 
 
 def as_names(names: str | Sequence[str] | None) -> tuple[str, ...] | None:
@@ -45,6 +46,12 @@ class Spec:
     @property
     def operation(self) -> str:
         return "filter" if self.is_filter else "map"
+
+    def roots(self, format: Format) -> dict[str, object]:
+        """Return the user's own objects, by name."""
+        roots: dict[str, object] = {"function": self.function, "fn_kwargs": self.fn_kwargs or None, "setup": self.setup}
+        roots |= {"transform": format.transform, "format_kwargs": format.kwargs or None}
+        return {name: root for name, root in roots.items() if root is not None}
 
     def check_columns(self, columns: Sequence[str]) -> None:
         for keyword in ("input_columns", "remove_columns"):
@@ -89,3 +96,17 @@ class Batches:
         if not self.batched:
             return f"row {first_row:,}"
         return f"the batch of rows {first_row:,} to {min(first_row + self.size, self.rows) - 1:,}"
+
+
+@dataclass(frozen=True)
+class MapConfig:
+    """All that a worker needs to know of a map or filter, but for the rows."""
+
+    spec: Spec
+    batches: Batches
+    format: Format
+    on_error: str
+    timeout: float | None
+    needs_exact_dicts: bool = False
+    """The function may be able to tell a lazy dict subclass from a dict."""
+    shortcuts: bool = True

@@ -23,7 +23,7 @@ from parmap.table.features import Features
 from parmap.table.table import Table
 from parmap.transform.chunks import ColumnReader
 from parmap.transform.mapper import Mapper, Shortcut
-from parmap.transform.plan import Plan
+from parmap.transform.spec import MapConfig
 
 try:
     from parmap.shortcuts import find_shortcut
@@ -31,7 +31,7 @@ except ModuleNotFoundError as _error:
     if _error.name != "parmap.shortcuts":
         raise
 
-    def find_shortcut(config: Plan, source: ColumnReader) -> Shortcut | None:
+    def find_shortcut(config: MapConfig, source: ColumnReader) -> Shortcut | None:
         return None
 
 
@@ -44,7 +44,7 @@ _JUDGING_SECONDS = 0.004
 
 
 class MapWork(Work):
-    def __init__(self, table: Table, plan: Plan) -> None:
+    def __init__(self, table: Table, plan: MapConfig) -> None:
         self.table, self.plan = table, plan
         self.name, self.operation = function_name(plan.spec.function), plan.spec.operation
         self.max_units = max(1, _MAX_ROWS // plan.batches.size)
@@ -52,7 +52,7 @@ class MapWork(Work):
             self.min_units = min(MAX_CONCURRENT_CALLS, self.max_units)
 
     def roots(self) -> Mapping[str, object]:
-        return self.plan.roots()
+        return self.plan.spec.roots(self.plan.format)
 
     def locate(self, task: Task, mark: int) -> str:
         return self.plan.batches.describe(mark)

@@ -18,8 +18,7 @@ from parmap.table.formatting import Format
 from parmap.table.storage.stores import digest_of
 from parmap.table.table import Table
 from parmap.transform.access import row_access
-from parmap.transform.plan import Plan
-from parmap.transform.spec import Batches, Spec
+from parmap.transform.spec import Batches, MapConfig, Spec
 
 # Packages whose C code asks a dict subclass for its items like any other code.
 _RESPECT_DICT_SUBCLASSES = frozenset({"numpy", "parmap", "regex"})
@@ -67,7 +66,7 @@ class Mapped:
 def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, caching: Caching, desc: str) -> Mapped:
     spec.check_columns(table.column_names)
     workers = options.workers()
-    plan = Plan(
+    plan = MapConfig(
         spec,
         Batches.of(spec, table.num_rows),
         format,
@@ -78,13 +77,13 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
     why_not = caching.why_not(table) if table.num_rows else "the dataset is empty"
     findings, key = None, None
     if why_not is None:
-        findings = None if caching.new_fingerprint else walk(plan.roots(), digest=True)
+        findings = None if caching.new_fingerprint else walk(spec.roots(format), digest=True)
         key = _key(table, plan, findings, caching, workers)
         # Workers refuse an open file or connection with an error of their own, which says the same.
         if key is None and not (workers and findings and findings.resources):
             why_not = _warn_unhashable(spec, findings)
     if spec.is_filter and not spec.batched and spec.input_columns is None and row_access(spec.function) is None:
-        findings = findings or walk(plan.roots())
+        findings = findings or walk(spec.roots(format))
         could_tell = findings.packages - _RESPECT_DICT_SUBCLASSES or findings.names & _TELL_DICT_SUBCLASSES
         plan = replace(plan, needs_exact_dicts=bool(could_tell))
     work = MapWork(table, plan)
@@ -110,7 +109,7 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
     return Mapped(result, report, exports)
 
 
-def _key(table: Table, plan: Plan, findings: Findings | None, caching: Caching, workers: int) -> Key | None:
+def _key(table: Table, plan: MapConfig, findings: Findings | None, caching: Caching, workers: int) -> Key | None:
     if findings is not None and findings.digest is None:
         return None
     spec, format = plan.spec, plan.format

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from parmap.shortcuts.formula.values import DTYPES, UnfitError
+from parmap.shortcuts.formula.values import DTYPES, NeedsCallsError
 
 COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "<": operator.lt,
@@ -42,10 +42,10 @@ def arithmetic(symbol: str, left: Any, right: Any) -> Any:
         return operation(_array(left), _array(right))
     left, right = _counted(left), _counted(right)
     if symbol in ("/", "//", "%") and not right.all():
-        raise UnfitError
+        raise NeedsCallsError
     if "f" in (left.dtype.kind, right.dtype.kind):
         if symbol in ("//", "%"):
-            raise UnfitError
+            raise NeedsCallsError
     elif symbol in ("+", "-", "*"):
         _require(_INT64, *(operation(*ends) for ends in product(_ends(left), _ends(right))))
     else:
@@ -98,4 +98,4 @@ def _ends(array: Any) -> tuple[Any, ...]:
 
 def _require(limit: int, *numbers: Any) -> None:
     if not all(-limit <= number <= limit for number in numbers):
-        raise UnfitError
+        raise NeedsCallsError

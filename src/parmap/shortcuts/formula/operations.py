@@ -1,4 +1,4 @@
-"""What each operation of a formula does to each kind of value. All else is unfit."""
+"""What each operation of a formula does to each type of value. All else needs real calls."""
 
 import operator
 from collections.abc import Callable
@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from parmap.shortcuts.formula import numbers, texts
-from parmap.shortcuts.formula.texts import Pieces
+from parmap.shortcuts.formula.texts import SplitText
 from parmap.shortcuts.formula.values import (
     ATOMS,
-    Cells,
-    Outside,
-    UnfitError,
+    ArrowVector,
+    Captured,
+    NeedsCallsError,
     agreed,
     captured,
     each,
@@ -34,16 +34,20 @@ _PLAIN_LOOKUPS: list[Any] = [kind.__getattribute__ for kind in (object, ModuleTy
 
 
 def _is_list(value: Any) -> bool:
-    return type(value) is Cells and type(value.array.type) in (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+    return type(value) is ArrowVector and type(value.array.type) in (
+        pa.ListType,
+        pa.LargeListType,
+        pa.FixedSizeListType,
+    )
 
 
 def _is_container(value: Any) -> bool:
-    return type(value) is Outside and value.is_plain
+    return type(value) is Captured and value.is_plain
 
 
 def _number(value: Any) -> Any:
     if not is_number(value):
-        raise UnfitError
+        raise NeedsCallsError
     return value
 
 
@@ -64,7 +68,7 @@ def compare(symbol: str, left: Any, right: Any) -> Any:
         return texts.compare(symbol, left, right)
     if symbol in ("==", "!=") and all(side is None or is_number(side) or is_text(side) for side in (left, right)):
         return (left is right) == (symbol == "==")
-    raise UnfitError
+    raise NeedsCallsError
 
 
 def same(left: Any, right: Any) -> Any:
@@ -72,7 +76,7 @@ def same(left: Any, right: Any) -> Any:
     if left is None or right is None:
         return left is right
     if type(right) is not bool or not (is_number(left) or is_text(left)):
-        raise UnfitError
+        raise NeedsCallsError
     return left == right if type(left) is np.ndarray and left.dtype.kind == "b" else left is right
 
 
@@ -92,67 +96,67 @@ def untrue(value: Any) -> Any:
 def length(value: Any) -> Any:
     if is_text(value):
         return texts.lengths(value)
-    if type(value) is Pieces:
+    if type(value) is SplitText:
         return np.fromiter(map(len, value), np.int64)
     if _is_list(value):
         return value.pick(np.diff(value.once(_items)[0]))
     if _is_container(value):
         return len(value.value)
-    raise UnfitError
+    raise NeedsCallsError
 
 
 def contains(container: Any, item: Any) -> Any:
     if not (_is_container(container) or is_text(container)):
-        raise UnfitError
-    containers = repeat(container.members) if type(container) is Outside else each(container)
+        raise NeedsCallsError
+    containers = repeat(container.members) if type(container) is Captured else each(container)
     answers = map(operator.contains, containers, each(item))
     return flags_of(answers) if is_vector(container) or is_vector(item) else next(answers)
 
 
 def item(value: Any, key: Any) -> Any:
     """Apply `value[key]`."""
-    if type(value) is Cells and pa.types.is_struct(value.array.type) and type(key) is str:
+    if type(value) is ArrowVector and pa.types.is_struct(value.array.type) and type(key) is str:
         return from_cells(value.once(_field, key).at(value.positions))
     if _is_list(value) and type(key) is int:
         offsets, items = value.once(_items)
         starts, stops = value.pick(offsets[:-1]), value.pick(offsets[1:])
         if (stops - starts).min() <= (key if key >= 0 else -key - 1):
-            raise UnfitError
+            raise NeedsCallsError
         return from_cells(items.at((starts if key >= 0 else stops) + key))
     if _is_container(value):
         return look_up(value, operator.getitem, key)
-    if type(value) is Pieces and type(key) is int:
+    if type(value) is SplitText and type(key) is int:
         return list(map(operator.itemgetter(key), value))
     if is_text(value) and type(key) in (int, slice):
         return value[key] if type(value) is str else list(map(operator.itemgetter(key), each(value)))
-    raise UnfitError
+    raise NeedsCallsError
 
 
-def _field(structs: Any, name: str) -> Cells:
-    return Cells(structs.field(name))
+def _field(structs: Any, name: str) -> ArrowVector:
+    return ArrowVector(structs.field(name))
 
 
-def _items(lists: Any) -> tuple[Any, Cells]:
+def _items(lists: Any) -> tuple[Any, ArrowVector]:
     offsets, items = list_parts(lists)
-    return offsets, Cells(items)
+    return offsets, ArrowVector(items)
 
 
-def look_up(container: Outside, how: Callable[..., Any], *operands: Any) -> Any:
+def look_up(container: Captured, how: Callable[..., Any], *operands: Any) -> Any:
     found = map(partial(how, container.value), *map(each, operands))
     return from_python(list(found)) if any(map(is_vector, operands)) else _part(container, next(found))
 
 
-def attribute(owner: Outside, name: str) -> Any:
+def attribute(owner: Captured, name: str) -> Any:
     """Read a setting from a module or an object. A property or a method comes as itself, and is of no use."""
     if type(owner.value).__getattribute__ not in _PLAIN_LOOKUPS:
-        raise UnfitError
+        raise NeedsCallsError
     value = getattr_static(owner.value, name)
     if hasattr(type(value), "__get__"):
-        raise UnfitError
+        raise NeedsCallsError
     return _part(owner, value)
 
 
-def _part(owner: Outside, value: Any) -> Any:
+def _part(owner: Captured, value: Any) -> Any:
     """Keep one wrapper for each part, so that a large container is looked through only once."""
     return owner.parts.setdefault(id(value), captured(value))
 

@@ -9,7 +9,7 @@ from parmap.introspect.bytecode import Bound, Instruction, instructions, unwrap
 from parmap.shortcuts.formula.machine import ROW, STEPS
 from parmap.shortcuts.formula.numbers import ARITHMETIC
 from parmap.shortcuts.formula.operations import BUILTINS
-from parmap.shortcuts.formula.values import UnfitError, captured
+from parmap.shortcuts.formula.values import NeedsCallsError, captured
 from parmap.transform.spec import Spec
 
 # A later Python may give a known instruction another meaning.
@@ -47,7 +47,7 @@ def read_formula(spec: Spec) -> Formula | None:
         names: dict[str, Any] = {}
         body = [_bind(instruction, bound.function, names) for instruction in instructions(code)]
         return _with_parameters(body, bound, spec)
-    except (UnfitError, KeyError, ValueError):  # The function's own calls report a missing name or parameter.
+    except (NeedsCallsError, KeyError, ValueError):  # The function's own calls report a missing name or parameter.
         return None
 
 
@@ -65,16 +65,16 @@ def _bind(instruction: Instruction, function: Any, names: dict[str, Any]) -> Ins
         if argument not in names:
             value = _look_up(function, argument, is_global=name == "LOAD_GLOBAL")
             if callable(value) and not any(value is builtin for builtin in BUILTINS):
-                raise UnfitError
+                raise NeedsCallsError
             names[argument] = captured(value)
         return Instruction("LOAD_CONST", names[argument])
     if name == "BINARY_OP":
         # Numbers and texts cannot change, so `+=` is `+`.
         if (symbol := argument.removesuffix("=")) not in ARITHMETIC:
-            raise UnfitError
+            raise NeedsCallsError
         return Instruction(name, symbol)
     if name not in STEPS and name != "RETURN_VALUE":
-        raise UnfitError
+        raise NeedsCallsError
     return instruction
 
 
@@ -82,7 +82,7 @@ def _look_up(function: Any, name: str, *, is_global: bool) -> Any:
     if not is_global:
         return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
     if type(function.__globals__) is not dict or type(function.__builtins__) is not dict:
-        raise UnfitError
+        raise NeedsCallsError
     return function.__globals__[name] if name in function.__globals__ else function.__builtins__[name]
 
 
@@ -96,7 +96,7 @@ def _with_parameters(body: list[Instruction], bound: Bound, spec: Spec) -> Formu
     inputs = 1 if spec.input_columns is None else len(spec.input_columns)
     given = first + inputs + spec.with_indices
     if given > len(positional) or not keywords.keys() <= {*parameters[max(given, code.co_posonlyargcount) :]}:
-        raise UnfitError
+        raise NeedsCallsError
     values = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
     values |= (function.__kwdefaults__ or {}) | keywords | dict(zip(positional, bound.arguments, strict=False))
     variables = {name: captured(values[name]) for name in (*parameters[:first], *parameters[given:])}

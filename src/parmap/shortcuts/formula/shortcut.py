@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from parmap.errors import SchemaError
 from parmap.shortcuts.formula import machine, operations
-from parmap.shortcuts.formula.machine import KEPT, ROW, Input, Path
+from parmap.shortcuts.formula.machine import KEPT, ROW, Branch, InputRows
 from parmap.shortcuts.formula.reading import Formula
-from parmap.shortcuts.formula.values import ATOMS, DTYPES, Cells, UnfitError, each
+from parmap.shortcuts.formula.values import ATOMS, DTYPES, ArrowVector, NeedsCallsError, each
 from parmap.table.features import ClassLabel, Feature, LargeList, List, Value, arrow_type, contains
 from parmap.table.output import Output
 from parmap.transform.chunks import ColumnReader, InputChunk, InputColumns
@@ -26,10 +26,10 @@ _FIRST_CHUNK_ROWS = 1024
 _SAMPLE_ROWS = 16
 # Reading copies the rows of a shuffled table, before their size is known.
 _READ_ROWS = 4096
-# Beyond the rows that were fit, so many may be unfit before the formula is given up.
-_PATIENCE_ROWS = 4096
+# Beyond the rows that it computed, so many may need real calls before the formula is given up.
+_WASTED_ROWS = 4096
 # Python's own operations raise these, where the function would have raised too.
-_FAULTS = (UnfitError, SchemaError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_FAULTS = (NeedsCallsError, SchemaError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class FormulaShortcut:
@@ -42,12 +42,12 @@ class FormulaShortcut:
         self._collector = Collector(spec, source.features, merges=True)
         self._inputs = InputColumns.of(source, ())
         self._chunk_rows = 0
-        self._patience = _PATIENCE_ROWS
-        self._unfit = range(0)
+        self._rows_to_waste = _WASTED_ROWS
+        self._refused = range(0)
 
     def step(self, start: int, stop: int) -> Output | None:
         """Compute a chunk of the rows from `start` on, or return None if the first of them needs a real call."""
-        if start in self._unfit or self._patience < 0:
+        if start in self._refused or self._rows_to_waste < 0:
             return None
         size = self._chunk_rows or self._first_size(start, stop)
         chunk = InputChunk(self._inputs, range(start, min(start + size, stop)))
@@ -55,9 +55,9 @@ class FormulaShortcut:
             with np.errstate(all="ignore"):
                 output = self._compute(chunk)
         except _FAULTS:
-            self._unfit, self._patience = chunk.rows, self._patience - len(chunk.rows)
+            self._refused, self._rows_to_waste = chunk.rows, self._rows_to_waste - len(chunk.rows)
             return None
-        self._patience += len(chunk.rows)
+        self._rows_to_waste += len(chunk.rows)
         written = sum(column.array.nbytes for column in output.columns.values())
         most = min(max(64 * len(chunk.rows), self._chunk_rows), _CHUNK_ROWS)
         self._chunk_rows = _rows_for((chunk.nbytes + written) / len(chunk.rows), most)
@@ -76,28 +76,28 @@ class FormulaShortcut:
         variables = dict(formula.variables)
         if formula.index is not None:
             variables[formula.index] = np.arange(rows.start, rows.stop, dtype=np.int64)
-        given = Input(len(rows), inputs.names, cache(partial(_cells, chunk)), bool(inputs.media))
-        ends = list(machine.run(formula.program, Path(given, variables)))
-        paths = [path for path, _ in ends]
+        given = InputRows(len(rows), inputs.names, cache(partial(_cells, chunk)), bool(inputs.media))
+        ends = list(machine.run(formula.program, Branch(given, variables)))
+        branches = [branch for branch, _ in ends]
         if self._spec.is_filter:
-            return kept_rows(rows.start, _merged(paths, [operations.truth(answer) for _, answer in ends]))
-        patches = [self._patch(path, answer) for path, answer in ends]
+            return kept_rows(rows.start, _merged(branches, [operations.truth(answer) for _, answer in ends]))
+        patches = [self._patch(branch, answer) for branch, answer in ends]
         if any(list(patch) != list(patches[0]) for patch in patches):
-            raise UnfitError
+            raise NeedsCallsError
         columns = {}
         for name in patches[0]:
             parts = [patch[name] for patch in patches]
-            if name not in self._collector.base or not all(map(partial(_is_input, name), paths, parts)):
-                columns[name] = _merged(paths, parts)
+            if name not in self._collector.base or not all(map(partial(_is_input, name), branches, parts)):
+                columns[name] = _merged(branches, parts)
         return self._collector.columns(chunk, columns)
 
-    def _patch(self, path: Path, answer: Any) -> dict[str, Any]:
+    def _patch(self, branch: Branch, answer: Any) -> dict[str, Any]:
         """Return the columns that the calls set, by the rules in `collect.py`."""
         if answer is not ROW and type(answer) is not dict:
-            raise UnfitError
-        if answer is ROW and not self._collector.revivable.isdisjoint(path.edits):
-            raise UnfitError
-        edits = {name: value for name, value in path.edits.items() if name not in self._spec.remove_columns}
+            raise NeedsCallsError
+        if answer is ROW and not self._collector.revivable.isdisjoint(branch.edits):
+            raise NeedsCallsError
+        edits = {name: value for name, value in branch.edits.items() if name not in self._spec.remove_columns}
         return edits if answer is ROW else edits | answer
 
 
@@ -114,9 +114,9 @@ def _has_one_size(feature: Feature) -> bool:
     return bool(pa.types.is_primitive(arrow_type(feature)))
 
 
-def _cells(chunk: InputChunk, name: str) -> Cells:
+def _cells(chunk: InputChunk, name: str) -> ArrowVector:
     if contains(chunk.inputs.source.features[name], _is_opaque):
-        raise UnfitError
+        raise NeedsCallsError
     source, rows, chunks = chunk.inputs.source, chunk.rows, []
     step = len(rows) if _has_one_size(source.features[name]) else _READ_ROWS
     for start in range(0, len(rows), step):
@@ -125,26 +125,26 @@ def _cells(chunk: InputChunk, name: str) -> Cells:
         chunks += part.chunks
         # The rows have grown since the chunk's size was chosen, and real calls go in smaller chunks.
         if chunk.nbytes > 16 * _CHUNK_BYTES:
-            raise UnfitError
-    return Cells(chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks))
+            raise NeedsCallsError
+    return ArrowVector(chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks))
 
 
-def _is_input(name: str, path: Path, value: Any) -> bool:
-    return value is KEPT or (name in path.read and value is path.read[name])
+def _is_input(name: str, branch: Branch, value: Any) -> bool:
+    return value is KEPT or (name in branch.read and value is branch.read[name])
 
 
-def _merged(paths: Sequence[Path], parts: Sequence[Any]) -> Any:
-    """Return one column of all the paths' values: an array of numbers, Arrow's strings, or a list."""
-    count, first = paths[0].input.count, parts[0]
+def _merged(branches: Sequence[Branch], parts: Sequence[Any]) -> Any:
+    """Return one column of all the branches' values: an array of numbers, Arrow's strings, or a list."""
+    count, first = branches[0].input.count, parts[0]
     if len(parts) == 1 and type(first) in (np.ndarray, list):
         return first
-    if len(parts) == 1 and type(first) is Cells and first.is_text and first.positions is None:
+    if len(parts) == 1 and type(first) is ArrowVector and first.is_text and first.positions is None:
         return first.array
     dtypes = {part.dtype if type(part) is np.ndarray else DTYPES.get(type(part)) for part in parts}
     dtype = dtypes.pop() if len(dtypes) == 1 else None
     merged = np.empty(count, object if dtype is None else dtype)
-    for path, part in zip(paths, parts, strict=True):
+    for branch, part in zip(branches, parts, strict=True):
         as_it_is = dtype is not None or type(part) in ATOMS
-        values = part if as_it_is else np.fromiter(islice(each(part), path.count), object, path.count)
-        merged[slice(None) if path.positions is None else path.positions] = values
+        values = part if as_it_is else np.fromiter(islice(each(part), branch.count), object, branch.count)
+        merged[slice(None) if branch.positions is None else branch.positions] = values
     return merged.tolist() if dtype is None else merged

@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from parmap.shortcuts.formula.numbers import COMPARISONS
-from parmap.shortcuts.formula.values import Cells, Flags, Outside, UnfitError, each, flags_of, is_vector
+from parmap.shortcuts.formula.values import ArrowVector, Captured, Flags, NeedsCallsError, each, flags_of, is_vector
 
 _GIVE_TEXT = frozenset(
     {"capitalize", "casefold", "lower", "lstrip", "removeprefix", "removesuffix", "replace", "rstrip", "strip"}
@@ -32,7 +32,7 @@ _SHORT_TEXT = 32
 
 
 @dataclass(eq=False)
-class Pieces:
+class SplitText:
     """Texts that are split only as they are counted or indexed, so that one row's pieces exist at a time."""
 
     method: str
@@ -46,27 +46,27 @@ def call(method: str, text: Any, *arguments: Any) -> Any:
     operands = [text, *arguments]
     if not any(map(is_vector, operands)):
         if method in _GIVE_PIECES:
-            raise UnfitError
+            raise NeedsCallsError
         return next(_apply(getattr(str, method), *operands))
-    # Each match is replaced, so this could multiply a strip's size.
+    # Each match is replaced, so this could multiply a chunk's size.
     if method == "replace" and is_vector(text) and (is_vector(arguments[1]) or len(arguments[1]) > _SHORT_TEXT):
-        raise UnfitError
-    whole = type(text) is Cells and text.positions is None
+        raise NeedsCallsError
+    whole = type(text) is ArrowVector and text.positions is None
     if method in ("lower", "upper") and whole and not arguments and (changed := _with_case(text.array, method)):
         return changed
     results = _apply(getattr(str, method), *operands)
     if method in _GIVE_PIECES:
         next(results)  # The function would fail here on bad arguments, even if it never used the pieces.
         if any(map(is_vector, arguments)):
-            raise UnfitError
-        return Pieces(method, operands)
+            raise NeedsCallsError
+        return SplitText(method, operands)
     if method in _GIVE_BOOL:
         return flags_of(results)
     return np.fromiter(results, np.int64) if method in _GIVE_INT else list(results)
 
 
 def _apply(function: Callable[..., Any], *operands: Any) -> Iterator[Any]:
-    return map(function, *(repeat(o.value) if type(o) is Outside and o.is_plain else each(o) for o in operands))
+    return map(function, *(repeat(o.value) if type(o) is Captured and o.is_plain else each(o) for o in operands))
 
 
 def join(*parts: Any) -> Any:
@@ -81,13 +81,13 @@ def compare(symbol: str, left: Any, right: Any) -> Any:
     if type(left) is str and type(right) is str:
         return COMPARISONS[symbol](left, right)
     cells, text = (right, left) if type(left) is str else (left, right)
-    if symbol in ("==", "!=") and type(cells) is Cells and type(text) is str and len(text) <= _SHORT_TEXT:
+    if symbol in ("==", "!=") and type(cells) is ArrowVector and type(text) is str and len(text) <= _SHORT_TEXT:
         equal = _equal(cells, text.encode())
         return equal if symbol == "==" else ~equal
     return flags_of(_apply(COMPARISONS[symbol], left, right))
 
 
-def _equal(cells: Cells, wanted: bytes) -> Flags:
+def _equal(cells: ArrowVector, wanted: bytes) -> Flags:
     offsets, data = cells.once(_utf8)
     equal: Flags = cells.pick(cells.once(_sizes)) == len(wanted)
     rows = np.flatnonzero(equal)
@@ -100,13 +100,13 @@ def _equal(cells: Cells, wanted: bytes) -> Flags:
 
 
 def lengths(text: Any) -> Any:
-    if type(text) is Cells:
+    if type(text) is ArrowVector:
         return text.pick(text.once(_characters))
     return len(text) if type(text) is str else np.fromiter(map(len, text), np.int64, len(text))
 
 
 def truth(text: Any) -> Any:
-    return (text.pick(text.once(_sizes)) if type(text) is Cells else lengths(text)) != 0
+    return (text.pick(text.once(_sizes)) if type(text) is ArrowVector else lengths(text)) != 0
 
 
 def _utf8(array: Any) -> tuple[NDArray[Any], NDArray[np.uint8]]:
@@ -151,7 +151,7 @@ def _flags_before(flags: Flags, places: NDArray[Any]) -> NDArray[np.int64]:
     return through[word] - np.bitwise_count(words[word] >> (places & 63).astype(np.uint64))  # type: ignore[no-any-return]
 
 
-def _with_case(array: Any, method: str) -> Cells | None:
+def _with_case(array: Any, method: str) -> ArrowVector | None:
     """Change the case of all texts in place of each, or return None where that could give other texts.
 
     ASCII letters differ by one bit. All other characters are gathered into one string for Python to change.
@@ -174,4 +174,6 @@ def _with_case(array: Any, method: str) -> Cells | None:
         if "Σ" in text or len(after) != len(before) or (_continues(after) != _continues(before)).any():
             return None
         changed[others] = after
-    return Cells(pa.Array.from_buffers(array.type, len(array), [None, pa.py_buffer(offsets), pa.py_buffer(changed)]))
+    return ArrowVector(
+        pa.Array.from_buffers(array.type, len(array), [None, pa.py_buffer(offsets), pa.py_buffer(changed)])
+    )

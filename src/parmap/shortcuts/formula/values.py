@@ -1,8 +1,8 @@
 """What a variable of a formula can hold.
 
-A value is the same for all rows (an *atom*: None, a bool, an int, a float or a str; or an `Outside` object), or it is a
-*vector* with one item for each row. A vector is an array of bool, int64 or float64, a list of str, or `Cells`. It never
-holds None: the rows that would have it part from the others, and get the atom.
+A value is the same for all rows (an *atom*: None, a bool, an int, a float or a str; or a `Captured` object), or it is a
+*vector* with one item for each row. A vector is an array of bool, int64 or float64, a list of str, or an `ArrowVector`.
+It never holds None: the rows that would have it split from the others, and get the atom.
 """
 
 import math
@@ -23,17 +23,17 @@ Flags: TypeAlias = NDArray[np.bool_]
 ATOMS = frozenset({type(None), bool, int, float, str})
 DTYPES = {bool: np.dtype(np.bool_), int: np.dtype(np.int64), float: np.dtype(np.float64)}
 MOST_CHARACTERS = 1 << 23
-"""Of captured text, once it is repeated for each row. Real calls go in smaller strips."""
+"""Of captured text, once it is repeated for each row. Real calls go in smaller chunks."""
 
 _SAMPLE = 1000
 _TEXT_TYPES = (pa.string().id, pa.large_string().id)
 
 
-class UnfitError(Exception):
+class NeedsCallsError(Exception):
     """These rows need real calls."""
 
 
-class PartingError(Exception):
+class SplitRowsError(Exception):
     """The instruction must be run again, for the flagged rows and for the others."""
 
     def __init__(self, flags: Flags) -> None:
@@ -41,7 +41,7 @@ class PartingError(Exception):
 
 
 @dataclass(eq=False)
-class Outside:
+class Captured:
     """An object that the function captured. It is only looked into, and by no means that could run its own code."""
 
     value: Any
@@ -62,11 +62,11 @@ class Outside:
 
 
 def captured(value: Any) -> Any:
-    return value if type(value) in ATOMS else Outside(value)
+    return value if type(value) in ATOMS else Captured(value)
 
 
 @dataclass(eq=False)
-class Cells:
+class ArrowVector:
     """Texts, lists or structs that stay in Arrow form: all of an array, or its items at some positions."""
 
     array: Any
@@ -77,11 +77,11 @@ class Cells:
     def is_text(self) -> bool:
         return self.array.type.id in _TEXT_TYPES
 
-    def at(self, positions: NDArray[np.int64] | None) -> "Cells":
-        return Cells(self.array, positions, self._shared)
+    def at(self, positions: NDArray[np.int64] | None) -> "ArrowVector":
+        return ArrowVector(self.array, positions, self._shared)
 
     def once(self, compute: Callable[..., Any], *arguments: str) -> Any:
-        """Return a function of the whole array, worked out once for all the paths that ask."""
+        """Return a function of the whole array, worked out once for all the branches that ask."""
         key = compute, *arguments
         if key not in self._shared:
             self._shared[key] = compute(self.array, *arguments)
@@ -95,7 +95,7 @@ class Cells:
 
 
 def is_vector(value: Any) -> bool:
-    return type(value) in (np.ndarray, list, Cells)
+    return type(value) in (np.ndarray, list, ArrowVector)
 
 
 def is_number(value: Any) -> bool:
@@ -103,20 +103,20 @@ def is_number(value: Any) -> bool:
 
 
 def is_text(value: Any) -> bool:
-    return type(value) in (str, list) or (type(value) is Cells and value.is_text)
+    return type(value) in (str, list) or (type(value) is ArrowVector and value.is_text)
 
 
 def agreed(flags: Flags | bool) -> bool:
-    """Return the answer that all rows give, or part them."""
+    """Return the answer that all rows give, or split them."""
     if isinstance(flags, bool):
         return flags
     count = np.count_nonzero(flags)
     if 0 < count < len(flags):
-        raise PartingError(flags)
+        raise SplitRowsError(flags)
     return bool(count)
 
 
-def from_cells(cells: Cells) -> Any:
+def from_cells(cells: ArrowVector) -> Any:
     """Return the value for cells that are fresh from a column, and may be numbers or null."""
     type_ = cells.array.type
     if pa.types.is_null(type_) or (cells.array.null_count and not agreed(cells.pick(cells.once(validity)))):
@@ -128,7 +128,7 @@ def from_cells(cells: Cells) -> Any:
         return cells
     numbers = cells.pick(raw_values(cells.array))
     if dtype == np.float16 or (dtype == np.uint64 and numbers.max() >> 63):
-        raise UnfitError
+        raise NeedsCallsError
     return numbers.astype(np.float64 if dtype.kind == "f" else np.int64, copy=False)
 
 
@@ -136,15 +136,15 @@ def from_python(values: list[Any]) -> Any:
     """Return the value for Python objects of any type."""
     types = set(map(type, values))
     if not types <= ATOMS:
-        raise UnfitError
+        raise NeedsCallsError
     first = type(values[0])
     if len(types) > 1:
-        raise PartingError(flags_of(type(value) is first for value in values))
+        raise SplitRowsError(flags_of(type(value) is first for value in values))
     if first is str and sum(map(len, values)) > MOST_CHARACTERS:
-        raise UnfitError
+        raise NeedsCallsError
     # `in` finds a NaN by its identity, which an array does not keep.
     if first is float and any(map(math.isnan, values)):
-        raise UnfitError
+        raise NeedsCallsError
     return np.array(values, DTYPES[first]) if first in DTYPES else values if first is str else None
 
 
@@ -159,7 +159,7 @@ def each(value: Any) -> Iterable[Any]:
     if type(value) is np.ndarray:
         return value.tolist()  # type: ignore[no-any-return]
     if not is_text(value):
-        raise UnfitError
+        raise NeedsCallsError
     texts: Sequence[str] = value if type(value) is list else value.pick(value.once(pa.Array.to_pylist))
     return texts
 
@@ -168,6 +168,6 @@ def narrowed(vector: Any, flags: Flags) -> Any:
     """Return a vector's items for the flagged rows."""
     if type(vector) is list:
         return list(compress(vector, flags.tobytes()))
-    if type(vector) is Cells:
+    if type(vector) is ArrowVector:
         return vector.at(np.flatnonzero(flags) if vector.positions is None else vector.positions.compress(flags))
     return vector.compress(flags)

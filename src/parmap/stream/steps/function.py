@@ -56,14 +56,7 @@ class FunctionOperation(Operation):
         return FunctionKernel(self, worker, 0 if self.is_pinned else epoch, timeout)
 
     def roots(self) -> dict[str, object]:
-        spec = self.spec
-        roots = {
-            "function": spec.function,
-            "fn_kwargs": spec.fn_kwargs or None,
-            "setup": spec.setup,
-            "transform": self.presenter.format.transform,
-        }
-        return {name: root for name, root in roots.items() if root is not None}
+        return self.spec.roots(self.presenter.format)
 
     def describe(self) -> str:
         spec = self.spec

@@ -47,8 +47,7 @@ class Map(FunctionOperation):
         elif not isinstance(output, Mapping):
             return self._from_table(shown, output)
         elif any(output is argument for argument in shown.arguments):
-            # No row can tell whether others will give a removed column in a new dict, unless `features` list it.
-            output = _without(output, [name for name in removed if name not in (self.spec.features or ())])
+            output = _without(output, self._removed_from_returned)
         elif isinstance(output, MediaRow):
             output = output.undecoded()
         cells = shown.cells or (as_columns(shown.source) if self.spec.batched else {})
@@ -81,12 +80,17 @@ class Map(FunctionOperation):
         access = row_access(self.spec.function)
         return None if access is None else dict.fromkeys(access.reads)
 
+    @cached_property
+    def _removed_from_returned(self) -> list[str]:
+        """No row can tell whether others will give a removed column in a new dict, unless `features` list it."""
+        return [name for name in self.spec.remove_columns if name not in (self.spec.features or ())]
+
     def _lay(self, cells: dict[str, Any], output: Mapping[str, Any]) -> dict[str, Any]:
         """Lay an output over its input, and copy all that the function may fill again while the row waits."""
-        names = cells
-        if self._reachable is not None:
-            names = self._reachable | {name: None for name, value in output.items() if value is not cells.get(name)}
-        cells.update(output)
+        names = cells if self._reachable is None else self._reachable.copy()
+        for name, value in output.items():
+            if name not in cells or value is not cells[name]:
+                cells[name] = names[name] = value
         return copy_cells(cells, names, exact_copy)
 
     def _input_column(self, shown: CallInput, name: str) -> pa.Table:
