@@ -99,11 +99,11 @@ class Collector:
         rows: Sequence[Any] | None,
     ) -> Output:
         """Build an output without the `ignored` columns, and mark the removed ones that only returned rows hold."""
-        if not self.revivable or self._declared is not None or rows is None:
+        held = self.revivable and self.revivable.intersection(chain.from_iterable(patches))
+        if not held or self._declared is not None or rows is None:
             return build(ignored)
         others = (new for new, row in zip(outputs, rows, strict=True) if new is not row and not isinstance(new, View))
-        given = set().union(*(output for output in others if output is not None))
-        assigned = (self.revivable - given).intersection(chain.from_iterable(patches))
+        assigned = held.difference(*(output for output in others if output is not None))
         try:
             output = build(ignored)
         except SchemaError:
@@ -156,21 +156,20 @@ class Collector:
         """Return the columns that one call set or deleted."""
         if output is None:
             return _NO_CHANGE
-        patch = {} if row is None else self._changes(row, is_returned=output is row)
+        patch = {} if row is None else self._changes(row, self._ignored_if_returned if output is row else self._removed)
         if isinstance(output, View) and output is not row:
             if output._chunk is not getattr(row, "_chunk", None) or output._index != row._index:
                 return patch | {name: output[name] for name in output if name not in self._removed}
-            changes = self._changes(output, is_returned=True)
+            changes = self._changes(output, self._ignored_if_returned)
             patch.update((name, value) for name, value in changes.items() if value is not _GONE)
         elif output is not row:
             patch.update(output)
         return patch
 
-    def _changes(self, row: Any, *, is_returned: bool) -> dict[str, Any]:
+    def _changes(self, row: Any, ignored: frozenset[str]) -> dict[str, Any]:
         own = row if type(row) is dict else row._own
         if own is None:
             return {}
-        ignored = self._ignored_if_returned if is_returned else self._removed
         changes = {name: value for name, value in own.items() if value is not UNREAD and name not in ignored}
         if own is not row and not own.keys() >= self.base.keys():
             changes.update((name, _GONE) for name in self.base if name not in own)

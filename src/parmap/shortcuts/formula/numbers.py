@@ -1,4 +1,4 @@
-"""Python's arithmetic on vectors. Rows are unfit where 64 bits give another answer, or where Python raises."""
+"""Python's arithmetic on vectors. Rows need real calls where 64 bits give another answer, or where Python raises."""
 
 import operator
 from collections.abc import Callable
