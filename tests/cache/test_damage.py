@@ -189,7 +189,7 @@ def test_a_partial_entry_of_each_format_opens(tmp_path, version):
         base, TypeOptions(previous=base.features, input_order=("n", "text")), BlobReader("id", entry.path), segment
     )
     with pytest.warns(UserWarning, match="Json"):
-        features, chunks = unifier.unify([chunk for commit in entry.commits() for chunk in commit.chunks])
+        features, chunks = unifier.unify([chunk for commit in entry.commits() for chunk in commit.outputs])
     segment.close()
     assert fixture_rows(Result(features, chunks), entry) == FIXTURE_ROWS
 

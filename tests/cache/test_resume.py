@@ -272,7 +272,7 @@ def test_saved_rows_are_given_up_when_an_earlier_row_turns_out_to_change_state(s
     entry = Entry(next(cache_dir.rglob("journal.jsonl")).parent)
     first = entry.commits()
     last = copy.deepcopy(first)
-    for part in (part for commit in last for part in (commit, *commit.chunks)):
+    for part in (part for commit in last for part in (commit, *commit.outputs)):
         part.start, part.stop = part.start + 190, part.stop + 190
     entry.restart(first + last)
     (tmp_path / "10").unlink()

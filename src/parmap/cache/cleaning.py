@@ -43,7 +43,7 @@ def _examine(entry: Entry) -> tuple[str, int | None]:
         if state == "whole":
             return state, entry.result().num_rows
         if state == "partial":
-            return state, sum(chunk.count for commit in entry.commits(verify=False) for chunk in commit.chunks)
+            return state, sum(chunk.count for commit in entry.commits(verify=False) for chunk in commit.outputs)
     except DamagedEntryError:
         return "damaged", None
     except NewerFormatError:

@@ -180,7 +180,7 @@ def state_of(commits: list[Commit]) -> str | None:
 
 def resumable(commits: list[Commit]) -> list[Commit]:
     """Saved rows cannot stand in for calls that built up state, or that were made only for their side effects."""
-    if state_of(commits) or not any(chunk.returned for commit in commits for chunk in commit.chunks):
+    if state_of(commits) or not any(chunk.returned for commit in commits for chunk in commit.outputs):
         return []
     # Rows that were skipped get another chance: the reason may have passed, or they may no longer be skipped.
     return [commit for commit in commits if not commit.errors and commit.state is None]

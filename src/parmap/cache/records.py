@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from parmap.introspect.usage import Used
+from parmap.execution.interface.job import TaskResult
 from parmap.table.convert.type_stats import TypeStats
 from parmap.table.features import Features
 
@@ -75,32 +75,25 @@ class StoredChunk:
 
 
 @dataclass
-class Commit:
+class Commit(TaskResult):
     """One finished task: units `start` to `stop`. It is saved whole or not at all."""
 
-    start: int
-    stop: int
-    chunks: list[StoredChunk]
-    errors: list[tuple[int, str]] = field(default_factory=list)
-    state: str | None = None
-    """What the watch says, unless the function is known to have changed nothing that it reaches."""
+    outputs: list[StoredChunk] = field(default_factory=list)
     warnings: list[tuple[type[Warning], str]] = field(default_factory=list)
     """On their way from the worker to the user; never stored."""
     carries_bytes: bool = False
     """It was made without the folder, so its blobs bring their bytes along; never stored."""
     shortcut: str | None = None
     """A line for the report, if a shortcut stood in for the calls; never stored."""
-    used: Used = field(default_factory=dict)
-    """What its worker's `Recorder` noted."""
     revision: int = REVISION
 
     def blobs(self) -> list[Blob]:
-        return [blob for chunk in self.chunks for blob in chunk.all_blobs()]
+        return [blob for chunk in self.outputs for blob in chunk.all_blobs()]
 
     def to_json(self) -> dict[str, Any]:
         return {
             "units": [self.start, self.stop],
-            "spans": [chunk.to_json() for chunk in self.chunks],
+            "spans": [chunk.to_json() for chunk in self.outputs],
             "errors": self.errors,
             "state": self.state,
             "used": self.used,

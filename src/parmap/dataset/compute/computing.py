@@ -182,7 +182,7 @@ class Computation:
 
     def _first_commit(self, saved: list[Commit]) -> Commit | None:
         gaps = _gaps(saved, self.work.units())
-        return self.work.head_start(gaps[0].start, gaps[0].stop) if gaps and self.options.is_automatic else None
+        return self.work.try_in_process(gaps[0].start, gaps[0].stop) if gaps and self.options.is_automatic else None
 
     @contextlib.contextmanager
     def _temporary(self) -> Iterator["_Draft"]:
@@ -294,7 +294,7 @@ class _Draft:
 
     def result(self, conditions: Conditions, warnings: list[str]) -> Result:
         commits = sorted(self.commits, key=lambda commit: commit.start)
-        chunks = [chunk for commit in commits for chunk in commit.chunks]
+        chunks = [chunk for commit in commits for chunk in commit.outputs]
         # A segment of its own, since unifying reads ours, and a file must not grow while it is mapped.
         with contextlib.closing(Segment(self.work.destination)) as segment:
             base = self.work.base(returned=_returned(chunks))

@@ -46,22 +46,22 @@ class _OldResult:
         return self.result.conditions.workers == 1 and len(writers) > 1 and self._may_have_state()
 
     def decoded_paths(self) -> bool:
-        spec, table = self.work.plan.spec, self.work.table
-        access = row_access(spec.function) if self.work.plan.format.transform is None else None
+        spec, table = self.work.config.spec, self.work.table
+        access = row_access(spec.function) if self.work.config.format.transform is None else None
         names = spec.input_columns or (table.features if access is None else access.reads & table.features.keys())
         return any(media_paths(table.project(names)))
 
     def rounded_columns(self) -> bool:
         before, after = self.work.table.features, self.result.features
         written = {name for chunk in self.result.chunks for blob in chunk.blobs for name in blob.columns}
-        lossy = _LOSSY.get(self.work.plan.format.type)
+        lossy = _LOSSY.get(self.work.config.format.type)
         return lossy is not None and any(
             after.get(name) != before[name] or contains(before[name], lambda it: it in map(Value, lossy))
             for name in written.intersection(before)
         )
 
     def lost_assignments(self) -> bool:
-        spec = self.work.plan.spec
+        spec = self.work.config.spec
         access = row_access(spec.function)
         is_back = any(name in self.result.features for name in spec.remove_columns)
         return is_back and (access is None or (access.writes and access.returns and access.returns_other))
@@ -82,7 +82,7 @@ class _OldResult:
 
     def _may_have_state(self) -> bool:
         """Tell whether the function reaches anything whose change the first release would not have noticed."""
-        if self.result.state is not None or self.work.plan.spec.setup is not None:
+        if self.result.state is not None or self.work.config.spec.setup is not None:
             return True
         return not all(_was_watched(value) for value, _ in reached(self.work.roots()).values())
 

@@ -28,6 +28,7 @@ from parmap.transform.spec import MapConfig
 try:
     from parmap.shortcuts import find_shortcut
 except ModuleNotFoundError as _error:
+    # Whoever doubts the shortcuts may delete their folder.
     if _error.name != "parmap.shortcuts":
         raise
 
@@ -44,41 +45,41 @@ _JUDGING_SECONDS = 0.004
 
 
 class MapWork(Work):
-    def __init__(self, table: Table, plan: MapConfig) -> None:
-        self.table, self.plan = table, plan
-        self.name, self.operation = function_name(plan.spec.function), plan.spec.operation
-        self.max_units = max(1, _MAX_ROWS // plan.batches.size)
-        if is_async(plan.spec.function) and plan.spec.seed is None:
+    def __init__(self, table: Table, config: MapConfig) -> None:
+        self.table, self.config = table, config
+        self.name, self.operation = function_name(config.spec.function), config.spec.operation
+        self.max_units = max(1, _MAX_ROWS // config.batches.size)
+        if is_async(config.spec.function) and config.spec.seed is None:
             self.min_units = min(MAX_CONCURRENT_CALLS, self.max_units)
 
     def roots(self) -> Mapping[str, object]:
-        return self.plan.spec.roots(self.plan.format)
+        return self.config.spec.roots(self.config.format)
 
     def locate(self, task: Task, mark: int) -> str:
-        return self.plan.batches.describe(mark)
+        return self.config.batches.describe(mark)
 
     def span(self, task: Task) -> str:
-        rows = self.plan.batches.rows_of(task.start, task.stop)
+        rows = self.config.batches.rows_of(task.start, task.stop)
         return f"row {rows[0]:,}" if len(rows) == 1 else f"rows {rows[0]:,} to {rows[-1]:,}"
 
     def units(self) -> int:
-        return len(self.plan.batches)
+        return len(self.config.batches)
 
     def amount(self, start: int, stop: int) -> int:
-        return len(self.plan.batches.rows_of(start, stop))
+        return len(self.config.batches.rows_of(start, stop))
 
     def least_units(self, commit: Commit) -> int:
         # With many columns one row takes as long as a thousand, so its cost says nothing of how large a task can be.
-        columns = max([len(self.table.features), *(len(chunk.type_stats) for chunk in commit.chunks)])
-        is_wide = columns >= _MANY_COLUMNS and not self.plan.spec.batched
+        columns = max([len(self.table.features), *(len(chunk.type_stats) for chunk in commit.outputs)])
+        is_wide = columns >= _MANY_COLUMNS and not self.config.spec.batched
         return max(self.min_units, columns if is_wide else 1)
 
     def type_options(self) -> TypeOptions:
-        spec, features = self.plan.spec, self.table.features
+        spec, features = self.config.spec, self.table.features
         return TypeOptions(spec.features, spec.previous(features), spec.on_mixed_types, input_order=tuple(features))
 
     def base(self, *, returned: bool) -> Table:
-        removed = set(self.plan.spec.remove_columns if returned else ())
+        removed = set(self.config.spec.remove_columns if returned else ())
         return self.table.project(name for name in self.table.features if name not in removed)
 
     def paths(self) -> list[str]:
@@ -94,9 +95,12 @@ class MapWork(Work):
         name, rows = question
         return bytes(write_ipc(pa.Table.from_arrays([self.table.read(name, rows)], [name])))
 
-    def head_start(self, start: int, stop: int) -> Commit | None:
+    def shortcut(self, source: ColumnReader) -> Shortcut | None:
+        return find_shortcut(self.config, source) if self.config.shortcuts else None
+
+    def try_in_process(self, start: int, stop: int) -> Commit | None:
         """A formula cannot crash, hang or tell which process it is in, so a short job needs no worker."""
-        if not self.plan.shortcuts or (shortcut := find_shortcut(self.plan, self.table)) is None:
+        if (shortcut := self.shortcut(self.table)) is None:
             return None
         # Rates go by CPU time, since workers would wait for a busy machine too.
         deadline, began = monotonic() + 2 * _IN_PROCESS_SECONDS, thread_time()
@@ -142,8 +146,8 @@ class _MapProcessor(TableProcessor):
         source: ColumnReader = work.table if worker.shares_disk else _RemoteColumns(work.table.features, worker)
         # State matters only to a later run, or to a worker's peers and replacements.
         is_watched = work.destination.is_entry or worker.rank is not None
-        self._mapper = Mapper(work.plan, source, worker, is_watched=is_watched)
-        self._shortcut = find_shortcut(work.plan, source) if work.plan.shortcuts else None
+        self._mapper = Mapper(work.config, source, worker, is_watched=is_watched)
+        self._shortcut = work.shortcut(source)
         self.callers = [self._mapper.caller]
 
     def step(self, task: Task, result: Commit, deadline: float) -> Iterator[Calls]:

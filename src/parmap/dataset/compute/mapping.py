@@ -66,7 +66,7 @@ class Mapped:
 def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, caching: Caching, desc: str) -> Mapped:
     spec.check_columns(table.column_names)
     workers = options.workers()
-    plan = MapConfig(
+    map_config = MapConfig(
         spec,
         Batches.of(spec, table.num_rows),
         format,
@@ -78,15 +78,15 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
     findings, key = None, None
     if why_not is None:
         findings = None if caching.new_fingerprint else walk(spec.roots(format), digest=True)
-        key = _key(table, plan, findings, caching, workers)
+        key = _key(table, map_config, findings, caching, workers)
         # Workers refuse an open file or connection with an error of their own, which says the same.
         if key is None and not (workers and findings and findings.resources):
             why_not = _warn_unhashable(spec, findings)
     if spec.is_filter and not spec.batched and spec.input_columns is None and row_access(spec.function) is None:
         findings = findings or walk(spec.roots(format))
         could_tell = findings.packages - _RESPECT_DICT_SUBCLASSES or findings.names & _TELL_DICT_SUBCLASSES
-        plan = replace(plan, needs_exact_dicts=bool(could_tell))
-    work = MapWork(table, plan)
+        map_config = replace(map_config, needs_exact_dicts=bool(could_tell))
+    work = MapWork(table, map_config)
     work.findings = findings
     store = StoreOptions(
         key,
@@ -109,10 +109,10 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
     return Mapped(result, report, exports)
 
 
-def _key(table: Table, plan: MapConfig, findings: Findings | None, caching: Caching, workers: int) -> Key | None:
+def _key(table: Table, map_config: MapConfig, findings: Findings | None, caching: Caching, workers: int) -> Key | None:
     if findings is not None and findings.digest is None:
         return None
-    spec, format = plan.spec, plan.format
+    spec, format = map_config.spec, map_config.format
     keywords = spec.keywords() | {"format": None if format.is_plain else format.type}
     if spec.with_rank:
         keywords["num_proc"] = workers

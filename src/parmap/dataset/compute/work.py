@@ -34,7 +34,7 @@ class Work(Job, ABC):
         """Return the floor on the size of later tasks, in the light of one that has ended."""
         return self.min_units
 
-    def head_start(self, start: int, stop: int) -> Commit | None:
+    def try_in_process(self, start: int, stop: int) -> Commit | None:
         """Do the first of these units here, in memory, if that is safe and sooner done than starting workers."""
         return None
 
@@ -65,15 +65,14 @@ class TableProcessor(Processor, ABC):
         if self._is_unfinished:
             self._writer = self._writer.restarted()
         self._is_unfinished, self.is_full = True, False
-        return Commit(task.start, task.start, [], carries_bytes=self._lacks_disk)
+        return Commit(task.start, task.start, carries_bytes=self._lacks_disk)
 
     def store(self, output: Output) -> None:
         self.is_full = not self._writer.add(output)
 
-    def finish(self, result: Commit) -> Commit:
-        result.chunks = self._writer.commit()
+    def finish(self, result: Commit) -> None:
+        result.outputs = self._writer.commit()
         self._is_unfinished = False
-        return result
 
     def close(self) -> None:
         self._writer.close()

@@ -24,8 +24,8 @@ class Processor(ABC):
     is_full = False
     """The task's result is large enough, so the rest of its units are left for another task."""
 
-    def begin(self, task: Task) -> Any:
-        """Return the empty result of a task: a `TaskResult`, or a record that has all its fields but `outputs`."""
+    def begin(self, task: Task) -> TaskResult:
+        """Return the empty result of a task. This one object is filled in, and goes to the caller."""
         return TaskResult(task.start, task.start)
 
     @abstractmethod
@@ -35,9 +35,8 @@ class Processor(ABC):
         Calls that are yielded have been made when the next item is asked for. `deadline` is on `perf_counter`'s clock.
         """
 
-    def finish(self, result: Any) -> Any:
-        """Return the result, ready to be sent."""
-        return result
+    def finish(self, result: Any) -> None:  # noqa: B027
+        """Make the result ready to be sent."""
 
     def close(self) -> None:  # noqa: B027
         """Release what it holds."""
@@ -51,7 +50,7 @@ class Runner:
         with self._recorder:
             self._processor = make_processor(job, worker)  # Its callers run the user's setup.
 
-    def __call__(self, task: Task) -> tuple[int, Any]:
+    def __call__(self, task: Task) -> tuple[int, TaskResult | Stopped]:
         processor, deadline = self._processor, perf_counter() + task.budget
         result, error = processor.begin(task), None
         with self._recorder:
@@ -67,8 +66,8 @@ class Runner:
         result.errors.sort()
         states = (caller.watch.changed(failed=error is not None) for caller in processor.callers if caller.watch)
         result.state, result.used = next(filter(None, states), None), self._recorder.take()
-        finished = processor.finish(result)
-        return result.stop, finished if error is None else Stopped(finished, error)
+        processor.finish(result)
+        return result.stop, result if error is None else Stopped(result, error)
 
     def close(self) -> None:
         for caller in self._processor.callers:
