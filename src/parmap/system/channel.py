@@ -99,15 +99,19 @@ class WorkerEnd:
         return None
 
     def send(self, message: bytes) -> None:
-        if self._sender is not None:
-            self._sender.join()
-            self._sender = None
+        self.flush()
         data = memoryview(_LENGTH.pack(len(message)) + message)
         with contextlib.suppress(OSError):
             data = data[self._socket.send(data, socket.MSG_DONTWAIT) :]
         if data:
             self._sender = threading.Thread(target=self._finish, args=(data,), name="parmap-sender", daemon=True)
             self._sender.start()
+
+    def flush(self) -> None:
+        """Wait until the last reply is sent in full."""
+        if self._sender is not None:
+            self._sender.join()
+            self._sender = None
 
     def _finish(self, data: memoryview) -> None:
         with contextlib.suppress(OSError):

@@ -33,7 +33,7 @@ class ProcessSlot:
     polled: float = 0.0
     stopping: bool = False
     stopped: bool = False
-    """It has replied to STOP, so that the processes which it leaves are meant to stay."""
+    """It has replied to STOP. So it is ending by itself, and the processes that it leaves are meant to stay."""
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,14 @@ def serve(arguments: WorkerArguments) -> None:
         processes.ignore_ctrl_c()
         while (message := end.receive()) is not None:
             reply = handle(message)
-            if message == STOP:
-                # The rest of the interpreter's shutdown is slow, and is skipped.
-                launching.run_exit_handlers(arguments.library)
-                sys.stdout.flush()
+            if message != STOP:
+                end.send(reply)
+                continue
+            launching.run_exit_handlers(arguments.library)
+            sys.stdout.flush()
             end.send(reply)
+            end.flush()
+            break  # The rest of the interpreter's shutdown is slow, and is skipped.
         code = 0
     except BaseException:
         sys.excepthook(*sys.exc_info())
@@ -125,6 +128,7 @@ class LocalExecutor(Executor, ends_with_parent=True):
         slot.channel.send(message)
 
     def wait(self, slots: Sequence[ProcessSlot], timeout: float) -> Iterable[tuple[ProcessSlot, bytes | int | None]]:
+        slots = [slot for slot in slots if not slot.stopped]
         active = wait_for_any([slot.channel for slot in slots], timeout)
         now = time.monotonic()
         news: list[tuple[ProcessSlot, bytes | int | None]] = []
@@ -138,7 +142,7 @@ class LocalExecutor(Executor, ends_with_parent=True):
                 for reply in channel.receive():
                     news.append((slot, reply))
                     slot.stopped = slot.stopping
-                if dead or channel.ended:
+                if (dead or channel.ended) and not slot.stopped:
                     news.append((slot, _exit_code(slot.process, _GRACE_SECONDS)))
         return news
 

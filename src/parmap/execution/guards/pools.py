@@ -31,13 +31,14 @@ def pool_environment(share: int) -> dict[str, str]:
 def shrink_pools(share: int, variables: Sequence[str], libraries: Libraries) -> None:
     """Shrink the pools that read their size before `variables` were set. None grows: a small one was asked for."""
     for pool in libraries.pools:
-        if _VARIABLE_OF_API.get(pool.internal_api) not in variables or pool.num_threads <= share:
+        if _VARIABLE_OF_API.get(pool.internal_api) not in variables:
             continue
         if pool.internal_api == "openblas" and hasattr(pool.dynlib, "blas_cpu_number"):
             # After a fork, the setter that threadpoolctl calls first starts a whole pool, whose threads spin.
             # Writing the variable behind it does not. tests/execution/guards/test_pools.py shows both.
-            ctypes.c_int.in_dll(pool.dynlib, "blas_cpu_number").value = share
-        else:
+            threads = ctypes.c_int.in_dll(pool.dynlib, "blas_cpu_number")
+            threads.value = min(threads.value, share)
+        elif pool.num_threads > share:
             pool.set_num_threads(share)
     if "OMP_NUM_THREADS" in variables:
         for module, getter, setter in (

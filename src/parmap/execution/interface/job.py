@@ -65,7 +65,6 @@ class Worker:
         self.mark = memoryview(bytearray(8)).cast("q") if mark is None else mark
         """`mark[0]` is a number >= 0 during a call of the user's function, else -1. Timeouts and blame follow it."""
         self.shares_disk = shares_disk
-        self.ran_setup = False
         self._ask = ask
         self._remembered = remembered
 
@@ -79,7 +78,6 @@ class Worker:
         """Run the user's `setup` and return the keywords that it made. A warm worker runs each `setup` once."""
         if function is None:
             return {}
-        self.ran_setup = True
         if self._remembered is None:
             return _run_setup(function)
         findings = walk({"setup": function}, digest=True)

@@ -66,8 +66,8 @@ class Failure:
         if self.parts is not None:
             with contextlib.suppress(Exception):
                 parts: Any = loads_value(self.parts)
-                kind, args, attributes = parts
-                copy = kind.__new__(kind, *args)
+                cls, args, attributes = parts
+                copy = cls.__new__(cls, *args)
                 object.__setattr__(copy, "args", args)
                 vars(copy).update(attributes)
                 copies.append(copy)

@@ -123,21 +123,21 @@ def _pickler_class(serializer: str) -> Any:
 
 
 def _reduce_for_all(value: Any, packing: Packing) -> Any:
-    kind: type = type(value)
+    cls: type = type(value)
     packing.recent.append(value)
     if id(value) in packing.by_name:
         return _global, tuple(packing.by_name[id(value)])
-    if resource_kind(kind) or hasattr(kind, "flush"):
+    if resource_kind(cls) or hasattr(cls, "flush"):
         if stream := standard_stream(value):
             return _global, ("sys", stream)
-        if resource_kind(kind):
+        if resource_kind(cls):
             # dill would open the file again and so empty it, and cloudpickle would send a copy that swallows writes.
             raise Refused(f"it is {describe(value)}")
-    if issubclass(kind, BaseException):
+    if issubclass(cls, BaseException):
         return _reduce_exception(value)
-    if issubclass(kind, type) and not packing.is_job:
+    if issubclass(cls, type) and not packing.is_job:
         return identity.reduce_to_token(value)
-    if kind is ModuleType and packing.by_value and value.__name__ in packing.by_value:
+    if cls is ModuleType and packing.by_value and value.__name__ in packing.by_value:
         return replicas.module, (value.__name__,)
     if value is os.environ:
         return _global, ("os", "environ")
@@ -149,31 +149,31 @@ def _reduce_code(value: Any, packing: Packing, code_pickler: Any, serializer: st
 
     dill's own way loses enums and submodules, gives each function separate globals, and makes a new class each time.
     """
-    kind = type(value)
-    if kind is CACHED_FUNCTION and not _goes_by_name(value, packing):
+    cls = type(value)
+    if cls is CACHED_FUNCTION and not _goes_by_name(value, packing):
         if serializer != "dill":
             raise Refused("it is an lru_cache that a worker cannot import")
         return _cached, (value.__wrapped__, value.cache_parameters())
-    if kind is FunctionType and is_single_dispatch(value) and not _goes_by_name(value, packing):
+    if cls is FunctionType and is_single_dispatch(value) and not _goes_by_name(value, packing):
         return functools.singledispatch, (value.__wrapped__,), dict(value.registry), None, None, _register_all
-    if kind is functools.cached_property:  # It holds a lock before Python 3.12.
-        return kind, (value.func,), {"attrname": value.attrname}
-    if kind is CodeType:  # cloudpickle drops the file's name, which log lines, warnings and tracebacks show.
-        return _code_in_file, (value.co_filename, *code_pickler.dispatch_table[kind](value))
-    if kind is FunctionType:
+    if cls is functools.cached_property:  # It holds a lock before Python 3.12.
+        return cls, (value.func,), {"attrname": value.attrname}
+    if cls is CodeType:  # cloudpickle drops the file's name, which log lines, warnings and tracebacks show.
+        return _code_in_file, (value.co_filename, *code_pickler.dispatch_table[cls](value))
+    if cls is FunctionType:
         return code_pickler.reducer_override(value)
-    if issubclass(kind, type):
+    if issubclass(cls, type):
         reduced = code_pickler.reducer_override(value)
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         return identity.reduce_with_token(value, reduced, packing.is_job)
-    if serializer == "dill" and kind in _LOCKS:
+    if serializer == "dill" and cls in _LOCKS:
         # dill's copy of a held lock stays held for ever, and even its copy of a free RLock cannot be acquired.
-        return _lock, (_LOCKS[kind],)
-    if serializer == "dill" and kind in CONTAINERS and len(value) > _LARGE and is_plain(value):
+        return _lock, (_LOCKS[cls],)
+    if serializer == "dill" and cls in CONTAINERS and len(value) > _LARGE and is_plain(value):
         return pickle.loads, (pickle.dumps(value, pickle.HIGHEST_PROTOCOL),)  # dill is pure Python.
-    if serializer == "dill" and kind in (CellType, ModuleType, MappingProxyType):
-        return code_pickler.dispatch_table[kind](value)
+    if serializer == "dill" and cls in (CellType, ModuleType, MappingProxyType):
+        return code_pickler.dispatch_table[cls](value)
     return NotImplemented
 
 
@@ -189,20 +189,20 @@ def _goes_by_name(definition: Any, packing: Packing) -> bool:
 
 def _reduce_exception(error: BaseException) -> Any:
     """Rebuild an exception without its own `__init__`, which may not take the `args` that it passed on."""
-    kind = type(error)
-    methods = (kind.__reduce__, kind.__reduce_ex__)
+    cls = type(error)
+    methods = (cls.__reduce__, cls.__reduce_ex__)
     if any(isinstance(method, FunctionType) for method in methods):
         return NotImplemented
-    if not any(isinstance(method, FunctionType) for method in (kind.__init__, kind.__new__)):
+    if not any(isinstance(method, FunctionType) for method in (cls.__init__, cls.__new__)):
         return NotImplemented
     reduced: Any = error.__reduce__()
     _, arguments, *state = reduced
-    return _exception, (kind, arguments), *state
+    return _exception, (cls, arguments), *state
 
 
-def _exception(kind: type[BaseException], arguments: tuple[object, ...]) -> BaseException:
-    built_in: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-    error: BaseException = built_in.__new__(kind, *arguments)
+def _exception(cls: type[BaseException], arguments: tuple[object, ...]) -> BaseException:
+    built_in: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    error: BaseException = built_in.__new__(cls, *arguments)
     try:
         built_in.__init__(error, *arguments)
     except TypeError:
@@ -223,5 +223,5 @@ def _cached(fn: Callable[..., object], parameters: dict[str, Any]) -> object:
 
 
 def _register_all(dispatcher: Any, registry: dict[type, object]) -> None:
-    for kind, implementation in registry.items():
-        dispatcher.register(kind, implementation)
+    for cls, implementation in registry.items():
+        dispatcher.register(cls, implementation)
