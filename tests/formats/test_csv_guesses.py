@@ -65,6 +65,8 @@ def test_a_plain_reading_that_fits_the_keywords_is_taken_in_silence(read, conten
         ('"x","y"\n"Mazda",21,6\n"Fiat",32,4\n', {}, [[21, 6, "Mazda"], [32, 4, "Fiat"]], ["__index_level_0__"]),
         ("a, b\nx, y\n", TEXTS, [["x", "y"]], ["skipinitialspace=True"]),
         ('x, "y, z"\n', AB, [["x", "y, z"]], ["skipinitialspace=True"]),
+        ('x, "y"\n', AB, [["x", ' "y"']], ["skipinitialspace=True"]),
+        ("x;1,5\ny;2,5\n", AB, [["x;1", 5], ["y;2", 5]], ["sep=';'"]),
         ("1,Ann\n2,Bob\n", {"sep": ","}, [[2, "Bob"]], ["line 1 ", "header=None"]),
         ("a,b\nx,y\n", AB, [["a", "b"], ["x", "y"]], ["header=0"]),
     ],

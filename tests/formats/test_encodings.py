@@ -18,6 +18,7 @@ WESTERN = [
     "“päättää” – Øre",
     "SÃO",
     "£5",
+    "Hélène et Peña",
 ]
 CZECH = "Příliš žluťoučký kůň úpěl ďábelské ódy"
 
@@ -39,6 +40,17 @@ def test_a_code_page_is_read_with_one_warning_whose_keyword_confirms_it(load, te
     (warning,) = caught
     with warnings.catch_warnings(action="error"):
         assert load("csv", content, encoding=str(warning.message).split('"')[1])["b"] == [text]
+
+
+@pytest.mark.filterwarnings("ignore:.*is not UTF-8")
+@pytest.mark.parametrize("text", ["Poznań", "Kamiński", "Gdańsk Łódź Toruń", "dobrý den", "Veselý", "Plzeň", "děkuji"])
+def test_a_few_czech_or_polish_words_are_right_or_refused(load, text):
+    try:
+        rows = load("text", text.encode("cp1250"))
+    except DataFileError as error:
+        assert "encoding=" in str(error)
+        rows = load("text", text.encode("cp1250"), encoding="cp1250")
+    assert rows["text"] == [text]
 
 
 def test_every_block_has_the_encoding_of_the_file_in_whatever_order_it_is_read():

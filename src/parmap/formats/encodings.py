@@ -20,6 +20,7 @@ _UNICODE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-b
 _LATIN = ("cp1252", "cp1250", "cp1254")
 _OTHERS = ("cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp874", "gb18030", "big5", "cp932", "euc-jp", "cp949")
 _NO_EVIDENCE = 0.002
+_UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,13 @@ class Decoding:
                 return "utf-8"
         codec = detect_encoding(file).codec
         # Whoever says what to do with bad bytes takes the file for Unicode.
-        return codec if self.errors == "strict" or codec.startswith("utf") else "utf-8"
+        is_usable = codec != _UNKNOWN and (self.errors == "strict" or codec.startswith("utf"))
+        return codec if is_usable else "utf-8"
 
     def was_misread(self, file: DataFile) -> bool:
         """Tell whether the first release, which took any code page for Windows-1252, may have given other letters."""
-        return self.encoding is None and not (self.codec(file) or "").startswith(("utf", "cp1252"))
+        was_guessed = self.encoding is None and self.errors == "strict"
+        return was_guessed and not detect_encoding(file).codec.startswith(("utf", "cp1252"))
 
 
 class Detected(NamedTuple):
@@ -70,7 +73,7 @@ def detect_encoding(file: DataFile) -> Detected:
         data = content.read(FIRST_READ)
         is_wide = b"\0" in data or data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         if is_wide and not offset:
-            codec = _chardet(data[: len(data) & ~3] or data, _UNICODE) or "utf-8"
+            codec = next(iter(_scores(data[: len(data) & ~3] or data, _UNICODE)), "utf-8")
             # A few NULs are enough for chardet to read pairs of ASCII letters as Chinese.
             text = data.decode(codec, "ignore")
             is_misread = utf8_share(data) > 0.99 and 4 * sum(letter >= "\u0900" for letter in text) > len(text)
@@ -82,19 +85,31 @@ def detect_encoding(file: DataFile) -> Detected:
     # Damaged UTF-8 is still UTF-8, and chardet would name a code page for it.
     if utf8_share(data) > 0.5 or re.search(rb"\A[\0-\x7f]*+[\xc2\xc3]\Z|\n\xff\xfe", data):
         return Detected("utf-8")
+    return Detected(_code_page(data), offset + len(data) - len(data.lstrip(_ASCII)))
+
+
+def _code_page(data: bytes) -> str:
     # chardet weighs all that it gets, and a table's numbers and English words would drown the few that matter.
-    words = b" ".join(word for word in re.split(rb"[\s,;]", data) if not word.isascii())
+    words = b" %s " % b" ".join(word for word in dict.fromkeys(re.split(rb'[\s,;|"]', data)) if not word.isascii())
     runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", words)]
-    candidates = _LATIN if 2 * runs.count(1) >= len(runs) else _LATIN + _OTHERS
-    codec = _chardet(b" %s " % words, candidates) or "cp1252"
-    return Detected(codec, offset + len(data) - len(data.lstrip(_ASCII)))
+    scores = _scores(words, _LATIN if 2 * runs.count(1) >= len(runs) else _LATIN + _OTHERS)
+    western = scores.pop("cp1252", 0)
+    codec, score = next(iter(scores.items()), (_UNKNOWN, 0))
+    # A list of Western names scores about as well in Windows-1250, so that must be well ahead. A tie is no doubt:
+    # chardet gives the best score to both code pages of a pair that it confuses.
+    if score < _NO_EVIDENCE or (score != western and score < 2 * western):
+        # In Windows-1252 the Polish letter of "Gdańsk" is an ñ, which only a vowel follows.
+        return _UNKNOWN if re.search(rb"\xf1[ b-df-hj-np-tv-z]", words) else "cp1252"
+    # Czech words with ý pass for Turkish.
+    return _UNKNOWN if codec == "cp1254" else codec
 
 
-def _chardet(data: bytes, candidates: tuple[str, ...]) -> str | None:
+def _scores(data: bytes, candidates: tuple[str, ...]) -> dict[str, float]:
+    """Return chardet's confidence in each codec that fits, the best first."""
     import chardet
 
-    found = chardet.detect(data, include_encodings=candidates, no_match_encoding=None)
-    return codecs.lookup(found["encoding"]).name if found["encoding"] and found["confidence"] > _NO_EVIDENCE else None
+    found = chardet.detect_all(data, ignore_threshold=True, include_encodings=candidates, no_match_encoding=None)
+    return {codecs.lookup(name).name: each["confidence"] for each in found if (name := each["encoding"])}
 
 
 def keeps_ascii(codec: str | None) -> bool:

@@ -169,6 +169,6 @@ def _first_invalid(data: bytes) -> int:
 def _undecodable(place: FileLine, error: UnicodeError, codec: str) -> DataFileError:
     what = f"byte 0x{error.object[error.start]:02x}" if isinstance(error, UnicodeDecodeError) else "the text"
     return place.error(
-        f'{what} is not valid {codec.upper()}. Name the file\'s encoding, as in encoding="cp1252" or "utf-16", '
+        f'{what} is not valid {codec.upper()}. Name the file\'s encoding, as in encoding="cp1252" or "cp1250", '
         'or pass encoding_errors="replace" to lose such bytes and read on.'
     )

@@ -25,6 +25,7 @@ ROW_NAMES = "__index_level_0__"
 _SEPARATORS = (b",", b"\t", b";", b"|")
 _SAMPLE_RECORDS = 100
 _LONGEST_TITLE = 20
+_NO_WORDS = {*NA_WORDS, "inf", "-inf"}
 _EXCEL_HINT = re.compile(rb'"?sep=([^\r\n"])"?[\r\n]')
 _is_number = re.compile(rb"\s*[+-]?(?:\d[\d.,]*|\.\d+)(?:[eE][+-]?\d+)?\s*").fullmatch
 
@@ -84,6 +85,7 @@ class _Sample:
         self.is_declared = bool(options.declared) and set(options.declared) <= set(options.names or self._header_names)
         self.title = self._title() if options.header == "infer" and options.names is None else []
         del self._numbers[: len(self.title)], self.rows[: len(self.title)]
+        self.notes = list[str]()
         self.header, *self.body = self.rows or [[]]
         self.has_row_names = self._has_row_names()
         width, used = len(self.header) + self.has_row_names, _used(self.header)
@@ -182,16 +184,16 @@ class _Sample:
             width = max(len(self.header), len(names))
             layout = CsvLayout(dialect, names, width, (b"",) * len(extra) + tuple(header), number + 1, record.end)
         # A program that quotes all text writes None as "" too.
-        quotes_all = any(b'"%s"' % field in text for field in self.header if re.fullmatch(rb"[\w .-]+", field))
+        quotes_all = any(b'"%s"' % field in text for field in self.header[:8] if re.fullmatch(rb"[\w .-]+", field))
         kept_more = self.has_row_names or (self.is_spaced and options.skipinitialspace is None)
         return replace(
             layout,
-            notes=tuple(self._notes()),
+            notes=(*self.notes, *self._guesses()),
             quotes_empty_text=options.tells_empty_text and layout.width > 1 and not quotes_all,
             is_as_released=not kept_more and (options.skip_blank_lines or layout.above >= number),
         )
 
-    def _notes(self) -> Iterator[str]:
+    def _guesses(self) -> Iterator[str]:
         options, number = self._options, self._numbers[0]
         if self.title:
             is_single = len(self._records[self.title[0]].fields) == 1
@@ -205,6 +207,11 @@ class _Sample:
             yield (
                 f"{self.place()}: the spaces after each {self.dialect.sep.decode()!r} were dropped. "
                 "Pass skipinitialspace=True to confirm that, or skipinitialspace=False to keep them."
+            )
+        elif options.skipinitialspace is None and self.is_spaced and any(c[:2] == b' "' for c in self.rows[-1]):
+            yield (
+                f"{self.place()}: quotes after a space were kept as text. "
+                "Pass skipinitialspace=True if they enclose fields, or skipinitialspace=False to confirm that."
             )
         if self.has_row_names and not self.is_declared:
             yield (
@@ -230,7 +237,7 @@ class _Sample:
         if len(body) < 2 or any(map(_is_number, body[0])):
             return "", False
         (this, following), second = self._numbers[:2], body[0][: _used(body[0])]
-        values = [[b"" if cell.strip().decode() in NA_WORDS else cell for cell in row] for row in body]
+        values = [[b"" if cell.strip().decode() in _NO_WORDS else cell for cell in row] for row in body]
         words = [index for index in _numeric_columns(values[1:], len(second)) if values[0][index].strip()]
         gaps = not all(header[1 : len(second)])
         if all(second[1:]) and ((words and (gaps or following > this + 1)) or (gaps and _used(header) == 1)):
@@ -285,9 +292,13 @@ def _choose(samples: list[_Sample], options: CsvOptions) -> _Sample:
         return sample.agreement, not sample.has_row_names, not sample.title, bool(is_named), is_tight
 
     tied = [sample for sample in splitting if rank(sample) == max(map(rank, splitting))]
-    if len(tied) > 1 and tied[0].agreement == 1 and not (options.is_stated and tied[0] is samples[0]):
+    if len(tied) > 1 and tied[0].agreement == 1:
         choices = " or ".join(f"sep={sample.dialect.sep.decode()!r}" for sample in tied)
-        raise tied[0].place().error(f"more than one separator splits the rows evenly. Pass {choices}.")
+        doubt = f"more than one separator splits the rows evenly. Pass {choices}."
+        if not fitting or tied[0] is not samples[0]:
+            raise tied[0].place().error(doubt)
+        if any(re.search(rb";[\d.-]+,\d|^[\d.-]+,\d+;", b",".join(row)) for row in tied[0].rows):
+            tied[0].notes.append(f"{tied[0].place()} was split at commas, but they may be decimal, and {doubt}")
     return tied[0]
 
 
