@@ -145,6 +145,7 @@ DOUBTS = [
     "@functools.lru_cache(1)|def rng(): return random.Random(0)|def fn(x): rng().random()",
     "class A:| @functools.cached_property| def s(self): return []| def __call__(self, x): self.s.append(x)|fn = A()",
     "prev = 0|def fn(x): globals()['prev'] = x",
+    "m = None|def fn(x):| global m| if m is None: m = io.StringIO('abc')| m.read(x)",
 ]
 LAZY = [
     "m = None|def fn(x):| global m| if m is None: m = Model()| return m(x)",
@@ -156,6 +157,9 @@ LAZY = [
     "def fn(x):| global m| if 'm' not in globals(): m = Model()| return m(x)",
     "m, lock = None, threading.Lock()|def fn(x):| global m| if m is None:"
     "|  with lock:|   if m is None: m = Model()| m(x)",
+    "Model.eval = lambda s: s|m = None|def fn(x):| global m| if m is None: m = Model().eval()| return m(x)",
+    "import asyncio|m = None|async def load(): return Model()|async def go(x):| global m"
+    "| if m is None: m = await load()| return m(x)|def fn(x): asyncio.run(go(x))",
     "got = {}|def fn(x):| if 'm' not in got: got['m'] = Model()| return got['m'](x)",
     "got = {'m': None}|def fn(x):| if got['m'] is None: got['m'] = Model()| return got['m'](x)",
     "def fn(x, got=[]):| if not got: got.append(Model())| return got[0](x)",
@@ -174,6 +178,7 @@ READS = [
     "t = dict.fromkeys(range(9000), 1)|def fn(x):| n = t[x]| n += t.get(x, 0)| return divmod(n, len(t)), x in t",
     "t = {k: [k] for k in range(9000)}|def pick(table, k): return table[k]|def fn(x): return {'v': pick(t, x)}",
     "e = np.ones((1 << 9, 1 << 8))|def fn(x):| v = e[[x, 0]].mean(0)| v /= 2| return np.dot(e, v) + np.tanh(e) @ v",
+    "import array|t = array.array('d', range(99_000))|def fn(x): return t[x]",
     "class A:| def __call__(self, x): return self.t[x]|fn = A()|fn.t = [0] * 9000",
     "t = list(range(9000))|def fn(x):| out = []| out.append(t[x])| return out, random.choice(t)",
     "import re, pathlib, decimal|a = re.compile('a'), pathlib.Path('a'), decimal.Decimal(1), np.dtype('i1'), np.add"
@@ -226,12 +231,12 @@ def test_a_failed_call_may_have_put_the_state_back(text):
 
 
 def test_what_was_loaded_is_watched_from_then_on():
-    fn = define(script("m = None|def fn(x):| global m| if m is None: m = io.StringIO('abc')| m.read(x)"))
+    fn = define(script("m = None|def fn(x):| global m| if m is None: m = [0]| list.__imul__(m, x)"))
     watch = StateWatch({"function": fn})
-    fn(0)
-    watch.changed()
     fn(1)
-    assert "global 'm'" in watch.changed()
+    assert watch.changed() is None
+    fn(2)
+    assert watch.changed() == "fn → global 'm'"
 
 
 def test_what_takes_too_long_to_compare_is_a_doubt(monkeypatch):

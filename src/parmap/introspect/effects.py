@@ -10,7 +10,7 @@ from functools import cached_property
 from types import CodeType
 from typing import Any
 
-from parmap.introspect.flow import COMPARED, READERS, WRITING_METHODS, Call, Flow, Share, Value, flows_of
+from parmap.introspect.flow import COMPARED, READERS, WRITING_METHODS, Call, Flow, Share, Operand, flows_of
 
 # Levels are the bits of an int: bit 0 is an object, bit 1 its items and attributes, and so on.
 ALL_LEVELS = -1
@@ -53,7 +53,7 @@ class Effects:
         """The levels of each name that a statement writes into, other than while loading or constructing."""
         return self._spread(self._writes())
 
-    def _writes(self) -> Iterator[tuple[Value, int]]:
+    def _writes(self) -> Iterator[tuple[Operand, int]]:
         for flow in self._flows:
             for at, target, _ in flow.fills:
                 if (id(flow), at) not in self._loading[1] and not _constructs(flow, target.owner or target):
@@ -68,7 +68,7 @@ class Effects:
             if not _is_known(call):
                 # A method of the user's is read too, but its `self` may be any object.
                 changes.append((call.callee.owner or call.callee, ALL_LEVELS))
-                changes.append((Value(frozenset({Share(call.callee.name)})), ALL_LEVELS))
+                changes.append((Operand(frozenset({Share(call.callee.name)})), ALL_LEVELS))
                 changes += [(value, ALL_LEVELS) for value in call.arguments if call.name not in self._named]
         return self._spread(changes)
 
@@ -92,7 +92,7 @@ class Effects:
         return self._spread((value, ALL_LEVELS) for call in calls for value in call.arguments)
 
     @cached_property
-    def _assignments(self) -> list[tuple[str, Value]]:
+    def _assignments(self) -> list[tuple[str, Operand]]:
         """Each name, with each value that it may get."""
         found = []
         for flow in self._flows:
@@ -101,15 +101,15 @@ class Effects:
             found += [(f"{name}()", value) for name in flow.names for _, value in flow.returns]
             for index, name in enumerate(flow.parameters):
                 outside = {Share(_as_keyword(name)), Share("=")}
-                found.append((name, Value(frozenset(outside))))
+                found.append((name, Operand(frozenset(outside))))
                 if index >= flow.code.co_argcount + flow.code.co_kwonlyargcount:  # `*args` or `**kwargs`
-                    found.append((name, Value(frozenset({Share("=*")})).a_holder()))
+                    found.append((name, Operand(frozenset({Share("=*")})).a_holder()))
         for _, call in self._calls:
             for flow in self._named.get(call.name, ()):
                 found += _bind(call, flow)
         return found
 
-    def _spread(self, changes: Iterable[tuple[Value, int]]) -> dict[str, int]:
+    def _spread(self, changes: Iterable[tuple[Operand, int]]) -> dict[str, int]:
         """Follow changes back to all the names that the changed values may have come from."""
         sources = defaultdict(list)
         for name, value in self._assignments:
@@ -240,11 +240,11 @@ def _as_keyword(parameter: str) -> str:
     return "=" + parameter.partition("@")[0]
 
 
-def _constructs(flow: Flow, owner: Value) -> bool:
+def _constructs(flow: Flow, owner: Operand) -> bool:
     return flow.code.co_name in _CONSTRUCTORS and owner.name in flow.parameters[:1]
 
 
-def _bind(call: Call, flow: Flow) -> Iterator[tuple[str, Value]]:
+def _bind(call: Call, flow: Flow) -> Iterator[tuple[str, Operand]]:
     names = [name for index, name in enumerate(flow.parameters) if index or not name.startswith(_SELF)]
     positional = min(call.positional, flow.code.co_argcount - len(flow.parameters) + len(names))
     yield from zip(names, call.arguments[:positional], strict=False)
@@ -252,7 +252,7 @@ def _bind(call: Call, flow: Flow) -> Iterator[tuple[str, Value]]:
         yield from ((name, given) for name in names[positional:] for given in (value, value.a_holder()))
 
 
-def _whole_test(flow: Flow, at: int, test: Value) -> tuple[int, frozenset[str]]:
+def _whole_test(flow: Flow, at: int, test: Operand) -> tuple[int, frozenset[str]]:
     """Return where a test begins and what it reads, with the tests that `or` joins to it and a variable made for it."""
     begins, tested = test.begins, test.inputs
     for index, earlier in reversed(flow.branches):

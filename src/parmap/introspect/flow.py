@@ -26,7 +26,7 @@ def _words(text: str) -> frozenset[str]:
 # Functions and methods that change neither their object nor their arguments, by what their result shares with those.
 _SHARE_NOTHING = _words("""
     len str int float bool repr format print hash id isinstance hasattr callable type range round abs sum any all bytes
-    join split strip lower upper replace startswith endswith encode decode index count find dumps deepcopy sub search
+    join split strip lower upper replace translate startswith endswith encode decode index count find dumps deepcopy sub search
     match findall array tensor astype tolist item dot matmul einsum mean std norm argmax argmin argsort searchsorted
     bisect bisect_left bisect_right isin where stack concatenate take exp log sqrt isdisjoint issubset issuperset
     predict predict_proba transform cumsum prod var flatten nonzero tobytes clone""")
@@ -43,7 +43,7 @@ _WRITING_FUNCTIONS = _words("""
     fill_diagonal nan_to_num""")
 # All their other functions leave their first argument alone, unless a keyword or a last underscore says otherwise.
 _ARRAY_PACKAGES = _words("np numpy torch scipy")
-_FIND_ANYTHING = _words("globals vars eval exec getattr attrgetter")
+_FIND_ANYTHING = _words("globals vars eval exec getattr")
 _GATHERING = _words("LIST_APPEND SET_ADD MAP_ADD LIST_EXTEND SET_UPDATE DICT_UPDATE DICT_MERGE")
 _LEAVING = _words("RETURN_VALUE RERAISE RAISE_VARARGS JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT")
 _scopes = count()
@@ -57,7 +57,7 @@ class Share(NamedTuple):
     start: int = 0
 
 
-class Value(NamedTuple):
+class Operand(NamedTuple):
     """What is known of one place on the stack."""
 
     shares: frozenset[Share] = frozenset()
@@ -67,40 +67,40 @@ class Value(NamedTuple):
     """The index of the first instruction of its expression."""
     name: str = ""
     """The variable or attribute that it was loaded from, if nothing was done to it since."""
-    owner: "Value | None" = None
+    owner: "Operand | None" = None
     """The object whose attribute it is."""
     constant: Any = None
 
-    def an_item(self) -> "Value":
+    def an_item(self) -> "Operand":
         return self._sharing(Share(name, offset + 1, max(start - 1, 0)) for name, offset, start in self.shares)
 
-    def a_holder(self) -> "Value":
+    def a_holder(self) -> "Operand":
         return self._sharing(Share(name, offset - 1, start + 1) for name, offset, start in self.shares)
 
-    def a_copy(self) -> "Value":
+    def a_copy(self) -> "Operand":
         return self.an_item().a_holder()
 
-    def _sharing(self, shares: Iterable[Share]) -> "Value":
-        return Value(frozenset(shares), self.inputs, self.begins)
+    def _sharing(self, shares: Iterable[Share]) -> "Operand":
+        return Operand(frozenset(shares), self.inputs, self.begins)
 
 
-_NULL = Value(name="NULL")  # The slot that a call keeps for `self`.
+_NULL = Operand(name="NULL")  # The slot that a call keeps for `self`.
 
 
-def _either(values: Sequence[Value], shares: Sequence[Value] | None = None) -> Value:
+def _either(values: Sequence[Operand], shares: Sequence[Operand] | None = None) -> Operand:
     """Return a value that is computed from these, and may be any of `shares`, by default the same ones."""
-    return Value(
+    return Operand(
         frozenset().union(*(value.shares for value in (values if shares is None else shares))),
         frozenset().union(*(value.inputs for value in values)),
         min((value.begins for value in values), default=_NULL.begins),
     )
 
 
-def _named(name: str, at: int) -> Value:
-    return Value(frozenset({Share(name)}), frozenset({name}), at, name)
+def _named(name: str, at: int) -> Operand:
+    return Operand(frozenset({Share(name)}), frozenset({name}), at, name)
 
 
-def _first_name(value: Value) -> str:
+def _first_name(value: Operand) -> str:
     """Return the `np` of `np.linalg.norm`."""
     return value.name if value.owner is None else _first_name(value.owner)
 
@@ -108,8 +108,8 @@ def _first_name(value: Value) -> str:
 class Call(NamedTuple):
     at: int
     name: str
-    callee: Value
-    arguments: list[Value]
+    callee: Operand
+    arguments: list[Operand]
     positional: int
     """How many of the arguments are known to be given by position."""
 
@@ -124,12 +124,12 @@ class Flow:
     """The names under which it can be called."""
     parameters: list[str]
     loads: list[tuple[int, str]] = field(default_factory=list)
-    stores: list[tuple[int, str, Value]] = field(default_factory=list)
-    fills: list[tuple[int, Value, Value]] = field(default_factory=list)
+    stores: list[tuple[int, str, Operand]] = field(default_factory=list)
+    fills: list[tuple[int, Operand, Operand]] = field(default_factory=list)
     """Each write into an object, with that object and what is put in it."""
     calls: list[Call] = field(default_factory=list)
-    branches: list[tuple[int, Value]] = field(default_factory=list)
-    returns: list[tuple[int, Value]] = field(default_factory=list)
+    branches: list[tuple[int, Operand]] = field(default_factory=list)
+    returns: list[tuple[int, Operand]] = field(default_factory=list)
 
 
 def flows_of(code: CodeType) -> list[Flow]:
@@ -143,15 +143,15 @@ def flows_of(code: CodeType) -> list[Flow]:
 @lru_cache(maxsize=1024)
 def _flows(code: CodeType) -> list[Flow]:
     scope = f"@{next(_scopes)}"
-    return [_Reader(block, code.co_freevars, scope).read() for block in blocks(code)]
+    return [_FlowReader(block, code.co_freevars, scope).read() for block in blocks(code)]
 
 
-class _Reader:
-    """Goes through the instructions once, with a stack of `Value`. Only the top of the stack need be right."""
+class _FlowReader:
+    """Goes through the instructions once, with a stack of `Operand`. Only the top of the stack need be right."""
 
     def __init__(self, code: CodeType, captured: tuple[str, ...], scope: str) -> None:
         self._captured, self._scope = captured, scope
-        self._stack: list[Value] = []
+        self._stack: list[Operand] = []
         self._keywords: tuple[str, ...] = ()
         size = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & (CO_VARARGS | CO_VARKEYWORDS)).bit_count()
         names = {code.co_name + scope if code.co_name.startswith("<") else code.co_name}
@@ -161,21 +161,21 @@ class _Reader:
         self._flow = Flow(code, instructions(code, whole_stack=True), names, parameters)
 
     def read(self) -> Flow:
-        waiting: dict[int, list[list[Value]]] = {}
+        waiting: dict[int, list[list[Operand]]] = {}
         goes_on = True
         for at, step in enumerate(self._flow.steps):
             if stacks := waiting.pop(at, None):
                 columns = zip_longest(*map(reversed, stacks + [self._stack] * goes_on), fillvalue=_NULL)
                 self._stack = [it[0] if all(v is it[0] for v in it) else _either(it) for it in columns][::-1]
             if step.jump_effect is not None:
-                after = self._stack[: len(self._stack) + step.jump_effect] + [Value()] * step.jump_effect
+                after = self._stack[: len(self._stack) + step.jump_effect] + [Operand()] * step.jump_effect
                 waiting.setdefault(step.argument, []).append(after)
             self._step(at, step)
             goes_on = step.name not in _LEAVING
         return self._flow
 
-    def _pop(self, number: int) -> list[Value]:
-        return [self._stack.pop() if self._stack else Value() for _ in range(number)][::-1]
+    def _pop(self, number: int) -> list[Operand]:
+        return [self._stack.pop() if self._stack else Operand() for _ in range(number)][::-1]
 
     def _variable(self, step: Instruction) -> str:
         is_local = step.is_variable and not (step.argument in self._captured and "FAST" not in step.name)
@@ -187,7 +187,7 @@ class _Reader:
             taken = self._pop(3 if name == "LOAD_SUPER_ATTR" else 1)
             stack += [self._attribute(at, taken[-1], argument), *[_NULL] * (len(taken) + effect - 1)]
         elif name == "IMPORT_FROM":
-            stack.append(self._attribute(at, Value(), argument))
+            stack.append(self._attribute(at, Operand(), argument))
         elif name in GLOBAL_LOADS or (step.is_variable and name.startswith("LOAD")):
             self._pop("FROM_DICT" in name)
             flow.loads.append((at, self._variable(step)))
@@ -196,7 +196,7 @@ class _Reader:
             stack.append(_NULL)
         elif name.startswith("LOAD_"):
             label = argument.co_name + self._scope if isinstance(argument, CodeType) else ""
-            stack += [Value(begins=at, name=label, constant=argument)] * effect
+            stack += [Operand(begins=at, name=label, constant=argument)] * effect
         elif name.startswith(("STORE_", "DELETE_")):
             self._store(at, step, self._pop(-effect))
         elif name == "KW_NAMES":
@@ -219,8 +219,9 @@ class _Reader:
             flow.branches.append((at, self._pop(1)[0]))
         elif name in ("RETURN_VALUE", "YIELD_VALUE"):
             (value,) = self._pop(1)
-            flow.returns.append((at, value if name == "RETURN_VALUE" else value.a_holder()))
-            stack += [Value()] * (name == "YIELD_VALUE")
+            if flow.steps[at - 1].name != "SEND":  # An `await` yields too.
+                flow.returns.append((at, value if name == "RETURN_VALUE" else value.a_holder()))
+            stack += [Operand()] * (name == "YIELD_VALUE")
         elif name.startswith(("POP_", "END_FOR")) or name in _LEAVING:
             self._pop(-effect)
         elif effect > 0 and not name.startswith("BUILD_"):
@@ -228,19 +229,19 @@ class _Reader:
         else:
             stack.append(self._result(at, step, self._pop(1 - effect)))
 
-    def _attribute(self, at: int, owner: Value, attribute: str) -> Value:
+    def _attribute(self, at: int, owner: Operand, attribute: str) -> Operand:
         name = "*" if attribute in ("__dict__", "__globals__") else f".{attribute}"
         self._flow.loads.append((at, name))
         if attribute in ("__annotations__", "__doc__"):
-            self._flow.calls.append(Call(at, attribute, Value(), [owner], 0))  # As `inspect` would be asked.
+            self._flow.calls.append(Call(at, attribute, Operand(), [owner], 0))  # As `inspect` would be asked.
         return _either([owner.an_item(), _named(name, at)])._replace(name=name, owner=owner)
 
-    def _result(self, at: int, step: Instruction, operands: list[Value]) -> Value:
+    def _result(self, at: int, step: Instruction, operands: list[Operand]) -> Operand:
         name, shares = step.name, operands
         if name == "BINARY_SUBSCR":
             shares = [operands[0].an_item()]
         elif name == "BINARY_OP" and step.argument.endswith("="):
-            self._flow.fills.append((at, operands[0], Value(inputs=operands[1].inputs)))
+            self._flow.fills.append((at, operands[0], Operand(inputs=operands[1].inputs)))
             shares = [operands[0], operands[1].a_copy()]
         elif name == "BINARY_SLICE":
             shares = [operands[0].an_item(), operands[0].a_copy()]  # A slice of an array is a view.
@@ -254,10 +255,10 @@ class _Reader:
             return _either([*operands, *(_named(f"{dot}{operands[0].constant}", at) for dot in ("", "."))], [])
         elif name.endswith("_OP") or name.startswith(("UNARY_", "FORMAT_", "BUILD_", "TO_BOOL")):
             shares = []
-        return _either([*operands, Value(begins=at)], shares)
+        return _either([*operands, Operand(begins=at)], shares)
 
-    def _store(self, at: int, step: Instruction, operands: list[Value]) -> None:
-        value = operands.pop(0) if step.name.startswith("STORE_") else Value()
+    def _store(self, at: int, step: Instruction, operands: list[Operand]) -> None:
+        value = operands.pop(0) if step.name.startswith("STORE_") else Operand()
         if step.name.endswith("_ATTR"):
             self._store_attribute(at, operands[0], step.argument, value)
         elif operands:
@@ -265,17 +266,17 @@ class _Reader:
         else:
             self._flow.stores.append((at, self._variable(step), value))
 
-    def _store_attribute(self, at: int, owner: Value, attribute: str, value: Value) -> None:
+    def _store_attribute(self, at: int, owner: Operand, attribute: str, value: Operand) -> None:
         self._flow.stores.append((at, f".{attribute}", value._replace(owner=owner)))
-        self._flow.fills.append((at, owner._replace(name="", owner=owner), Value()))
+        self._flow.fills.append((at, owner._replace(name="", owner=owner), Operand()))
 
-    def _call(self, at: int, step: Instruction) -> Value:
+    def _call(self, at: int, step: Instruction) -> Operand:
         if step.name == "CALL_KW":
             self._keywords = self._pop(1)[0].constant
         keywords, self._keywords = self._keywords, ()
         is_starred = step.name == "CALL_FUNCTION_EX"
         taken = self._pop(1 - step.effect if is_starred else step.argument + 2)
-        callee, *arguments = [value for value in taken if value is not _NULL] or [Value()]
+        callee, *arguments = [value for value in taken if value is not _NULL] or [Operand()]
         arguments = [value.an_item() for value in arguments] if is_starred else arguments
         name = callee.name if callee.name.startswith("<") else callee.name.lstrip(".").partition("@")[0]
         attribute = arguments[1].constant if len(arguments) > 1 else None
@@ -283,20 +284,20 @@ class _Reader:
             return _either([self._attribute(at, arguments[0], attribute), callee, *arguments[2:]])
         if name == "setattr" and isinstance(attribute, str):
             self._store_attribute(at, arguments[0], attribute, arguments[-1])
-            return Value()
-        flow, owner = self._flow, callee.owner or Value()
+            return Operand()
+        flow, owner = self._flow, callee.owner or Operand()
         writes = name in _WRITING_FUNCTIONS or name in WRITING_METHODS or name.endswith("_") or "inplace" in keywords
         if _first_name(callee) in _ARRAY_PACKAGES and not (writes or name in READERS or "out" in keywords):
-            flow.calls.append(Call(at, f"array function {name}", Value(), arguments[1:], 0))
+            flow.calls.append(Call(at, f"array function {name}", Operand(), arguments[1:], 0))
             return _either([callee, *arguments], [value.an_item() for value in arguments[:1]])
         flow.calls.append(Call(at, name, callee, arguments, 0 if is_starred else len(arguments) - len(keywords)))
         if name in WRITING_METHODS and callee.owner:
             flow.fills.append((at, owner, _either(arguments).a_holder()))
         if name in _WRITING_FUNCTIONS or "out" in keywords:
-            flow.fills.append((at, arguments[-1] if "out" in keywords else _either(arguments[:1]), Value()))
+            flow.fills.append((at, arguments[-1] if "out" in keywords else _either(arguments[:1]), Operand()))
         # A `key=` function is called, and is no part of the result.
         shared = [it for it, keyword in zip_longest(arguments[::-1], keywords[::-1]) if keyword != "key"]
-        shares = [_named("*" if name in _FIND_ANYTHING else f"{name}()", at)]
+        shares = [_named("*" if name in _FIND_ANYTHING and not callee.owner else f"{name}()", at)]
         if name in _SHARE_ITEMS:
             copy = _either([owner, *shared]).a_copy()
             shares += [copy, copy.a_holder()]

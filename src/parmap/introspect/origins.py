@@ -1,7 +1,8 @@
 """Whose code a module is, and the version of an installed package.
 
-`importlib.metadata` takes tens of milliseconds to import and longer to map modules to distributions, which is many
-times the cost of a whole walk. So versions are read from the names of the `.dist-info` folders.
+`importlib.metadata` is not used. In an environment with torch it took 67 ms to import and 235 ms to map modules to
+distributions, in each process, where this file takes under 1 ms. It also looks a distribution up by name on `sys.path`,
+which need not be the copy that was imported. So versions are read from the names of the `.dist-info` folders.
 """
 
 import enum

@@ -77,7 +77,7 @@ class Finder(Walker):
     def effects(self) -> Effects:
         entries = [bound.function.__code__ for root in self._roots.values() if (bound := unwrap(root))]
         fixed = {name[1:] for trail, _, _ in self._edges for name in names_of(trail) if name[0] == "="}
-        return Effects([fn.__code__ for fn in self.functions.values()], entries, fixed)
+        return Effects([fn.__code__ for fn in self.functions.values()], entries, fixed | {"rank"})
 
     @functools.cached_property
     def exposed(self) -> dict[int, int]:
@@ -104,7 +104,7 @@ class Finder(Walker):
                 found |= 0 if type(value) is dict else called
             elif not names:
                 found |= above if template in ("", ".{}") else above >> 1
-            elif above and not (is_users and self.is_named(trail)) and not _is_torch_module(holder):
+            elif above and not (is_users and self.is_named(trail)) and not _is_left_alone(holder):
                 found |= called
             levels[id(value)] = levels.get(id(value), 0) | found
         return levels
@@ -156,7 +156,7 @@ class Finder(Walker):
 
     def _inspect(self, value: Any) -> Sequence[Edge] | None:
         """Watch an object. Return the edges to its parts, or None for those that its rule gives."""
-        kind: type = type(value)
+        kind: Any = type(value)
         rule = rules.rule_for(kind)
         if issubclass(kind, type):
             if self.origin(value.__module__) is Origin.USER:
@@ -186,6 +186,8 @@ class Finder(Walker):
         elif rule is rules.array_rule or rule is objects.buffer_rule:
             size = value.nbytes if hasattr(value, "nbytes") else len(value)
             self._watch(value, lambda: _digest(value), is_large=size > _SMALL_BYTES)
+            if hasattr(kind, "tell"):
+                self._watch(value, lambda: [value.tell()], "counter")
         elif rule in (rules.tokenizer_rule, rules.torch_module_rule) or _is_repeatable(kind):
             return self._repeatable(value)
         elif rule is objects.instance_rule or kind.__name__ in ("_local", "HASH", "ContextVar") or _is_weak(kind):
@@ -216,7 +218,7 @@ class Finder(Walker):
     def _repeatable(self, value: Any) -> Sequence[Edge]:
         """Watch only the attributes that the user's code names, once all of that code is known."""
         trail, names = self.trail, self.findings.names
-        parts = _torch_parts(value) if _is_torch_module(value) else {}
+        parts = _torch_parts(value) if _has_rule(value, rules.torch_module_rule) else {}
 
         def named() -> dict[str, object]:
             found = _attributes(value) | (_torch_parts(value) if parts else {})
@@ -252,7 +254,8 @@ class Finder(Walker):
             return ()
         # A compiled class that is hashed by its value cannot change.
         if any(base.__hash__ in (None, object.__hash__) for base in hidden) or _is_weak(kind):
-            self._watch(value, lambda: _digest(value), is_large=self.origin(kind.__module__) is Origin.INSTALLED)
+            is_large = self.origin(kind.__module__) is Origin.INSTALLED or sys.getsizeof(value) > _SMALL_BYTES
+            self._watch(value, lambda: _digest(value), is_large=is_large)
         if is_users or package not in (*objects.HOLDERS, "_thread"):
             self.owned = is_users
         if hidden and not is_users:
@@ -265,7 +268,7 @@ class Finder(Walker):
         value, levels = large.value, self.exposed.get(id(large.value), 0)
         if not levels:
             return False
-        if rules.rule_for(type(value)) is rules.tensor_rule:
+        if _has_rule(value, rules.tensor_rule):
             # torch counts each write, but for those that go around it.
             return value.is_inference() or not self.findings.names.isdisjoint(("data", "numpy"))
         if isinstance(value, _CONTAINERS):
@@ -286,7 +289,7 @@ def _items(container: Any, base: Any) -> list[Any]:
 
 def _attributes(value: Any) -> dict[str, Any]:
     """Return the attributes, with the slots, whatever the class would show to pickle."""
-    state = vars(value) if type(value).__name__ == "_local" else object.__getstate__(value)
+    state: Any = vars(value) if type(value).__name__ == "_local" else object.__getstate__(value)
     return {name: it for part in (state if type(state) is tuple else [state]) for name, it in (part or {}).items()}
 
 
@@ -329,8 +332,10 @@ def _compiled_bases(kind: type) -> list[Any]:
 @functools.lru_cache(maxsize=1024)
 def _is_repeatable(kind: type) -> bool:
     packages = [str(base.__module__).partition(".")[0] for base in type.mro(kind)]
-    if packages[0] == "typing":
+    if kind.__module__ in ("typing", "torch.autograd.grad_mode"):
         return True
+    if any(base.__module__ == "transformers.pipelines.base" for base in type.mro(kind)):
+        return True  # It counts its calls, for a hint.
     # A script of the user's may be called datasets.py, and a `csv.reader` remembers its line.
     known = [base for base, package in zip(type.mro(kind), packages, strict=True) if package in _REPEATABLE]
     return not hasattr(kind, "__next__") and any(origin_of(base.__module__) is not Origin.USER for base in known)
@@ -340,8 +345,14 @@ def _is_weak(kind: type) -> bool:
     return kind.__module__ in ("weakref", "_weakrefset") and hasattr(kind, "__len__")
 
 
-def _is_torch_module(value: object) -> bool:
-    return rules.rule_for(type(value)) is rules.torch_module_rule
+def _is_left_alone(holder: object) -> bool:
+    """Tell whether to call this object is not to expose its parts: a class, or a module, whose tensors count writes."""
+    return isinstance(holder, type) or _has_rule(holder, rules.torch_module_rule)
+
+
+def _has_rule(value: object, rule: object) -> bool:
+    kind: type = type(value)
+    return rules.rule_for(kind) is rule
 
 
 def _torch_parts(module: Any) -> dict[str, Any]:

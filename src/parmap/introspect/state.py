@@ -10,7 +10,7 @@ resumed from, and the rows do not depend on the number of workers. So each doubt
 import functools
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from operator import is_
 from time import perf_counter, thread_time
 from typing import Any
@@ -128,11 +128,11 @@ class StateWatch:
         if len(sys.modules) == len(self._modules):
             return False
         before, self._modules = self._modules, set(sys.modules)
-        new = {name: sys.modules.get(name) for name in sorted(self._modules - before)}
-        own = {
-            name: it for name, it in new.items() if "__file__" in namespace_of(it) and origin_of(name) is Origin.USER
-        }
-        self._roots |= {f"module {name}": module for name, module in own.items()}
+        # `multiprocessing` registers the script under a second name.
+        new = {name: sys.modules.get(name) for name in sorted(self._modules - before - {"__mp_main__"})}
+        with_file = (name for name, module in new.items() if namespace_of(module).get("__file__"))
+        own = {f"module {name}": new[name] for name in with_file if origin_of(name) is Origin.USER}
+        self._roots |= own
         return bool(own)
 
     def _adopt(self) -> None:
@@ -182,6 +182,9 @@ class StateWatch:
                 return False
         if watched.role in ("generator", "iterator") and watched.is_users:
             return True
+        if origin_of(type(watched.value).__module__) is Origin.STANDARD and not isinstance(watched.value, Collection):
+            # A parser, a queue or a buffer is no model: to call it is to change it.
+            return watched.role != "counter" and watched.is_users and bool(finder.exposed.get(id(watched.value)))
         return bool(finder.written.get(id(watched.value), 0) & (1 if type(watched.value) in CONTAINERS else -1))
 
     def _may_change(self, watched: Watched) -> bool:
