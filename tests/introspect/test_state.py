@@ -127,6 +127,15 @@ CHANGES = [
     "seen = None|def fn(x):| global seen| if seen is None: seen = set()| seen.add(x)",
     "got = {}|def fn(x):| if 'm' not in got: got['m'] = 1| alias = got| alias[x] = 1",
     "ids = (n for n in range(9))|def fn(x):| for n in ids: return n",
+    "big = [0] * 9000|def fn(x): getattr(big, '__setitem__')(-1, x)",
+    "big = [0] * 9000|class W:| def __init__(s, b): s.b = b| def put(s, x): s.b[-1] = x|def fn(x): W(big).put(x)",
+    "big = [0] * 9000|class W:| @property| def b(s): return big|def fn(x): W().b[-1] = x",
+    "big = [0] * 9000|get = [lambda: big]|def fn(x): get[0]()[-1] = x",
+    "big = [0] * 9000|def fn(x):| def put(b=big): b[-1] = x| put()",
+    "big = np.ones(1 << 17)|def fn(x): np.sqrt(big + x, big)",
+    "big = [random.Random(k) for k in range(99)]|def fn(x): big[-1].choice('ab')",
+    "class R:| n = 0| def get(s): s.n += 1|big = [R() for k in range(900)]|def fn(x): big[-1].get()",
+    "import contextvars|c = contextvars.ContextVar('c')|def fn(x): c.set(x)",
 ]
 DRAWS = [
     "rng = random.Random(0)|def fn(x): rng.random()",
@@ -146,6 +155,7 @@ DOUBTS = [
     "class A:| @functools.cached_property| def s(self): return []| def __call__(self, x): self.s.append(x)|fn = A()",
     "prev = 0|def fn(x): globals()['prev'] = x",
     "m = None|def fn(x):| global m| if m is None: m = io.StringIO('abc')| m.read(x)",
+    "import types|module = types.ModuleType('mine')|def fn(x): module.prev = x",
 ]
 LAZY = [
     "m = None|def fn(x):| global m| if m is None: m = Model()| return m(x)",
@@ -237,6 +247,12 @@ def test_what_was_loaded_is_watched_from_then_on():
     assert watch.changed() is None
     fn(2)
     assert watch.changed() == "fn → global 'm'"
+
+
+@pytest.mark.parametrize(("value", "state"), [("str(x)", "os.environ → PREV"), ("'false'", None)])
+def test_the_environment_is_state_if_it_gets_something_of_a_row(monkeypatch, value, state):
+    monkeypatch.setenv("PREV", "")
+    assert answers(f"import os|def fn(x): os.environ['PREV'] = {value}") == state
 
 
 def test_what_takes_too_long_to_compare_is_a_doubt(monkeypatch):

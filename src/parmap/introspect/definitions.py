@@ -331,6 +331,7 @@ def own_globals(namespace: dict[str, Any]) -> list[str]:
 
 
 def _all_globals(visit: Visit, namespace: dict[str, Any]) -> Sequence[Edge]:
+    visit.found_namespace(namespace)
     for name in own_globals(namespace):
         read_global(visit, namespace, name, _WHOLE)
     return ()

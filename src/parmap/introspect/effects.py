@@ -10,7 +10,7 @@ from functools import cached_property
 from types import CodeType
 from typing import Any
 
-from parmap.introspect.flow import COMPARED, READERS, WRITING_METHODS, Call, Flow, Share, Operand, flows_of
+from parmap.introspect.flow import COMPARED, READERS, WRITING_METHODS, CallSite, Flow, Operand, Share, flows_of
 
 # Levels are the bits of an int: bit 0 is an object, bit 1 its items and attributes, and so on.
 ALL_LEVELS = -1
@@ -44,6 +44,7 @@ class Effects:
         self._entries, self._fixed = entries, fixed
         self._named: dict[str, list[Flow]] = defaultdict(list)
         self._calls = [(flow, call) for flow in self._flows for call in flow.calls]
+        self._called = {call.name for _, call in self._calls}
         for flow in self._flows:
             for name in flow.names:
                 self._named[name].append(flow)
@@ -70,7 +71,10 @@ class Effects:
                 changes.append((call.callee.owner or call.callee, ALL_LEVELS))
                 changes.append((Operand(frozenset({Share(call.callee.name)})), ALL_LEVELS))
                 changes += [(value, ALL_LEVELS) for value in call.arguments if call.name not in self._named]
-        return self._spread(changes)
+        # We cannot tell who gets what a callback, a lambda or an operator's method returns.
+        called = self._called | {name[1:] for flow in self._flows for _, name in flow.loads if name[0] == "."}
+        unnamed = [flow for flow in self._flows if flow.names.isdisjoint(called) and flow.code not in self._entries]
+        return self._spread(changes + [(value, ALL_LEVELS) for flow in unnamed for _, value in flow.returns])
 
     @cached_property
     def assigned(self) -> set[str]:
@@ -98,7 +102,8 @@ class Effects:
         for flow in self._flows:
             found += [(name, value) for _, name, value in flow.stores]
             found += [(target.name, value) for _, target, value in flow.fills if target.name]
-            found += [(f"{name}()", value) for name in flow.names for _, value in flow.returns]
+            results = [f"{name}()" for name in flow.names] + [f".{name}" for name in flow.names - self._called]
+            found += [(name, value) for name in results for _, value in flow.returns]  # A property is not called.
             for index, name in enumerate(flow.parameters):
                 outside = {Share(_as_keyword(name)), Share("=")}
                 found.append((name, Operand(frozenset(outside))))
@@ -127,13 +132,12 @@ class Effects:
         return levels
 
     @cached_property
-    def _from_rows(self) -> set[str]:
+    def from_rows(self) -> set[str]:
         """The names whose values may depend on the row."""
-        called = {call.name for _, call in self._calls}
-        names = {
+        names = {"locals"} | {
             name
             for flow in self._flows
-            if flow.code in self._entries or flow.names.isdisjoint(called)
+            if flow.code in self._entries or flow.names.isdisjoint(self._called)
             for name in self._row_parameters(flow)
         }
         while new := {name for name, value in self._assignments if not names.isdisjoint(value.inputs)} - names:
@@ -170,7 +174,7 @@ class Effects:
         for flow in self._flows:
             for at, test in flow.branches:
                 begins, tested = _whole_test(flow, at, test)
-                if lasting.isdisjoint(tested) or COMPARED in tested or not self._from_rows.isdisjoint(tested):
+                if lasting.isdisjoint(tested) or COMPARED in tested or not self.from_rows.isdisjoint(tested):
                     continue
                 block = _guarded_block(flow, at, begins)
                 if not self._is_invisible(flow, begins, block, tested):
@@ -178,7 +182,7 @@ class Effects:
                 places = self._run_only_by(flow, block)
                 inside = {name for home, index, name in changes if (id(home), index) in places}
                 inside -= {name for home, index, name in changes if (id(home), index) not in places}
-                inside -= self._from_rows
+                inside -= self.from_rows
                 early = {name: self._early_reads(name, flow, begins, places) for name in inside}
                 found = {name: bool(reads) for name, reads in early.items() if not any(reads)}
                 if not tested.isdisjoint(found):
@@ -193,7 +197,7 @@ class Effects:
             return False
         if any(steps[at].jump_effect is not None and not begins <= steps[at].argument <= block.stop for at in block):
             return False  # It has an `else`, a `break` or a `continue`.
-        if any(at in block and name in self._from_rows for at, name in flow.loads):
+        if any(at in block and name in self.from_rows for at, name in flow.loads):
             return False
         if any(at in block for at, _ in flow.returns):
             results = {(it.name, repr(it.constant), bool(it.inputs and not it.name)) for _, it in flow.returns}
@@ -232,7 +236,7 @@ class Effects:
         return found
 
 
-def _is_known(call: Call) -> bool:
+def _is_known(call: CallSite) -> bool:
     return call.name in READERS or (call.name in WRITING_METHODS and call.callee.owner is not None)
 
 
@@ -244,9 +248,11 @@ def _constructs(flow: Flow, owner: Operand) -> bool:
     return flow.code.co_name in _CONSTRUCTORS and owner.name in flow.parameters[:1]
 
 
-def _bind(call: Call, flow: Flow) -> Iterator[tuple[str, Operand]]:
+def _bind(call: CallSite, flow: Flow) -> Iterator[tuple[str, Operand]]:
     names = [name for index, name in enumerate(flow.parameters) if index or not name.startswith(_SELF)]
     positional = min(call.positional, flow.code.co_argcount - len(flow.parameters) + len(names))
+    if names == flow.parameters and "." in flow.code.co_qualname.rpartition("<locals>.")[2]:
+        positional = 0  # A method whose first parameter may be `self` under another name.
     yield from zip(names, call.arguments[:positional], strict=False)
     for value in call.arguments[positional:]:
         yield from ((name, given) for name in names[positional:] for given in (value, value.a_holder()))

@@ -26,10 +26,10 @@ def _words(text: str) -> frozenset[str]:
 # Functions and methods that change neither their object nor their arguments, by what their result shares with those.
 _SHARE_NOTHING = _words("""
     len str int float bool repr format print hash id isinstance hasattr callable type range round abs sum any all bytes
-    join split strip lower upper replace translate startswith endswith encode decode index count find dumps deepcopy sub search
-    match findall array tensor astype tolist item dot matmul einsum mean std norm argmax argmin argsort searchsorted
-    bisect bisect_left bisect_right isin where stack concatenate take exp log sqrt isdisjoint issubset issuperset
-    predict predict_proba transform cumsum prod var flatten nonzero tobytes clone""")
+    join split strip lower upper replace translate startswith endswith encode decode index count find dumps deepcopy
+    sub search match findall tensor astype tolist item dot matmul einsum mean std norm argmax argmin argsort cumsum
+    prod var flatten nonzero tobytes clone searchsorted bisect bisect_left bisect_right isin where stack concatenate
+    take isdisjoint issubset issuperset predict predict_proba transform""")
 _SHARE_ITEMS = _words("""
     list tuple set frozenset dict sorted reversed zip enumerate iter copy keys values items union intersection
     difference sample choices most_common""")
@@ -42,8 +42,8 @@ _WRITING_FUNCTIONS = _words("""
     next setattr delattr shuffle heappush heappop heapreplace heappushpop insort copyto at place putmask put_along_axis
     fill_diagonal nan_to_num""")
 # All their other functions leave their first argument alone, unless a keyword or a last underscore says otherwise.
-_ARRAY_PACKAGES = _words("np numpy torch scipy")
-_FIND_ANYTHING = _words("globals vars eval exec getattr")
+_ARRAY_PACKAGES = _words("np numpy torch scipy math")
+_FIND_ANYTHING = _words("globals locals vars eval exec getattr")
 _GATHERING = _words("LIST_APPEND SET_ADD MAP_ADD LIST_EXTEND SET_UPDATE DICT_UPDATE DICT_MERGE")
 _LEAVING = _words("RETURN_VALUE RERAISE RAISE_VARARGS JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT")
 _scopes = count()
@@ -105,7 +105,7 @@ def _first_name(value: Operand) -> str:
     return value.name if value.owner is None else _first_name(value.owner)
 
 
-class Call(NamedTuple):
+class CallSite(NamedTuple):
     at: int
     name: str
     callee: Operand
@@ -127,7 +127,7 @@ class Flow:
     stores: list[tuple[int, str, Operand]] = field(default_factory=list)
     fills: list[tuple[int, Operand, Operand]] = field(default_factory=list)
     """Each write into an object, with that object and what is put in it."""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[CallSite] = field(default_factory=list)
     branches: list[tuple[int, Operand]] = field(default_factory=list)
     returns: list[tuple[int, Operand]] = field(default_factory=list)
 
@@ -204,7 +204,9 @@ class _FlowReader:
         elif name in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
             stack.append(self._call(at, step))
         elif name in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):
-            stack.append(self._pop(1 - effect)[-1])
+            taken = self._pop(1 - effect)
+            flow.calls.append(CallSite(at, "defaults", Operand(), taken[: ((argument or 0) & 3).bit_count()], 0))
+            stack.append(taken[-1])
         elif name in ("COPY", "SWAP"):
             taken = self._pop(argument)
             stack += [*taken, taken[0]] if name == "COPY" else [taken[-1], *taken[1:-1], taken[0]]
@@ -233,7 +235,7 @@ class _FlowReader:
         name = "*" if attribute in ("__dict__", "__globals__") else f".{attribute}"
         self._flow.loads.append((at, name))
         if attribute in ("__annotations__", "__doc__"):
-            self._flow.calls.append(Call(at, attribute, Operand(), [owner], 0))  # As `inspect` would be asked.
+            self._flow.calls.append(CallSite(at, attribute, Operand(), [owner], 0))  # As `inspect` would be asked.
         return _either([owner.an_item(), _named(name, at)])._replace(name=name, owner=owner)
 
     def _result(self, at: int, step: Instruction, operands: list[Operand]) -> Operand:
@@ -281,22 +283,24 @@ class _FlowReader:
         name = callee.name if callee.name.startswith("<") else callee.name.lstrip(".").partition("@")[0]
         attribute = arguments[1].constant if len(arguments) > 1 else None
         if name in ("getattr", "hasattr") and isinstance(attribute, str):
-            return _either([self._attribute(at, arguments[0], attribute), callee, *arguments[2:]])
+            found = self._attribute(at, arguments[0], attribute)
+            return _either([found, callee, *arguments[2:]])._replace(name=found.name, owner=found.owner)
         if name == "setattr" and isinstance(attribute, str):
             self._store_attribute(at, arguments[0], attribute, arguments[-1])
             return Operand()
         flow, owner = self._flow, callee.owner or Operand()
         writes = name in _WRITING_FUNCTIONS or name in WRITING_METHODS or name.endswith("_") or "inplace" in keywords
         if _first_name(callee) in _ARRAY_PACKAGES and not (writes or name in READERS or "out" in keywords):
-            flow.calls.append(Call(at, f"array function {name}", Operand(), arguments[1:], 0))
+            flow.calls.append(CallSite(at, f"array function {name}", Operand(), arguments[1:], 0))
             return _either([callee, *arguments], [value.an_item() for value in arguments[:1]])
-        flow.calls.append(Call(at, name, callee, arguments, 0 if is_starred else len(arguments) - len(keywords)))
+        flow.calls.append(CallSite(at, name, callee, arguments, 0 if is_starred else len(arguments) - len(keywords)))
         if name in WRITING_METHODS and callee.owner:
             flow.fills.append((at, owner, _either(arguments).a_holder()))
-        if name in _WRITING_FUNCTIONS or "out" in keywords:
-            flow.fills.append((at, arguments[-1] if "out" in keywords else _either(arguments[:1]), Operand()))
+        given = dict(zip(keywords[::-1], arguments[::-1], strict=False))
+        if name in _WRITING_FUNCTIONS or "out" in given:
+            flow.fills.append((at, given.get("out") or _either(arguments[:1]), Operand()))
         # A `key=` function is called, and is no part of the result.
-        shared = [it for it, keyword in zip_longest(arguments[::-1], keywords[::-1]) if keyword != "key"]
+        shared = [value for value in arguments if value is not given.get("key")]
         shares = [_named("*" if name in _FIND_ANYTHING and not callee.owner else f"{name}()", at)]
         if name in _SHARE_ITEMS:
             copy = _either([owner, *shared]).a_copy()

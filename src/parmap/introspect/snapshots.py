@@ -3,6 +3,7 @@
 import enum
 import functools
 import gc
+import os
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -69,9 +70,11 @@ class Finder(Walker):
         self._edges: list[tuple[Any, Any, bool]] = []
         self._large: list[Watched] = []
         self.run(roots)
-        for namespace in self.findings.open_namespaces:
-            self._watch_namespace(namespace, (None, "{}", "globals()"))
         self.watched += [large for large in self._large if self._must_compare(large)]
+        if "environ" in self.findings.names and not self.effects.from_rows.isdisjoint(("environ", ".environ")):
+            self.watched.append(
+                Watched(os.environ, (None, "os.environ", None), os.environ.copy, "variables", True, "{}")
+            )
 
     @functools.cached_property
     def effects(self) -> Effects:
@@ -138,11 +141,11 @@ class Finder(Walker):
         watched = Watched(value, self.trail, read, role, self.owned and not self.guessed)
         (self._large if is_large else self.watched).append(watched)
 
-    def _watch_namespace(self, namespace: dict[str, Any], trail: Trail) -> None:
+    def found_namespace(self, namespace: dict[str, Any]) -> None:
         def read() -> dict[str, object]:
             return {name: namespace[name] for name in own_globals(namespace) if type(namespace[name]) is not ModuleType}
 
-        self.watched.append(Watched(namespace, trail, read, "variables", False, "global {!r}"))
+        self.watched.append(Watched(namespace, self.trail, read, "variables", False, "global {!r}"))
 
     def _apply_rule(self, value: Any, depth: int) -> Sequence[Edge]:
         if len(self.seen) > _SMALL_OBJECTS:
@@ -161,9 +164,6 @@ class Finder(Walker):
         if issubclass(kind, type):
             if self.origin(value.__module__) is Origin.USER:
                 self._watch(value, lambda: {k: v for k, v in vars(value).items() if k not in CLASS_NOISE}, "variables")
-        elif issubclass(kind, ModuleType):
-            if origin_in(vars(value)) is Origin.USER:
-                self._watch_namespace(vars(value), self.trail)
         elif rule is objects.stateless_rule or rule is objects.fingerprint_rule or value is sys.modules:
             return ()
         elif kind is CellType:
@@ -190,7 +190,7 @@ class Finder(Walker):
                 self._watch(value, lambda: [value.tell()], "counter")
         elif rule in (rules.tokenizer_rule, rules.torch_module_rule) or _is_repeatable(kind):
             return self._repeatable(value)
-        elif rule is objects.instance_rule or kind.__name__ in ("_local", "HASH", "ContextVar") or _is_weak(kind):
+        elif rule is objects.instance_rule or kind.__name__ in ("_local", "HASH") or _is_view(kind):
             return self._instance(value)
         return None
 
@@ -253,7 +253,7 @@ class Finder(Walker):
             self._watch(value, lambda: _digest(value), is_large=True)
             return ()
         # A compiled class that is hashed by its value cannot change.
-        if any(base.__hash__ in (None, object.__hash__) for base in hidden) or _is_weak(kind):
+        if any(base.__hash__ in (None, object.__hash__) for base in hidden) or _is_view(kind):
             is_large = self.origin(kind.__module__) is Origin.INSTALLED or sys.getsizeof(value) > _SMALL_BYTES
             self._watch(value, lambda: _digest(value), is_large=is_large)
         if is_users or package not in (*objects.HOLDERS, "_thread"):
@@ -263,9 +263,27 @@ class Finder(Walker):
         self._watch(value, lambda: _attributes(value), "variables")
         return [("", None, kind), *((".{}", name, part) for name, part in _attributes(value).items())]
 
+    @functools.cached_property
+    def _paths_to_changing_items(self) -> set[int]:
+        """The ids of the paths that lead on to something that merely using can change."""
+        found = set()
+        for watched in self.watched:
+            is_object = watched.role == "variables" and not isinstance(
+                watched.value, type | FunctionType | dict | CellType
+            )
+            if watched.role in ("generator", "iterator") or (
+                is_object and any(f".{name}" in self.effects.assigned for name in dir(watched.value))
+            ):
+                trail = watched.trail
+                while trail is not None:
+                    found.add(id(trail := trail[0]))
+        return found
+
     def _must_compare(self, large: Watched) -> bool:
         """Tell whether the code may change something large, and choose how to compare it."""
         value, levels = large.value, self.exposed.get(id(large.value), 0)
+        if id(large.trail) in self._paths_to_changing_items:
+            levels |= ALL_LEVELS << 1
         if not levels:
             return False
         if _has_rule(value, rules.tensor_rule):
@@ -341,8 +359,9 @@ def _is_repeatable(kind: type) -> bool:
     return not hasattr(kind, "__next__") and any(origin_of(base.__module__) is not Origin.USER for base in known)
 
 
-def _is_weak(kind: type) -> bool:
-    return kind.__module__ in ("weakref", "_weakrefset") and hasattr(kind, "__len__")
+def _is_view(kind: type) -> bool:
+    """Tell whether only the rule of this class can see what an instance holds."""
+    return kind.__name__ in ("ContextVar", "WeakKeyDictionary", "WeakValueDictionary", "WeakSet")
 
 
 def _is_left_alone(holder: object) -> bool:

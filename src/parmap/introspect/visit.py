@@ -112,6 +112,9 @@ class Visit:
     def found_function(self, fn: FunctionType) -> None:
         """Take note of a function of the user's."""
 
+    def found_namespace(self, namespace: dict[str, Any]) -> None:
+        """Take note of a module of the user's, any of whose globals may be used."""
+
     def found_variable(self, holder: object, name: str, template: str) -> None:
         """Take note of a global or a cell that the user's code could assign to."""
 
