@@ -134,8 +134,13 @@ class Lookup:
                 self.folder.drop(entry)
 
     def _why_not_whole(self, entry: Entry, result: Result) -> str | None:
-        if result.revision < REVISION and (correction := self.correction(result)):
-            return f"the cached result is from parmap {entry.about().release}, which {correction}"
+        workers = self.conditions.workers
+        # Asking may cost a pass over the input, so a good answer is remembered.
+        if result.revision < REVISION and not (mark := entry.path / f"right-{REVISION}-{workers}").exists():
+            if correction := self.correction(result):
+                return f"the cached result is from parmap {entry.about().release}, which {correction}"
+            with contextlib.suppress(OSError):
+                mark.touch()
         if result.errors and result.conditions.fault_policy != self.conditions.fault_policy:
             return "the cached result skipped rows under another on_error, timeout or retries"
         if result.state is not None and not result.conditions.has_workers_of(self.conditions):

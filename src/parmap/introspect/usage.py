@@ -187,6 +187,14 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _caller(depth: int) -> FrameType:
+    """Like `sys._getframe`, but compiled code can call a hook from a thread that has no frames of its own."""
+    try:
+        return sys._getframe(depth + 1)
+    except ValueError:
+        return sys._getframe()
+
+
 @functools.cache
 def _is_users(file: str) -> bool:
     return not file.startswith("<frozen ") and (not os.path.isabs(file) or origin_of_file(file) is Origin.USER)
@@ -268,7 +276,9 @@ def _iterate(original: Any, environ: Any) -> Any:
 
 def _portable(path: str) -> str:
     """Name a file in the working folder by its relative path, so that a copy of the project checks its own."""
-    return os.path.abspath(path).removeprefix(os.getcwd() + os.sep)
+    with contextlib.suppress(FileNotFoundError):  # The working folder may have been removed.
+        return os.path.abspath(path).removeprefix(os.getcwd() + os.sep)
+    return path
 
 
 def _source_stamp(path: str) -> str:
@@ -347,20 +357,21 @@ def _importing(names: list[str], is_statement: bool, importer: object) -> Iterat
 def _import(
     original: Any, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
 ) -> Any:
-    frame = sys._getframe(2)
+    frame = _caller(2)
     seen = name, level, frame.f_code, tuple(fromlist or ())
     if not _is_users(frame.f_code.co_filename) or all(seen in recorder._decided for recorder in _active):
         return original(name, globals, locals, fromlist, level)
     for recorder in _active:
         recorder._decided.add(seen)
-    full = resolve_name("." * level + name, (globals or {}).get("__package__"))
+    package = frame.f_globals.get("__package__") or frame.f_globals.get("__name__")
+    full = resolve_name("." * level + name, package)
     members = [f"{full}.{member}" for member in fromlist or ()]
     with _importing([full, *members], globals is not None, frame.f_globals.get("__name__")):
         return original(name, globals, locals, fromlist, level)
 
 
 def _import_module(original: Any, name: str, package: str | None = None, level: int = 0) -> Any:
-    if sys._getframe(3).f_code.co_filename.startswith(_PACKAGE):
+    if _caller(3).f_code.co_filename.startswith(_PACKAGE):
         return original(name, package, level)
     with _importing([resolve_name("." * level + name, package)], False, None):
         return original(name, package, level)
