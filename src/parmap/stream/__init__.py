@@ -6,7 +6,7 @@ IterableDataset ─► plan.py ─► cursor.py ─► iteration.py ─► rows
                    sources/   and state    ├─► splitting.py, loaders.py: ranks and torch's loader
                                            └─► state.py: state_dict
 
-A source is a list of *blocks*, which a reader gives in *chunks*. A cursor hands out *runs*: runs of rows that know
+A source is a list of *blocks*, which a reader gives in *chunks*. A cursor hands out *runs* of rows (`RowRun`) that know
 the state after each. A step that only works on the rows it is given (`map`, `cast`) is an *operation*, which becomes a
 *kernel* in the process that runs it. Successive operations run together as a *stage*.
 """

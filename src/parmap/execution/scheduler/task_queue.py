@@ -96,7 +96,7 @@ class TaskQueue:
             self.units += future.units if rank is None else 0
 
     def take(self, ranks: Iterable[int], most_units: int) -> Future | None:
-        """Return the earliest task that is kept for one of these ranks or for none. The latter kind is cut to size."""
+        """Return the earliest task that is kept for one of these ranks or for none. The latter is cut to size."""
         if not (choices := [rank for rank in (*ranks, None) if rank in self.waiting]):
             return None
         rank = min(choices, key=lambda choice: self.waiting[choice][0].order)
