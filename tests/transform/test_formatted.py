@@ -129,6 +129,18 @@ def test_an_input_column_that_is_handed_back_keeps_its_values(batched, source):
     assert repr(mapped(source, "numpy", lambda x: {"x": x}, input_columns="x", batched=batched)) == repr(ROWS)
 
 
+@pytest.mark.parametrize("format", ["numpy", "torch"])
+@pytest.mark.parametrize("stream", [False, True])
+@batched_or_not
+def test_rounding_is_a_change_even_where_float32_does_not_show_it(format, stream, batched):
+    rows = [{"x": [1.00000001, 2.9999999999999996]}]
+    ds = Dataset.from_list(rows)
+    ds = (ds.to_iterable_dataset() if stream else ds).with_format(format)
+    [rounded] = ds.map(lambda batch: {"x": batch["x"].round()}, batched=batched).with_format(None)
+    assert list(map(float, rounded["x"])) == [1, 3]
+    assert list(ds.map(lambda batch: {**batch}, batched=batched).with_format(None)) == rows
+
+
 def test_another_type_is_a_change():
     numbers = Dataset.from_dict({"n": [1, 2]}).with_format("numpy")
     out = numbers.map(lambda batch: {"n": batch["n"].astype(np.int8)}, batched=True, try_original_type=False)

@@ -231,7 +231,7 @@ class _Call:
             if before is None:
                 return output
             return restored_frame(output, before, lambda n: table_of(n, stored[n] if self.batched else [stored[n]]))
-        unchanged = unchanged_columns(output, before) if output and before is not None else []
+        unchanged = unchanged_columns(output, before, stored.get) if output and before is not None else []
         restored = {name: stored[name] for name in unchanged if self.batched or not self.format.is_table}
         for name in self.remove_columns:
             stored.pop(name, None)

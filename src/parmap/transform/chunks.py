@@ -83,7 +83,7 @@ class InputChunk(dict[str, Any]):
         self.to_format: Any = None
         """Under a format: the Arrow table that each call's row is cut from."""
         self.shown: dict[int, Any] = {}
-        """Under a format that loses something: a copy of what each call was given."""
+        """Under a format that loses something: the `FormattedInput` of each call."""
         self._as_batch = as_batch
         self._values: dict[str, Any] = {}
         self._before: dict[str, object] = {}
@@ -130,6 +130,8 @@ class InputChunk(dict[str, Any]):
 
     def gave(self, name: str, index: int, value: Any) -> bool:
         """Tell whether this very object is what the input gave for a cell, or for a column of a batch."""
+        if self.shown:
+            return self.shown[index].given.get(name) is value
         given = self.get(name)
         return given.gave(index, value) if isinstance(given, _Media) else given is not None and given[index] is value
 

@@ -1,13 +1,13 @@
 """Finds the columns that a function handed back just as a format showed them.
 
 The NumPy, torch and pandas formats lose something: floats become float32, and integers beside a None become floats.
-So for such a column the input's own values are kept. A column counts by what it holds, since pandas copies freely.
+So for such a column the input's own values are kept. A column counts by what it holds, so a copy of it counts too.
 """
 
 from collections.abc import Callable, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,26 +21,41 @@ from parmap.transform.copies import copy_cells, exact_copy
 _IMMUTABLE = (type(None), int, float, str, bytes, date, time, timedelta, Decimal)
 
 
-def before_call(format: Format, shown: Any) -> Any:
-    """Return a copy of a formatted row or batch, to compare an output with. None if the format loses nothing."""
+class FormattedInput(NamedTuple):
+    """A row or batch under a format that loses something."""
+
+    given: Mapping[str, Any]
+    """The very objects that the function gets. It is empty for a DataFrame, whose columns have no identity."""
+    copy: Any
+    """As it was before the call."""
+
+
+def before_call(format: Format, shown: Any) -> FormattedInput | None:
+    """Note a formatted row or batch, to compare an output with. Return None if the format loses nothing."""
     if format.type in ("numpy", "torch"):
-        return copy_cells(dict(shown), shown, exact_copy)
-    return exact_copy(shown) if format.type == "pandas" else None
+        return FormattedInput(dict(shown), copy_cells(dict(shown), shown, exact_copy))
+    return FormattedInput({}, exact_copy(shown)) if format.type == "pandas" else None
 
 
-def unchanged_columns(output: Mapping[str, Any], before: Any) -> list[str]:
-    """Return the columns of a returned dict that are as they were shown."""
-    return [name for name in output if name in before and _is_same(output[name], before[name])]
+def unchanged_columns(output: Mapping[str, Any], before: FormattedInput, stored: Callable[[str], Any]) -> list[str]:
+    """Return the columns of a returned dict that the function left alone. `stored` gives the input's Python values."""
+    same = (name for name in output if name in before.copy and _is_same(output[name], before.copy[name]))
+    # A new array that equals the old one may have been rounded or clipped, with an effect that float32 does not show.
+    return [
+        name
+        for name in same
+        if name not in before.given or output[name] is before.given[name] or not _is_nearly_whole(stored(name))
+    ]
 
 
-def restored_frame(output: Any, before: Any, read: Callable[[str], pa.Table]) -> Any:
+def restored_frame(output: Any, shown: FormattedInput, read: Callable[[str], pa.Table]) -> Any:
     """Turn a returned DataFrame into an Arrow table whose unchanged columns are the input's. Leave any other output.
 
     `read` gives one column of the call's input. Rows that were picked or sorted are followed by their index.
     """
     if not is_instance(output, "pandas", "DataFrame") or not output.columns.is_unique:
         return output
-    rows = output.index.to_numpy()
+    before, rows = shown.copy, output.index.to_numpy()
     is_picked = is_instance(before, "pandas", "DataFrame") and rows.dtype.kind == "i" and len(rows) > 0
     is_picked = is_picked and rows.min() >= 0 and rows.max() < len(before)
     restored, frame = {}, output.copy(deep=False)
@@ -63,6 +78,13 @@ def table_of(name: str, values: list[Any], features: Features | None = None) -> 
     """Return a column of Python values as `restored_frame` reads it."""
     array, feature = encode_column(values, column=name, feature=features.get(name) if features else None)
     return with_hf_schema(pa.Table.from_arrays([array], [name]), Features({name: feature}))
+
+
+def _is_nearly_whole(value: Any) -> bool:
+    """Tell whether a value holds a float, such as 1.00000001, that only float32 takes for a whole number."""
+    if type(value) is float:
+        return 0.5 < abs(value) < 2**23 and 0 < abs(value - round(value)) < 1e-6 and np.float32(value) == round(value)
+    return type(value) in (list, dict) and any(map(_is_nearly_whole, value.values() if type(value) is dict else value))
 
 
 def _is_same(now: Any, before: Any) -> bool:

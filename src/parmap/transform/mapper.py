@@ -192,13 +192,17 @@ class Mapper:
         # A row's cell that holds the Series of a frame is a list, and so another value.
         if is_table and not self._spec.batched:
             return answer
+
+        def stored(name: str) -> Any:
+            values = to_python(chunk.table(index, [name]).column(0), features[name])
+            return values if self._spec.batched else values[0]
+
         answer = dict(answer)
-        for name in unchanged_columns(answer, before):
+        for name in unchanged_columns(answer, before, stored):
             if name in self._collector.base and not is_table:
                 del answer[name]
             else:
-                values = to_python(chunk.table(index, [name]).column(0), features[name])
-                answer[name] = values if self._spec.batched else values[0]
+                answer[name] = stored(name)
         return answer
 
 

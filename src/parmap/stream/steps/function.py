@@ -13,7 +13,7 @@ from parmap.stream.core.operation import EVERYTHING, Kernel, Operation, Operatio
 from parmap.stream.core.presenting import Presenter
 from parmap.stream.core.rows import Row, Rows, Stored, as_columns, as_dicts, joined
 from parmap.stream.core.signature import Signature
-from parmap.transform.formatted import before_call
+from parmap.transform.formatted import FormattedInput, before_call
 from parmap.transform.spec import Spec
 
 Call = Callable[[Any, int], Any]
@@ -29,8 +29,8 @@ class CallInput(NamedTuple):
     """The same as a dict that the function has not seen, with media still encoded."""
     arguments: tuple[Any, ...]
     position: int
-    before: Any = None
-    """For a map under a format that loses something: a copy of what the function was given."""
+    before: FormattedInput | None = None
+    """For a map under a format that loses something."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -53,7 +53,7 @@ class Map(FunctionOperation):
         cells = shown.cells or (as_columns(shown.source) if self.spec.batched else {})
         # A row's cell that holds the Series of a frame is another value than the row had.
         if shown.before is not None and (self.spec.batched or not self.presenter.format.is_table):
-            output = {**output, **{name: cells[name] for name in unchanged_columns(output, shown.before)}}
+            output = {**output, **{name: cells[name] for name in unchanged_columns(output, shown.before, cells.get)}}
         cells = _without(cells, removed)
         if not self.spec.batched:
             return self._lay(cells, output)
