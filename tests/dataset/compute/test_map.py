@@ -285,7 +285,7 @@ def test_empty_datasets_and_more_workers_than_rows_work():
     empty = ds.select([]).map(lambda row: {"z": 1 / 0}, remove_columns="m", num_proc=4)
     assert empty.to_dict() == {"n": []}
     assert len(ds.filter(lambda row: False, num_proc=4).filter(lambda row: 1 / 0, num_proc=2)) == 0
-    out = ds.map(lambda row: {"z": row["n"]}, num_proc=8)
+    out = ds.map(lambda row: {"z": row["n"]}, num_proc=8, backend="multiprocessing")
     assert (out[:]["z"], out.report.num_proc) == ([1, 2], 2)
     assert len(ds.map(lambda batch: batch, batched=True, batch_size=5, drop_last_batch=True)) == 0
 
