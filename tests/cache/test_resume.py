@@ -266,7 +266,9 @@ def test_the_run_after_a_failure_says_that_state_made_it_start_again(source, tmp
 @pytest.mark.parametrize("num_proc", [None, 1])
 def test_saved_rows_are_given_up_when_an_earlier_row_turns_out_to_change_state(source, tmp_path, cache_dir, num_proc):
     (tmp_path / "10").touch()
-    with pytest.raises(OSError, match="10 of 200 rows are saved"):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="10 of 200 rows are saved"):
+        # As if the task had ended just before the failed call, which could have undone a change.
+        patch.setattr("parmap.introspect.state.UNCHECKED", None)
         sections(source, tmp_path)
     # As if a second worker, which never met the heading, had finished the last ten rows.
     entry = Entry(next(cache_dir.rglob("journal.jsonl")).parent)

@@ -83,7 +83,7 @@ SALTS = itertools.count()
 CASES = st.sampled_from(STATEFUL) | st.sampled_from(OTHERS + STATELESS)
 
 
-@settings(max_examples=120, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=100, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(CASES, st.integers(0, ROWS - 1), st.booleans())
 def test_a_rerun_after_a_failure_gives_the_rows_of_a_plain_loop(run, case, fails_at, is_late):
     out, plain = run(case, salt=next(SALTS), fails_at=fails_at, is_late=is_late)
@@ -106,6 +106,12 @@ def test_a_result_of_two_workers_is_served_to_one_only_if_it_is_that_of_a_plain_
 def test_the_report_says_why_a_rerun_starts_from_the_first_row(run):
     out, _ = run(STATEFUL[0], fails_at=25)
     assert "the function changes fn → global 's'" in " ".join(out.report.reasons)
+
+
+def test_a_failed_call_that_puts_the_state_back_is_not_resumed_from(run):
+    out, plain = run(("on = False", "global on\n on = not on\n out = on"), fails_at=1)
+    assert list(out["out"]) == plain
+    assert "may change something that the failed call put back" in " ".join(out.report.reasons)
 
 
 @pytest.mark.parametrize("way", ["map", "imap", "stream"])

@@ -156,6 +156,7 @@ DOUBTS = [
     "prev = 0|def fn(x): globals()['prev'] = x",
     "m = None|def fn(x):| global m| if m is None: m = io.StringIO('abc')| m.read(x)",
     "import types|module = types.ModuleType('mine')|def fn(x): module.prev = x",
+    "done = threading.Event()|def fn(x): done.set()",
 ]
 LAZY = [
     "m = None|def fn(x):| global m| if m is None: m = Model()| return m(x)",
@@ -172,7 +173,7 @@ LAZY = [
     "| if m is None: m = await load()| return m(x)|def fn(x): asyncio.run(go(x))",
     "got = {}|def fn(x):| if 'm' not in got: got['m'] = Model()| return got['m'](x)",
     "got = {'m': None}|def fn(x):| if got['m'] is None: got['m'] = Model()| return got['m'](x)",
-    "def fn(x, got=[]):| if not got: got.append(Model())| return got[0](x)",
+    "got = []|def fn(x):| if not got: got.append(Model())| return got[0](x)",
     "t = {}|def fn(x):| if not t:|  for k in range(99): t[k] = k| return [t[j] for j in (x, 0)]",
     "def fn(x):| if not hasattr(fn, 'm'): fn.m = Model()| return fn.m(x)",
     "h = threading.local()|def fn(x):| m = getattr(h, 'm', None)| if m is None: m = h.m = Model()| return m(x)",

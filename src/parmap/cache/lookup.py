@@ -180,7 +180,10 @@ class Lookup:
 
 def state_of(commits: list[Commit]) -> str | None:
     """Return what keeps the function from being known to be stateless."""
-    return next((commit.state for commit in commits if commit.state not in (None, UNCHECKED)), None)
+    states = [commit.state for commit in commits]
+    # The doubt about a failed task counts only if no other task is left to resume from.
+    doubt = UNCHECKED if set(states) == {UNCHECKED} else None
+    return next((state for state in states if state not in (None, UNCHECKED)), doubt)
 
 
 def resumable(commits: list[Commit]) -> list[Commit]:

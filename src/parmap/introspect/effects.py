@@ -105,7 +105,7 @@ class Effects:
             results = [f"{name}()" for name in flow.names] + [f".{name}" for name in flow.names - self._called]
             found += [(name, value) for name in results for _, value in flow.returns]  # A property is not called.
             for index, name in enumerate(flow.parameters):
-                outside = {Share(_as_keyword(name)), Share("=")}
+                outside = {Share("=" + name.partition("@")[0]), Share("=")}
                 found.append((name, Operand(frozenset(outside))))
                 if index >= flow.code.co_argcount + flow.code.co_kwonlyargcount:  # `*args` or `**kwargs`
                     found.append((name, Operand(frozenset({Share("=*")})).a_holder()))
@@ -155,14 +155,8 @@ class Effects:
             stores = [(at, name, value.owner) for at, name, value in flow.stores]
             stores += [(at, target.name, target.owner) for at, target, _ in flow.fills if fills]
             for at, name, owner in stores:
-                is_lasting = not _is_local(name) or (fills and self._is_fixed(flow, name))
-                if name and is_lasting and not (name[0] == "." and owner and _constructs(flow, owner)):
+                if name and not _is_local(name) and not (name[0] == "." and owner and _constructs(flow, owner)):
                     yield flow, at, name
-
-    def _is_fixed(self, flow: Flow, name: str) -> bool:
-        """Tell whether this is a parameter that gets the same object in each call, as `cache={}` does."""
-        is_assigned = any(stored == name for _, stored, _ in flow.stores)
-        return name in flow.parameters and name.partition("@")[0] in self._fixed and not is_assigned
 
     @cached_property
     def _loading(self) -> tuple[dict[str, bool], set[tuple[int, int]]]:
@@ -186,7 +180,7 @@ class Effects:
                 early = {name: self._early_reads(name, flow, begins, places) for name in inside}
                 found = {name: bool(reads) for name, reads in early.items() if not any(reads)}
                 if not tested.isdisjoint(found):
-                    names |= {_as_keyword(name) if _is_local(name) else name: it for name, it in found.items()}
+                    names |= found
                     loading |= places
         return names, loading
 
@@ -205,7 +199,6 @@ class Effects:
                 return False
         changed = [(at, name) for at, name, _ in flow.stores] + [(at, it.name) for at, it, _ in flow.fills]
         used_later = {name for at, name in flow.loads if at not in whole and _is_local(name)}
-        used_later -= {name for name in flow.parameters if self._is_fixed(flow, name)}
         # `model = self.model`, then `if model is None: model = self.model = load()`.
         kept = {it.begins for at, name, it in flow.stores if at in block and not _is_local(name)}
         copied = {it.name for at, name, it in flow.stores if at in block and not _is_local(name)}
@@ -238,10 +231,6 @@ class Effects:
 
 def _is_known(call: CallSite) -> bool:
     return call.name in READERS or (call.name in WRITING_METHODS and call.callee.owner is not None)
-
-
-def _as_keyword(parameter: str) -> str:
-    return "=" + parameter.partition("@")[0]
 
 
 def _constructs(flow: Flow, owner: Operand) -> bool:

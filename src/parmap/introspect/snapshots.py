@@ -35,7 +35,8 @@ _REPEATABLE = frozenset(
         *("tokenizers", "sentencepiece", "tiktoken", "spacy", "sacremoses", "jieba", "fastokens", "re", "regex"),
         *("onnxruntime", "fasttext", "fasttext_pybind", "kenlm", "ctranslate2", "pyarrow", "datasets", "jinja2"),
         *("requests", "urllib3", "httpx", "aiohttp", "botocore", "boto3", "fsspec", "openai", "anthropic"),
-        *("asyncio", "threading", "concurrent", "_csv", "pathlib", "pydantic_core", "tenacity", "parmap"),
+        *("asyncio", "concurrent", "_csv", "pathlib", "pydantic_core", "tenacity", "parmap"),
+        *("transformers.pipelines.base", "torch.autograd.grad_mode"),
     }
 )
 
@@ -72,9 +73,8 @@ class Finder(Walker):
         self.run(roots)
         self.watched += [large for large in self._large if self._must_compare(large)]
         if "environ" in self.findings.names and not self.effects.from_rows.isdisjoint(("environ", ".environ")):
-            self.watched.append(
-                Watched(os.environ, (None, "os.environ", None), os.environ.copy, "variables", True, "{}")
-            )
+            trail = None, "os.environ", None
+            self.watched.append(Watched(os.environ, trail, os.environ.copy, "variables", True, "{}"))
 
     @functools.cached_property
     def effects(self) -> Effects:
@@ -349,14 +349,11 @@ def _compiled_bases(kind: type) -> list[Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _is_repeatable(kind: type) -> bool:
-    packages = [str(base.__module__).partition(".")[0] for base in type.mro(kind)]
-    if kind.__module__ in ("typing", "torch.autograd.grad_mode"):
-        return True
-    if any(base.__module__ == "transformers.pipelines.base" for base in type.mro(kind)):
-        return True  # It counts its calls, for a hint.
+    modules = [str(base.__module__) for base in type.mro(kind)]
+    known = [module for module in modules if module in _REPEATABLE or module.partition(".")[0] in _REPEATABLE]
     # A script of the user's may be called datasets.py, and a `csv.reader` remembers its line.
-    known = [base for base, package in zip(type.mro(kind), packages, strict=True) if package in _REPEATABLE]
-    return not hasattr(kind, "__next__") and any(origin_of(base.__module__) is not Origin.USER for base in known)
+    is_known = kind.__module__ == "typing" or any(origin_of(module) is not Origin.USER for module in known)
+    return is_known and not hasattr(kind, "__next__")
 
 
 def _is_view(kind: type) -> bool:
@@ -365,7 +362,7 @@ def _is_view(kind: type) -> bool:
 
 
 def _is_left_alone(holder: object) -> bool:
-    """Tell whether to call this object is not to expose its parts: a class, or a module, whose tensors count writes."""
+    """A call of a class leaves its attributes alone, and the tensors of a torch module count their own writes."""
     return isinstance(holder, type) or _has_rule(holder, rules.torch_module_rule)
 
 

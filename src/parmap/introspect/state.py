@@ -189,7 +189,7 @@ class StateWatch:
 
     def _may_change(self, watched: Watched) -> bool:
         """Tell whether a call could change something and a later one change it back."""
-        if watched.role == "variables" and watched.is_users:
+        if watched.role == "variables" or not watched.is_users:
             return self._is_written(watched) or "*" in self._finder.effects.exposed
         levels = self._finder.exposed.get(id(watched.value), 0)
         if type(watched.value) in CONTAINERS:
