@@ -56,7 +56,8 @@ class _OldResult:
         written = {name for chunk in self.result.chunks for blob in chunk.blobs for name in blob.columns}
         lossy = _LOSSY.get(self.work.config.format.type)
         return lossy is not None and any(
-            after.get(name) != before[name] or contains(before[name], lambda it: it in map(Value, lossy))
+            after.get(name) != before[name]
+            or contains(before[name], lambda it: any(it == Value(dtype) for dtype in lossy))
             for name in written.intersection(before)
         )
 
