@@ -105,7 +105,8 @@ class RunOptions:
     def may_be_remote(self) -> bool:
         """Whether the backend can have workers on other machines, even if today's are on this one."""
         backend = self._backend()
-        return (backend if isinstance(backend, type) else type(backend)).beside is not Executor.beside
+        cls: type[Executor] = backend if isinstance(backend, type) else type(backend)
+        return cls.beside is not Executor.beside
 
     def trait(self, name: str) -> Any:
         """Return a trait of the backend that is asked for. "auto" has the default traits."""
