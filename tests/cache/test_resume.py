@@ -242,7 +242,7 @@ def sections(source, broken, **keywords):
     seen = []
 
     def section(row):
-        if row["n"] in (10, 155) and (broken / str(row["n"])).exists():
+        if row["n"] in (49, 155) and (broken / str(row["n"])).exists():
             raise OSError("the service is down")
         if row["n"] == 50:
             seen.append("heading")
@@ -265,20 +265,23 @@ def test_the_run_after_a_failure_says_that_state_made_it_start_again(source, tmp
 
 @pytest.mark.parametrize("num_proc", [None, 1])
 def test_saved_rows_are_given_up_when_an_earlier_row_turns_out_to_change_state(source, tmp_path, cache_dir, num_proc):
-    (tmp_path / "10").touch()
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="10 of 200 rows are saved"):
+    (tmp_path / "49").touch()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="of 200 rows are saved"):
         # As if the task had ended just before the failed call, which could have undone a change.
         patch.setattr("parmap.introspect.state.UNCHECKED", None)
         sections(source, tmp_path)
-    # As if a second worker, which never met the heading, had finished the last ten rows.
+    # As if a second worker, which never met the heading, had finished the last rows.
     entry = Entry(next(cache_dir.rglob("journal.jsonl")).parent)
-    first = entry.commits()
+    first = [commit for commit in entry.commits() if commit.state is None]
+    shift = 200 - first[-1].stop
     last = copy.deepcopy(first)
     for part in (part for commit in last for part in (commit, *commit.outputs)):
-        part.start, part.stop = part.start + 190, part.stop + 190
+        part.start, part.stop = part.start + shift, part.stop + shift
     entry.restart(first + last)
-    (tmp_path / "10").unlink()
-    assert sections(source, tmp_path, num_proc=num_proc)[:]["section"] == [0] * 50 + [1] * 150
+    (tmp_path / "49").unlink()
+    out = sections(source, tmp_path, num_proc=num_proc)
+    assert out[:]["section"] == [0] * 50 + [1] * 150
+    assert out.report.reasons[-1].startswith("resumed")
 
 
 @pytest.mark.filterwarnings("ignore:The function changes")
