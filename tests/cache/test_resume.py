@@ -266,9 +266,7 @@ def test_the_run_after_a_failure_says_that_state_made_it_start_again(source, tmp
 @pytest.mark.parametrize("num_proc", [None, 1])
 def test_saved_rows_are_given_up_when_an_earlier_row_turns_out_to_change_state(source, tmp_path, cache_dir, num_proc):
     (tmp_path / "49").touch()
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="of 200 rows are saved"):
-        # As if the task had ended just before the failed call, which could have undone a change.
-        patch.setattr("parmap.introspect.state.UNCHECKED", None)
+    with pytest.raises(OSError, match="of 200 rows are saved"):
         sections(source, tmp_path)
     # As if a second worker, which never met the heading, had finished the last rows.
     entry = Entry(next(cache_dir.rglob("journal.jsonl")).parent)
