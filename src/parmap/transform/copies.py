@@ -56,8 +56,9 @@ def copy_cells(
     """Replace the values that can change in these columns of a row or batch by copies, and return it."""
     for name in names:
         if type(value := cells.get(name)) not in ATOMS and (is_input is None or not is_input(name, value)):
-            is_numbers = type(value) is np.ndarray and not value.dtype.hasobject
-            cells[name] = value.copy("K") if is_numbers else copy_value(value)
+            cells[name] = (
+                value.copy("K") if type(value) is np.ndarray and not value.dtype.hasobject else copy_value(value)
+            )
     return cells
 
 
