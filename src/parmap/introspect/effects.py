@@ -73,6 +73,7 @@ class Effects:
                 changes += [(value, ALL_LEVELS) for value in call.arguments if call.name not in self._named]
         # We cannot tell who gets what a callback, a lambda or an operator's method returns.
         called = self._called | {name[1:] for flow in self._flows for _, name in flow.loads if name[0] == "."}
+        called.add("forward")  # It returns tensors, which count their own writes.
         unnamed = [flow for flow in self._flows if flow.names.isdisjoint(called) and flow.code not in self._entries]
         return self._spread(changes + [(value, ALL_LEVELS) for flow in unnamed for _, value in flow.returns])
 

@@ -92,6 +92,10 @@ class Finder(Walker):
         """The levels at which a statement writes into each object."""
         return self._levels(self.effects.written, 0)
 
+    @functools.cached_property
+    def _assigned_attributes(self) -> set[str]:
+        return {name[1:] for name in self.effects.assigned if name[0] == "."}
+
     def _levels(self, by_name: dict[str, int], called: int) -> dict[int, int]:
         levels: dict[int, int] = {}
         at = {id(trail): value for trail, value, _ in self._edges}
@@ -216,21 +220,25 @@ class Finder(Walker):
         return [*edges, *(("{}()", getattr(wrapper, "__name__", ""), result) for result in results)]
 
     def _repeatable(self, value: Any) -> Sequence[Edge]:
-        """Watch only the attributes that the user's code names, once all of that code is known."""
+        """Watch only the attributes that the user's code may change, once all of that code is known."""
         trail, names = self.trail, self.findings.names
+        is_users = self.origin(type(value).__module__) is Origin.USER
         parts = _torch_parts(value) if _has_rule(value, rules.torch_module_rule) else {}
 
         def named() -> dict[str, object]:
-            found = _attributes(value) | (_torch_parts(value) if parts else {})
-            found = {name: it for name, it in found.items() if name in names and name != "_tokenizer"}
-            if "add_tokens" in names or "add_special_tokens" in names:
-                found["add_tokens"] = len(value) if hasattr(value, "added_tokens_decoder") else None
+            found = {}
+            # A model has hundreds of modules, and most functions assign to none of them.
+            if wanted := names if is_users else self._assigned_attributes:
+                found = _attributes(value) | (_torch_parts(value) if parts else {})
+                found = {name: found[name] for name in found.keys() & wanted if name != "_tokenizer"}
+            if not names.isdisjoint(("add_tokens", "add_special_tokens")) and hasattr(value, "add_tokens"):
+                found["add_tokens"] = len(value) if hasattr(value, "__len__") else value.get_vocab_size()
             return found
 
         def later() -> None:
             self.trail = trail
             self.watched.append(Watched(value, trail, named, "variables", True))
-            if self.origin(type(value).__module__) is Origin.USER:
+            if is_users:
                 edges = [(".{}", name, it) for name, it in named().items()]
                 self.refer(("named", id(value)), value, "attributes", lambda: edges)
 
@@ -276,7 +284,8 @@ class Finder(Walker):
             ):
                 trail = watched.trail
                 while trail is not None:
-                    found.add(id(trail := trail[0]))
+                    trail = trail[0]
+                    found.add(id(trail))
         return found
 
     def _must_compare(self, large: Watched) -> bool:
