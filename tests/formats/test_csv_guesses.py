@@ -1,5 +1,6 @@
 """What the caller states is taken, a guess is announced once, and advice can be followed."""
 
+import pickle
 import warnings
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from parmap import DataFileError, Features, Value, load_dataset
 from parmap.formats import get_format
 from parmap.formats.chunks import MOST_COLUMNS
+from parmap.formats.csv.inference import MarkContext
 from tests.formats.reading import temporary_file
 
 AB = {"column_names": ["a", "b"]}
@@ -132,3 +134,7 @@ def test_more_columns_than_the_limit_are_refused(load, keywords):
 def test_a_load_that_the_first_release_cached_is_kept_only_if_its_rows_are_the_same(content, keywords, is_same):
     with temporary_file(content if isinstance(content, bytes) else content.encode()) as file:
         assert get_format("csv", **keywords).reads_as_released([file]) is is_same
+
+
+def test_a_stream_that_the_first_release_pickled_finds_its_classes():
+    assert pickle.loads(b"cparmap.formats.csv.deciding\nSetting\n.") is MarkContext

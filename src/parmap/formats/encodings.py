@@ -13,7 +13,7 @@ from parmap.files import DataFile
 from parmap.files.opening import FIRST_READ, open_content
 
 _ONE_BYTE = re.compile(r"ascii|iso8859-\d+|cp125\d|cp437|cp85\d|cp866|cp874|koi8-\w|mac-\w+")
-_ASCII, _CONTINUATIONS = bytes(range(128)), bytes(range(128, 192))
+ASCII, _CONTINUATIONS = bytes(range(128)), bytes(range(128, 192))
 
 # Given a few words and all that it knows, chardet takes "città" for Baltic and "à" for Russian.
 _UNICODE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
@@ -85,7 +85,7 @@ def detect_encoding(file: DataFile) -> Detected:
     # Damaged UTF-8 is still UTF-8, and chardet would name a code page for it.
     if utf8_share(data) > 0.5 or re.search(rb"\A[\0-\x7f]*+[\xc2\xc3]\Z|\n\xff\xfe", data):
         return Detected("utf-8")
-    return Detected(_code_page(data), offset + len(data) - len(data.lstrip(_ASCII)))
+    return Detected(_code_page(data), offset + len(data) - len(data.lstrip(ASCII)))
 
 
 def _code_page(data: bytes) -> str:
@@ -131,4 +131,4 @@ def is_utf8(data: bytes) -> bool:
 def utf8_share(data: bytes) -> float:
     """Return the share of the bytes beyond ASCII that are valid UTF-8."""
     invalid = len(data) - len(data.decode(errors="ignore").encode())
-    return 1 - invalid / len(data.translate(None, _ASCII)) if invalid else 1
+    return 1 - invalid / len(data.translate(None, ASCII)) if invalid else 1

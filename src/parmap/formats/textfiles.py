@@ -10,7 +10,7 @@ from parmap.files import DataFile
 from parmap.files.opening import FIRST_READ, Content, Readable, open_content, open_stored
 from parmap.formats.base import BLOCK_BYTES, Block
 from parmap.formats.chunks import OVERHANG, Chunk, FileLine, Lines, cut
-from parmap.formats.encodings import Decoding, detect_encoding, is_utf8, keeps_ascii, utf8_share
+from parmap.formats.encodings import ASCII, Decoding, detect_encoding, is_utf8, keeps_ascii, utf8_share
 from parmap.formats.signatures import refuse_other_formats
 
 # Up to here in a local file, even a valid chunk is checked against the file's encoding. Beyond, it is not worth a scan.
@@ -46,7 +46,7 @@ class TextBlock:
         if codec != "utf-8" and self._decoding.encoding is None and not data.isascii():
             # In the other code pages some pairs of letters happen to be valid UTF-8.
             if utf8_share(data) > (0 if codec == "cp1252" else 0.5):
-                raise chunk.at(_first_invalid(data)).error(
+                raise chunk.at(len(data) - len(data.lstrip(ASCII))).error(
                     f"the file mixes UTF-8 with another encoding, perhaps {codec}. Convert its parts to one "
                     f'encoding. If all of it is {codec}, pass encoding="{codec}". With encoding_errors="replace" '
                     "it is read as UTF-8, and the other letters are lost."
@@ -128,26 +128,18 @@ class _Transcoded:
     def read(self, size: int) -> bytes:
         while True:
             raw = self._stream.read(size)
-            state = self._decoder.getstate()
             try:
                 text = self._decoder.decode(raw, final=not raw)
+            except UnicodeDecodeError as error:
+                before = error.object[: error.start].decode(error.encoding, "replace")
+                raise _undecodable(self._place.after(before.count("\n")), error, self._codec) from None
             except UnicodeError as error:
-                raise _undecodable(
-                    self._place.after(self._lines_before_fault(state, raw)), error, self._codec
-                ) from None
+                raise self._place.error(f'{error}. Pass encoding="{self._codec}-le" or "{self._codec}-be".') from None
             if self._at_start and text:
                 text, self._at_start = text.removeprefix("\ufeff"), False
             if text or not raw:
                 self._place = self._place.after(text.count("\n"))
                 return text.encode(errors="replace")
-
-    def _lines_before_fault(self, state: tuple[bytes, int], raw: bytes) -> int:
-        self._decoder.setstate(state)
-        self._decoder.errors = "replace"
-        try:
-            return self._decoder.decode(raw).partition("\ufffd")[0].count("\n")
-        except UnicodeError:
-            return 0
 
 
 def _announce(file: DataFile, codec: str) -> None:
@@ -158,16 +150,8 @@ def _announce(file: DataFile, codec: str) -> None:
     )
 
 
-def _first_invalid(data: bytes) -> int:
-    try:
-        data.decode()
-    except UnicodeDecodeError as error:
-        return error.start
-    return 0
-
-
-def _undecodable(place: FileLine, error: UnicodeError, codec: str) -> DataFileError:
-    what = f"byte 0x{error.object[error.start]:02x}" if isinstance(error, UnicodeDecodeError) else "the text"
+def _undecodable(place: FileLine, error: UnicodeDecodeError, codec: str) -> DataFileError:
+    what = f"byte 0x{error.object[error.start]:02x}"
     return place.error(
         f'{what} is not valid {codec.upper()}. Name the file\'s encoding, as in encoding="cp1252" or "cp1250", '
         'or pass encoding_errors="replace" to lose such bytes and read on.'

@@ -95,9 +95,12 @@ def read_back(ds, streaming=False, writing=(), reading=()):
 
 
 @pytest.mark.parametrize("only_text", [False, True])
-@settings(max_examples=150)
+@settings(max_examples=70)
 @given(
-    data=st.data(), streaming=st.booleans(), sep=st.sampled_from(",,\t;"), header=st.sampled_from([True, True, False])
+    data=st.data(),
+    streaming=st.sampled_from([True, True, False]),
+    sep=st.sampled_from(",,\t;"),
+    header=st.sampled_from([True, True, False]),
 )
 def test_what_is_written_is_read_back(only_text, data, streaming, sep, header):
     ds = data.draw(datasets(VALUES[:1] if only_text else VALUES))

@@ -1,7 +1,6 @@
 """`to_csv`, in bounded memory. `formats/csv/declared.py` reads its cells back."""
 
 import csv
-import io
 import math
 import re
 from collections.abc import Iterator
@@ -53,7 +52,7 @@ class _CsvWriter:
     def texts(self, batches: Iterator[pa.Table]) -> Iterator[str]:
         header = self._header
         if header is not False and header is not None:
-            header = self._guarded(self._names if header is True else list(header), "the header")
+            header = self._guarded(self._names if header is True else list(map(str, header)), "the header")
         start = 0
         for batch in batches:
             titles = False if start else header
@@ -63,12 +62,12 @@ class _CsvWriter:
             start += batch.num_rows
 
     def _plain(self, batch: pa.Table, titles: Any) -> str:
-        text = _UnixLines()
+        lines = _LineList()
         # The writer quotes a value with a lone carriage return only if that is part of its line end.
-        writer = csv.writer(text, delimiter=self._options.get("sep", ","), lineterminator="\r\n")
+        writer = csv.writer(lines, delimiter=self._options.get("sep", ","), lineterminator="\r\n")
         writer.writerows([titles] if titles else [])
         writer.writerows(zip(*(self._cells(batch[name], name) for name in self._names), strict=True))
-        return text.getvalue().replace(_EMPTY_TEXT, '""')
+        return "".join([line[:-2] + "\n" for line in lines]).replace(_EMPTY_TEXT, '""')
 
     def _by_pandas(self, batch: pa.Table, start: int, titles: Any) -> str:
         frame = to_frame(batch, self._features, integer_object_nulls=True)
@@ -110,7 +109,8 @@ class _CsvWriter:
         self.notes.setdefault(
             "labels", f"to_csv wrote the names of the labels in {where}, since their numbers would be read as names."
         )
-        return self._guarded([value if value is None or value < 0 else names[value] for value in values], where)
+        texts = self._guarded(list(names), where)
+        return [value if value is None or value < 0 else texts[value] for value in values]
 
     def _as_json(self, values: list[Any], column: pa.ChunkedArray, feature: Feature, where: str) -> list[Any]:
         from parmap.formats.json.declared import writer_for
@@ -124,9 +124,9 @@ class _CsvWriter:
     def _guarded(self, cells: list[Any], where: str) -> list[Any]:
         """Keep text that a spreadsheet would run as a formula from running, or else warn of it."""
         if self._for_spreadsheet:
-            return ["'" + cell if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in cells]
+            return ["'" + cell if cell and _FORMULA.match(cell) else cell for cell in cells]
         if "formula" not in self.notes:
-            suspects = (cell for cell in cells if isinstance(cell, str) and _FORMULA.match(cell))
+            suspects = filter(_FORMULA.match, filter(None, cells))
             if cell := next((cell for cell in suspects if not _HARMLESS.fullmatch(cell)), None):
                 self.notes["formula"] = (
                     f"to_csv wrote {cell[:40]!r} in {where} as it is, and a spreadsheet would run such text as a "
@@ -149,6 +149,5 @@ def _has_no_json(value: Any) -> bool:
     return isinstance(value, float) and not math.isfinite(value)
 
 
-class _UnixLines(io.StringIO):
-    def write(self, line: str) -> int:
-        return super().write(line[:-2] + "\n")
+class _LineList(list[str]):
+    write = list.append

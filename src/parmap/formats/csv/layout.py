@@ -14,7 +14,7 @@ from itertools import islice, pairwise
 from parmap.files import DataFile
 from parmap.formats.base import BLOCK_BYTES, Block
 from parmap.formats.chunks import Chunk, FileLine, Lines
-from parmap.formats.csv.dialect import Dialect, Record
+from parmap.formats.csv.dialect import Dialect
 from parmap.formats.csv.options import CsvOptions
 from parmap.formats.csv.values import NA_WORDS
 from parmap.formats.textfiles import open_text
@@ -89,13 +89,10 @@ class _Sample:
         self.header, *self.body = self.rows or [[]]
         self.has_row_names = self._has_row_names()
         width, used = len(self.header) + self.has_row_names, _used(self.header)
-        sound = [not r.fault and _used(r.fields) <= width and len(r.fields) >= used for r in self._sampled]
+        sampled = [records[number] for number in self._numbers]
+        sound = [not r.fault and _used(r.fields) <= width and len(r.fields) >= used for r in sampled]
         self.agreement = sum(sound) / max(len(sound), 1)
         """The share of the rows that are well formed and as wide as the first."""
-
-    @property
-    def _sampled(self) -> list[Record]:
-        return [self._records[number] for number in self._numbers]
 
     @property
     def _header_names(self) -> tuple[str, ...]:
@@ -145,7 +142,7 @@ class _Sample:
         before, this, after = self._numbers[start - 1 : start + 2]
         prose = all(row[0].endswith(b":") or (_used(row) == 1 and b" " in row[0].strip()) for row in above)
         set_apart = this - before > after - this or (prose and len(body) > 1)
-        over_numbers = any(not _is_number(header[index]) for index in _numeric_columns(body, len(header)))
+        over_numbers = any(not _is_number(header[index]) for index in _numeric_columns(body[:20], len(header)))
         return over_numbers or (set_apart and not any(map(_is_number, header)))
 
     def _has_row_names(self) -> bool:
@@ -161,12 +158,12 @@ class _Sample:
         return wider and is_plain and any(row[-1] for row in self.body)
 
     def layout(self) -> CsvLayout:
-        options, dialect = self._options, self.dialect
+        options, dialect, tells_empty = self._options, self.dialect, self._options.tells_empty_text
         if not self.rows:
             above = self._kept[0] if options.lacks_header and options.names and self._kept else 1 << 62
-            layout = CsvLayout(dialect, options.names or (), len(options.names or ()), above=above)
-            return replace(layout, quotes_empty_text=options.tells_empty_text and layout.width > 1)
-        number, record = self._numbers[0], self._sampled[0]
+            names = options.names or ()
+            return CsvLayout(dialect, names, len(names), above=above, quotes_empty_text=tells_empty and len(names) > 1)
+        number, record = self._numbers[0], self._records[self._numbers[0]]
         text = self._chunk.data[record.start : record.end]
         if record.fault:
             raise self.place().error(record.fault)
@@ -189,7 +186,7 @@ class _Sample:
         return replace(
             layout,
             notes=(*self.notes, *self._guesses()),
-            quotes_empty_text=options.tells_empty_text and layout.width > 1 and not quotes_all,
+            quotes_empty_text=tells_empty and layout.width > 1 and not quotes_all,
             is_as_released=not kept_more and (options.skip_blank_lines or layout.above >= number),
         )
 
@@ -228,7 +225,7 @@ class _Sample:
     def _doubt_about_header(self) -> tuple[str, bool]:
         """Say why the first row may be data or a title, and whether that is more likely than not."""
         header, body = self.header, self.body
-        cells = [header[index].strip() for index in _numeric_columns(body, len(header)) if header[index]]
+        cells = [header[index].strip() for index in _numeric_columns(body[:20], len(header)) if header[index]]
         if cells and all(map(_is_number, cells)) and not _are_labels(cells, len(cells) == sum(map(bool, header))):
             return (
                 f"this looks like a row and not a header, because {cells[0].decode()!r} stands above a column of "
@@ -238,22 +235,15 @@ class _Sample:
             return "", False
         (this, following), second = self._numbers[:2], body[0][: _used(body[0])]
         values = [[b"" if cell.strip().decode() in _NO_WORDS else cell for cell in row] for row in body]
-        words = [index for index in _numeric_columns(values[1:], len(second)) if values[0][index].strip()]
+        words = [second[index] for index in _numeric_columns(values[1:], len(second), 2) if values[0][index].strip()]
         gaps = not all(header[1 : len(second)])
-        if all(second[1:]) and ((words and (gaps or following > this + 1)) or (gaps and _used(header) == 1)):
-            return (
-                "this may be a title or a row of group names, since the next row looks like the header. "
-                f"If so, pass skiprows={following}. If this line is the header, pass header=0."
-            ), True
-        for index in words:
-            cells = [row[index] for row in values[1:] if any(row[index : index + 1])]
-            if len(cells) > 1 and all(map(_is_number, cells)):
-                return (
-                    f"the next row has {second[index].decode()[:40]!r} above a column of numbers. If that row is the "
-                    f"header, pass skiprows={following}; if it holds units, skiprows=[{following}]; if it is a row "
-                    "like the others, header=0."
-                ), False
-        return "", False
+        is_grave = all(second[1:]) and bool((words and (gaps or following > this + 1)) or (gaps and _used(header) == 1))
+        cause = f"has {words[0].decode()[:40]!r} above a column of numbers" if words else "looks like the header"
+        doubt = (
+            f"the next row {cause}. If that row is the header, pass skiprows={following}; if it holds units, "
+            f"skiprows=[{following}]; if it is a row like the others, header=0."
+        )
+        return doubt if words or is_grave else "", is_grave
 
 
 def _samples(chunk: Chunk, options: CsvOptions, whole: bool) -> list[_Sample]:
@@ -307,9 +297,9 @@ def _used(fields: _Fields) -> int:
     return next((index for index in range(len(fields), 0, -1) if fields[index - 1].strip()), 0)
 
 
-def _numeric_columns(rows: Sequence[_Fields], width: int) -> list[int]:
-    columns = ([fields[index] for fields in rows[:20] if any(fields[index : index + 1])] for index in range(width))
-    return [index for index, cells in enumerate(columns) if cells and all(map(_is_number, cells))]
+def _numeric_columns(rows: Sequence[_Fields], width: int, fewest: int = 1) -> list[int]:
+    columns = ([fields[index] for fields in rows if any(fields[index : index + 1])] for index in range(width))
+    return [index for index, cells in enumerate(columns) if len(cells) >= fewest and all(map(_is_number, cells))]
 
 
 def _are_labels(cells: list[bytes], alone: bool) -> bool:

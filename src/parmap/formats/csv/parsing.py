@@ -116,23 +116,15 @@ class ParsedChunk:
         return [column.filter(numpy_to_arrow(~empty)) for column in columns]
 
     def _may_repeat_header(self, columns: list[pa.Array]) -> bool:
-        if len(self._layout.header) < 2:
-            return False
-        rows = np.arange(len(columns[0]))
         # The first field is left out: where files were joined, a byte order mark comes before it.
-        for column, name in zip(columns[:0:-1], self._layout.header[:0:-1], strict=False):
-            rows = rows[lengths(column)[rows] == len(name)]
-            if not len(rows):
-                return False
-        return bool(columns[-1].take(numpy_to_arrow(rows)).index(strings([self._layout.header[-1]])[0]).as_py() >= 0)
-
-    def _is_first_name(self, field: bytes) -> bool:
-        name, quote = self._layout.header[0], self._layout.dialect.quote
-        return field in (name, codecs.BOM_UTF8 + name, codecs.BOM_UTF8 + quote + name + quote)
+        named = list(zip(self._layout.header, columns, strict=False))[1:]
+        return bool(named) and all(column.index(strings([name])[0]).as_py() >= 0 for name, column in named if name)
 
     def _rows(self, warns: bool) -> Iterator[Record]:
         layout, options, chunk = self._layout, self._options, self._chunk
         count, header = len(layout.names), list(layout.header)
+        name, quote = b"".join(header[:1]), layout.dialect.quote
+        first_names = (name, codecs.BOM_UTF8 + name, codecs.BOM_UTF8 + quote + name + quote)
         for record in layout.dialect.records(chunk.data):
             fields = record.fields
             if record.fault:
@@ -150,11 +142,11 @@ class ParsedChunk:
             short, long = len(fields) < count, any(field.strip() for field in fields[count:])
             if short or long:
                 cause = f"this row has {len(fields)} field{'s' * (len(fields) > 1)}, and not {count}"
-            elif len(header) > 1 and fields[1:count] == header[1:] and self._is_first_name(fields[0]):
+            elif len(header) > 1 and fields[1:count] == header[1:] and fields[0] in first_names:
                 cause = "this row repeats the names of the columns"
                 if options.on_bad_lines == "error" and options.is_stated:
-                    name = chunk.place.file.name
-                    self.notes.add(f"{name} has a row that repeats the names of the columns. It was kept. {_HEADERS}")
+                    path = chunk.place.file.name
+                    self.notes.add(f"{path} has a row that repeats the names of the columns. It was kept. {_HEADERS}")
                     yield record
                     continue
             else:

@@ -9,9 +9,8 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
-
-import pyarrow as pa
 
 from parmap.alerts import warn
 from parmap.errors import DataFileError
@@ -27,7 +26,7 @@ from parmap.formats.base import (
     Mapper,
     NeedsSurveyError,
 )
-from parmap.formats.chunks import FileLine, Lines
+from parmap.formats.chunks import Chunk, FileLine, Lines
 from parmap.formats.csv.declared import as_declared, holds_bytes, holds_fractions, holds_text
 from parmap.formats.csv.inference import Decision, MarkContext, decide, has_decimal_comma
 from parmap.formats.csv.layout import ROW_NAMES, CsvLayout, layout_of
@@ -41,17 +40,7 @@ from parmap.table.features import Features, Json
 _SPELLING = ", or say how its cells are spelled with decimal=, thousands=, na_values= or true_values="
 _SAMPLE_FILES = 16
 _BYTES_FOR_A_COLUMN = 128 << 10
-_NAMES = {
-    ColumnType.BOOL: "booleans",
-    ColumnType.TEXT: "text",
-    ColumnType.INT: "integers",
-    ColumnType.LARGE_INT: "integers",
-}
-_LOSSLESS_IN_STREAMS = {
-    (ColumnType.INT, ColumnType.LARGE_INT),
-    (ColumnType.INT, ColumnType.COMMA_FLOAT),
-    (ColumnType.FLOAT, ColumnType.COMMA_FLOAT),
-}
+_NAMES = {ColumnType.BOOL: "booleans", ColumnType.TEXT: "text"}
 
 
 @dataclass(frozen=True)
@@ -73,6 +62,16 @@ class _Plan:
     @cached_property
     def _announced(self) -> set[str]:
         return set()
+
+    @cached_property
+    def comma_note(self) -> str:
+        """The text is the same for every chunk and worker, so that the user gets it once."""
+        names = [name for name, forms in self.forms.items() if Form.COMMA in forms and Form.TEXT not in forms]
+        return (
+            f"Loading {self.first and self.first.name}, numbers such as 1,5 were read with a decimal comma"
+            + (f", as in the column {names[0]!r}" if names else "")
+            + '. Pass decimal="," to confirm that, with thousands= if digits are grouped, or decimal="." to keep text.'
+        )
 
 
 class CsvFormat(FileFormat):
@@ -107,15 +106,14 @@ class CsvFormat(FileFormat):
         plan, layout = block.context, layout_of(block.file, self._options)
         names = self._names(block.file, layout, plan)
         plan.announce(() if block.start else layout.notes)
-        cells = None
-        for cells in self._cells(block, layout):
+        chunks = self._cells(block, layout)
+        # A block without rows still shows the columns.
+        first = next(chunks, None) or ParsedChunk(Chunk(b"", FileLine(block.file)), layout, self._options)
+        for cells in chain([first], chunks) if names else ():
             plan.announce(sorted(cells.notes))
-            columns = {name: self._typed(cells.columns[name], name, plan, layout, cells) for name in names}
+            columns = {name: self._typed(name, plan, layout, cells) for name in names}
             yield to_pieces(columns, self.features, first_row, cells.place, advice=_SPELLING)
-            first_row += len(cells.columns[names[0]])
-        if cells is None and names:
-            columns = {name: self._typed(strings([]), name, plan, layout, None) for name in names}
-            yield to_pieces(columns, self.features, first_row, FileLine(block.file).after)
+            first_row += len(columns[names[0]])
 
     def reads_as_released(self, files: Sequence[DataFile]) -> bool:
         if any(holds_bytes(feature) or feature == Json(decode=False) for feature in (self.features or {}).values()):
@@ -233,29 +231,25 @@ class CsvFormat(FileFormat):
             if column.forms() & form:
                 yield _example(column, name, form, cells)
 
-    def _typed(self, raw: pa.Array, name: str, plan: _Plan, layout: CsvLayout, cells: ParsedChunk | None) -> Any:
+    def _typed(self, name: str, plan: _Plan, layout: CsvLayout, cells: ParsedChunk) -> Any:
         keeps_empty = layout.quotes_empty_text and self.features is not None and holds_text(self.features[name])
-        column = TextColumn(raw, name, self._options, keeps_empty)
+        column = TextColumn(cells.columns[name] if layout.names else strings([]), name, self._options, keeps_empty)
         known = plan.forms.get(name, NO_FORM)
         if self.features is not None:
             feature, comma = self.features[name], False
-            if cells is not None and layout.dialect.sep == b";" and holds_fractions(feature):
+            if layout.dialect.sep == b";" and holds_fractions(feature):
                 comma = has_decimal_comma(column.forms(), known)
                 if comma:
                     _check_late_comma(column, name, plan, cells)
-                    plan.announce([_decimal_commas(plan)])
+                    plan.announce([plan.comma_note])
             return as_declared(column, feature, self._options, comma)
         if Form.TEXT in known:
             return column.text
         forms = column.forms()
         before, now = decide(known, plan.setting), decide(known | forms, plan.setting)
-        if (
-            cells is not None
-            and (before.type, now.type) == (ColumnType.FLOAT, ColumnType.COMMA_FLOAT)
-            and Form.COMMA in forms
-        ):
+        if (before.type, now.type) == (ColumnType.FLOAT, ColumnType.COMMA_FLOAT) and Form.COMMA in forms:
             _check_late_comma(column, name, plan, cells)
-        if cells is not None and not _may_follow(before, now, plan):
+        if not _may_follow(before, now, plan):
             example = _example(column, name, now.doubt or _novelty(forms, known), cells)
             if now.type is None:
                 raise NeedsSurveyError(f"{example} {now.message}")
@@ -265,18 +259,8 @@ class CsvFormat(FileFormat):
                 f'A stream cannot go back, so declare the columns with features=, this one as Value("string").'
             )
         if now.type is ColumnType.COMMA_FLOAT:
-            plan.announce([_decimal_commas(plan)])
+            plan.announce([plan.comma_note])
         return column.convert(now.type or ColumnType.TEXT)
-
-
-def _decimal_commas(plan: _Plan) -> str:
-    """The text is the same for every chunk and worker, so that the user gets it once."""
-    names = [name for name, forms in plan.forms.items() if Form.COMMA in forms and Form.TEXT not in forms]
-    where = f", as in the column {names[0]!r}" if names else ""
-    return (
-        f"Loading {plan.first and plan.first.name}, numbers such as 1,5 were read with a decimal comma{where}. Pass "
-        'decimal="," to confirm that, with thousands= if digits are grouped, or decimal="." to keep such cells as text.'
-    )
 
 
 def _check_late_comma(column: TextColumn, name: str, plan: _Plan, cells: ParsedChunk) -> None:
@@ -295,7 +279,9 @@ def _may_follow(before: Decision, now: Decision, plan: _Plan) -> bool:
         return True
     if not plan.streaming or now.type is None:
         return False
-    return before.type in (ColumnType.EMPTY, ColumnType.TEXT) or (before.type, now.type) in _LOSSLESS_IN_STREAMS
+    if before.type in (ColumnType.INT, ColumnType.FLOAT):
+        return now.type in (ColumnType.LARGE_INT, ColumnType.COMMA_FLOAT)
+    return before.type in (ColumnType.EMPTY, ColumnType.TEXT)
 
 
 def _novelty(forms: Form, known: Form) -> Form:
