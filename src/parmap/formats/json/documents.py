@@ -108,7 +108,8 @@ def _by_key(cursor: JsonCursor) -> Iterator[Record]:
 
 
 def _under_field(cursor: JsonCursor, field: str, advise: Advise) -> Iterator[Record]:
-    start, keys, found = cursor.position().place(), [], False
+    start, found = cursor.position().place(), False
+    keys: list[str] = []
     for key in cursor.members():
         keys += [key] * (len(keys) < 20)
         is_keyed = field == f"{key}.*" and cursor.peek() == "{"
