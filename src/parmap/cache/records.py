@@ -83,8 +83,6 @@ class Commit(TaskResult):
     """On their way from the worker to the user; never stored."""
     carries_bytes: bool = False
     """It was made without the folder, so its blobs bring their bytes along; never stored."""
-    shortcut: str | None = None
-    """A line for the report, if a shortcut stood in for the calls; never stored."""
     revision: int = REVISION
 
     def blobs(self) -> list[Blob]:

@@ -1,15 +1,22 @@
 """Faster ways to the same rows. Without this folder only the speed would change.
 
-`find_shortcut` is the one way in. It may always answer None, and so may each step of the shortcut that it finds.
+This module is the one way in. `find_shortcut` stands in for a function's calls, and `find_call_shortcut` works inside
+them. Each may always answer None, and what they find may leave any row or call to the plain way.
 """
 
+import sys
+from collections.abc import Callable, Mapping
+
+from parmap.execution.interface.shortcut import CallShortcut
+from parmap.introspect import Findings, walk
 from parmap.shortcuts.formula.reading import read_formula
 from parmap.shortcuts.formula.shortcut import FormulaShortcut
+from parmap.shortcuts.tokenizer.shortcut import TokenizerShortcut
 from parmap.transform.chunks import ColumnReader
 from parmap.transform.mapper import Shortcut
 from parmap.transform.spec import MapConfig
 
-__all__ = ["find_shortcut"]
+__all__ = ["find_call_shortcut", "find_shortcut"]
 
 
 def find_shortcut(config: MapConfig, source: ColumnReader) -> Shortcut | None:
@@ -17,3 +24,17 @@ def find_shortcut(config: MapConfig, source: ColumnReader) -> Shortcut | None:
     # Only a real call can be timed.
     formula = read_formula(config.spec) if config.format.is_plain and config.timeout is None else None
     return None if formula is None else FormulaShortcut(formula, config.spec, source)
+
+
+def find_call_shortcut(
+    roots: Mapping[str, object], findings: Findings | None = None, text_size: Callable[[], float] = float
+) -> CallShortcut | None:
+    """Return a way to speed up the tokenizers that the user's objects reach, or None.
+
+    `text_size` estimates the bytes of text that each worker will get. By default that is not known.
+    """
+    if findings is None and ("transformers" in sys.modules or any(name.startswith("setup") for name in roots)):
+        findings = walk(roots)
+    if findings is None or "transformers" not in findings.packages | findings.names:
+        return None
+    return TokenizerShortcut(roots, text_size())

@@ -136,7 +136,7 @@ class StreamBase(Disguised):
         """How the latest iterator ran, as in `stream.report.errors`. None before the first."""
         if self._progress is None:
             return None
-        return replace(self._progress.log.report(), errors=list(self._progress.log.errors))
+        return self._progress.log.whole_report()
 
     @property
     def _formatting(self) -> Any:

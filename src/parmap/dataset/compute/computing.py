@@ -22,6 +22,7 @@ from parmap.cache.unifying import SchemaUnifier
 from parmap.dataset.compute.work import Work
 from parmap.errors import ParmapError
 from parmap.execution import Report, RowError, RunOptions, Scheduler, Task, completed
+from parmap.execution.interface.shortcut import ShortcutError
 from parmap.files.scratch import Scratch, unique_name
 from parmap.introspect import state_reason
 from parmap.introspect.usage import Recorder, as_seen_from
@@ -134,6 +135,26 @@ class Computation:
     # Schedule and call
 
     def _run(self, draft: "_Draft") -> tuple[Result, Report]:
+        work = self.work
+        left = sum(map(len, draft.gaps()))
+        share = left and left / work.units() / workers_sharing(work, self.options)
+        shortcut = work.call_shortcut = work.find_call_shortcut(share) if left else None
+        try:
+            result, report = self._fill(draft)
+            lines = dict.fromkeys(line for commit in draft.commits for line in commit.reasons)
+            reasons = shortcut.summary(lines) if shortcut else list(lines)
+        except ShortcutError as error:
+            assert shortcut is not None
+            # An earlier run's rows go too, since it may have taken the same shortcut.
+            draft.discard_from(0)
+            if draft.entry is not None:
+                draft.entry.restart([])
+            reasons = [shortcut.give_up(error, f"The {work.operation} starts over without it.")]
+            work.call_shortcut = None
+            result, report = self._fill(draft)
+        return result, replace(report, reasons=[*report.reasons, *reasons])
+
+    def _fill(self, draft: "_Draft") -> tuple[Result, Report]:
         work, options = self.work, self.options
         with (
             self._remembering_warnings() as messages,
@@ -162,8 +183,7 @@ class Computation:
         conditions = self._conditions()
         if report.retries and conditions.workers == 1:
             conditions = replace(conditions, workers=0)
-        shortcuts = dict.fromkeys(commit.shortcut for commit in draft.commits if commit.shortcut)
-        return draft.result(conditions, messages), replace(report, reasons=[*report.reasons, *shortcuts])
+        return draft.result(conditions, messages), report
 
     @contextlib.contextmanager
     def _remembering_warnings(self) -> Iterator[list[str]]:

@@ -14,30 +14,31 @@ from parmap.cache.segments import ChunkWriter, Destination, HeldSegment
 from parmap.cache.unifying import TypeOptions
 from parmap.dataset.compute.work import TableProcessor, Work
 from parmap.execution import Task, Worker
+from parmap.execution.interface.shortcut import CallShortcut
 from parmap.execution.worker.calls import MAX_CONCURRENT_CALLS, Calls, is_async
 from parmap.execution.worker.runner import Runner
 from parmap.files.scratch import Scratch
 from parmap.introspect import function_name
 from parmap.table.arrow.mapped import pickling_for_workers, read_ipc, write_ipc
-from parmap.table.features import Features
+from parmap.table.features import Features, Json, Value, contains
 from parmap.table.table import Table
+from parmap.transform.access import row_access
 from parmap.transform.chunks import ColumnReader
 from parmap.transform.mapper import Mapper, Shortcut
 from parmap.transform.spec import MapConfig
 
 try:
-    from parmap.shortcuts import find_shortcut
+    from parmap.shortcuts import find_call_shortcut, find_shortcut
 except ModuleNotFoundError as _error:
     # Whoever doubts the shortcuts may delete their folder.
     if _error.name != "parmap.shortcuts":
         raise
 
-    def find_shortcut(config: MapConfig, source: ColumnReader) -> Shortcut | None:
-        return None
-
+    find_call_shortcut = find_shortcut = lambda *_: None  # type: ignore[assignment]
 
 _MAX_ROWS = 1 << 20
 _MANY_COLUMNS = 64
+_SAMPLES, _SAMPLE_ROWS = 4, 16
 # Workers take about half of this to start, touch the input and end, so they cannot win it back on a shorter job.
 _IN_PROCESS_SECONDS = 0.1
 # Before this, a chunk's fixed cost hides that of its rows.
@@ -98,6 +99,21 @@ class MapWork(Work):
     def shortcut(self, source: ColumnReader) -> Shortcut | None:
         return find_shortcut(self.config, source) if self.config.shortcuts else None
 
+    def find_call_shortcut(self, share: float) -> CallShortcut | None:
+        if not self.config.shortcuts:
+            return None
+        return find_call_shortcut(self.roots(), self.findings, lambda: share * self._text_size())
+
+    def _text_size(self) -> float:
+        """Estimate the bytes in the columns of text that the function may read."""
+        spec, features, count = self.config.spec, self.table.features, self.table.num_rows
+        access = row_access(spec.function)
+        read = spec.input_columns or (features if access is None else access.reads & features.keys())
+        names = [name for name in read if contains(features[name], _is_text)]
+        samples = [range(count)[count * index // _SAMPLES :][:_SAMPLE_ROWS] for index in range(_SAMPLES)]
+        size: int = sum(self.table.read(name, rows).nbytes for name in names for rows in samples)
+        return size * count / sum(map(len, samples))
+
     def try_in_process(self, start: int, stop: int) -> Commit | None:
         """A formula cannot crash, hang or tell which process it is in, so a short job needs no worker."""
         if (shortcut := self.shortcut(self.table)) is None:
@@ -113,7 +129,7 @@ class MapWork(Work):
             is_short = now - began < _JUDGING_SECONDS or left < _IN_PROCESS_SECONDS
             goes_on = room and is_short and monotonic() < deadline
         return (
-            Commit(start, reached, writer.commit(), carries_bytes=True, shortcut=shortcut.reason)
+            Commit(start, reached, writer.commit(), carries_bytes=True, reasons=[shortcut.reason])
             if reached > start
             else None
         )
@@ -127,6 +143,10 @@ class MapWork(Work):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, table=pickle.loads(state["table"]))
+
+
+def _is_text(feature: object) -> bool:
+    return isinstance(feature, Json) or (isinstance(feature, Value) and "string" in feature.dtype)
 
 
 @dataclass
@@ -153,7 +173,7 @@ class _MapProcessor(TableProcessor):
     def step(self, task: Task, result: Commit, deadline: float) -> Iterator[Calls]:
         if self._shortcut and not task.skip and (output := self._shortcut.step(result.stop, task.stop)) is not None:
             self.store(output)
-            result.stop, result.shortcut = output.stop, self._shortcut.reason
+            result.stop, result.reasons = output.stop, [self._shortcut.reason]
             return
         done, outputs = yield from self._mapper.step(result.stop, task, deadline)
         for output in outputs:

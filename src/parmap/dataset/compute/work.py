@@ -7,6 +7,7 @@ from parmap.cache.records import Commit
 from parmap.cache.segments import ChunkWriter, Destination
 from parmap.cache.unifying import TypeOptions
 from parmap.execution import Job, Task, Worker
+from parmap.execution.interface.shortcut import CallShortcut
 from parmap.execution.worker.runner import Processor
 from parmap.table.output import Output
 from parmap.table.table import Table
@@ -36,6 +37,10 @@ class Work(Job, ABC):
 
     def try_in_process(self, start: int, stop: int) -> Commit | None:
         """Do the first of these units here, in memory, if that is safe and sooner done than starting workers."""
+        return None
+
+    def find_call_shortcut(self, share: float) -> CallShortcut | None:
+        """Return what can speed up the calls, where each worker has this share of the units left to do."""
         return None
 
     @abstractmethod

@@ -15,7 +15,7 @@ _VARIABLE_OF_API = {
 }
 # These libraries fall back on OMP_NUM_THREADS, so a number there is the user's choice for them too.
 _FOLLOW_OPENMP = tuple(_VARIABLE_OF_API.values())
-_INDEPENDENT = ("VECLIB_MAXIMUM_THREADS", "RAYON_NUM_THREADS", "POLARS_MAX_THREADS")
+_INDEPENDENT = ("VECLIB_MAXIMUM_THREADS", "RAYON_NUM_THREADS", "POLARS_MAX_THREADS", "FASTOKENS_BPE_THREADS")
 
 
 def pool_environment(share: int) -> dict[str, str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from parmap.execution.interface.shortcut import CallShortcut
 from parmap.execution.protocol.failures import add_note
 from parmap.execution.protocol.status_file import NO_CALL as NO_CALL
 from parmap.introspect import Findings, function_name, usage, walk
@@ -38,6 +39,8 @@ class TaskResult:
     """What the function changed of all that it reaches, in the words of `StateWatch`."""
     used: usage.Used = field(default_factory=dict)
     """What the job's recorder noted."""
+    reasons: list[str] = field(default_factory=list)
+    """Lines for the report on shortcuts; never stored."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +137,8 @@ class Job(ABC):
     """A walk of the roots, if one was already made."""
     recorder = usage.Recorder()
     """Each worker notes with a fresh copy of it what setup and the calls use. The default notes nothing."""
+    call_shortcut: CallShortcut | None = None
+    """Each worker makes its calls inside a session of it."""
     pace: float = 0.1
     """The seconds that a task should take, once the cost of a unit is known."""
     max_units: int = 1024

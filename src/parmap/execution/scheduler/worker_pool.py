@@ -66,6 +66,8 @@ class WorkerPool(WorkerGroup):
         if plan.workers:
             self._probe = probe_job(job, options, plan)
             self._repair = self._plan_repair()
+            if plan.inherited and job.call_shortcut is not None:
+                job.call_shortcut.before_fork()
 
     @property
     def serializer(self) -> str | None:

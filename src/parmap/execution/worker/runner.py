@@ -9,6 +9,7 @@ changed their state.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
 
@@ -49,11 +50,12 @@ class Runner:
         self._recorder = job.recorder.fresh()
         with self._recorder:
             self._processor = make_processor(job, worker)  # Its callers run the user's setup.
+        self._shortcut = None if job.call_shortcut is None else job.call_shortcut.open()
 
     def __call__(self, task: Task) -> tuple[int, TaskResult | Stopped]:
         processor, deadline = self._processor, perf_counter() + task.budget
         result, error = processor.begin(task), None
-        with self._recorder:
+        with self._recorder, self._shortcut or nullcontext():
             while result.stop < task.stop and error is None:
                 for calls in processor.step(task, result, deadline):
                     calls.caller.run(calls)
@@ -64,12 +66,15 @@ class Runner:
         if error is not None and result.stop == task.start:
             raise error
         result.errors.sort()
+        result.reasons += self._shortcut.reasons if self._shortcut else ()
         states = (caller.watch.changed(failed=error is not None) for caller in processor.callers if caller.watch)
         result.state, result.used = next(filter(None, states), None), self._recorder.take()
         processor.finish(result)
         return result.stop, result if error is None else Stopped(result, error)
 
     def close(self) -> None:
+        if self._shortcut:
+            self._shortcut.close()
         for caller in self._processor.callers:
             caller.close()
         self._processor.close()

@@ -1,15 +1,15 @@
 """A plan is an immutable tree of steps with sources as its leaves. It defines one sequence of rows for each epoch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from parmap.execution import Future
 from parmap.stream.core.cursor import Cursor, State
-from parmap.stream.core.operation import Kernel, Operation, OperationResult
+from parmap.stream.core.operation import Operation, OperationResult
 from parmap.stream.core.reader import BlockReader, OpenBlock
-from parmap.stream.core.rows import Rows
+from parmap.stream.core.rows import Row, Rows
 from parmap.table.features import Features
 
 # Pickled streams hold these fields by their released names.
@@ -25,8 +25,8 @@ class Engine(ABC):
     def open_block(self, reader: BlockReader, block: int, start: int, epoch: int) -> OpenBlock: ...
 
     @abstractmethod
-    def kernel(self, operation: Operation) -> Kernel:
-        """Return an operation's kernel in this process."""
+    def each(self, operations: Sequence[Operation], rows: Iterable[Row], positions: range) -> Iterable[Row]:
+        """Pass rows through one-to-one operations in this process, each row only when it is asked for."""
 
     @abstractmethod
     def submit(self, operations: Sequence[Operation], rows: Rows, positions: range) -> Future: ...

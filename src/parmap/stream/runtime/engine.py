@@ -1,8 +1,8 @@
 """What one iteration owns: its workers or its kernels, and what it has to tell the user."""
 
 from collections import deque
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import count
 from time import perf_counter
@@ -10,18 +10,26 @@ from typing import Any, TypeVar
 
 from parmap.alerts import warn
 from parmap.execution import Future, Report, RowError, RunOptions, Scheduler, Task, Worker
+from parmap.execution.interface.shortcut import ShortcutError, ShortcutSession
 from parmap.introspect import state_warning
 from parmap.stream.core.cursor import MOST_ROWS, TASK_SECONDS, Pause, resume
 from parmap.stream.core.operation import Kernel, Operation, OperationResult, run_in_turn
 from parmap.stream.core.plan import Engine, Step, walk
 from parmap.stream.core.reader import BlockReader, LocalBlock, OpenBlock
-from parmap.stream.core.rows import Rows
-from parmap.stream.runtime.job import ProcessRequest, ProcessResult, ReadRequest, ReadResult, StreamJob
+from parmap.stream.core.rows import Row, Rows
+from parmap.stream.runtime.job import ProcessRequest, ProcessResult, ReadRequest, ReadResult, StreamJob, named_roots
 from parmap.stream.runtime.stage import Apply
 from parmap.stream.sources.step import SourceStep
 from parmap.stream.steps.function import FunctionOperation
 from parmap.stream.steps.map import Map
 from parmap.stream.steps.stride_shard import unequal_ranks
+
+try:
+    from parmap.shortcuts import find_call_shortcut
+except ModuleNotFoundError as _error:
+    if _error.name != "parmap.shortcuts":
+        raise
+    find_call_shortcut = lambda *_: None  # noqa: E731
 
 T = TypeVar("T")
 
@@ -34,6 +42,11 @@ class IterationLog:
 
     report: Callable[[], Report] = Report
     errors: list[RowError] = field(default_factory=list)
+    shortcut_reasons: Callable[[], list[str]] = list
+
+    def whole_report(self) -> Report:
+        report = self.report()
+        return replace(report, reasons=[*report.reasons, *self.shortcut_reasons()], errors=list(self.errors))
 
 
 class PlanEngine(Engine):
@@ -49,6 +62,16 @@ class PlanEngine(Engine):
         self._handles = count()
         self._abandoned: list[list[int]] = [[] for _ in range(self.num_workers)]
         self._warned: set[str] = set()
+        self._operations = list(dict.fromkeys(step.operation for step in walk(plan) if isinstance(step, Apply)))
+        self._shortcut = find_call_shortcut(named_roots(self._operations)) if options.allows_shortcuts() else None
+        self._session: ShortcutSession | None = None
+        self._workers_state: str | None = None
+        self._workers_reasons: dict[str, None] = {}
+        if self._shortcut is not None:
+            summary, session, of_workers = self._shortcut.summary, self._shortcut.open(), self._workers_reasons
+            self._session, own = session, session.reasons
+            self._exits.callback(session.close)
+            log.shortcut_reasons = lambda: summary([*own, *of_workers])
 
     def __enter__(self) -> "PlanEngine":
         return self
@@ -65,7 +88,21 @@ class PlanEngine(Engine):
             self.poll(block=result is Pause.FOR_WORKERS)
         return result
 
-    def kernel(self, operation: Operation) -> Kernel:
+    def give_up_shortcut(self, error: ShortcutError) -> None:
+        assert self._shortcut is not None
+        consequence = (
+            "The stream goes on without it after the last row that it handed out. Those before cannot be taken back: "
+            "to be sure of them, start over with shortcuts=False."
+        )
+        reason = self._shortcut.give_up(error, consequence, self._workers_state)
+        self._log.shortcut_reasons = lambda: [reason]
+
+    def each(self, operations: Sequence[Operation], rows: Iterable[Row], positions: range) -> Iterable[Row]:
+        for operation in operations:
+            rows = self._kernel(operation).each(rows, positions)
+        return rows if self._session is None else _each_inside(self._session, iter(rows))
+
+    def _kernel(self, operation: Operation) -> Kernel:
         if operation not in self._kernels:
             self._kernels[operation] = operation.bind(Worker(), self._epoch, None)
             self._exits.callback(self._kernels[operation].close)
@@ -73,8 +110,7 @@ class PlanEngine(Engine):
 
     def _workers(self) -> Scheduler:
         if self._scheduler is None:
-            steps = list(walk(self._plan))
-            operations = list(dict.fromkeys(step.operation for step in steps if isinstance(step, Apply)))
+            steps, operations = walk(self._plan), self._operations
             every_reader = list(dict.fromkeys(step.reader for step in steps if isinstance(step, SourceStep)))
             # Counting the blocks finds them, which the workers then need not do.
             readers = [reader for reader in every_reader if reader.runs_on_workers and reader.num_blocks]
@@ -83,6 +119,7 @@ class PlanEngine(Engine):
             skips = any(isinstance(operation, FunctionOperation) and operation.skips_errors for operation in operations)
             options = replace(self._options, on_error="skip" if skips else "raise")
             job = StreamJob(operations, readers, paths, self._epoch, options.timeout)
+            job.call_shortcut = self._shortcut
             self._scheduler = self._exits.enter_context(Scheduler(job, options))
             self._scheduler.prefetches = True
             self._log.report = self._scheduler.report
@@ -106,14 +143,17 @@ class PlanEngine(Engine):
         self, operations: Sequence[Operation], rows: Rows, positions: range, future: Future | None
     ) -> tuple[OperationResult, float]:
         if future is None:
-            kernels, began = [self.kernel(operation) for operation in operations], perf_counter()
-            outcome = run_in_turn(operations, kernels, rows, positions, {}, began + TASK_SECONDS)
+            kernels, began = [self._kernel(operation) for operation in operations], perf_counter()
+            with self._session or nullcontext():
+                outcome = run_in_turn(operations, kernels, rows, positions, {}, began + TASK_SECONDS)
             seconds = perf_counter() - began
         else:
             processed: ProcessResult = future.result().outputs
             outcome, seconds = processed.outcome, processed.seconds
             outcome.error = processed.failure.rebuild() if processed.failure else None
-            if self.num_workers > 1 and (state := future.result().state) and (warning := state_warning(state)):
+            self._workers_reasons.update(dict.fromkeys(future.result().reasons))
+            state = self._workers_state = future.result().state or self._workers_state
+            if self.num_workers > 1 and state and (warning := state_warning(state)):
                 self._warn("state", warning)
         for index, message in outcome.skipped:
             self._log.errors.append(RowError(index, message))
@@ -142,6 +182,16 @@ class PlanEngine(Engine):
         )
         rank = handle % self.num_workers
         return _WorkerBlock(scheduler, rank, self._abandoned[rank], reader, request)
+
+
+def _each_inside(session: ShortcutSession, rows: Iterator[Row]) -> Iterator[Row]:
+    """Make each row inside the session, which the body of the user's loop must stay out of."""
+    while True:
+        with session:
+            row = next(rows, None)
+        if row is None:
+            return
+        yield row
 
 
 class _WorkerBlock(OpenBlock):

@@ -8,6 +8,7 @@ from typing import Any
 
 from parmap.alerts import warn
 from parmap.execution import RunOptions, TaskSizer
+from parmap.execution.interface.shortcut import ShortcutError
 from parmap.stream.core.cursor import MOST_ROWS, TASK_SECONDS, Cursor, State
 from parmap.stream.core.plan import Context, Step
 from parmap.stream.core.rows import Rows
@@ -83,48 +84,53 @@ class Iteration:
     def _opened(
         self, opener: Callable[[Step, Context, State], Cursor], decodes: bool, is_peek: bool = False
     ) -> Iterator[tuple[PlanEngine, Cursor]]:
-        plan, start = self._plan, self._progress.start
+        """Open the plan after the last row that was handed out.
+
+        If a shortcut proves wrong, this ends the `with` block quietly. The rows that were made ahead go with the
+        cursor, and the caller opens the plan again.
+        """
+        plan, start = self._plan, self._progress.checkpoint()
         plan = applied(plan, Decode()) if decodes and plan.has_media else plan
-        with (
-            PlanEngine(plan, self._options, start.epoch, self._progress.log) as engine,
-            closing(opener(plan, Context(engine, start.epoch, is_peek=is_peek), start.position)) as cursor,
-        ):
-            yield engine, cursor
+        engine = PlanEngine(plan, self._options, start.epoch, self._progress.log)
+        try:
+            with engine, closing(opener(plan, Context(engine, start.epoch, is_peek=is_peek), start.position)) as cursor:
+                yield engine, cursor
+        except ShortcutError as error:
+            engine.give_up_shortcut(error)
+            self._options = replace(self._options, shortcuts=False)
+        else:
+            self._progress.is_finished = True
 
     def rows(
         self, present: Callable[[Any], Any] | None = None, *, decodes: bool = True, peeked: int = 0
     ) -> Generator[Any, None, None]:
         # Long runs are fast. Short ones keep a slow step from holding back the rows that it has done.
         progress, sizer = self._progress, TaskSizer(TASK_SECONDS, max_units=MOST_ROWS, growth=2)
-        if progress.is_finished:
-            return
-        with self._opened(open_last, decodes, peeked > 0) as (engine, cursor):
-            if peeked:
-                cursor.expect_at_most(peeked)
-            while True:
-                want, began = sizer.units(), perf_counter()
-                if not (pulled := engine.run(cursor.pull_dicts(want))):
-                    break
-                sizer.record(want, perf_counter() - began)
-                rows, after = pulled
-                progress.enter(after)
-                # Not map(), which would take a StopIteration from a transform for the end of the run.
-                for progress.count, row in enumerate((present(row) for row in rows) if present else rows, 1):
-                    yield row
-                # Freed now, the values' memory is still in the processor's cache when the next ones need it.
-                del rows, pulled
-        progress.is_finished = True
+        while not progress.is_finished:
+            with self._opened(open_last, decodes, peeked > 0) as (engine, cursor):
+                if peeked:
+                    cursor.expect_at_most(peeked)
+                while True:
+                    want, began = sizer.units(), perf_counter()
+                    if not (pulled := engine.run(cursor.pull_dicts(want))):
+                        break
+                    sizer.record(want, perf_counter() - began)
+                    rows, after = pulled
+                    progress.enter(after)
+                    # Not map(), which would take a StopIteration from a transform for the end of the run.
+                    for progress.count, row in enumerate((present(row) for row in rows) if present else rows, 1):
+                        yield row
+                    # Freed now, the values' memory is still in the processor's cache when the next ones need it.
+                    del rows, pulled
 
     def batches(self, size: int, drops_last: bool, present: Callable[[Rows], Any]) -> Generator[Any, None, None]:
         progress = self._progress
-        if progress.is_finished:
-            return
         # Without workers, `present` decodes the media, and so fetches those of a whole batch together.
         decodes = self._options.workers() > 0
-        with self._opened(lambda plan, context, state: plan.open(context, state), decodes) as (engine, cursor):
-            while (run := engine.run(cursor.pull(size, unit=size))) and not (drops_last and len(run.rows) < size):
-                batch = present(run.rows)
-                progress.enter(run.after)
-                progress.count = len(run.rows)
-                yield batch
-        progress.is_finished = True
+        while not progress.is_finished:
+            with self._opened(lambda plan, context, state: plan.open(context, state), decodes) as (engine, cursor):
+                while (run := engine.run(cursor.pull(size, unit=size))) and not (drops_last and len(run.rows) < size):
+                    batch = present(run.rows)
+                    progress.enter(run.after)
+                    progress.count = len(run.rows)
+                    yield batch

@@ -313,9 +313,7 @@ class LazyStageCursor(StageCursor):
     async def pull_dicts(self, want: int) -> tuple[Iterable[Row], Callable[[int], State]] | None:
         if not (work := await self._pull(want, 1)):
             return None
-        rows = each_dict(work.rows)
-        for operation in self._operations:
-            rows = self._engine.kernel(operation).each(rows, work.positions)
+        rows = self._engine.each(self._operations, each_dict(work.rows), work.positions)
         return rows, _States(work.positions, work.origin, None, None, 1, self._layers, 0)
 
 
