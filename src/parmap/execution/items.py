@@ -1,5 +1,6 @@
 """`imap` and `explain`: the engine for plain objects."""
 
+import pickle
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, Literal, Self
@@ -9,7 +10,6 @@ from parmap.errors import SerializationError
 from parmap.execution.interface.executor import Executor
 from parmap.execution.interface.report import Report, RowError
 from parmap.execution.options import RunOptions
-from parmap.execution.protocol.messages import loads_value
 from parmap.execution.scheduler.planning import make_plan
 from parmap.execution.scheduler.results import completed, item_tasks
 from parmap.execution.scheduler.scheduler import Scheduler
@@ -62,7 +62,7 @@ def _outputs(
                 warn(warning, RuntimeWarning)
             if isinstance(outputs, bytes):
                 try:
-                    outputs = loads_value(outputs)
+                    outputs = pickle.loads(outputs)
                 except Exception as error:
                     raise SerializationError(f"a result for {job.span(task)} cannot be unpickled: {error!r}") from error
             yield from outputs

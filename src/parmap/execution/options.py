@@ -8,10 +8,11 @@ from typing import Any, Literal, NamedTuple
 
 from parmap.execution.backends.registry import backend_class, backend_name, check_backend_name
 from parmap.execution.interface.executor import Executor, trait
+from parmap.execution.serialization.picklers import SERIALIZERS
 
 _VALUES = {
     "start_method": ("auto", "fork", "forkserver", "spawn"),
-    "serializer": ("auto", "pickle", "cloudpickle", "dill"),
+    "serializer": ("auto", *SERIALIZERS),
 }
 
 
@@ -43,20 +44,23 @@ class RunOptions:
             raise ValueError(f"timeout must be None or a number of seconds above 0, not {self.timeout!r}")
         if self.on_error not in ("raise", "skip"):
             raise ValueError(f'on_error must be "raise" or "skip", not {self.on_error!r}')
-        self.allows_shortcuts()
+        self.allows_shortcuts()  # It raises for a bad value, as `setting` does.
         if isinstance(self.backend, type) and issubclass(self.backend, Executor):
             raise TypeError(f"backend must be a name or an instance, not a class. Pass {self.backend.__name__}().")
         for name in ("start_method", "serializer"):
             self.setting(name)
-        for name, needs in (("timeout", "a worker process that can be killed"), ("start_method", "a worker process")):
-            if self.backend is None or getattr(self, name) in (None, "auto"):
-                continue
-            if not self.trait("can_kill") if name == "timeout" else self.trait("in_process"):
-                backend = self.backend if isinstance(self.backend, str) else backend_name(self.backend)
-                raise ValueError(
-                    f"{name}={getattr(self, name)!r} needs {needs}, and the backend {backend!r} has none. "
-                    "Drop one of the two."
-                )
+        if self.backend is not None:
+            if self.timeout is not None and not self.trait("can_kill"):
+                raise self._conflict("timeout", "a worker process that can be killed")
+            if self.start_method not in (None, "auto") and self.trait("in_process"):
+                raise self._conflict("start_method", "a worker process")
+
+    def _conflict(self, keyword: str, needs: str) -> ValueError:
+        backend = backend_name(self.backend) if isinstance(self.backend, Executor) else self.backend
+        return ValueError(
+            f"{keyword}={getattr(self, keyword)!r} needs {needs}, and the backend {backend!r} has none. "
+            "Drop one of the two."
+        )
 
     def setting(self, name: str) -> OptionValue:
         """Return the value of "backend" (when it is a name), "start_method" or "serializer", and its origin."""

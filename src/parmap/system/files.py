@@ -111,6 +111,16 @@ def mapped_files() -> set[str]:
     return {"/" + os.fsdecode(path) for path in {line.partition(b"/")[2] for line in lines} if path}
 
 
+def mapped_libraries(name: str) -> list[ctypes.CDLL]:
+    """Open the native libraries of this name, such as "libcuda", that are loaded already. It loads none."""
+    libraries = []
+    for path in mapped_files():
+        if f"/{name}." in path:
+            with contextlib.suppress(OSError):  # The file was replaced after it was loaded.
+                libraries.append(ctypes.CDLL(path, mode=os.RTLD_NOLOAD))
+    return libraries
+
+
 def is_still_mapped(path: str) -> bool:
     """Tell that this process maps the file, and no older file of the same name. False if the system does not tell."""
     path, mapped = os.path.realpath(path), mapped_files()

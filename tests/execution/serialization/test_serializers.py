@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import parmap
-from parmap.execution.protocol.messages import dumps_value, loads_value
+from parmap.execution.protocol.messages import dumps_value
 from parmap.execution.serialization.serializers import loads, probe
 
 
@@ -86,7 +86,7 @@ def test_a_file_is_refused_and_keeps_its_bytes_even_where_the_walk_does_not_see_
         with pytest.raises(parmap.SerializationError, match=r"an? \w+ file"):
             loads(probed(print, requested).dumps([file]))
         with pytest.raises(parmap.SerializationError, match=r"an? \w+ file"):
-            loads_value(dumps_value({"result": file}))
+            pickle.loads(dumps_value({"result": file}))
     assert path.read_text() == "precious"
 
 
@@ -135,7 +135,7 @@ def test_an_exception_with_its_own_init_comes_back_whole():
 
     error = RowError(3, why="bad")
     error.add_note("a note")
-    [copy] = loads_value(dumps_value([error]))
+    [copy] = pickle.loads(dumps_value([error]))
     assert (type(copy), str(copy), copy.errno, copy.row, copy.__notes__) == (RowError, str(error), 2, 3, ["a note"])
 
 

@@ -1,4 +1,8 @@
-"""Workers on this machine: a process, a socket and a lifeline each. A backend says only how to make the process."""
+"""Workers on this machine: a process, a socket and a lifeline each. A backend says only how to make the process.
+
+Unlike a third party's backend, this looks inside the bootstrap and knows the message STOP. It passes the status file
+as a descriptor, so that no kill leaves it behind, and runs a worker's exit handlers before its last reply.
+"""
 
 import contextlib
 import gc
@@ -6,7 +10,6 @@ import os
 import socket
 import sys
 import time
-from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -92,11 +95,17 @@ def serve(arguments: WorkerArguments) -> None:
 
 
 class LocalExecutor(Executor, ends_with_parent=True):
+    start_methods: ClassVar[tuple[str, ...]] = ("fork", "forkserver", "spawn")
     _library: ClassVar[str] = "multiprocessing"
 
-    @abstractmethod
+    def _process_class(self) -> Any:
+        return import_module(self._library).Process
+
     def _launch(self, slot: ProcessSlot, arguments: WorkerArguments, method: str) -> None:
         """Set `slot.process` to a started process that runs `serve(arguments)`."""
+        process = self._process_class()(target=serve, args=(arguments,), name=f"parmap-{arguments.bootstrap.rank}")
+        launching.start(process, self._library, method)
+        slot.process = process
 
     def _method(self, start_method: str | None) -> str:
         return start_method or self.start_methods[0]

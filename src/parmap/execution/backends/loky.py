@@ -4,8 +4,9 @@ Its executor is not used. That makes the interpreter wait at exit for a worker t
 workers to a thread that outlives the main one.
 """
 
-from parmap.execution.backends import launching
-from parmap.execution.backends.local import LocalExecutor, ProcessSlot, WorkerArguments, serve
+from typing import Any
+
+from parmap.execution.backends.local import LocalExecutor
 
 
 class LokyExecutor(LocalExecutor):
@@ -14,11 +15,7 @@ class LokyExecutor(LocalExecutor):
     def _method(self, start_method: str | None) -> str:
         return "loky"
 
-    def _launch(self, slot: ProcessSlot, arguments: WorkerArguments, method: str) -> None:
+    def _process_class(self) -> Any:
         from loky.backend import get_context
 
-        process = get_context("loky").Process(
-            target=serve, args=(arguments,), name=f"parmap-{arguments.bootstrap.rank}"
-        )
-        launching.start(process, self._library, method)
-        slot.process = process
+        return get_context("loky").Process

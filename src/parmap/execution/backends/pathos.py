@@ -55,7 +55,6 @@ class _Context:
 
 
 class PathosExecutor(LocalExecutor, prefers_dill=True):
-    start_methods = ("fork", "forkserver", "spawn")
     _library = "multiprocess"
 
     def __init__(self) -> None:

@@ -2,11 +2,10 @@
 
 import ctypes
 import os
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from parmap.system.cpus import libraries_stamp
-from parmap.system.files import mapped_files
+from parmap.system.files import mapped_libraries
 
 # Importing threadpoolctl sets this variable, which would hide the clash of two OpenMP runtimes from the user.
 _DUPLICATES = "KMP_DUPLICATE_LIB_OK"
@@ -42,10 +41,6 @@ def loaded_libraries() -> Libraries:
     global _last_scan
     stamp = libraries_stamp()
     if not stamp or stamp != _last_scan[0]:
-        drivers = []
-        for path in mapped_files():
-            if "/libcuda." in path:
-                with suppress(OSError):  # The file was replaced after it was loaded.
-                    drivers.append(ctypes.CDLL(path, mode=os.RTLD_NOLOAD))
-        _last_scan = stamp, Libraries(threadpoolctl.ThreadpoolController().lib_controllers, drivers)
+        pools = threadpoolctl.ThreadpoolController().lib_controllers
+        _last_scan = stamp, Libraries(pools, mapped_libraries("libcuda"))
     return _last_scan[1]

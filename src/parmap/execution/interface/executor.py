@@ -4,7 +4,7 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from parmap.execution.guards import usable_cpus
 
@@ -143,20 +143,9 @@ def trait(backend: Executor | type[Executor], name: str) -> Any:
     return usable_cpus() if name == "capacity" else _DEFAULT_TRAITS[name]
 
 
-class Kept(Protocol):
-    """What parmap keeps with an executor between maps. It is true while there is something to close."""
-
-    def __bool__(self) -> bool: ...
-
-    def close(self, executor: Executor) -> None: ...
-
-
-K = TypeVar("K", bound=Kept)
-
-
-def kept_with(executor: Executor, make: Callable[[], K]) -> K:
-    """Return what this process keeps with an executor until its `close`. A forked child starts with nothing."""
-    kept: K = vars(executor).setdefault(_KEPT, {}).setdefault(os.getpid(), make())
+def kept_with(executor: Executor, make: Callable[[], T]) -> T:
+    """Return the `WarmWorkers` that this process keeps with an executor. A forked child starts with none."""
+    kept: T = vars(executor).setdefault(_KEPT, {}).setdefault(os.getpid(), make())
     return kept
 
 

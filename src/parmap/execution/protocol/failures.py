@@ -1,12 +1,13 @@
 """Carrying an exception from a worker to the caller, even one that pickle cannot carry."""
 
 import contextlib
+import pickle
 import traceback
 from dataclasses import dataclass
 from typing import Any
 
 from parmap.errors import SerializationError, WorkerDiedError
-from parmap.execution.protocol.messages import dumps_value, loads_value
+from parmap.execution.protocol.messages import dumps_value
 
 
 class RemoteTraceback(Exception):
@@ -62,10 +63,10 @@ class Failure:
         copies: list[Any] = []
         if self.whole is not None:
             with contextlib.suppress(Exception):
-                copies.append(loads_value(self.whole))
+                copies.append(pickle.loads(self.whole))
         if self.parts is not None:
             with contextlib.suppress(Exception):
-                parts: Any = loads_value(self.parts)
+                parts: Any = pickle.loads(self.parts)
                 cls, args, attributes = parts
                 copy = cls.__new__(cls, *args)
                 object.__setattr__(copy, "args", args)
@@ -79,6 +80,16 @@ class Failure:
 def add_note(error: BaseException, note: str) -> None:
     """Add a note, even to an exception that is a frozen dataclass."""
     object.__setattr__(error, "__notes__", [*getattr(error, "__notes__", ()), note])
+
+
+def not_an_end(stop: StopIteration) -> RuntimeError:
+    """Return what to raise in place of the function's `StopIteration`, which would end the caller's loop.
+
+    Python's own substitute has lost the note that names the row.
+    """
+    error = RuntimeError("The function raised StopIteration, as next() does on an iterator that has run out")
+    error.__cause__, error.__notes__ = stop, list(getattr(stop, "__notes__", ()))
+    return error
 
 
 def message_of(error: BaseException) -> str:

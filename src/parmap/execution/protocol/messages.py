@@ -29,11 +29,11 @@ def encode(tag: bytes, body: object = None) -> bytes:
 
 def decode(message: bytes) -> Any:
     """Return the body of a message."""
-    return loads_value(message[1:])
+    return pickle.loads(message[1:])
 
 
 def dumps_value(value: object) -> bytes:
-    """Serialize an item, a result or an exception with the first serializer that takes it."""
+    """Serialize an item, a result or an exception with the first serializer that takes it, for `pickle.loads`."""
     for serializer in SERIALIZERS:
         file, packing = io.BytesIO(), Packing()
         try:
@@ -44,8 +44,3 @@ def dumps_value(value: object) -> bytes:
             return file.getvalue()
     culprit = f"A {type_name(type(packing.recent[-1]))}" if packing.recent else "A value"
     raise SerializationError(f"{culprit} cannot travel between processes: {failure}") from failure
-
-
-def loads_value(data: bytes) -> Any:
-    """Load what `dumps_value` wrote."""
-    return pickle.loads(data)

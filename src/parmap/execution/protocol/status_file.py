@@ -35,7 +35,7 @@ _STALE_SECONDS = 60
 class Position(NamedTuple):
     mark: int
     task: int
-    """The serial number of the task that is running."""
+    """The `attempt_id` of the task that is running."""
     pid: int
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from parmap.execution.interface.job import Task
+from parmap.execution.protocol.failures import not_an_end
 from parmap.execution.scheduler.scheduler import Scheduler
 from parmap.execution.scheduler.task_queue import Future
 
@@ -46,10 +47,7 @@ def completed(
             elif tick is not None:
                 tick()
     except StopIteration as stop:
-        # It would end the caller's loop, and Python's own substitute has lost the note that names the row.
-        error = RuntimeError("the function raised StopIteration, as next() does on an iterator that has run out")
-        error.__notes__ = list(getattr(stop, "__notes__", ()))
-        raise error from stop
+        raise not_an_end(stop) from stop
     if series.input_error is not None:
         raise series.input_error
 

@@ -5,6 +5,7 @@ import math
 # Below this a task's fixed cost starts to count, so the tail is cut no finer.
 _LEAST_SECONDS = 0.005
 _LEAST_BUDGET = 0.02
+_MOST_BYTES = 8 << 20
 
 
 class TaskSizer:
@@ -22,17 +23,16 @@ class TaskSizer:
         min_units: int = 1,
         first: int = 1,
         growth: int = 8,
-        max_bytes: int = 8 << 20,
         workers: int = 1,
         total: int | None = None,
     ) -> None:
-        self._seconds, self._max_units, self._max_bytes = seconds, max_units, max_bytes
+        self._seconds, self._max_units = seconds, max_units
         self._first, self._growth, self._workers = min(first, max_units), growth, workers
         self._overlapping = min(min_units, max_units)
         # Calls that overlap take as long in a small task as in a full one, so the tail is not cut finer.
         self._round = _even_part(total, self._overlapping, workers) if total else self._overlapping
         self.min_units = 1
-        """A floor that spreads a task's fixed cost. It yields to an even share of what remains."""
+        """The units that make a task's fixed cost worth paying. It yields to an even share of what remains."""
         self.reset()
 
     def reset(self) -> None:
@@ -60,7 +60,7 @@ class TaskSizer:
             return self._first if remaining is None else min(remaining // (2 * self._workers), self._first)
         units = min(self._seconds / self._cost, self._ceiling, self._max_units)
         if self._bytes_per_unit:
-            units = min(units, self._max_bytes / self._bytes_per_unit)
+            units = min(units, _MOST_BYTES / self._bytes_per_unit)
         if remaining is not None and self._workers > 1:
             units = min(units, max(remaining / (2 * self._workers), _LEAST_SECONDS / self._cost))
         return int(units)

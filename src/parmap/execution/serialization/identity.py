@@ -16,7 +16,9 @@ _classes: WeakValueDictionary[bytes, type] = WeakValueDictionary()
 _made_in: WeakKeyDictionary[type, int] = WeakKeyDictionary()
 """The process that gave each class its token, or that met it in a value. Its peers may not know the class."""
 _copies: WeakSet[type] = WeakSet()
+"""The classes that were built here from a pickle."""
 _empty: WeakSet[type] = WeakSet()
+"""Those of them whose attributes the pickle has yet to set."""
 _forking_process: int | None = None
 
 

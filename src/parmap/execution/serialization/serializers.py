@@ -36,8 +36,6 @@ def probe(
     roots: Mapping[str, object], *, requested: str, prefer_dill: bool, inherited: bool, findings: Findings | None = None
 ) -> "Probe":
     """Choose a serializer for the roots, or raise `SerializationError` with the path to what cannot travel."""
-    if requested != "auto" and requested not in SERIALIZERS:
-        raise ValueError(f"Unknown serializer {requested!r}. Choose from: auto, {', '.join(SERIALIZERS)}.")
     if findings is None or (findings.is_partial and not inherited):
         findings = walk(roots, imports=not inherited)
     if findings.resources:

@@ -1,6 +1,7 @@
-"""The one loop that calls a user's function, for `imap`, maps, filters and streams alike.
+"""The loop that calls a user's function, for `imap`, maps, filters and streams alike.
 
 It marks each call for the scheduler, seeds it, names the row of an exception or skips it, and stops at a deadline.
+Only a stream without workers has another, for unseeded row-wise maps at its end: `FunctionKernel.each`.
 """
 
 import inspect

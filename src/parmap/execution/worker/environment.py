@@ -6,6 +6,7 @@ A warm worker takes only what the caller has changed since the last job, so that
 import contextlib
 import locale
 import os
+import pickle
 import sys
 import warnings
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from parmap.execution.guards.imports import ImportWatch
-from parmap.execution.protocol.messages import dumps_value, loads_value
+from parmap.execution.protocol.messages import dumps_value
 from parmap.system.processes import set_variables
 
 
@@ -149,7 +150,7 @@ def apply_settings(values: dict[str, bytes], earlier: dict[str, bytes]) -> None:
 
 def _write(values: dict[str, bytes]) -> None:
     for name, data in values.items():
-        accessor, value = _SETTINGS[name], loads_value(data)
+        accessor, value = _SETTINGS[name], pickle.loads(data)
         module = sys.modules[accessor.module]
         if accessor.get(module) != value:  # Some setters are slow, or do more than set.
             accessor.set(module, value)

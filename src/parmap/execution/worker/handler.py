@@ -81,6 +81,8 @@ class Bootstrap:
 
 
 class Handler:
+    """A worker's whole life: it is called with each message, and returns the reply."""
+
     def __init__(self, bootstrap: Bootstrap) -> None:
         global _is_worker
         _is_worker = True
@@ -169,10 +171,10 @@ class Handler:
         assert self._status is not None and self._run is not None
         cells, run = self._status.cells, self._run
         try:
-            serial, *fields = decode(message)
+            attempt_id, *fields = decode(message)
         except Exception as error:
             raise SerializationError(f"the input cannot be unpickled in a worker: {error!r}") from error
-        cells[TASK] = serial
+        cells[TASK] = attempt_id
         began = time.perf_counter()
         try:
             reached, result = run(Task(*fields))

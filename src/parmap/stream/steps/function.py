@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
 from parmap.execution import Worker
+from parmap.execution.protocol.failures import not_an_end
 from parmap.execution.worker.calls import Caller, Calls, is_async
 from parmap.stream.core.media import MediaBatch, MediaRow, decoded_row
 from parmap.stream.core.operation import EVERYTHING, Kernel, Operation, OperationResult, RunInfo
@@ -180,13 +181,14 @@ class FunctionKernel(Kernel):
         return self._each(self._call, rows, positions)
 
     def _each(self, call: Call, rows: Iterable[Row], positions: range) -> Iterator[Row]:
+        """Go round `Caller`, whose cost for each run would here be paid for each row."""
         for row, position in zip(rows, positions, strict=True):
             try:
                 result = call(row, position)
             except Exception as error:
                 error.add_note(f"The function failed at {self._operation.locate(position)}.")
                 if isinstance(error, StopIteration):
-                    raise _not_an_end(error) from error
+                    raise not_an_end(error) from error
                 raise
             yield result
 
@@ -209,7 +211,7 @@ class FunctionKernel(Kernel):
         self.caller.run(calls)
         outputs = calls.outputs
         skipped = [(positions[index], why) for index, why in sorted(calls.failures.items())]
-        error = _not_an_end(calls.error) if isinstance(calls.error, StopIteration) else calls.error
+        error = not_an_end(calls.error) if isinstance(calls.error, StopIteration) else calls.error
         result = OperationResult(outputs, min(len(outputs) * unit, size), skipped=skipped, error=error)
         if operation.spec.batched:
             with_rows = [index for index, output in enumerate(outputs) if output]
@@ -223,9 +225,3 @@ class FunctionKernel(Kernel):
 
     def close(self) -> None:
         self.caller.close()
-
-
-def _not_an_end(stop: StopIteration) -> RuntimeError:
-    error = RuntimeError("The function raised StopIteration, which a loop would take for the end of the stream.")
-    error.__cause__, error.__notes__ = stop, list(getattr(stop, "__notes__", ()))
-    return error
