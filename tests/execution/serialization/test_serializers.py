@@ -257,4 +257,5 @@ def test_the_half_made_lists_inside_a_compiled_object_do_not_crash_the_walk(run_
         roots = {"function": XMLParser()}
         print(StateWatch(roots).changed(), walk(roots).resources, *walk(roots, digest=True).unhashable)
     """)
-    assert done.stdout.startswith("None [] XMLParser: ")
+    assert done.stdout.startswith("perhaps XMLParser, ")
+    assert " [] XMLParser: " in done.stdout
