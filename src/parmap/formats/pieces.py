@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from parmap.errors import DataFileError, SchemaError
-from parmap.table.arrow.arrays import binary_array, nulls
+from parmap.table.arrow.arrays import binary_array
 from parmap.table.convert.casting import cast_array
 from parmap.table.convert.encode import encode, infer, stored
 from parmap.table.convert.unify import TypedArray
@@ -34,7 +34,7 @@ def to_pieces(
             return infer(values, token_widths=False, column=name, row_of=row_of)
         feature = features[name]
         if values is None:
-            values = nulls(count, arrow_type(feature))
+            values = pa.nulls(count, arrow_type(feature))
         elif own is None:
             values = encode(values, feature, column=name, row_of=row_of)
         else:

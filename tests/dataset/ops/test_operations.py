@@ -154,6 +154,22 @@ def test_without_a_seed_numpy_s_global_state_decides_as_in_hf():
     assert orders[0][0] != orders[0][1]
 
 
+def test_without_a_seed_another_global_bit_generator_decides_too():
+    ds, usual, orders = Dataset.from_dict({"n": list(range(50))}), np.random.get_bit_generator(), []
+    try:
+        for _ in range(2):
+            np.random.set_bit_generator(np.random.PCG64(7))
+            orders.append([list(ds.shuffle()["n"]), list(ds.shuffle()["n"])])
+    finally:
+        np.random.set_bit_generator(usual)
+    assert orders[0] == orders[1]
+    assert orders[0][0] != orders[0][1]
+
+
+def test_sort_takes_a_numpy_bool_for_reverse():
+    assert list(Dataset.from_dict({"n": [1, 3, 2]}).sort("n", reverse=np.True_)["n"]) == [3, 2, 1]
+
+
 @pytest.mark.parametrize("step", [lambda ds: ds, lambda ds: ds.shuffle(seed=1), lambda ds: ds.select([7, 6, 1, 2])])
 def test_unique_gives_hf_s_values_in_hf_s_order(step, pair):
     for column in ("text", "score"):

@@ -21,7 +21,6 @@ from parmap.execution.interface.job import NO_CALL
 from parmap.execution.worker.runner import Runner
 from parmap.introspect import Findings
 from parmap.introspect.usage import Recorder
-from parmap.table.arrow.arrays import nulls
 from parmap.table.convert.encode import cast_typed, stored
 from parmap.table.convert.unify import TypedArray, conforms
 from parmap.table.features import Features, arrow_type
@@ -130,7 +129,7 @@ class _PartProcessor(TableProcessor):
         columns = {}
         for name, feature in declared.items():
             if (column := chunk.get(name)) is None:
-                array = nulls(count, arrow_type(feature))
+                array = pa.nulls(count, arrow_type(feature))
             elif column.stats.declared == (feature,) and conforms(column.stats, feature):
                 array = column.array
             else:

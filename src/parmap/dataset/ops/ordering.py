@@ -32,6 +32,8 @@ def choose_generator(seed: Any, generator: np.random.Generator | None) -> np.ran
     if seed is None:
         # The next word of NumPy's global state: ranks that called set_seed agree, and two calls differ.
         state: Any = np.random.get_state(legacy=False)
+        if state["bit_generator"] != "MT19937":  # The user has installed another, which HF cannot read.
+            return np.random.default_rng(np.random.randint(1 << 53, dtype=np.int64))
         words, used = state["state"]["key"], state["state"]["pos"]
         seed = words[used % len(words)]
         np.random.random()
@@ -47,7 +49,7 @@ def shuffled_rows(size: int, seed: int | None, generator: np.random.Generator | 
 
 def sorted_rows(table: Table, names: Sequence[str], reverse: bool | Sequence[bool], null_placement: str) -> Rows:
     """Return the order of a stable sort. Only the key columns are read."""
-    descending = [reverse] * len(names) if isinstance(reverse, bool) else list(reverse)
+    descending = [reverse] * len(names) if isinstance(reverse, bool | np.bool_) else list(reverse)
     if len(descending) != len(names):
         raise ValueError("`reverse` must be a bool, or a list of bools as long as `column_names`.")
     if null_placement not in _NULL_PLACES:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 
 from parmap import config
+from parmap.table.arrow.arrays import chunks_of
 from parmap.table.convert.unify import TypedArray
 from parmap.table.features import Features, arrow_type
 from parmap.table.output import declared_array
@@ -50,7 +51,7 @@ def assembled(
         chunks: list[list[pa.Array]] = [[] for _ in features]
         for arrays in (arrays for part in parts for arrays in read(part)):
             for column, array in zip(chunks, arrays, strict=True):
-                column += getattr(array, "chunks", [array])
+                column += chunks_of(array)
         stores = {
             column: InMemory(pa.chunked_array(arrays, arrow_type(feature)), arrow_type(feature))
             for (column, feature), arrays in zip(features.items(), chunks, strict=True)

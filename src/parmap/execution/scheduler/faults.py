@@ -48,9 +48,9 @@ class Faults:
         stack = _tidy(self._pool.read_status(worker, StatusFile.crash_stack))
         lost_work = bool(worker.assigned) or (not worker.ready and not worker.reused)
         future = self._take_back(worker, position)
-        self.retries += lost_work
         if future is None:
             if lost_work:
+                self.retries += 1
                 self._died_at_start(worker, code, stack)
             return
         mark = position.mark if position is not None and _running(worker, position) is future else NO_CALL
@@ -59,9 +59,9 @@ class Faults:
         times = future.history.deaths[key] = future.history.deaths.get(key, 0) + 1
         retries = self._options.retries
         if times <= retries or (mark < 0 and future.units > 1 and retries):
+            self.retries += 1
             self._retry(future)
             return
-        self.retries -= 1
         repeated = f", {times} times" if times > 1 else ""
         if mark < 0:
             where = "in" if position is None else "outside the function, while it read or wrote"

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from parmap.formats.csv.options import CsvOptions
-from parmap.table.arrow.arrays import arrow_to_numpy, nulls, numpy_to_arrow, present_values, text_array, validity
+from parmap.table.arrow.arrays import arrow_to_numpy, numpy_to_arrow, present_values, text_array, validity
 
 _NA_SPELLINGS = "#N/A|#N/A N/A|#NA|-1.#IND|-1.#QNAN|-NaN|-nan|1.#IND|1.#QNAN|<NA>|N/A|NA|NULL|NaN|None|n/a|nan|null"
 NA_WORDS = tuple(_NA_SPELLINGS.split("|"))
@@ -145,7 +145,7 @@ class TextColumn:
         if type is ColumnType.TEXT:
             return self.text
         if type is ColumnType.EMPTY:
-            return nulls(len(self.text), pa.float64())
+            return pa.nulls(len(self.text), pa.float64())
         if type is ColumnType.BOOL:
             return self.booleans()
         target = _ARROW_TYPES.get(type, pa.float64())

@@ -20,7 +20,6 @@ from parmap.stream.core.reader import BlockReader, ChunkConverter
 from parmap.stream.core.rows import Rows, Stored
 from parmap.stream.core.signature import digest
 from parmap.stream.sources.identity import identify, identify_queries
-from parmap.table.arrow.arrays import nulls
 from parmap.table.arrow.mapped import read_ipc, write_ipc
 from parmap.table.convert.encode import infer
 from parmap.table.convert.rules import fits
@@ -142,7 +141,7 @@ class FileReader(BlockReader):
                 features[name] = resolve(stats, column=name, on_mixed_types=mixed, token_widths=False)
             columns[name] = conform(column, features[name])
         size = chunk.table.num_rows
-        arrays = [columns[n] if n in columns else nulls(size, arrow_type(f)) for n, f in features.items()]
+        arrays = [columns[n] if n in columns else pa.nulls(size, arrow_type(f)) for n, f in features.items()]
         return Stored(pa.Table.from_arrays(arrays, list(features)).slice(chunk.passed), features)
 
     def converter(self, saved: Any) -> ChunkConverter:

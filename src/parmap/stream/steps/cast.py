@@ -13,7 +13,6 @@ from parmap.errors import SchemaError
 from parmap.stream.core.media import Encoded
 from parmap.stream.core.operation import RowOperation
 from parmap.stream.core.rows import Row, Rows, Stored, from_columns
-from parmap.table.arrow.arrays import nulls
 from parmap.table.codecs.media import has_media
 from parmap.table.convert.casting import cast_array
 from parmap.table.convert.decode import to_python
@@ -86,7 +85,7 @@ class Cast(RowOperation):
         columns = {}
         for name, feature in features.items():
             if name not in rows.features:
-                columns[name] = nulls(len(rows), arrow_type(feature))
+                columns[name] = pa.nulls(len(rows), arrow_type(feature))
             elif feature == rows.features[name]:
                 columns[name] = rows.table.column(name)
             else:

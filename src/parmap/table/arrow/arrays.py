@@ -54,7 +54,7 @@ def arrow_to_numpy(array: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
     if array.null_count:
         raise ValueError("an array with nulls has no NumPy form")
     if isinstance(array, pa.ChunkedArray):
-        parts = [raw_values(chunk) for chunk in array.chunks or [nulls(0, array.type)]]
+        parts = [raw_values(chunk) for chunk in array.chunks or [pa.nulls(0, array.type)]]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
     return raw_values(array)
 
@@ -80,11 +80,6 @@ def present_values(array: pa.Array) -> NDArray[Any]:
     """Return the values of a flat array that are not null."""
     valid = validity(array)
     return raw_values(array) if valid is None else raw_values(array)[valid]
-
-
-def nulls(count: int, type_: pa.DataType | None = None) -> pa.Array:
-    """Return `count` nulls of a type."""
-    return pa.nulls(count, type_)
 
 
 def validity(array: pa.Array) -> Mask:

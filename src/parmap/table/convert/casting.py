@@ -93,7 +93,7 @@ class Caster:
     def _cast(self, array: pa.Array, source: Feature, target: Feature, location: Location) -> pa.Array:
         array = arrays.unwrap(array)
         if array.null_count == len(array):
-            return arrays.nulls(len(array), arrow_type(target))
+            return pa.nulls(len(array), arrow_type(target))
         if isinstance(target, Json):
             return _flat(self._to_json(array, source, location), pa.string(), location)
         if isinstance(source, dict) and source.keys() == MIXED_NUMBERS.keys():
@@ -150,7 +150,7 @@ class Caster:
         wanted = layout(target)
         groups = group_by_type(values, location)
         if not groups:
-            return arrays.nulls(len(values), arrow_type(target))
+            return pa.nulls(len(values), arrow_type(target))
         if isinstance(wanted, Value):
             return self._flat_values(values, groups, target, location)
         allowed = {"str", "dict"} if is_file(target) else {"dict"} if isinstance(wanted, dict) else {"list"}

@@ -16,7 +16,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from parmap.files.scratch import Scratch
-from parmap.table.arrow.arrays import nulls, numpy_to_arrow, pick
+from parmap.table.arrow.arrays import numpy_to_arrow, pick
 from parmap.table.arrow.mapped import MappedFile, Region, is_pickling_for_workers, read_ipc, write_ipc
 from parmap.table.storage.row_buffers import RowBuffers, buffers_of, gather
 
@@ -316,7 +316,7 @@ class Nulls(Store):
         self.length, self._storage = length, storage
 
     def take(self, positions: Positions) -> list[Any]:
-        return [nulls(len(positions), self._storage)]
+        return [pa.nulls(len(positions), self._storage)]
 
     @property
     def token(self) -> str:
