@@ -10,7 +10,7 @@ from functools import cached_property
 from types import CodeType
 from typing import Any
 
-from parmap.introspect.flow import COMPARED, READERS, WRITING_METHODS, CallSite, Flow, Operand, Share, flows_of
+from parmap.introspect.flow import COMPARED, READERS, WRITING_METHODS, CallSite, Flow, Operand, Overlap, flows_of
 
 # Levels are the bits of an int: bit 0 is an object, bit 1 its items and attributes, and so on.
 ALL_LEVELS = -1
@@ -69,7 +69,7 @@ class Effects:
             if not _is_known(call):
                 # A method of the user's is read too, but its `self` may be any object.
                 changes.append((call.callee.owner or call.callee, ALL_LEVELS))
-                changes.append((Operand(frozenset({Share(call.callee.name)})), ALL_LEVELS))
+                changes.append((Operand(frozenset({Overlap(call.callee.name)})), ALL_LEVELS))
                 changes += [(value, ALL_LEVELS) for value in call.arguments if call.name not in self._named]
         # We cannot tell who gets what a callback, a lambda or an operator's method returns.
         called = self._called | {name[1:] for flow in self._flows for _, name in flow.loads if name[0] == "."}
@@ -106,10 +106,10 @@ class Effects:
             results = [f"{name}()" for name in flow.names] + [f".{name}" for name in flow.names - self._called]
             found += [(name, value) for name in results for _, value in flow.returns]  # A property is not called.
             for index, name in enumerate(flow.parameters):
-                outside = {Share("=" + name.partition("@")[0]), Share("=")}
+                outside = {Overlap("=" + name.partition("@")[0]), Overlap("=")}
                 found.append((name, Operand(frozenset(outside))))
                 if index >= flow.code.co_argcount + flow.code.co_kwonlyargcount:  # `*args` or `**kwargs`
-                    found.append((name, Operand(frozenset({Share("=*")})).a_holder()))
+                    found.append((name, Operand(frozenset({Overlap("=*")})).a_holder()))
         for _, call in self._calls:
             for flow in self._named.get(call.name, ()):
                 found += _bind(call, flow)

@@ -49,7 +49,7 @@ _LEAVING = _words("RETURN_VALUE RERAISE RAISE_VARARGS JUMP_FORWARD JUMP_BACKWARD
 _scopes = count()
 
 
-class Share(NamedTuple):
+class Overlap(NamedTuple):
     """What lies `n >= start` levels inside a value may be what lies `n + offset` levels inside the named thing."""
 
     name: str
@@ -60,7 +60,7 @@ class Share(NamedTuple):
 class Operand(NamedTuple):
     """What is known of one place on the stack."""
 
-    shares: frozenset[Share] = frozenset()
+    shares: frozenset[Overlap] = frozenset()
     inputs: frozenset[str] = frozenset()
     """All the names that it was computed from."""
     begins: int = 1 << 30
@@ -72,15 +72,15 @@ class Operand(NamedTuple):
     constant: Any = None
 
     def an_item(self) -> "Operand":
-        return self._sharing(Share(name, offset + 1, max(start - 1, 0)) for name, offset, start in self.shares)
+        return self._sharing(Overlap(name, offset + 1, max(start - 1, 0)) for name, offset, start in self.shares)
 
     def a_holder(self) -> "Operand":
-        return self._sharing(Share(name, offset - 1, start + 1) for name, offset, start in self.shares)
+        return self._sharing(Overlap(name, offset - 1, start + 1) for name, offset, start in self.shares)
 
     def a_copy(self) -> "Operand":
         return self.an_item().a_holder()
 
-    def _sharing(self, shares: Iterable[Share]) -> "Operand":
+    def _sharing(self, shares: Iterable[Overlap]) -> "Operand":
         return Operand(frozenset(shares), self.inputs, self.begins)
 
 
@@ -97,7 +97,7 @@ def _either(values: Sequence[Operand], shares: Sequence[Operand] | None = None) 
 
 
 def _named(name: str, at: int) -> Operand:
-    return Operand(frozenset({Share(name)}), frozenset({name}), at, name)
+    return Operand(frozenset({Overlap(name)}), frozenset({name}), at, name)
 
 
 def _first_name(value: Operand) -> str:

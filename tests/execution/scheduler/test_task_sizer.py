@@ -33,7 +33,7 @@ def test_calls_that_overlap_go_in_few_equal_tasks():
 
 def test_a_floor_for_fixed_costs_still_lets_workers_share_the_tail():
     sizer = new_sizer(1000)
-    sizer.min_units = 64
+    sizer.floor = 64
     assert [sizer.units(remaining) for remaining in (1000, 20)] == [64, 10]
 
 

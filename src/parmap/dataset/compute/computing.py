@@ -173,7 +173,7 @@ class Computation:
                         tasks = (Task(gap.start, gap.stop) for gap in todo)
                         for _, commit in completed(scheduler, tasks, tick=lambda: bar.update(0)):
                             bar.update(draft.add(commit))
-                            scheduler.sizer.min_units = work.least_units(commit)
+                            scheduler.sizer.floor = work.least_units(commit)
                         if is_alone and state_of(draft.commits):
                             # The later rows that an earlier run saved were made without this state.
                             bar.update(-draft.discard_from(todo[0].stop))

@@ -1,7 +1,6 @@
 """Jobs whose result is a table: what all have in common, in the worker and in the parent."""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 from parmap.cache.records import Commit
 from parmap.cache.segments import ChunkWriter, Destination
@@ -52,9 +51,6 @@ class Work(Job, ABC):
 
     def paths(self) -> list[str]:
         return [] if self.destination.folder is None else [str(self.destination.folder)]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "findings"}
 
 
 class TableProcessor(Processor, ABC):

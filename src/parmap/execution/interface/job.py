@@ -45,7 +45,7 @@ class TaskResult:
 
 @dataclass(frozen=True)
 class Stopped:
-    """In place of a result: the units before `reached` gave `result`, and the next one raised `error`."""
+    """In place of a task's result: the units that were reached gave `result`, and the next one raised `error`."""
 
     result: Any
     error: Any
@@ -134,7 +134,7 @@ class Job(ABC):
     """Work that is made in the parent, then inherited by forked workers or serialized once for the others."""
 
     findings: Findings | None = None
-    """A walk of the roots, if one was already made."""
+    """A walk of the roots, if one was already made. It stays in the parent."""
     recorder = usage.Recorder()
     """Each worker notes with a fresh copy of it what setup and the calls use. The default notes nothing."""
     call_shortcut: CallShortcut | None = None
@@ -174,3 +174,6 @@ class Job(ABC):
     def answer(self, question: Any) -> Any:
         """Serve `Worker.ask`, in the parent."""
         raise NotImplementedError(f"{type(self).__name__} answers no questions")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "findings"}

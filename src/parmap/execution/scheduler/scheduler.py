@@ -294,8 +294,8 @@ class Scheduler:
         self._ranks_that_ran.add(worker.rank)
         if self._late_at is None:
             self._late_at = worker.quiet_since + max(_LATE_SECONDS, worker.quiet_since - self._began)
-            if doubt := self._pool.doubt():
-                warn(doubt, RuntimeWarning)
+            if warning := self._pool.serializer_warning():
+                warn(warning, RuntimeWarning)
 
     def _watch(self, now: float) -> None:
         """Look at the workers that have been quiet for a while."""

@@ -31,7 +31,7 @@ class TaskSizer:
         self._overlapping = min(min_units, max_units)
         # Calls that overlap take as long in a small task as in a full one, so the tail is not cut finer.
         self._round = _even_part(total, self._overlapping, workers) if total else self._overlapping
-        self.min_units = 1
+        self.floor = 1
         """The units that make a task's fixed cost worth paying. It yields to an even share of what remains."""
         self.reset()
 
@@ -50,7 +50,7 @@ class TaskSizer:
 
     def units(self, remaining: int | None = None) -> int:
         """Return the size of the next task, given the units that no worker has yet."""
-        floor = self.min_units if self.min_units > self._overlapping else 1
+        floor = self.floor if self.floor > self._overlapping else 1
         if remaining is not None:
             floor = min(floor, -(-remaining // self._workers))
         return max(1, floor, self._round, self._units_by_cost(remaining))

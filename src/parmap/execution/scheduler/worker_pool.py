@@ -57,7 +57,7 @@ class WorkerPool(WorkerGroup):
         self.plan = plan
         self._warm = kept_with(plan.executor, WarmWorkers) if plan.warm else WarmWorkers()
         self._process = os.getpid()
-        self._attempt = 0
+        self._job_version = 0
         self._load = messages.LOAD
         self._logs_read_at = time.monotonic()
         self._environment: Environment | None = None
@@ -77,8 +77,8 @@ class WorkerPool(WorkerGroup):
     def reasons(self) -> list[str]:
         return [reason for part in (self.plan, self._repair, self._probe) if part for reason in part.reasons]
 
-    def doubt(self) -> str | None:
-        return None if self._probe is None else self._probe.doubt()
+    def serializer_warning(self) -> str | None:
+        return None if self._probe is None else self._probe.warning()
 
     def why_waiting(self) -> str:
         """Return a sentence on what may keep a worker from starting."""
@@ -119,9 +119,9 @@ class WorkerPool(WorkerGroup):
     def reload(self, worker: WorkerHandle, error: BaseException) -> None:
         """Send the job in another form to a worker that could not load it."""
         assert self._probe is not None
-        if worker.attempt == self._attempt:
+        if worker.job_version == self._job_version:
             self._probe = self._probe.fall_back(error)
-            self._attempt += 1
+            self._job_version += 1
             self._serialize()
         self._send_job(worker)
 
@@ -166,19 +166,12 @@ class WorkerPool(WorkerGroup):
 
     def _serialize(self) -> None:
         assert self._probe is not None
-        job, findings = self._job, self._job.findings
         self._environment = Environment.here(with_variables=trait(self.executor, "is_local"))
-        if findings is not None:
-            job.findings = None
-        try:
-            data = self._probe.dumps(job)
-        finally:
-            if findings is not None:
-                job.findings = findings
-        self._load = load_message(data, list(map(os.fspath, job.paths())), self._environment)
+        paths = list(map(os.fspath, self._job.paths()))
+        self._load = load_message(self._probe.dumps(self._job), paths, self._environment)
 
     def _send_job(self, worker: WorkerHandle) -> None:
-        worker.attempt = self._attempt
+        worker.job_version = self._job_version
         self._post(worker, self._load)
 
     def _new_worker(self, rank: int) -> WorkerHandle:

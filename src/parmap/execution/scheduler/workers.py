@@ -29,7 +29,7 @@ class WorkerHandle:
     reused: bool = False
     ready: bool = False
     shares_disk: bool = True
-    attempt: int = 0
+    job_version: int = 0
     """Which serialization of the job it was sent."""
     pending: int = 0
     """Replies that it has yet to give; -1 once it is dead."""

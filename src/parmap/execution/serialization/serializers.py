@@ -106,7 +106,7 @@ class Probe:
         data: bytes = self._write(job, io.BytesIO).getvalue()
         return data
 
-    def doubt(self) -> str | None:
+    def warning(self) -> str | None:
         """Return a warning if workers use their own import of a library's object that is compared only in part."""
         if self._expectation is None or not self._expectation.blind:
             return None
