@@ -134,56 +134,54 @@ class Computation:
 
     # Schedule and call
 
-    def _run(self, draft: "_Draft") -> tuple[Result, Report]:
-        work = self.work
-        left = sum(map(len, draft.gaps()))
-        share = left and left / work.units() / workers_sharing(work, self.options)
-        shortcut = work.call_shortcut = work.find_call_shortcut(share) if left else None
-        try:
-            result, report = self._fill(draft)
-            lines = dict.fromkeys(line for commit in draft.commits for line in commit.reasons)
-            reasons = shortcut.summary(lines) if shortcut else list(lines)
-        except ShortcutError as error:
-            assert shortcut is not None
-            # An earlier run's rows go too, since it may have taken the same shortcut.
-            draft.discard_from(0)
-            if draft.entry is not None:
-                draft.entry.restart([])
-            reasons = [shortcut.give_up(error, f"The {work.operation} starts over without it.")]
-            work.call_shortcut = None
-            result, report = self._fill(draft)
-        return result, replace(report, reasons=[*report.reasons, *reasons])
-
-    def _fill(self, draft: "_Draft") -> tuple[Result, Report]:
+    def _run(self, draft: "_Draft", *, tries_shortcut: bool = True) -> tuple[Result, Report]:
         work, options = self.work, self.options
-        with (
-            self._remembering_warnings() as messages,
-            Progress(work.amount(0, work.units()), self.desc, _amount(work, draft.commits), work.unit) as bar,
-        ):
-            if draft.head is not None:
-                bar.update(draft.add(draft.head))
-            report = Report(reasons=["there was nothing to compute"])
-            if (gaps := draft.gaps()) or draft.head is not None:
-                is_alone = options.workers() <= 1
-                # A thread must not run beside a fork, and in this process nothing else can look at the clock.
-                alarm = bar.alarm() if gaps and not options.workers() else contextlib.nullcontext()
-                # With no gap it still refuses what cannot travel, or a trial would pass where the whole job fails.
-                with alarm, Scheduler(work, options, sum(map(len, gaps)) or work.units()) as scheduler:
-                    while todo := draft.gaps()[: 1 if is_alone else None]:
-                        tasks = (Task(gap.start, gap.stop) for gap in todo)
-                        for _, commit in completed(scheduler, tasks, tick=lambda: bar.update(0)):
-                            bar.update(draft.add(commit))
-                            scheduler.sizer.floor = work.least_units(commit)
-                        if is_alone and state_of(draft.commits):
-                            # The later rows that an earlier run saved were made without this state.
-                            bar.update(-draft.discard_from(todo[0].stop))
-                report = scheduler.report()
-                if not gaps and scheduler.num_workers:
-                    report = Report(reasons=[_NO_WORKER_NEEDED])
+        left = sum(map(len, draft.gaps()))
+        share = left and left / work.units() / workers_sharing(work, options)
+        shortcut = work.call_shortcut = work.find_call_shortcut(share) if left and tries_shortcut else None
+        try:
+            with (
+                self._remembering_warnings() as messages,
+                Progress(work.amount(0, work.units()), self.desc, _amount(work, draft.commits), work.unit) as bar,
+            ):
+                if draft.head is not None:
+                    bar.update(draft.add(draft.head))
+                report = Report(reasons=["there was nothing to compute"])
+                if (gaps := draft.gaps()) or draft.head is not None:
+                    is_alone = options.workers() <= 1
+                    # A thread must not run beside a fork, and in this process nothing else can look at the clock.
+                    alarm = bar.alarm() if gaps and not options.workers() else contextlib.nullcontext()
+                    # With no gap it still refuses what cannot travel, or a trial would pass where the whole job fails.
+                    with alarm, Scheduler(work, options, sum(map(len, gaps)) or work.units()) as scheduler:
+                        while todo := draft.gaps()[: 1 if is_alone else None]:
+                            tasks = (Task(gap.start, gap.stop) for gap in todo)
+                            for _, commit in completed(scheduler, tasks, tick=lambda: bar.update(0)):
+                                bar.update(draft.add(commit))
+                                scheduler.sizer.floor = work.least_units(commit)
+                            if is_alone and state_of(draft.commits):
+                                # The later rows that an earlier run saved were made without this state.
+                                bar.update(-draft.discard_from(todo[0].stop))
+                    report = scheduler.report()
+                    if not gaps and scheduler.num_workers:
+                        report = Report(reasons=[_NO_WORKER_NEEDED])
+        except ShortcutError as error:
+            return self._start_over(draft, error)
         conditions = self._conditions()
         if report.retries and conditions.workers == 1:
             conditions = replace(conditions, workers=0)
-        return draft.result(conditions, messages), report
+        lines = dict.fromkeys(line for commit in draft.commits for line in commit.reasons)
+        reasons = shortcut.summary(lines) if shortcut else lines
+        return draft.result(conditions, messages), replace(report, reasons=[*report.reasons, *reasons])
+
+    def _start_over(self, draft: "_Draft", error: ShortcutError) -> tuple[Result, Report]:
+        assert self.work.call_shortcut is not None
+        # An earlier run's rows go too, since it may have taken the same shortcut.
+        draft.discard_from(0)
+        if draft.entry is not None:
+            draft.entry.restart([])
+        reason = self.work.call_shortcut.give_up(error, f"The {self.work.operation} starts over without it.")
+        result, report = self._run(draft, tries_shortcut=False)
+        return result, replace(report, reasons=[*report.reasons, reason])
 
     @contextlib.contextmanager
     def _remembering_warnings(self) -> Iterator[list[str]]:
