@@ -21,6 +21,7 @@ FILES = """
     pathlib.Path("test.jsonl").write_text(lines)
     pathlib.Path("sales.csv").write_text("item,price\\n" + "pen,2\\n" * 20)
     pq.write_table(pa.Table.from_pylist(rows), "train.parquet")
+    import parmap as datasets
     from parmap import *
     ds, paths, urls = Dataset.from_list(rows), ["test.jsonl"], [SERVER + "test.jsonl"]
     stream = ds.to_iterable_dataset()
