@@ -50,7 +50,9 @@ def test_importing_changes_no_global_state_and_loads_no_large_package(run_script
                 "signals": [signal.getsignal(number) for number in signal.valid_signals()],
                 "warnings": list(warnings.filters),
                 "logging": (logging.root.level, list(logging.root.handlers)),
-                "hooks": (sys.excepthook, list(sys.meta_path), list(sys.path), sys.getrecursionlimit()),
+                "hooks": (sys.excepthook, list(sys.path), sys.getrecursionlimit()),
+                # parmap's own finder answers only for modules under its name.
+                "finders": [finder for finder in sys.meta_path if finder.__module__ != "parmap"],
             }
 
         before = state()
@@ -76,8 +78,8 @@ def test_the_datasets_have_only_hf_s_names_and_the_intended_ones(name):
 def test_the_other_classes_have_only_hf_s_names(name):
     ours, theirs = getattr(parmap, name), getattr(datasets, name)
     fields = {field.name for field in dataclasses.fields(theirs)} if dataclasses.is_dataclass(theirs) else set()
-    # HF gives these two to some of its types, and we give them to all.
-    assert public(ours) - public(str) <= public(theirs) | fields | {"encode_example", "decode_example"}
+    # HF gives these three to some of its types, and we give them to all.
+    assert public(ours) - public(str) <= public(theirs) | fields | {"encode_example", "decode_example", "decode"}
 
 
 def test_splits_can_be_named_and_measured_as_in_hf(tmp_path):
@@ -115,10 +117,3 @@ def test_the_usual_preamble_of_a_training_script_sets_our_switches(run_script):
 
         assert split_dataset_by_node is datasets.split_dataset_by_node and datasets.features.Audio is datasets.Audio
     """)
-
-
-@pytest.mark.parametrize("module", ["parmap", "parmap.features"])
-def test_importing_a_name_that_only_hf_has_points_to_to_hf(module):
-    with pytest.raises(ImportError, match=r"does not have 'Array2D'.*\.to_hf\(\)"):
-        exec(f"from {module} import Array2D")
-    assert not hasattr(parmap, "Array2D") and not hasattr(parmap.features, "Array2D")

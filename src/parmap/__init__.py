@@ -1,16 +1,22 @@
 """`Dataset.map` and `filter` on many processes.
 
 The public interface is the names in `__all__`, `parmap.integrations.transformers`, and the modules that scripts written
-for Hugging Face `datasets` name: `features`, `distributed`, `utils` and `utils.logging`. Other modules are internal.
+for Hugging Face `datasets` name, such as `features`, `config` and `utils.logging`. Other modules are internal. A name
+that only `datasets` has is handed to it.
 """
 
 import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
+from typing import Any as _Any
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Array2D",
+    "Array3D",
+    "Array4D",
+    "Array5D",
     "Audio",
     "ClassLabel",
     "DataFileError",
@@ -62,7 +68,9 @@ _HOMES = {
     "utils.logging": "disable_progress_bar enable_progress_bar is_progress_bar_enabled",
     "errors": "ParmapError SerializationError WorkerDiedError TaskTimeoutError SchemaError DataFileError",
     "execution": "Executor register_backend get_executor imap explain",
-    "table.features": "Features Value List LargeList Sequence ClassLabel Json Audio Image",
+    "table.features": (
+        "Features Value List LargeList Sequence ClassLabel Json Audio Image Array2D Array3D Array4D Array5D"
+    ),
     "hf.info": "DatasetInfo Split",
     "stream": "IterableDataset IterableDatasetDict",
     "dataset.dataset": "Dataset DatasetDict load_from_disk",
@@ -98,7 +106,21 @@ if TYPE_CHECKING:
     from parmap.hf.info import DatasetInfo, Split
     from parmap.loading import load_dataset
     from parmap.stream import IterableDataset, IterableDatasetDict
-    from parmap.table.features import Audio, ClassLabel, Features, Image, Json, LargeList, List, Sequence, Value
+    from parmap.table.features import (
+        Array2D,
+        Array3D,
+        Array4D,
+        Array5D,
+        Audio,
+        ClassLabel,
+        Features,
+        Image,
+        Json,
+        LargeList,
+        List,
+        Sequence,
+        Value,
+    )
     from parmap.utils import logging as logging
     from parmap.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
 else:
@@ -109,9 +131,20 @@ else:
         elif name in _MODULE_OF:
             value = getattr(_import_module(f"parmap.{_MODULE_OF[name]}"), name)
         else:
-            raise _import_module("parmap.hf.missing").missing_top_level(name, _sys._getframe().f_back)
+            return _import_module("parmap.hf.handover").module_attribute(__name__, name)
         globals()[name] = value
         return value
+
+
+class _HfModules:
+    """The last finder that Python asks. It lets `from parmap.arrow_dataset import Dataset` work, and its like."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> _Any:
+        return _import_module("parmap.hf.handover").find_stand_in(name) if name.startswith("parmap.") else None
+
+
+_sys.meta_path.append(_HfModules)
 
 
 def __dir__() -> list[str]:

@@ -1,14 +1,42 @@
 """The column types, where scripts written for Hugging Face `datasets` look for them: `datasets.features.Audio`."""
 
-import sys
 from typing import TYPE_CHECKING
 
-from parmap.hf.missing import missing_top_level
-from parmap.table.features import Audio, ClassLabel, Features, Image, Json, LargeList, List, Sequence, Value
+from parmap.hf.handover import module_attribute
+from parmap.table.features import (
+    Array2D,
+    Array3D,
+    Array4D,
+    Array5D,
+    Audio,
+    ClassLabel,
+    Features,
+    Image,
+    Json,
+    LargeList,
+    List,
+    Sequence,
+    Value,
+)
 
-__all__ = ["Audio", "ClassLabel", "Features", "Image", "Json", "LargeList", "List", "Sequence", "Value"]
+__all__ = [
+    "Array2D",
+    "Array3D",
+    "Array4D",
+    "Array5D",
+    "Audio",
+    "ClassLabel",
+    "Features",
+    "Image",
+    "Json",
+    "LargeList",
+    "List",
+    "Sequence",
+    "Value",
+]
 
 if not TYPE_CHECKING:
+    __path__ = []  # HF's is a package, and scripts import from `datasets.features.features`.
 
     def __getattr__(name: str) -> object:
-        raise missing_top_level(name, sys._getframe().f_back, __name__)
+        return module_attribute(__name__, name)

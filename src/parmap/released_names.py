@@ -39,11 +39,18 @@ _MOVED = {
     "table.stores": "table.storage.stores",
 }
 _STORED = {today: stored for stored, today in _MOVED.items()}
+# What does the work of something that cache keys know by another name.
+_KNOWN_AS = {
+    ("parmap.table.features.disguise", "blank"): ("copyreg", "__newobj__"),
+    **{("parmap.table.features.types", f"Array{n}D"): ("parmap.table.feature_types", "Foreign") for n in range(2, 6)},
+}
 
 
 def stored_name(module: str, name: str) -> tuple[str, str]:
     """Return the module and name by which cache keys know a function or class."""
-    return _translate(_STORED, module, name) if module.startswith("parmap.") else (module, name)
+    if not module.startswith("parmap."):
+        return module, name
+    return _KNOWN_AS.get((module, name)) or _translate(_STORED, module, name)
 
 
 def provide_old_modules(package: str) -> None:

@@ -34,7 +34,6 @@ def test_each_class_passes_for_hf_s_and_is_still_copied_as_itself(name):
     value = getattr(parmap, name)(train=value) if name.endswith("Dict") else value
     classes = (datasets.Dataset, datasets.DatasetDict, datasets.IterableDataset, datasets.IterableDatasetDict)
     assert [cls.__name__ for cls in classes if isinstance(value, cls)] == [name]
-    assert "push_to_hub" not in dir(value)
     pickled = [module.loads(module.dumps(value)) for module in (pickle, cloudpickle, dill)]
     for other in (copy.copy(value), copy.deepcopy(value), *pickled):
         assert type(other) is getattr(parmap, name)

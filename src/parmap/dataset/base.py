@@ -1,6 +1,7 @@
 """The state of a `Dataset`, and the few steps that all of its methods are made of."""
 
 from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Self
 
 from parmap.dataset.access.reading import RowReader, TableRowReader
@@ -28,6 +29,9 @@ class DatasetBase(Disguised):
     _info: DatasetInfo
     _split: str | None
     _last_reader: RowReader | None = None
+    _last_twin: tuple[Format, DatasetInfo, Any] | None = None
+    _indexes: Mapping[str, Any] = MappingProxyType({})
+    """HF's search indexes, by name."""
 
     @classmethod
     def _from_table(cls, table: Table, info: Any = None, split: Any = None) -> Self:
@@ -50,7 +54,7 @@ class DatasetBase(Disguised):
 
     def _copy(self) -> Self:
         dataset = type(self).__new__(type(self))
-        vars(dataset).update(vars(self), _info=self._info.copy())
+        vars(dataset).update(vars(self), _info=self._info.copy(), _last_twin=None, _indexes=dict(self._indexes))
         return dataset
 
     # A dataset over a Python object overrides the steps from here to `_new_reader`, and so stays lazy.
@@ -98,7 +102,8 @@ class DatasetBase(Disguised):
         return reader
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_last_reader"}
+        left_out = ("_last_reader", "_last_twin", *(() if self._indexes else ("_indexes",)))
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def __copy__(self) -> Self:
         return self._copy()

@@ -138,6 +138,14 @@ class DatasetMethods(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, 
         table = self._columns([name])
         return self._format.column(table.to_arrow(columns=[name]), table.features)
 
+    def _as_hf(self) -> Any:
+        # It is kept, since a program may search an index for each of a million rows.
+        last = self._last_twin
+        if last is None or last[0] is not self._format or last[1] != self.info:
+            last = self._last_twin = (self._format, self.info.copy(), self.to_hf())
+        last[2]._indexes = vars(self).setdefault("_indexes", {})
+        return last[2]
+
     @property
     def _fingerprint(self) -> str:
         """What HF's users read to see whether two datasets are the same."""
@@ -148,6 +156,8 @@ class DatasetMethods(RowMethods, ColumnMethods, FormatMethods, ExchangeMethods, 
         return digest_of([self._table.fingerprint, self._format_digest()])
 
     def _format_digest(self) -> str:
+        if self._indexes:  # They decide what a search returns.
+            return digest_or_unique([self._format.as_keywords(), self._indexes])
         if self._format.transform is None:
             return repr(self._format)
         return digest_or_unique(self._format.as_keywords())

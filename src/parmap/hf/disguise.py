@@ -9,19 +9,13 @@ import sys
 from abc import ABCMeta
 from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex
 
-from parmap.hf.missing import missing_attribute
-
-_HF_MODULES = {
-    "Dataset": "datasets.arrow_dataset",
-    "DatasetDict": "datasets.dataset_dict",
-    "IterableDataset": "datasets.iterable_dataset",
-    "IterableDatasetDict": "datasets.dataset_dict",
-}
+from parmap.hf import handover
+from parmap.hf.names import HOMES
 
 
 def hf_class(name: str) -> type | None:
     """Return HF's class of this name, or None where the program has not imported it."""
-    return getattr(sys.modules.get(_HF_MODULES[name]), name, None)
+    return getattr(sys.modules.get(f"datasets.{HOMES[name]}"), name, None)
 
 
 def is_hf(value: object, name: str) -> bool:
@@ -34,14 +28,14 @@ class _DisguisedType(ABCMeta):
     if not TYPE_CHECKING:
 
         def __getattr__(cls, name):
-            raise missing_attribute(type.__getattribute__(cls, "_hf_name"), name)
+            return handover.attribute(cls, name)
 
 
 class Disguised(metaclass=_DisguisedType):
     """A base for a class that stands in for HF's class named `_hf_name`.
 
-    It also explains the HF attributes that the class lacks, and pickles and copies as the true class. What it pickles
-    is `__getstate__()`, and the items of a dict.
+    It hands the attributes that it lacks to HF, and pickles and copies as the true class. What it pickles is
+    `__getstate__()`, and the items of a dict.
     """
 
     _hf_name: ClassVar[str] = "Dataset"
@@ -53,10 +47,14 @@ class Disguised(metaclass=_DisguisedType):
             return hf_class(self._hf_name) or type(self)
 
         def __getattr__(self, name):
-            if hasattr(type(self), name):
+            if any(name in vars(cls) for cls in type(self).__mro__):
                 # A property raised AttributeError, which Python has dropped. Let it say what was really missing.
                 return object.__getattribute__(self, name)
-            raise missing_attribute(self._hf_name, name)
+            return handover.attribute(self, name)
+
+    def _as_hf(self) -> Any:
+        """Return the object of HF's on which a handed-over method runs."""
+        return self.to_hf()  # type: ignore[attr-defined]
 
     def __dir__(self) -> list[str]:
         return sorted({*dir(type(self)), *vars(self)})

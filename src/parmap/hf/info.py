@@ -65,6 +65,11 @@ class DatasetInfo:
         parts = {name: value for name, value in values.items() if not isinstance(value, str | int | None)}
         return dataclasses.replace(self, **copy.deepcopy(parts))
 
+    def _as_hf(self) -> Any:
+        import datasets
+
+        return datasets.DatasetInfo.from_dict(info_to_json(self))
+
     def __repr__(self) -> str:
         return f"DatasetInfo({', '.join(f'{name}={value!r}' for name, value in vars(self).items() if value)})"
 

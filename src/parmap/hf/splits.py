@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter, methodcaller
 from typing import Any, ClassVar, Self, TypeVar
 
+from parmap.execution.protocol.failures import add_note
 from parmap.hf.convert import import_hf
 from parmap.hf.disguise import Disguised, is_hf
 
@@ -84,7 +85,7 @@ class SplitsBase(Disguised, dict[str, D]):
             try:
                 result[name] = change(name, split)
             except Exception as error:
-                error.add_note(f"This was in the split {name!r}.")
+                add_note(error, f"This was in the split {name!r}.")
                 raise
         return result
 

@@ -18,7 +18,7 @@ Each folder imports only those below it.
 from parmap.released_names import provide_old_modules
 from parmap.table.convert.decode import decode_values
 from parmap.table.convert.encode import encode_values
-from parmap.table.features.types import FeatureType
+from parmap.table.features.base import FeatureType
 
 provide_old_modules(__name__)
 FeatureType._encode_values, FeatureType._decode_values = encode_values, decode_values

@@ -4,6 +4,7 @@ import logging
 from logging import CRITICAL, DEBUG, ERROR, INFO, WARNING
 
 from parmap.config import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+from parmap.hf.handover import module_attribute
 
 __all__ = [
     "CRITICAL",
@@ -65,3 +66,7 @@ def set_verbosity_warning() -> None:
 def set_verbosity_error() -> None:
     """Log only errors."""
     set_verbosity(ERROR)
+
+
+def __getattr__(name: str) -> object:
+    return module_attribute(__name__, name)

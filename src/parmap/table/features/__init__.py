@@ -13,12 +13,18 @@ from typing import Any
 import pyarrow as pa
 
 from parmap.errors import SchemaError
+from parmap.table.features.base import FeatureType
+from parmap.table.features.base import feature_to_dict as feature_to_dict
+from parmap.table.features.disguise import PassesForHf
 from parmap.table.features.dtypes import dtype_name
 from parmap.table.features.types import FILE_LAYOUT as FILE_LAYOUT
+from parmap.table.features.types import Array2D as Array2D
+from parmap.table.features.types import Array3D as Array3D
+from parmap.table.features.types import Array4D as Array4D
+from parmap.table.features.types import Array5D as Array5D
 from parmap.table.features.types import Audio as Audio
 from parmap.table.features.types import ClassLabel as ClassLabel
 from parmap.table.features.types import Feature as Feature
-from parmap.table.features.types import FeatureType
 from parmap.table.features.types import Foreign as Foreign
 from parmap.table.features.types import Image as Image
 from parmap.table.features.types import Json as Json
@@ -29,19 +35,20 @@ from parmap.table.features.types import Value as Value
 from parmap.table.features.types import array_shape as array_shape
 from parmap.table.features.types import as_feature as as_feature
 from parmap.table.features.types import feature_from_dict as feature_from_dict
-from parmap.table.features.types import feature_to_dict as feature_to_dict
 from parmap.table.features.types import is_file as is_file
 
 _EXTENSION_NAME, _EXTENSION_DATA = b"ARROW:extension:name", b"ARROW:extension:metadata"
 _HF_EXTENSIONS = "datasets.features.features."
 
 
-class Features(dict[str, Any]):
+class Features(PassesForHf, dict[str, Any]):
     """The feature of each column, in order.
 
     >>> Features({"text": Value("string"), "label": ClassLabel(names=["neg", "pos"])})
     {'text': Value('string'), 'label': ClassLabel(names=['neg', 'pos'])}
     """
+
+    _type = "Features"
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -60,6 +67,11 @@ class Features(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Features, (dict(self),)
+
+    def _as_hf(self) -> Any:
+        import datasets
+
+        return datasets.Features.from_dict(self.to_dict())
 
     @property
     def type(self) -> pa.StructType:
@@ -134,20 +146,23 @@ class Features(dict[str, Any]):
         """Do `encode_example` for one column: `features.encode_column(["pos", "neg"], "label")`."""
         return FeatureType._encode_values(column, self[column_name], column_name)
 
-    def decode_example(self, example: Mapping[str, Any]) -> dict[str, Any]:
+    def decode_example(self, example: Mapping[str, Any], token_per_repo_id: Any = None) -> dict[str, Any]:
         """Return a stored row as it is read, with `Json` parsed and media decoded.
 
         >>> Features(meta=Json()).decode_example({"meta": '{"a": 1}'})
         {'meta': {'a': 1}}
         """
-        return {name: self.decode_column([example[name]], name)[0] for name in self if name in example}
+        batch = self.decode_batch({name: [example[name]] for name in self if name in example}, token_per_repo_id)
+        return {name: value for name, (value,) in batch.items()}
 
-    def decode_batch(self, batch: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:
+    def decode_batch(self, batch: Mapping[str, Iterable[Any]], token_per_repo_id: Any = None) -> dict[str, list[Any]]:
         """Do `decode_example` for a list of values in each column: `features.decode_batch({"meta": ["1"]})`."""
-        return {name: self.decode_column(values, name) for name, values in batch.items()}
+        return {name: self.decode_column(values, name, token_per_repo_id) for name, values in batch.items()}
 
-    def decode_column(self, column: Iterable[Any], column_name: str) -> list[Any]:
+    def decode_column(self, column: Iterable[Any], column_name: str, token_per_repo_id: Any = None) -> list[Any]:
         """Do `decode_example` for one column: `features.decode_column(["1", "[2]"], "meta")`."""
+        if token_per_repo_id and contains(self[column_name], is_file):
+            return list(self._as_hf().decode_column(column, column_name, token_per_repo_id))
         return FeatureType._decode_values(column, self[column_name])
 
     def copy(self) -> Features:
@@ -257,7 +272,7 @@ def _from_field(field: pa.Field) -> Feature:
 def _from_extension(name: str, data: bytes) -> Feature:
     shape, dtype = json.loads(data)
     feature_name = name.removeprefix(_HF_EXTENSIONS).removesuffix("ExtensionType")
-    return Foreign({"shape": shape, "dtype": dtype, "_type": feature_name})
+    return feature_from_dict({"shape": shape, "dtype": dtype, "_type": feature_name})
 
 
 def _exchange_field(name: str, feature: Feature) -> pa.Field:

@@ -2,49 +2,27 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias, overload
 
 import pyarrow as pa
 
 from parmap.errors import SchemaError
+from parmap.table.features.base import FeatureType, feature_to_dict, is_described
 from parmap.table.features.dtypes import parse_dtype
 
 _FILE_STRUCT = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+_PYTHON_TYPES = {"bool": bool, "int32": int, "int64": int, "float64": float, "string": str, "large_string": str}
 
 
-class FeatureType:
-    """Equal to the feature of Hugging Face `datasets` that has the same name and settings."""
-
-    # Converting values is built on these classes, so `parmap.table` hands them the two functions that they offer.
-    _encode_values: ClassVar[Callable[[Iterable[Any], Feature, str], list[Any]]]
-    _decode_values: ClassVar[Callable[[Iterable[Any], Feature], list[Any]]]
-
-    @property
-    def _type(self) -> str:
-        return type(self).__name__
-
-    def __eq__(self, other: object) -> bool:
-        if type(other) is type(self):
-            return self is other or vars(self) == vars(other)
-        if isinstance(other, FeatureType) or not _is_described(other):
-            return NotImplemented
-        return bool(feature_to_dict(self) == feature_to_dict(other))
-
-    __hash__ = None  # type: ignore[assignment]
-
-    def encode_example(self, value: Any) -> Any:
-        """Return a value as it is stored: `ClassLabel(names=["neg", "pos"]).encode_example("pos") == 1`."""
-        return FeatureType._encode_values([value], as_feature(self), self._type)[0]
-
-    def decode_example(self, value: Any) -> Any:
-        """Return a stored value as it is read: `Image().decode_example({"path": "cat.png", "bytes": None}).size`."""
-        return FeatureType._decode_values([value], as_feature(self))[0]
+def _named(name: str) -> Any:
+    return field(default=name, init=False, repr=False)
 
 
 @dataclass(eq=False, repr=False)
@@ -57,6 +35,7 @@ class Value(FeatureType):
 
     dtype: str
     id: str | None = None
+    _type: str = _named("Value")
 
     def __post_init__(self) -> None:
         self.dtype = {"double": "float64", "float": "float32"}.get(self.dtype, self.dtype)
@@ -69,6 +48,14 @@ class Value(FeatureType):
 
     def __call__(self) -> pa.DataType:
         return self.pa_type
+
+    def encode_example(self, value: Any) -> Any:
+        """Return a value as it is stored: `Value("string").encode_example(1) == "1"`."""
+        # HF's functions call this for each value of a column.
+        if type(value) is _PYTHON_TYPES.get(self.dtype):
+            with suppress(OverflowError, ValueError):
+                return pa.scalar(value, self.pa_type).as_py()
+        return super().encode_example(value)
 
     def __repr__(self) -> str:
         return f"Value({self.dtype!r})"
@@ -98,6 +85,7 @@ class List(Sequence):
     feature: Any
     length: int = -1
     id: str | None = None
+    _type: str = _named("List")
 
     def __post_init__(self) -> None:
         self.feature = as_feature(self.feature)
@@ -116,6 +104,7 @@ class LargeList(FeatureType):
 
     feature: Any
     id: str | None = None
+    _type: str = _named("LargeList")
 
     def __post_init__(self) -> None:
         self.feature = as_feature(self.feature)
@@ -136,6 +125,7 @@ class ClassLabel(FeatureType):
     id: str | None = None
     dtype: ClassVar[str] = "int64"
     pa_type: ClassVar[pa.DataType] = pa.int64()
+    _type: str = _named("ClassLabel")
 
     def __init__(
         self,
@@ -201,6 +191,12 @@ class ClassLabel(FeatureType):
             return [self._name(value) for value in values]
         return self._name(values)
 
+    def encode_example(self, value: Any) -> Any:
+        """Return a label's number: `ClassLabel(names=["neg", "pos"]).encode_example("pos") == 1`."""
+        # HF's functions call this for each value of a column.
+        number = self._positions().get(value) if type(value) is str else value
+        return number if type(number) is int and 0 <= number < len(self.names) else super().encode_example(value)
+
     def _name(self, value: Any) -> str:
         if not hasattr(value, "__index__") or not 0 <= value < len(self.names):
             raise ValueError(f"{value!r} is not a label: they run from 0 to {len(self.names) - 1}.")
@@ -246,6 +242,7 @@ class Json(FeatureType):
     decode: bool = True
     id: str | None = field(default=None, repr=False)
     pa_type: ClassVar[pa.DataType] = pa.json_()
+    _type: str = _named("Json")
 
 
 @dataclass(eq=False)
@@ -261,6 +258,7 @@ class Audio(FeatureType):
     stream_index: int | None = None
     id: str | None = field(default=None, repr=False)
     dtype: ClassVar[str] = "dict"
+    _type: str = _named("Audio")
     pa_type: ClassVar[pa.DataType] = _FILE_STRUCT
 
     def __post_init__(self) -> None:
@@ -283,16 +281,16 @@ class Image(FeatureType):
     decode: bool = True
     id: str | None = field(default=None, repr=False)
     dtype: ClassVar[str] = "PIL.Image.Image"
+    _type: str = _named("Image")
     pa_type: ClassVar[pa.DataType] = _FILE_STRUCT
 
 
 FILE_LAYOUT: dict[str, Any] = {"bytes": Value("binary"), "path": Value("string")}
 _FOREIGN_FILES = ("Video", "Pdf", "Nifti", "Mesh", "BioSequence", "BioStructure")
-_FOREIGN_ARRAYS = ("Array2D", "Array3D", "Array4D", "Array5D")
 
 
 class Foreign(FeatureType):
-    """A feature that only Hugging Face `datasets` has. It is carried as described, over plain storage."""
+    """A feature that is carried as described, over plain storage, such as HF's `Video`."""
 
     def __init__(self, description: Mapping[str, Any]) -> None:
         self._description = {
@@ -300,7 +298,7 @@ class Foreign(FeatureType):
         }
         name = self._type
         layout: Any
-        if name in _FOREIGN_ARRAYS:
+        if name in _ARRAYS:
             layout = Value(description["dtype"])
             for _ in description["shape"]:
                 layout = List(layout)
@@ -321,20 +319,78 @@ class Foreign(FeatureType):
     def _type(self) -> str:
         return str(self._description["_type"])
 
+    @property
+    def decode(self) -> bool:
+        """Whether reading changes a stored value, as in `Array2D((2, 2), "int8").decode is False`."""
+        return bool(self._description.get("decode", is_file(self)))
+
+    @decode.setter
+    def decode(self, value: bool) -> None:
+        if is_file(self):
+            self._description = {**self._description, "decode": value}
+
+    @property
+    def __dataclass_fields__(self) -> dict[str, Any]:
+        # HF describes a feature by its fields.
+        return _fields(*(name for name in self._description if name not in ("id", "_type")))
+
+    def _constructor(self) -> Any:
+        return self._hf_class() if type(self) is Foreign else type(self)
+
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self._description:
-            raise AttributeError(f"this feature has no attribute {name!r}")
-        return self._description[name]
+        if name.startswith("__") or name == "_description":
+            raise AttributeError(name)
+        return self._description.get(name) if name in (*self._description, "id") else self._from_hf(name)
+
+    def __eq__(self, other: object) -> bool:
+        return self._description == other._description if isinstance(other, Foreign) else super().__eq__(other)
 
     def __repr__(self) -> str:
         settings = (f"{key}={value!r}" for key, value in self._description.items() if key not in ("_type", "id"))
         return f"{self._type}({', '.join(settings)})"
 
 
+@cache
+def _fields(*names: str) -> dict[str, Any]:
+    settings: list[Any] = [*names, ("id", Any, None), ("_type", str, _named(""))]
+    return {setting.name: setting for setting in dataclasses.fields(dataclasses.make_dataclass("Fields", settings))}
+
+
+class _Array(Foreign):
+    __dataclass_fields__ = _fields("shape", "dtype")
+
+    def __init__(self, shape: Iterable[int | None], dtype: str, id: str | None = None) -> None:
+        name, shape = type(self).__name__, tuple(shape)
+        if name != f"Array{len(shape)}D" or None in shape[1:]:
+            raise ValueError(f"{name} needs {name[5]} sizes, of which only the first may be None, and got {shape}.")
+        super().__init__({"shape": shape, "dtype": dtype, "id": id, "_type": name})
+
+
+class Array2D(_Array):
+    """Arrays with two axes. The first size may be None, and then differs from row to row.
+
+    >>> Array2D(shape=(None, 80), dtype="float32")
+    Array2D(shape=(None, 80), dtype='float32')
+    """
+
+
+class Array3D(_Array):
+    """Like `Array2D`, with three axes: `Array3D((3, 224, 224), "uint8")`."""
+
+
+class Array4D(_Array):
+    """Like `Array2D`, with four axes: `Array4D((16, 3, 224, 224), "uint8")`."""
+
+
+class Array5D(_Array):
+    """Like `Array2D`, with five axes: `Array5D((2, 16, 3, 224, 224), "uint8")`."""
+
+
 Feature: TypeAlias = Value | List | LargeList | ClassLabel | Json | Audio | Image | Foreign | dict[str, Any]
 """A dict of features is a struct."""
 
 _OWN = {cls.__name__: cls for cls in (Value, List, LargeList, ClassLabel, Json, Audio, Image)}
+_ARRAYS = {cls.__name__: cls for cls in (Array2D, Array3D, Array4D, Array5D)}
 
 
 def is_file(feature: object) -> bool:
@@ -344,7 +400,7 @@ def is_file(feature: object) -> bool:
 
 def array_shape(feature: object) -> tuple[int | None, ...] | None:
     """Return the shape of an `Array2D` or its kin, and None for other features."""
-    return feature.shape if isinstance(feature, Foreign) and feature._type in _FOREIGN_ARRAYS else None
+    return feature.shape if isinstance(feature, Foreign) and feature._type in _ARRAYS else None
 
 
 def as_feature(feature: Any) -> Feature:
@@ -355,30 +411,12 @@ def as_feature(feature: Any) -> Feature:
         return {name: as_feature(inner) for name, inner in feature.items()}
     if isinstance(feature, list | tuple) and len(feature) == 1:
         return List(feature[0])
-    if _is_described(feature):
+    if is_described(feature):
         return feature_from_dict(feature_to_dict(feature))
     hint = f" Did you mean Value({feature!r})?" if isinstance(feature, str) else ""
     if isinstance(feature, type):
         hint = f" Did you mean {feature.__name__}()?" if feature.__name__ in _OWN else ""
     raise SchemaError(f"{feature!r} is not a feature, such as Value('int64'), List(...) or a dict of features.{hint}")
-
-
-def feature_to_dict(feature: Any) -> Any:
-    """Describe a feature, ours or HF's, as HF does in its files: by its class and the settings that are not default."""
-    if isinstance(feature, Mapping):
-        return {name: feature_to_dict(inner) for name, inner in feature.items()}
-    if isinstance(feature, list | tuple):
-        return {"feature": feature_to_dict(feature[0]), "_type": "List"}
-    if isinstance(feature, Foreign):
-        return copy.deepcopy(feature._description)
-    described = {}
-    for setting in dataclasses.fields(feature):
-        value = getattr(feature, setting.name)
-        if setting.name == "feature":
-            described["feature"] = feature_to_dict(value)
-        elif setting.name != "_type" and value is not None and value != setting.default:
-            described[setting.name] = list(value) if setting.name == "names" else copy.copy(value)
-    return {**described, "_type": feature._type}
 
 
 def feature_from_dict(described: Any) -> Feature:
@@ -392,15 +430,13 @@ def feature_from_dict(described: Any) -> Feature:
         return {key: feature_from_dict(inner) for key, inner in described.items()}
     cls: Any = List if name == "Sequence" else _OWN.get(name)
     if cls is None:
-        return Foreign(described)
-    settings = {key.name: described[key.name] for key in dataclasses.fields(cls) if key.name in described}
+        foreign = object.__new__(_ARRAYS.get(name, Foreign))
+        Foreign.__init__(foreign, described)
+        return foreign
+    settings = {key.name: described[key.name] for key in dataclasses.fields(cls) if key.init and key.name in described}
     if "feature" in settings:
         settings["feature"] = feature_from_dict(settings["feature"])
     if cls is ClassLabel and settings.get("names") is None:
         settings["num_classes"] = described.get("num_classes")
     feature: Feature = (Sequence if name == "Sequence" else cls)(**settings)
     return feature
-
-
-def _is_described(value: object) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type) and hasattr(value, "_type")
