@@ -1,4 +1,7 @@
+import gc
 import pickle
+import subprocess
+import sys
 
 import datasets
 import numpy as np
@@ -6,7 +9,8 @@ import pyarrow as pa
 import pytest
 
 import parmap
-from parmap import Dataset, DatasetDict
+from parmap import Dataset, DatasetDict, config
+from parmap.cache.cleaning import clean
 from tests.dataset.comparing import assert_same, both
 
 STEPS = {
@@ -34,7 +38,10 @@ def test_features_and_row_order_survive_both_ways(name, on_disk, tmp_path):
     assert_same(Dataset.from_hf(theirs), theirs)
     converted = ours.to_hf()
     assert type(converted) is datasets.Dataset
-    assert (converted.features, converted.to_list()) == (theirs.features, theirs.to_list())
+    for copy in (converted, pickle.loads(pickle.dumps(converted))):
+        assert (copy.features, copy.to_list()) == (theirs.features, theirs.to_list())
+        assert copy.data.column_names == theirs.column_names
+    assert_same(Dataset.from_hf(converted), theirs)
 
 
 def test_a_round_trip_of_shuffled_rows_shares_their_buffers():
@@ -92,3 +99,83 @@ def test_splits_convert_both_ways_and_the_wrong_class_is_named():
 @pytest.mark.parametrize("name", ["train", "dev-set"])
 def test_any_name_of_a_split_reaches_hf(name):
     assert str(Dataset.from_dict({"n": [1]}, split=name).to_hf().split) == name
+
+
+ROWS = 6000
+
+
+def widen(row):
+    return {"wide": row["text"] * 50, "n": row["n"] + 1}
+
+
+def saved(folder):
+    columns = {"n": range(ROWS), "text": [f"row {i:06}" for i in range(ROWS)], "odd": [i % 2 for i in range(ROWS)]}
+    if not (folder / "saved").exists():
+        Dataset.from_dict(columns).save_to_disk(folder / "saved", num_shards=3)
+    return parmap.load_from_disk(folder / "saved")
+
+
+def bytes_in(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+IN_FILES = {
+    "mapped": lambda ds: ds.map(widen, num_proc=2),
+    "mapped and cut": lambda ds: ds.map(widen, num_proc=2).skip(1500).take(3000).rename_column("wide", "w"),
+    "mapped and shuffled": lambda ds: ds.map(widen, num_proc=2).shuffle(seed=0),
+    "shuffled and mapped": lambda ds: ds.shuffle(seed=0).map(widen, num_proc=2),
+}
+
+
+def test_mapped_rows_reach_hf_without_a_copy(tmp_path):
+    ours = saved(tmp_path).map(widen, num_proc=2)
+    on_disk, in_memory = bytes_in(config.cache_dir()), pa.total_allocated_bytes()
+    copy = pickle.loads(pickle.dumps(ours.to_hf()))
+    assert bytes_in(config.cache_dir()) == on_disk
+    assert pa.total_allocated_bytes() - in_memory < 100_000 < copy.data.nbytes / 10
+
+
+def test_hfs_dataset_outlives_ours_and_opens_from_a_small_pickle_without_parmap(tmp_path):
+    made = [step(saved(tmp_path)) for step in IN_FILES.values()]
+    parmap.disable_caching()
+    try:
+        made.append(saved(tmp_path).map(widen, num_proc=2))
+    finally:
+        parmap.enable_caching()
+    rows, theirs = [ds.to_list() for ds in made], [ds.to_hf() for ds in made]
+    del made
+    gc.collect()
+    clean(config.cache_dir(), older_than=0)
+    assert max(len(pickle.dumps(ds)) for ds in theirs) < 40_000
+    script = (
+        "import pickle, sys; sys.modules['parmap'] = None; made, rows = pickle.load(sys.stdin.buffer);"
+        "assert [ds.to_list() for ds in made] == rows;"
+        "again = pickle.dumps([ds.remove_columns('odd') for ds in made]); assert len(again) < 200_000;"
+        "assert [ds[-1]['n'] for ds in pickle.loads(again)] == [each[-1]['n'] for each in rows]"
+    )
+    subprocess.run([sys.executable, "-c", script], input=pickle.dumps((theirs, rows)), check=True)
+
+
+@pytest.mark.parametrize("name", IN_FILES)
+def test_the_fingerprint_is_stable_so_hf_caches_its_maps(name, tmp_path):
+    first, second = (IN_FILES[name](saved(tmp_path)).to_hf() for _ in range(2))
+    assert first._fingerprint == second._fingerprint != IN_FILES[name](saved(tmp_path).skip(1)).to_hf()._fingerprint
+    files = [ds.take(10).map(lambda row: {"m": 1}).cache_files for ds in (first, second)]
+    assert files[0] == files[1] != []
+
+
+def test_the_fingerprint_of_rows_in_memory_follows_their_values():
+    def fingerprint(last, **keywords):
+        return Dataset.from_dict({"n": [*range(3000), last], "text": ["a"] * 3001}).map(widen, **keywords).to_hf()
+
+    assert fingerprint(1)._fingerprint == fingerprint(1, num_proc=2)._fingerprint != fingerprint(2)._fingerprint
+
+
+def test_a_table_that_hf_has_cast_stays_in_its_file(tmp_path):
+    saved(tmp_path)
+    theirs = datasets.load_from_disk(tmp_path / "saved").cast_column("text", datasets.Image(decode=False))
+    ours = Dataset.from_hf(theirs)
+    assert ours.cache_files == theirs.cache_files
+    for copy in (ours, ours.to_hf()):
+        assert len(pickle.dumps(copy)) < 10_000
+        assert pickle.loads(pickle.dumps(copy))[-1] == theirs[-1]

@@ -11,11 +11,9 @@ from parmap.dataset.io.csv_export import write_csv
 from parmap.dataset.io.exporting import Target, write_json, write_parquet
 from parmap.dataset.io.saving import save_dataset
 from parmap.dataset.ops.batching import check_batch_size
-from parmap.dataset.ops.rewriting import Storing, flattened_rows
 from parmap.hf.convert import to_hf_dataset
 from parmap.table.convert.decode import each_row, to_python
 from parmap.table.formatting import to_frame, with_hf_schema
-from parmap.table.table import without_order
 
 if TYPE_CHECKING:
     from parmap.stream import IterableDataset
@@ -134,9 +132,7 @@ class ExchangeMethods(DatasetBase):
 
         >>> ds.to_hf().repeat(2)
         """
-        # HF has one row order for all columns. Where ours differ, the rows must first be stored in order.
-        table, order = without_order(self._table) or (flattened_rows(self._table, Storing()), None)
-        return to_hf_dataset(table, order, self._info, self._split, self._format)
+        return to_hf_dataset(self._table, self._info, self._split, self._format)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         table = self._table

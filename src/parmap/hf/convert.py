@@ -1,22 +1,22 @@
 """Tables to and from HF's `Dataset`, sharing memory and files."""
 
-import os
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from parmap.errors import DataFileError, SchemaError
 from parmap.hf.disguise import is_hf
 from parmap.hf.info import DatasetInfo, info_to_json
-from parmap.system.files import is_still_mapped
+from parmap.hf.reading import read_hf_table
 from parmap.table.arrow.arrays import arrow_to_numpy, numpy_to_arrow
 from parmap.table.features import as_features
 from parmap.table.formatting import Format, with_hf_schema
-from parmap.table.storage.stores import Positions
-from parmap.table.table import Table, concat_tables
+from parmap.table.storage.stores import digest_of
+from parmap.table.table import Table, without_order
+
+# A row order of this many bytes travels in a pickle, and a longer one as a file.
+_ORDER_BYTES = 1 << 15
 
 
 def import_hf() -> Any:
@@ -27,20 +27,35 @@ def import_hf() -> Any:
     return datasets
 
 
-def to_hf_dataset(table: Table, order: Positions | None, info: DatasetInfo, split: str | None, format: Format) -> Any:
-    """Return HF's dataset of `table`'s rows at the positions `order`."""
-    datasets = import_hf()
-    indices = None if order is None else pa.table({"indices": numpy_to_arrow(order.view(np.uint64))})
-    dataset = datasets.Dataset(
-        with_hf_schema(table.to_arrow(), table.features),
-        info=datasets.DatasetInfo.from_dict(info_to_json(replace(info, features=table.features))),
-        split=hf_split(split),
-        indices_table=indices,
-        # Without one, HF pickles all the rows to hash them.
-        fingerprint=os.urandom(8).hex(),
-    )
+def to_hf_dataset(table: Table, info: DatasetInfo, split: str | None, format: Format) -> Any:
+    """Return HF's dataset of these rows. It is file-backed if they are, and needs nothing of ours but the files."""
+    theirs = import_hf().DatasetInfo.from_dict(info_to_json(replace(info, features=table.features)))
+    dataset = bare_hf_dataset(table, theirs, hf_split(split))
     dataset.set_format(**format.as_keywords())
     return dataset
+
+
+def bare_hf_dataset(table: Table, info: Any, split: Any, *, flat: bool = False) -> Any:
+    """Return HF's dataset with HF's `info`, and no format.
+
+    A `flat` one is as HF's `map` leaves it: it has no row order of its own, and each of its files opens by itself.
+    """
+    from parmap.hf.blocks import stable_digest, to_hf_table
+
+    def convert(rows: Table, in_files: bool) -> tuple[Any, str]:
+        digest = stable_digest(rows)
+        if in_files and len(rows):
+            return to_hf_table(rows, digest, recipes=not flat), digest
+        return with_hf_schema(rows.to_arrow(), rows.features), digest
+
+    # HF has one row order for all columns. Where ours differ, the rows are copied in order.
+    table, order = (not flat and without_order(table)) or (table, None)
+    data, digest = convert(table, bool(table.files))
+    indices, order_digest = None, None
+    if order is not None:
+        positions = Table.from_arrow(pa.table({"indices": numpy_to_arrow(order.view(np.uint64))}))
+        indices, order_digest = convert(positions, bool(table.files) and order.nbytes > _ORDER_BYTES)
+    return import_hf().Dataset(data, info, split, indices, fingerprint=digest_of([digest, order_digest])[:16])
 
 
 def hf_split(name: str | None) -> Any:
@@ -56,55 +71,10 @@ def from_hf_dataset(dataset: Any) -> tuple[Table, Format]:
         name = type(dataset).__name__
         hint = f" Use {name}.from_hf()." if name in ("DatasetDict", "IterableDataset", "IterableDatasetDict") else ""
         raise TypeError(f"Dataset.from_hf() takes a datasets.Dataset, not {name}.{hint}")
-    features = as_features(dataset.features)
-    table = Table.from_arrow(dataset.data.table, features)
-    try:
-        mapped = _in_files(dataset.data)
-    except (DataFileError, SchemaError, OSError):
-        mapped = None
-    if mapped is not None and _same_shape(mapped, table):
-        table = mapped.with_features(features)
+    table = read_hf_table(dataset.data, as_features(dataset.features))
     if dataset._indices is not None:
         order = dataset._indices.column(0)
         table = table.select(arrow_to_numpy(order.combine_chunks()).astype(np.int64) if len(order) else range(0))
     return table, Format.from_hf(
         dataset._format_type, dataset._format_columns, dataset._output_all_columns, dataset._format_kwargs
     )
-
-
-def _in_files(theirs: Any) -> Table | None:
-    """Describe HF's table by its files, so that ours caches its maps and pickles by reference. None if we cannot.
-
-    HF keeps a file's name with the steps that were applied to it, and rows and columns of such blocks.
-    """
-    if hasattr(theirs, "blocks"):
-        rows = [[_in_files(block) for block in row] for row in theirs.blocks]
-        if any(block is None for row in rows for block in row):
-            return None
-        tables = [reduce(Table.with_columns, (block for block in row if block is not None)) for row in rows]
-        return concat_tables(tables) if all(table.features == tables[0].features for table in tables) else None
-    if not hasattr(theirs, "replays"):
-        return Table.from_arrow(theirs.table)
-    if not is_still_mapped(theirs.path):  # HF's rows may come from an older file of this name.
-        return None
-    table = Table.from_files([theirs.path])
-    for step, arguments, keywords in theirs.replays:
-        if step == "replace_schema_metadata":
-            continue
-        if keywords or step not in ("slice", "drop", "select", "rename_columns"):
-            return None
-        if step == "slice":
-            start, count = arguments
-            table = table.select(range(len(table))[start : None if count is None else start + count])
-        elif not all(isinstance(name, str) for name in arguments[0]):
-            return None
-        elif step == "rename_columns":
-            table = table.rename(dict(zip(table.column_names, arguments[0], strict=True)))
-        else:
-            kept = arguments[0] if step == "select" else [n for n in table.column_names if n not in arguments[0]]
-            table = table.project(kept)
-    return table
-
-
-def _same_shape(one: Table, other: Table) -> bool:
-    return len(one) == len(other) and bool(one.to_arrow(range(0)).schema.equals(other.to_arrow(range(0)).schema))

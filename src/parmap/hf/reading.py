@@ -1,0 +1,100 @@
+"""Describes one of HF's tables by its files, so that ours caches its maps and pickles by reference.
+
+HF keeps a file's name with the "replays": the calls that turn the file's table into its own. A larger table is rows and
+columns of such blocks.
+"""
+
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+from parmap.errors import DataFileError, SchemaError
+from parmap.system.files import is_still_mapped
+from parmap.table.arrow.mapped import MappedFile, Region, read_ipc
+from parmap.table.features import Features, arrow_type
+from parmap.table.storage.stores import InFile
+from parmap.table.table import Lineage, Table, concat_tables
+
+_FOLLOWED = ("replace_schema_metadata", "slice", "drop", "select", "rename_columns")
+
+
+@dataclass(eq=False)
+class ReplayedRegion(Region):
+    """A file after replays that only HF can do, such as a cast."""
+
+    replays: list[Any] = field(default_factory=list)
+
+    @property
+    def table(self) -> Any:
+        if self._table is None:
+            from datasets.table import MemoryMappedTable
+
+            self._table = MemoryMappedTable._apply_replays(read_ipc(self.file.map()), self.replays)
+        return self._table
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReplayedRegion, (self.file, 0, None, self.replays)
+
+
+def read_hf_table(theirs: Any, features: Features) -> Table:
+    """Return the same rows without a copy: by their files where those are known to hold them, else by their memory."""
+    table = Table.from_arrow(theirs.table, features)
+    try:
+        mapped = _in_files(theirs)
+    except (DataFileError, SchemaError, OSError):
+        return table
+    if mapped is None or len(mapped) != len(table) or _types(mapped) != _types(table):
+        return table
+    return mapped.with_features(features)
+
+
+def _in_files(theirs: Any) -> Table | None:
+    if hasattr(theirs, "blocks"):
+        rows = [[_in_files(block) for block in row] for row in theirs.blocks]
+        if not rows or any(block is None for row in rows for block in row):
+            return None
+        tables = [reduce(Table.with_columns, (block for block in row if block is not None)) for row in rows]
+        return concat_tables(tables) if all(_types(table) == _types(tables[0]) for table in tables) else None
+    if not hasattr(theirs, "replays"):
+        return Table.from_arrow(theirs.table)
+    if not is_still_mapped(theirs.path):  # HF's rows may come from an older file of this name.
+        return None
+    return _followed(theirs.path, theirs.replays) or _replayed(theirs)
+
+
+def _followed(path: str, replays: list[Any]) -> Table | None:
+    """Do the replays ourselves, if they only pick rows and columns. Workers then have no need to import HF."""
+    if any(step not in _FOLLOWED or keywords for step, _, keywords in replays):
+        return None
+    table = Table.from_files([path])
+    for step, arguments, _ in replays:
+        if step == "replace_schema_metadata":
+            continue
+        if step == "slice":
+            start, count = arguments
+            table = table.select(range(len(table))[start : None if count is None else start + count])
+        elif not all(isinstance(name, str) for name in arguments[0]):
+            return None
+        elif step == "rename_columns":
+            table = table.rename(dict(zip(table.column_names, arguments[0], strict=True)))
+        else:
+            kept = arguments[0] if step == "select" else [n for n in table.column_names if n not in arguments[0]]
+            table = table.project(kept)
+    return table
+
+
+def _replayed(theirs: Any) -> Table:
+    from datasets.fingerprint import Hasher
+
+    file = MappedFile(theirs.path)
+    file.token = f"{file.token}{Hasher.hash(theirs.replays)}"
+    file.map()
+    region = ReplayedRegion(file, replays=theirs.replays)
+    region._table = theirs.table
+    features = Features.from_arrow_schema(theirs.table.schema)
+    stores = {name: InFile(region, i, len(theirs), arrow_type(features[name])) for i, name in enumerate(features)}
+    return Table(stores, features, Lineage(origins=frozenset([file.path])))
+
+
+def _types(table: Table) -> dict[str, Any]:
+    return {name: arrow_type(feature) for name, feature in table.features.items()}
