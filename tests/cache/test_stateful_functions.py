@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import parmap
 from parmap import Dataset
+from parmap.execution.guards import preserved_generators
 from tests.introspect.test_walker import define
 
 ROWS = 40
@@ -112,6 +113,21 @@ def test_a_failed_call_that_puts_the_state_back_is_not_resumed_from(run):
     out, plain = run(("on = False", "global on\n on = not on\n out = on"), fails_at=1)
     assert list(out["out"]) == plain
     assert "may change something that the failed call put back" in " ".join(out.report.reasons)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("random.seed(0)", "out = random.random()"),
+        ("from random import choice\nrandom.seed(0)", "out = choice(range(999))"),
+        ("numpy.random.seed(0)", "out = numpy.random.rand()"),
+    ],
+)
+def test_a_run_without_workers_draws_from_the_seeded_global_generator_like_a_plain_loop(run, case):
+    with preserved_generators():
+        out, plain = run(case, fails_at=25)
+    assert list(out["out"]) == plain
+    assert "which seed= would set for each row" in out.report.reasons[-1]
 
 
 @pytest.mark.parametrize("way", ["map", "imap", "stream"])

@@ -1,16 +1,21 @@
 """What the calls turn out to use is checked before a hit and before a resume."""
 
+import decimal
 import importlib
 import importlib.util
 import os
 import sys
 import tempfile
+import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from configparser import ConfigParser
 from functools import cache
 from os import environ as ENV
 from os import getenv as lookup
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from parmap import Dataset, get_executor
@@ -37,6 +42,7 @@ READS = {
     "expandvars": lambda row: {"y": os.path.expandvars("$MODE")},
     "computed name": lambda row: {"y": os.environ[row["name"]]},
     "bytes": lambda row: {"y": os.getenvb(row["name"].encode()).decode()},
+    "handed to a library": lambda row: {"y": ConfigParser(ENV, strict=False, interpolation=None)["DEFAULT"]["mode"]},
     "copy": lambda row: {"y": ENV.copy()[row["name"]]},
     "iteration": lambda row: {"y": next(value for name, value in ENV.items() if name == row["name"])},
 }
@@ -76,7 +82,7 @@ def test_what_libraries_read_and_what_the_function_sets_itself_do_not_count(rows
         return {"y": env("LAST_ROW") + (env("OMP_NUM_THREADS") or "")[:0]}
 
     monkeypatch.setenv("LAST_ROW", "none")
-    rows.map(fn, num_proc=2)
+    rows.map(fn, num_proc=1)
     for name in ("TMPDIR", "no_proxy", "LAST_ROW", "UNRELATED"):
         monkeypatch.setenv(name, "other")
     assert outcome(rows.map(fn)) == ("5", True)
@@ -293,3 +299,52 @@ def test_workers_that_do_not_fork_record_too(rows, lib, monkeypatch):
     assert [run(plug="def value(): return 1"), run()] == [(1, False), (1, True)]
     lib(plug="def value(): return 2")
     assert outcome(rows.map(by_file)) == (2, False)
+
+
+def in_a_thread(row):
+    with ThreadPoolExecutor(1) as pool:
+        return {"y": pool.submit(env, row["name"]).result()}
+
+
+def in_a_nested_map(row):
+    inner = Dataset.from_dict({"name": [row["name"]]})
+    return inner.map(lambda it: {"y": env(it["name"])}, num_proc=1)[0]
+
+
+@pytest.mark.parametrize("fn", [in_a_thread, lambda row: {"y": Path.home().name}])
+def test_a_variable_counts_wherever_the_call_has_it_read(rows, monkeypatch, fn):
+    for mode, is_hit in [("a", False), ("a", True), ("b", False)]:
+        monkeypatch.setenv("MODE", mode)
+        monkeypatch.setenv("HOME", f"/{mode}")
+        assert outcome(rows.select([0]).map(fn)) == (mode, is_hit)
+
+
+def test_another_import_path_is_a_hit_if_it_leads_to_the_same_module(rows, lib):
+    lib(plug="def value(): return 1")
+    rows.map(after_insert, num_proc=1)
+    sys.path.append("elsewhere")
+    assert outcome(rows.map(after_insert)) == (1, True)
+
+
+@pytest.mark.parametrize("setting", [lambda: decimal.localcontext(prec=3), lambda: np.printoptions(precision=3)])
+def test_a_setting_of_the_process_counts(rows, setting):
+    def fn(row):
+        return {"y": f"{decimal.Decimal(1) / 3} {np.ones(1) / 3}"}
+
+    usual, _ = outcome(rows.map(fn))
+    with setting():
+        out = rows.map(fn)
+        assert outcome(out) == (fn(None)["y"], False)
+    assert "the setting " in out.report.reasons[-1]
+    assert outcome(rows.map(fn)) == (usual, True)
+
+
+def test_the_time_zone_counts_for_a_function_that_uses_local_time(rows):
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            for zone, hour in [("UTC0", 0), ("JST-9", 9)]:
+                patch.setenv("TZ", zone)
+                time.tzset()
+                assert outcome(rows.map(lambda row: {"y": time.localtime(0).tm_hour})) == (hour, False)
+    finally:
+        time.tzset()

@@ -133,11 +133,18 @@ CHANGES = [
     "big = [0] * 9000|get = [lambda: big]|def fn(x): get[0]()[-1] = x",
     "big = [0] * 9000|def fn(x):| def put(b=big): b[-1] = x| put()",
     "big = np.ones(1 << 17)|def fn(x): np.sqrt(big + x, big)",
-    "big = [random.Random(k) for k in range(99)]|def fn(x): big[-1].choice('ab')",
     "class R:| n = 0| def get(s): s.n += 1|big = [R() for k in range(900)]|def fn(x): big[-1].get()",
     "import contextvars|c = contextvars.ContextVar('c')|def fn(x): c.set(x)",
+    "import ctypes|n = ctypes.c_int()|def fn(x): n.value += 1",
+    "def g(*, p=0): return p|def fn(x): g.__kwdefaults__['p'] = x",
+    "class A: pass|class B: pass|a = A()|def fn(x): a.__class__ = B",
+    "big = np.arange(99_000.0)[::-1].copy()|def fn(x): np.median(big, overwrite_input=True)",
+    "t = dict.fromkeys(range(99))|t['ids'] = collections.defaultdict(int)|def fn(x): return t['ids'][x]",
+    "t = [0] * 99 + [iter(range(9))]|def fn(x):| for n in t[-1]: return n",
 ]
 DRAWS = [
+    "big = [random.Random(k) for k in range(99)]|def fn(x): big[-1].choice('ab')",
+    "t = dict.fromkeys(range(99))|t['rng'] = random.Random(0)|def fn(x): t['rng'].choice('ab')",
     "rng = random.Random(0)|def fn(x): rng.random()",
     "draw = random.Random(0).random|def fn(x): draw()",
     "rng = np.random.default_rng(0)|def fn(x): rng.random()",
@@ -145,6 +152,9 @@ DRAWS = [
     "class Noisy:| def __call__(self, x): self.rng.random()|fn = Noisy()|fn.rng = random.Random(0)",
 ]
 DOUBTS = [
+    "@functools.cache|def ids(): return collections.defaultdict(int)|def fn(x): return ids()[x]",
+    "import asyncio|q = asyncio.Queue()|def fn(x): q.put_nowait(x)",
+    "import jinja2|pages = jinja2.Environment()|def fn(x): pages.globals['prev'] = x",
     "import html.parser|parser = html.parser.HTMLParser()|def fn(x): parser.feed('<a>\\n')",
     "import html.parser|class P(html.parser.HTMLParser): pass|parser = P()|def fn(x): parser.feed('<a>\\n')",
     "import queue|q = queue.Queue()|def fn(x): q.put(x)",
@@ -254,6 +264,26 @@ def test_what_was_loaded_is_watched_from_then_on():
 def test_the_environment_is_state_if_it_gets_something_of_a_row(monkeypatch, value, state):
     monkeypatch.setenv("PREV", "")
     assert answers(f"import os|def fn(x): os.environ['PREV'] = {value}") == state
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "from os import environ as E|def fn(x): E['PREV'] = str(x)",
+        "import os|def fn(x): os.environ['PREV'] += 'a'; return os.getenv('PREV')",
+        "import os|def fn(x):| if x == 2: os.environ['PREV'] = 'on'| return os.environ.get('PREV')",
+        "import string|def fn(x): string.prev = x",
+    ],
+)
+def test_state_is_noticed_in_the_environment_and_on_a_library(monkeypatch, text):
+    monkeypatch.setenv("PREV", "")
+    monkeypatch.setattr("string.prev", None, raising=False)
+    assert "prev" in answers(text).lower()
+
+
+def test_to_extend_the_import_path_is_no_state(monkeypatch):
+    monkeypatch.syspath_prepend("nowhere")
+    assert answers("import sys|def fn(x):| if 'lib' not in sys.path: sys.path.append('lib')", failed=True) is None
 
 
 def test_what_takes_too_long_to_compare_is_a_doubt(monkeypatch):

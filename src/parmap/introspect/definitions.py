@@ -189,6 +189,9 @@ def _follow(visit: Visit, template: str, key: str, module: Any, chains: Iterable
         return
     namespace = namespace_of(module)
     origin = visit.origin_in(namespace)
+    if module is sys and any(chain in (("path", "insert"), ("path", "append")) for chain in chains):
+        # The path serves only to find modules, and the record of use notes which were found.
+        chains = [chain for chain in chains if chain[:1] != ("path",)]
     before = visit.trail
     visit.trail = (before, template, key)
     for chain in chains:

@@ -96,6 +96,11 @@ class Effects:
         calls = [call for _, call in self._calls if not _is_known(call) and call.name not in self._named]
         return self._spread((value, ALL_LEVELS) for call in calls for value in call.arguments)
 
+    def fills_and_reads(self, names: set[str]) -> bool:
+        """Tell whether the code writes into the object that has these names, and also uses it in another way."""
+        fills = sum(target.name in names for flow in self._flows for _, target, _ in flow.fills)
+        return 0 < fills < sum(name in names for flow in self._flows for _, name in flow.loads)
+
     @cached_property
     def _assignments(self) -> list[tuple[str, Operand]]:
         """Each name, with each value that it may get."""

@@ -41,6 +41,7 @@ WRITING_METHODS = _words("""
 _WRITING_FUNCTIONS = _words("""
     next setattr delattr shuffle heappush heappop heapreplace heappushpop insort copyto at place putmask put_along_axis
     fill_diagonal nan_to_num""")
+_WRITING_KEYWORDS = _words("out inplace overwrite_input")
 # All their other functions leave their first argument alone, unless a keyword or a last underscore says otherwise.
 _ARRAY_PACKAGES = _words("np numpy torch scipy math")
 _FIND_ANYTHING = _words("globals locals vars eval exec getattr")
@@ -289,8 +290,9 @@ class _FlowReader:
             self._store_attribute(at, arguments[0], attribute, arguments[-1])
             return Operand()
         flow, owner = self._flow, callee.owner or Operand()
-        writes = name in _WRITING_FUNCTIONS or name in WRITING_METHODS or name.endswith("_") or "inplace" in keywords
-        if _first_name(callee) in _ARRAY_PACKAGES and not (writes or name in READERS or "out" in keywords):
+        writes = name in _WRITING_FUNCTIONS or name in WRITING_METHODS or name.endswith("_")
+        writes |= not _WRITING_KEYWORDS.isdisjoint(keywords)
+        if _first_name(callee) in _ARRAY_PACKAGES and not (writes or name in READERS):
             flow.calls.append(CallSite(at, f"array function {name}", Operand(), arguments[1:], 0))
             return _either([callee, *arguments], [value.an_item() for value in arguments[:1]])
         flow.calls.append(CallSite(at, name, callee, arguments, 0 if is_starred else len(arguments) - len(keywords)))

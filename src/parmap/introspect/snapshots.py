@@ -8,7 +8,7 @@ import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import CellType, FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Literal
 
 from parmap.introspect import objects, rules
@@ -16,18 +16,26 @@ from parmap.introspect.bytecode import unwrap, uses_of
 from parmap.introspect.definitions import CLASS_NOISE, is_single_dispatch, own_globals
 from parmap.introspect.effects import ALL_LEVELS, Effects, names_of
 from parmap.introspect.findings import Edge, Trail
-from parmap.introspect.origins import Origin, origin_in, origin_of
+from parmap.introspect.origins import Origin, namespace_of, origin_in, origin_of
 from parmap.introspect.plain import ATOMS
 from parmap.introspect.walker import Walker, walk
 
 # Past these sizes, a thing is compared only if the code may change it. Reading it all would cost time after each
 # task, and would copy its pages in a forked worker.
 _SMALL_ITEMS, _SMALL_BYTES, _SMALL_OBJECTS = 64, 1 << 16, 2_000
+_MOST_SCANNED_ITEMS = 10_000
 # Past these, it is not compared even then.
 _MOST_ITEMS, _MOST_NESTED_ITEMS, _MOST_BYTES = 2_000_000, 50_000, 1 << 28
 
 _CONTAINERS: tuple[Any, ...] = (OrderedDict, dict, list, set, deque, tuple, frozenset)
 _GENERATORS = {"Random", "Generator", "RandomState", "BitGenerator", "SeedSequence"}
+_METHODS = (MethodType, BuiltinMethodType)
+# Where each global generator is kept, and the names by which code draws from it.
+_GLOBAL_GENERATORS = [
+    ("random", "_inst", {"random"}),
+    ("numpy.random.mtrand", "_rand", {"random"}),
+    ("torch", "default_generator", {"rand", "randn", "randint", "randperm", "bernoulli", "multinomial"}),
+]
 # Packages whose objects fill caches and pools as they are used, and answer the same whatever they were asked before:
 # tokenizers, models that cannot learn, immutable tables, and clients of what lies outside the process.
 _REPEATABLE = frozenset(
@@ -70,11 +78,52 @@ class Finder(Walker):
         self._roots = roots
         self._edges: list[tuple[Any, Any, bool]] = []
         self._large: list[Watched] = []
+        self._libraries: dict[int, tuple[dict[str, Any], Trail]] = {}
+        """The attributes of each module and repeatable object of a library that was reached."""
         self.run(roots)
+        self._watch_writes_to_libraries()
+        self._watch_environment()
         self.watched += [large for large in self._large if self._must_compare(large)]
-        if "environ" in self.findings.names and not self.effects.from_rows.isdisjoint(("environ", ".environ")):
-            trail = None, "os.environ", None
-            self.watched.append(Watched(os.environ, trail, os.environ.copy, "variables", True, "{}"))
+
+    def _watch_writes_to_libraries(self) -> None:
+        """Enter what the user's code writes into, as in `session.headers[key] = ...` or `sys.last = row`."""
+        if not self._libraries:
+            return
+        written = {name[1:] for name in self.effects.written if name[0] == "."}
+        kept = {name for name in self._assigned_attributes if f".{name}" in self.effects.from_rows}
+        for attributes, self.trail in list(self._libraries.values()):
+            self.owned, self.guessed = False, True
+            is_module = "__spec__" in attributes
+            for name in kept if is_module else ():
+                self.found_variable(attributes, name, ".{}")
+            if not is_module and (edges := [(".{}", name, attributes[name]) for name in written & attributes.keys()]):
+                self.refer(("written", id(attributes)), attributes, "attributes", edges.copy)
+        self.run({})
+
+    def _watch_environment(self) -> None:
+        """To set a variable for a library is no state. To keep something of a row, or to read it back, is."""
+        names = {name for trail, value, _ in self._edges if value is os.environ for name in names_of(trail)}
+        if names or "environ" in self.findings.names:
+            names |= {"environ", ".environ", "getenv", ".getenv"}
+            is_kept = not self.effects.from_rows.isdisjoint(names)
+            if is_kept or self.effects.fills_and_reads(names):
+                trail = None, "os.environ", None
+                self.watched.append(Watched(os.environ, trail, os.environ.copy, "variables", is_kept, "{}"))
+
+    def watch_global_generators(self) -> None:
+        """Watch those that the code draws from by name, unless it seeds them itself."""
+        methods = (getattr(value, "__self__", None) for _, value, _ in self._edges if type(value) in _METHODS)
+        owners, names = set(map(id, methods)), self.findings.names
+        for home, name, drawn_by in _GLOBAL_GENERATORS if names.isdisjoint(("seed", "manual_seed")) else ():
+            generator = namespace_of(sys.modules.get(home)).get(name)
+            if generator is not None and (id(generator) in owners or not names.isdisjoint(drawn_by)):
+                trail = None, f"of {home.removesuffix('.mtrand')}, which seed= would set for each row", None
+                self.watched.append(Watched(generator, trail, functools.partial(_digest, generator), "generator", True))
+
+    def origin_in(self, namespace: dict[str, Any]) -> Origin:
+        if (origin := super().origin_in(namespace)) is not Origin.USER:
+            self._libraries[id(namespace)] = namespace, self.trail
+        return origin
 
     @functools.cached_property
     def effects(self) -> Effects:
@@ -139,7 +188,7 @@ class Finder(Walker):
     def found_function(self, fn: FunctionType) -> None:
         super().found_function(fn)
         self.findings.names.update(uses_of(fn.__code__).strings)  # `getattr` and `setattr` name attributes so.
-        self._watch(fn, lambda: {**vars(fn), "__defaults__": fn.__defaults__}, "variables")
+        self._watch(fn, lambda: {**vars(fn), **(fn.__kwdefaults__ or {}), "__defaults__": fn.__defaults__}, "variables")
 
     def _watch(self, value: Any, read: Callable[[], Any], role: Any = "contents", *, is_large: bool = False) -> None:
         watched = Watched(value, self.trail, read, role, self.owned and not self.guessed)
@@ -179,7 +228,7 @@ class Finder(Walker):
         elif issubclass(kind, enum.Enum | functools.partial):
             self._watch(value, lambda: _attributes(value) | getattr(value, "keywords", {}), "variables")
         elif issubclass(kind, _CONTAINERS):
-            self._container(value)
+            return self._container(value)
         elif rule is objects.resource_rule:
             self._watch(value, lambda: _position(value), "counter")
         elif rule is objects.cached_function_rule:
@@ -198,7 +247,7 @@ class Finder(Walker):
             return self._instance(value)
         return None
 
-    def _container(self, container: Any) -> None:
+    def _container(self, container: Any) -> Sequence[Edge]:
         base = next(base for base in _CONTAINERS if issubclass(type(container), base))
         is_large = base.__len__(container) > (self.sample or 0)
         if is_large:
@@ -207,6 +256,13 @@ class Finder(Walker):
             self._watch(container, lambda: _items(container, base), is_large=is_large)
         if type(container) is not base and type(container).__dictoffset__:
             self._watch(container, lambda: _attributes(container), "variables")
+        edges = super()._apply_rule(container, 0)
+        if not is_large or base.__len__(container) > _MOST_SCANNED_ITEMS:
+            return edges
+        # The first items stand for those of their own class. A table of settings may hold one generator at its end.
+        items = list(base.values(container) if issubclass(base, dict) else base.__iter__(container))
+        examples = dict(zip(map(type, items), items, strict=True))
+        return [*edges, *(("an item", None, item) for item in examples.values())]
 
     def _cached_function(self, wrapper: Any) -> Sequence[Edge]:
         """What an `lru_cache` hands out is shared between calls, like a model that is loaded at its first use."""
@@ -243,6 +299,8 @@ class Finder(Walker):
                 self.refer(("named", id(value)), value, "attributes", lambda: edges)
 
         self.last.append(later)
+        if type(value).__dictoffset__ and not is_users:
+            self._libraries[id(value)] = namespace_of(value), trail
         return [("", None, type(value)), *((".{}", name, part) for name, part in parts.items())]
 
     def _instance(self, value: Any) -> Sequence[Edge] | None:
@@ -260,15 +318,14 @@ class Finder(Walker):
         if not is_users and package in objects.COSTLY_PACKAGES:
             self._watch(value, lambda: _digest(value), is_large=True)
             return ()
-        # A compiled class that is hashed by its value cannot change.
-        if any(base.__hash__ in (None, object.__hash__) for base in hidden) or _is_view(kind):
+        if not all(_is_hashed_by_value(value, base) for base in hidden) or _is_view(kind):
             is_large = self.origin(kind.__module__) is Origin.INSTALLED or sys.getsizeof(value) > _SMALL_BYTES
             self._watch(value, lambda: _digest(value), is_large=is_large)
         if is_users or package not in (*objects.HOLDERS, "_thread"):
             self.owned = is_users
         if hidden and not is_users:
             return None
-        self._watch(value, lambda: _attributes(value), "variables")
+        self._watch(value, lambda: _attributes(value) | {"__class__": type(value)}, "variables")
         return [("", None, kind), *((".{}", name, part) for name, part in _attributes(value).items())]
 
     @functools.cached_property
@@ -362,7 +419,15 @@ def _is_repeatable(kind: type) -> bool:
     known = [module for module in modules if module in _REPEATABLE or module.partition(".")[0] in _REPEATABLE]
     # A script of the user's may be called datasets.py, and a `csv.reader` remembers its line.
     is_known = kind.__module__ == "typing" or any(origin_of(module) is not Origin.USER for module in known)
-    return is_known and not hasattr(kind, "__next__")
+    return is_known and not hasattr(kind, "__next__") and not hasattr(kind, "qsize")
+
+
+def _is_hashed_by_value(value: object, base: Any) -> bool:
+    """What a compiled class hashes cannot change."""
+    try:
+        return base.__hash__ is not object.__hash__ and base.__hash__(value) is not None
+    except TypeError:
+        return False
 
 
 def _is_view(kind: type) -> bool:
@@ -386,6 +451,5 @@ def _torch_parts(module: Any) -> dict[str, Any]:
 
 
 def _is_global_generator(value: object) -> bool:
-    """The global generators are no input of a map: `seed=` sets them for each call."""
-    homes = ("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator")
-    return any(value is getattr(sys.modules.get(module), name, None) for module, name in homes)
+    """A worker seeds these from the system, and `seed=` sets them for each call."""
+    return any(value is namespace_of(sys.modules.get(home)).get(name) for home, name, _ in _GLOBAL_GENERATORS)

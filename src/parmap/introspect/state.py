@@ -10,6 +10,7 @@ resumed from, and the rows do not depend on the number of workers. So each doubt
 import functools
 import inspect
 import sys
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from operator import is_
 from time import perf_counter, thread_time
@@ -58,11 +59,11 @@ class StateWatch:
     """Watches all that the roots reach. Make it after `setup` and before the first call.
 
     The roots "fn_kwargs" and "setup" are dicts of keywords. Something that is loaded at its first use is no change,
-    and is watched from then on.
+    and is watched from then on. `global_generators` says that the calls draw on from where the script left them.
     """
 
-    def __init__(self, roots: Mapping[str, object]) -> None:
-        self._roots = dict(roots)
+    def __init__(self, roots: Mapping[str, object], *, global_generators: bool = False) -> None:
+        self._roots, self._global_generators = dict(roots), global_generators
         self._modules = set(sys.modules)
         self._change: str | None = None
         self._doubt: str | None = None
@@ -82,6 +83,8 @@ class StateWatch:
 
     def _find(self) -> None:
         self._finder = Finder(self._roots)
+        if self._global_generators:
+            self._finder.watch_global_generators()
         self._watched = []
         for watched in self._finder.watched:
             watched.before = _read(watched)
@@ -143,7 +146,9 @@ class StateWatch:
         self._find()
         for watched in self._watched:
             is_new = (id(watched.value), watched.key) not in known
-            if (is_new or watched.role == "cache") and self._is_written(watched):
+            # Merely reading a `defaultdict` fills it.
+            fills_itself = watched.is_users and isinstance(watched.value, defaultdict)
+            if (is_new or watched.role == "cache") and (fills_itself or self._is_written(watched)):
                 trail = (watched.trail, watched.template, watched.key) if watched.key else watched.trail
                 self._suspect(f"{render(trail)}, which an earlier call made")
 

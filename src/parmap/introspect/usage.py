@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from importlib.machinery import PathFinder, SourceFileLoader
 from importlib.util import resolve_name
+from itertools import pairwise
 from types import FrameType, ModuleType
 from typing import Any, Self, TypeAlias
 from weakref import WeakKeyDictionary
@@ -43,7 +44,10 @@ _VOLATILE = re.compile(
     r"|(TERM|TMUX|ITERM|GNOME_TERMINAL).*"
 )
 # Modules that read the environment for their caller, and want nothing of it themselves.
-_GO_BETWEENS = frozenset({"os", "posixpath", "ntpath", "collections", "collections.abc", "string", "copy", __name__})
+_GO_BETWEENS = frozenset(
+    {"os", "posixpath", "ntpath", "pathlib", "pathlib._local", "getpass", "string", "copy"}
+    | {"collections", "collections.abc", __name__}
+)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -265,8 +269,20 @@ def _setitem(original: Any, environ: Any, key: Any, value: Any) -> None:
         recorder._decided.add(("set", os.fsdecode(key)))  # What is read of it from now on came from the job itself.
 
 
+def _was_handed(environ: object, reader: FrameType) -> bool:
+    """Tell whether the user's code gave the whole environment to a library, as in `template.render(os.environ)`."""
+    for called, caller in pairwise(_frames(reader)):
+        if called.f_code.co_filename.startswith(_PACKAGE):
+            break
+        if _is_users(caller.f_code.co_filename):
+            given = list(called.f_locals.values())
+            given += [item for value in given if type(value) is tuple for item in value]  # `*args`
+            return any(value is environ for value in given)
+    return False
+
+
 def _iterate(original: Any, environ: Any) -> Any:
-    if _is_users(_reader().f_code.co_filename):
+    if _is_users((reader := _reader()).f_code.co_filename) or _was_handed(environ, reader):
         _tell(tuple(_active), {"environment": {"": ""}})
     return original(environ)
 

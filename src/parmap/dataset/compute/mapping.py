@@ -1,6 +1,7 @@
 """`map` and `filter` on a table: whether to cache, under which key, and what to tell the user afterwards."""
 
 import json
+import time
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,6 +13,7 @@ from parmap.dataset.compute.computing import Computation, Computed, StoreOptions
 from parmap.dataset.compute.corrections import correction_of
 from parmap.dataset.compute.map_work import MapWork
 from parmap.execution import Report, RunOptions
+from parmap.execution.worker.environment import changed_settings
 from parmap.introspect import Findings, function_name, state_warning, walk
 from parmap.introspect.usage import Recorder
 from parmap.table.formatting import Format
@@ -24,6 +26,7 @@ from parmap.transform.spec import Batches, MapConfig, Spec
 _RESPECT_DICT_SUBCLASSES = frozenset({"numpy", "parmap", "regex"})
 # Names through which Python code can tell a dict subclass from a dict, or go around its methods.
 _TELL_DICT_SUBCLASSES = frozenset({"type", "__class__", "dict", "marshal", "eval", "exec"})
+_USE_LOCAL_TIME = frozenset({"localtime", "mktime", "ctime", "fromtimestamp", "timestamp", "astimezone"})
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,11 @@ def _key(table: Table, map_config: MapConfig, findings: Findings | None, caching
     parts["the input dataset"] = table.fingerprint
     if findings is None:
         parts["new_fingerprint"] = str(caching.new_fingerprint)
+    else:
+        # Defaults are left out, so it makes no difference which libraries happen to be imported.
+        parts |= {f"the setting {name}": value for name, value in changed_settings().items()}
+        if not findings.names.isdisjoint(_USE_LOCAL_TIME) and (time.timezone or time.altzone):
+            parts["the time zone"] = repr((time.tzname, time.timezone, time.altzone))
     digest = digest_of([json.dumps(parts), findings and findings.digest])
     step = json.dumps([spec.operation, function_name(spec.function), table.column_names])
     return Key(

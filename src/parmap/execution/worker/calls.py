@@ -106,7 +106,8 @@ class Caller:
         self._timeout = timeout
         self._loop: EventLoop | None = None
         # After setup, which may fill a captured container once and for all.
-        self.watch = None if watched is None else StateWatch({**watched, "setup": prepared})
+        draws_on = self._in_callers_process and seed is None
+        self.watch = None if watched is None else StateWatch({**watched, "setup": prepared}, global_generators=draws_on)
 
     def run(self, calls: Calls) -> None:
         """Make the calls, and fill in what they gave."""

@@ -125,7 +125,34 @@ _SETTINGS = {
     "Pillow's largest image": _attribute("PIL.Image", "MAX_IMAGE_PIXELS"),
     "Pillow's truncated images": _attribute("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"),
 }
+# How those that can show in a function's result are set in a new process.
+_DEFAULTS: dict[str, Any] = {
+    "decimal context": {"prec": 28, "rounding": "ROUND_HALF_EVEN", "Emin": -999_999, "Emax": 999_999},
+    **dict.fromkeys(["LC_COLLATE", "LC_TIME", "LC_NUMERIC", "LC_MONETARY"], "C"),
+    "NumPy's errors": {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"},
+    "NumPy's printing": {"precision": 8, "threshold": 1000, "linewidth": 75, "suppress": False, "legacy": False},
+    "torch's dtype": "torch.float32",
+    "torch's matmul": "highest",
+    **{f"torch's autocast on {device}": None for device in ("cpu", "cuda")},
+    "Pillow's truncated images": "False",
+}
 _late_modules = ImportWatch()
+
+
+def changed_settings() -> dict[str, str]:
+    """Describe the settings that can show in a result and are not at their defaults."""
+    changed = {}
+    for name, default in _DEFAULTS.items():
+        accessor = _SETTINGS[name]
+        with contextlib.suppress(Exception):  # The module is not imported, or this version lacks the setting.
+            value = accessor.get(sys.modules[accessor.module])
+            if isinstance(default, dict):
+                value = {key: value[key] if isinstance(value, dict) else getattr(value, key) for key in default}
+            elif isinstance(value, tuple):  # Autocast's dtype counts only while it is on.
+                value = value[1] if value[0] else None
+            if str(value) != str(default):
+                changed[name] = str(value)
+    return changed
 
 
 def read_settings() -> dict[str, bytes]:
