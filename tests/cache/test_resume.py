@@ -279,7 +279,7 @@ def test_saved_rows_are_given_up_when_an_earlier_row_turns_out_to_change_state(s
     (tmp_path / "49").unlink()
     out = sections(source, tmp_path, num_proc=num_proc)
     assert out[:]["section"] == [0] * 50 + [1] * 150
-    assert out.report.reasons[-1].startswith("resumed")
+    assert out.report.reasons[-1].startswith(f"resumed: {first[-1].stop} row")
 
 
 @pytest.mark.filterwarnings("ignore:The function changes")

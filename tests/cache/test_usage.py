@@ -311,7 +311,7 @@ def in_a_nested_map(row):
     return inner.map(lambda it: {"y": env(it["name"])}, num_proc=1)[0]
 
 
-@pytest.mark.parametrize("fn", [in_a_thread, lambda row: {"y": Path.home().name}])
+@pytest.mark.parametrize("fn", [in_a_thread, in_a_nested_map, lambda row: {"y": Path.home().name}])
 def test_a_variable_counts_wherever_the_call_has_it_read(rows, monkeypatch, fn):
     for mode, is_hit in [("a", False), ("a", True), ("b", False)]:
         monkeypatch.setenv("MODE", mode)

@@ -167,3 +167,26 @@ def test_each_row_keeps_its_value_unless_its_own_call_changed_it(cases):
     ds = Dataset.from_dict({"x": [x for x, _ in cases], "changes": [changes for _, changes in cases]})
     out = ds.with_format("numpy").map(overwrite_some).with_format(None)
     assert [row["x"] for row in out] == [-1.5 if changes else x for x, changes in cases]
+
+
+@each_format
+@pytest.mark.parametrize("source", ["dataset", "stream"])
+def test_rows_that_a_mask_picks_keep_their_values(format, source):
+    def pick(batch):
+        return {name: batch[name][batch["label"] > 0] for name in ("id", "big", "x", "small")}
+
+    rows = mapped(source, format, pick, batched=True, remove_columns=list(COLUMNS))
+    assert repr([[row[name] for name in ("id", "big", "x")] for row in rows]) == repr(
+        [[20240131, 2**62 + 1, 0.1], [20240201, 3, None]]
+    )
+
+
+@pytest.mark.parametrize("format", ["numpy", "torch"])
+@pytest.mark.parametrize("source", ["dataset", "stream"])
+def test_a_partly_edited_column_with_rounded_values_gets_a_warning(format, source):
+    def fill_gap(batch):
+        batch["id"][1] = 0
+        return batch
+
+    with pytest.warns(UserWarning, match="column 'id' is stored with values that the format has rounded"):
+        mapped(source, format, fill_gap, batched=True)

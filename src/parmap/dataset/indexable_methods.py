@@ -24,7 +24,7 @@ from parmap.table.features import Feature, Features, Json
 from parmap.table.formatting import Format
 from parmap.table.storage.stores import RowOrder, Rows, as_positions, digest_of
 from parmap.table.table import Table
-from parmap.transform.formatted import before_call, restored_frame, table_of, unchanged_columns
+from parmap.transform.formatted import before_call, picked_columns, restored_frame, table_of, unchanged_columns
 from parmap.transform.spec import Spec
 
 _POSITION = "parmap:position"
@@ -233,6 +233,8 @@ class _Call:
             return restored_frame(output, before, lambda n: table_of(n, stored[n] if self.batched else [stored[n]]))
         unchanged = unchanged_columns(output, before, stored.get) if output and before is not None else []
         restored = {name: stored[name] for name in unchanged if self.batched or not self.format.is_table}
+        if output and before is not None and self.batched:
+            restored |= picked_columns(output, before, stored.get, unchanged)
         for name in self.remove_columns:
             stored.pop(name, None)
             if output is arguments[0] and isinstance(output, MutableMapping):

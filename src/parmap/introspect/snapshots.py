@@ -91,8 +91,8 @@ class Finder(Walker):
             return
         written = {name[1:] for name in self.effects.written if name[0] == "."}
         kept = {name for name in self._assigned_attributes if f".{name}" in self.effects.from_rows}
-        for attributes, self.trail in list(self._libraries.values()):
-            self.owned, self.guessed = False, True
+        for attributes, trail in list(self._libraries.values()):
+            self.trail, self.owned, self.guessed = trail, False, True
             is_module = "__spec__" in attributes
             for name in kept if is_module else ():
                 self.found_variable(attributes, name, ".{}")

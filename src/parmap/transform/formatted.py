@@ -7,11 +7,13 @@ So for such a column the input's own values are kept. A column counts by what it
 from collections.abc import Callable, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from parmap.alerts import warn
 from parmap.table.codecs.plain import is_instance
 from parmap.table.convert.encode import check_frame_keys, encode_column
 from parmap.table.features import Features
@@ -46,6 +48,63 @@ def unchanged_columns(output: Mapping[str, Any], before: FormattedInput, stored:
         for name in same
         if name not in before.given or output[name] is before.given[name] or not _is_nearly_whole(stored(name))
     ]
+
+
+def picked_columns(
+    output: Mapping[str, Any], before: FormattedInput, stored: Callable[[str], Any], unchanged: list[str]
+) -> dict[str, Any]:
+    """Return the input's own values for the columns of a batch whose rows were only picked or sorted.
+
+    Warn of a column that keeps some rounded values beside changes, since we cannot tell which the function meant.
+    """
+    pairs = {name: (output[name], before.copy[name]) for name in output if name in before.copy}
+    arrays = {name: (_array(now), _array(old)) for name, (now, old) in pairs.items() if name not in unchanged}
+    lossy = {
+        name: pair for name, pair in arrays.items() if pair[1].dtype.kind in "fO" and pair[0].size and pair[1].size
+    }
+    if not lossy:
+        return {}
+    # If one column came back as it was, the rows are in their old order.
+    rows = None if len(arrays) < len(pairs) else next(filter(None, (_rows(*pair) for pair in arrays.values())), None)
+    picked = {}
+    for name, (now, old) in lossy.items():
+        if rows is not None and _is_same(now, old[rows]) and not _is_nearly_whole(values := stored(name)):
+            picked[name] = [values[row] for row in rows]
+        elif _holds_rounded(now, old, partial(stored, name)):
+            warn(
+                f"The column {name!r} is stored with values that the format has rounded, since the function "
+                "changed a part of it. To keep all digits, map without a format."
+            )
+    return picked
+
+
+def _holds_rounded(now: Any, old: Any, stored: Callable[[], Any]) -> bool:
+    if not (
+        now.ndim == old.ndim == 1 and now.dtype.kind == old.dtype.kind == "f" and (kept := np.isin(old, now)).any()
+    ):
+        return False
+    return any(is_kept and value != shown for is_kept, value, shown in zip(kept, stored(), old.tolist(), strict=True))
+
+
+def _array(column: Any) -> Any:
+    """Return a column as a NumPy array, which is empty if it cannot be one."""
+    if type(column) is list and not (column and type(column[0]) is float):
+        return np.fromiter(column, object, len(column))
+    try:
+        return np.asarray(column)
+    except (TypeError, ValueError, RuntimeError):  # Such as a tensor on a GPU.
+        return np.empty(0)
+
+
+def _rows(now: Any, old: Any) -> list[int] | None:
+    """Return the row that each value came from, if the column tells its rows apart and has no new value."""
+    if now.ndim != 1 or old.ndim != 1 or now.dtype.kind != old.dtype.kind:
+        return None
+    if old.dtype == object and not all(isinstance(value, _IMMUTABLE) for value in (*now, *old)):
+        return None
+    row_of = {repr(value): row for row, value in enumerate(old.tolist())}
+    rows = [row_of.get(repr(value), -1) for value in now.tolist()]
+    return rows if len(row_of) == len(old) and -1 not in rows else None
 
 
 def restored_frame(output: Any, shown: FormattedInput, read: Callable[[str], pa.Table]) -> Any:

@@ -17,7 +17,7 @@ from parmap.transform.access import row_access
 from parmap.transform.chunks import ColumnReader, InputChunk, InputColumns
 from parmap.transform.collect import Collector
 from parmap.transform.copies import exact_copy, output_copier
-from parmap.transform.formatted import before_call, restored_frame, unchanged_columns
+from parmap.transform.formatted import before_call, picked_columns, restored_frame, unchanged_columns
 from parmap.transform.returned import batch_mask, kept_rows, truth_now, truths
 from parmap.transform.rows import DictRow, LazyRow, dicts, views
 from parmap.transform.spec import MapConfig, Spec
@@ -197,8 +197,10 @@ class Mapper:
             values = to_python(chunk.table(index, [name]).column(0), features[name])
             return values if self._spec.batched else values[0]
 
-        answer = dict(answer)
-        for name in unchanged_columns(answer, before, stored):
+        answer, unchanged = dict(answer), unchanged_columns(answer, before, stored)
+        if self._spec.batched:
+            answer |= picked_columns(answer, before, stored, unchanged)
+        for name in unchanged:
             if name in self._collector.base and not is_table:
                 del answer[name]
             else:

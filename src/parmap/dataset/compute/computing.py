@@ -25,7 +25,7 @@ from parmap.execution import Report, RowError, RunOptions, Scheduler, Task, comp
 from parmap.execution.interface.shortcut import ShortcutError
 from parmap.files.scratch import Scratch, unique_name
 from parmap.introspect import state_reason
-from parmap.introspect.usage import Recorder, as_seen_from
+from parmap.introspect.usage import Recorder, as_seen_from, is_recording, replay
 from parmap.progress import Progress
 from parmap.table.features import Features
 from parmap.table.table import TEMPORARY, Lineage, Table
@@ -101,9 +101,13 @@ class Computation:
                     raise
                 warn(f"The cache {folder.cache} is not writable, so this result is not cached.")
             else:
-                reason = self._why_computed(key, lookup, saved)
+                reason, earlier = self._why_computed(key, lookup), {id(commit): commit for commit in saved}
                 with self._in_entry(folder, leased, saved) as draft:
                     result, report = self._run(draft)
+                if kept := _amount(work, [commit for commit in draft.commits if id(commit) in earlier]):
+                    reason = f"resumed: {kept:,} {work.unit} were saved by an earlier run"
+                elif earlier and result.state:
+                    reason = f"computed: started from the first row: {state_reason(result.state)}"
                 return self._finish(lookup, leased, draft, result, replace(report, reasons=[*report.reasons, reason]))
         return replace(self, store=replace(self.store, key=None)).compute()
 
@@ -124,12 +128,10 @@ class Computation:
         report = Report(cached=True, reasons=[f"cached: nothing has changed since {entry.path} was computed"])
         return self._assemble(result, report, BlobReader(entry.id, entry.path, leased.lease), entry.path)
 
-    def _why_computed(self, key: Key, lookup: Lookup, saved: list[Commit]) -> str:
+    def _why_computed(self, key: Key, lookup: Lookup) -> str:
         if not self.store.reuse:
             return "computed: load_from_cache_file=False"
         changes = key.changes(lookup.folder.cache)
-        if saved:
-            return f"resumed: {_amount(self.work, saved):,} {self.work.unit} were saved by an earlier run"
         return f"computed: {lookup.reasons[0] if lookup.reasons else changes}"
 
     # Schedule and call
@@ -208,7 +210,9 @@ class Computation:
         is_small = head and head.stop == self.work.units() and sum(b.length for b in head.blobs()) <= _INLINE_BYTES
         scratch = None if self.store.in_memory or is_small else Scratch()
         folder = None if scratch is None else scratch.path
-        self.work.destination, self.work.recorder = Destination(folder, inline_bytes=_INLINE_BYTES), Recorder()
+        self.work.destination = Destination(folder, inline_bytes=_INLINE_BYTES)
+        # A step that runs inside the function of a cached one belongs to the record of that one.
+        self.work.recorder = Recorder(media=is_recording(), code=is_recording())
         # Whoever maps a table in memory expects a result that needs no file.
         reader = BlobReader(TEMPORARY + unique_name(), folder, scratch, input is not None and not input.files)
         try:
@@ -299,6 +303,8 @@ class _Draft:
             self._segment.flush()
         if self.entry is not None and (self.work.resumes or commit.used):
             self.entry.record(replace(commit, used=without_secrets(as_seen_from(commit.used, self._environment))))
+        if commit.used and is_recording():
+            replay(as_seen_from(commit.used, self._environment))
         self.has_record |= bool(commit.used)
         commit.used = {}  # The journal has it, and it may name millions of files.
         self.commits.append(commit)

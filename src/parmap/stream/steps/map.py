@@ -16,7 +16,7 @@ from parmap.table.formatting import with_hf_schema
 from parmap.table.table import Table
 from parmap.transform.access import row_access
 from parmap.transform.copies import copied_arrow, copy_cells, exact_copy
-from parmap.transform.formatted import restored_frame, table_of, unchanged_columns
+from parmap.transform.formatted import picked_columns, restored_frame, table_of, unchanged_columns
 from parmap.transform.returned import as_table, column_length, common_length, not_a_row
 
 
@@ -53,7 +53,9 @@ class Map(FunctionOperation):
         cells = shown.cells or (as_columns(shown.source) if self.spec.batched else {})
         # A row's cell that holds the Series of a frame is another value than the row had.
         if shown.before is not None and (self.spec.batched or not self.presenter.format.is_table):
-            output = {**output, **{name: cells[name] for name in unchanged_columns(output, shown.before, cells.get)}}
+            unchanged = unchanged_columns(output, shown.before, cells.get)
+            picked = picked_columns(output, shown.before, cells.get, unchanged) if self.spec.batched else {}
+            output = {**output, **picked, **{name: cells[name] for name in unchanged}}
         cells = _without(cells, removed)
         if not self.spec.batched:
             return self._lay(cells, output)
