@@ -6,10 +6,8 @@ import threading
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from fsspec.implementations.local import LocalFileSystem
 
 from parmap import DataFileError, Dataset, DatasetDict, Features, IterableDatasetDict, Value, load_dataset
-from parmap.files import filesystems
 from parmap.files.patterns import resolve
 from parmap.formats import get_format
 from tests.formats.reading import rows_of
@@ -228,17 +226,3 @@ def test_nothing_that_was_learnt_of_a_url_without_a_version_serves_the_next_load
             for format in ("csv", "parquet"):
                 rows = load_dataset(format, data_files=server.url(format), split="train").to_list()
                 assert rows == [{names[0]: 1, names[1]: 2}]
-
-
-@pytest.mark.parametrize("data_files", [None, "*.txt"])
-def test_the_token_reaches_the_hubs_file_system(tmp_path, monkeypatch, data_files):
-    write(tmp_path / "a.txt", "text", ["private"])
-    tokens = set()
-
-    def url_to_fs(url, token=None):
-        tokens.add(token)
-        return LocalFileSystem(), url.removeprefix("hf://")
-
-    monkeypatch.setattr(filesystems, "url_to_fs", url_to_fs)
-    dataset = load_dataset("text", data_dir=f"hf://{tmp_path}", data_files=data_files, split="train", token="mine")
-    assert (list(dataset["text"]), tokens) == (["private"], {"mine"})

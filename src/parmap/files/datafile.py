@@ -38,6 +38,8 @@ class DataFile:
     """The server's Content-Encoding. The size and all offsets count the encoded bytes."""
     sample: str = ""
     """A digest of the first bytes, where keys leave out a token in the URL that might select the content."""
+    pinned_url: str = field(default="", compare=False, repr=False)
+    """For a file on the Hub, the URL of its bytes at the commit that was listed."""
 
     def __post_init__(self) -> None:
         if not self.version and not self.listing:

@@ -8,6 +8,7 @@ from functools import partial
 import xxhash
 
 from parmap.files.datafile import DataFile
+from parmap.files.hub_urls import endpoint, hub_path
 from parmap.files.threads import concurrently
 from parmap.files.urls import is_http, is_url
 
@@ -15,6 +16,7 @@ OnVersion = Callable[[str, str], None]
 
 _MISSING = "missing"
 _CONTENT = "content "
+_PINNED = "pinned"
 
 
 def fetch_many(locations: Iterable[str | os.PathLike[str]], on_version: OnVersion | None = None) -> list[bytes]:
@@ -34,9 +36,11 @@ def has_version(location: str, version: str) -> bool:
     try:
         if not is_url(location):
             return version == _local_version(os.stat(os.path.expanduser(location)))
+        if version == _PINNED:
+            return True
         if version.startswith(_CONTENT):
             return version == _download(location, versioned=True)[1]
-        if is_http(location):
+        if is_http(location := _as_http(location)):
             from parmap.files import http
 
             return version == http.describe(location, {}).version
@@ -65,7 +69,8 @@ def _download(location: str, *, versioned: bool) -> tuple[bytes, str]:
         with open(os.path.expanduser(location), "rb") as opened:
             version = _local_version(os.fstat(opened.fileno())) if versioned else ""
             return opened.read(), version
-    if is_http(location):
+    is_pinned = (path := hub_path(location)) is not None and path.is_pinned
+    if is_http(location := _as_http(location)):
         from parmap.files import http, opening
 
         file, data = http.download(location)
@@ -76,7 +81,17 @@ def _download(location: str, *, versioned: bool) -> tuple[bytes, str]:
 
         file = filesystems.describe(location) if versioned else DataFile(location, None)
         data = filesystems.download(location)
-    return data, file.version or _CONTENT + xxhash.xxh3_64_hexdigest(data)
+    return data, _PINNED if is_pinned else file.version or _CONTENT + xxhash.xxh3_64_hexdigest(data)
+
+
+def _as_http(url: str) -> str:
+    """The Hub's own file system would list a folder for each file."""
+    if (path := hub_path(url)) is None:
+        return url
+    from parmap.files.hub import refuse_if_offline
+
+    refuse_if_offline(url)
+    return path.resolve_url(endpoint({}))
 
 
 def _local_version(status: os.stat_result) -> str:

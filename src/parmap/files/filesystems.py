@@ -50,7 +50,9 @@ def describe(url: str) -> DataFile:
 def request(file: DataFile, start: int, stop: int | None) -> Body:
     """Fetch a range. The file is looked at afterwards, so bytes of a newer version cannot pass."""
     with _opened(file.url, file.storage_options) as (filesystem, path):
-        data = memoryview(filesystem.cat_file(path, start=start, end=stop))
+        # For the Hub's buckets `cat_file` opens a file, which would read megabytes ahead.
+        exact = {"cache_type": "none"} if file.url.startswith("hf://") else {}
+        data = memoryview(filesystem.cat_file(path, start=start, end=stop, **exact))
         info = _fresh_info(filesystem, path)
     file.check(info["size"], _version(info))
     if stop is not None and len(data) > stop - start:

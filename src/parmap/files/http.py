@@ -10,7 +10,8 @@ import xxhash
 from urllib3.exceptions import DecodeError, HTTPError
 
 from parmap.files.datafile import DataFile
-from parmap.files.http_client import close, get
+from parmap.files.http_client import COMMIT_HEADER, close, get
+from parmap.files.hub_urls import at_commit
 from parmap.files.remote import Body, RemoteReader, TransientError, with_retries
 from parmap.files.urls import has_token, public_name
 
@@ -45,6 +46,7 @@ def describe(url: str, storage_options: Mapping[str, Any]) -> DataFile:
             storage_options=storage_options,
             codings=codings,
             sample=xxhash.xxh3_64_hexdigest(start) if count > 1 else "",
+            pinned_url=at_commit(url, response.headers.get(COMMIT_HEADER, ""), storage_options),
         )
 
     return with_retries(attempt, public_name(url))

@@ -6,6 +6,7 @@ Unlike fsspec's client, urllib3 needs no event loop and no thread, so forking is
 import glob
 import netrc
 import os
+import re
 import socket
 from collections import defaultdict
 from collections.abc import Mapping
@@ -23,10 +24,13 @@ from urllib3.util import Url, parse_url
 
 from parmap.alerts import warn
 from parmap.files import remote
+from parmap.files.hub_urls import authorization, is_resolve_url
 from parmap.files.remote import UnreachableError
 from parmap.files.urls import is_http, keeping_secrets, public_name, without_signature
 
 TIMEOUT = urllib3.Timeout(connect=15, read=60)
+COMMIT_HEADER = "X-Repo-Commit"
+"""The Hub names the commit only in its redirect, so `get` copies that to the last answer."""
 _PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 _MOST_REDIRECTS = 10
 # Any other header of the user's may be a credential, such as X-Api-Key.
@@ -45,16 +49,23 @@ class _Retry(urllib3.Retry):
         return retry
 
     def sleep(self, response: urllib3.BaseHTTPResponse | None = None) -> None:
-        error, asked = self.history[-1].error, None
-        if response is not None:
-            with suppress(exceptions.InvalidHeader):
-                asked = self.get_retry_after(response)
+        error, asked = self.history[-1].error, 0 if response is None else asked_wait(response.headers)
         # A wrong host name or certificate is far more often a mistake than an outage.
         mistake = isinstance(error and error.__cause__, socket.gaierror) or "CERTIFICATE_VERIFY_FAILED" in str(error)
         cause = _answer(response) if response is not None else f"{type(error).__name__}: {error}"
         if "CERTIFICATE_VERIFY_FAILED" in cause:
             cause += ". If the server has a private certificate authority, name that in REQUESTS_CA_BUNDLE"
-        remote.wait_to_retry(self.name, cause, len(self.history), tries=4 if mistake else None, asked=asked or 0)
+        remote.wait_to_retry(self.name, cause, len(self.history), tries=4 if mistake else None, asked=asked)
+
+
+def asked_wait(headers: Mapping[str, str]) -> float:
+    """Return the seconds of Retry-After, or those until a used-up quota is renewed, as in `"api";r=0;t=55`."""
+    quotas = [dict(re.findall(r"(\w+)\s*=\s*(\d+)", quota)) for quota in headers.get("RateLimit", "").split(",")]
+    # The seconds are rounded down.
+    waits = [float(quota["t"]) + 1 for quota in quotas if quota.get("r") == "0" and "t" in quota]
+    with suppress(exceptions.InvalidHeader):
+        waits.append(urllib3.Retry().parse_retry_after(headers.get("Retry-After", "")))
+    return max(waits, default=0)
 
 
 def get(url: str, storage_options: Mapping[str, Any], byte_range: str | None) -> urllib3.BaseHTTPResponse:
@@ -72,6 +83,11 @@ def get(url: str, storage_options: Mapping[str, Any], byte_range: str | None) ->
     close(response)
     if response.status in (404, 410):
         raise FileNotFoundError(f"Unable to find {name!r}: {_answer(response)}")
+    if response.status in (401, 403) and is_resolve_url(url, storage_options):
+        raise PermissionError(
+            f"{name} is private or gated, or does not exist: {_answer(response)}. Run `hf auth login`, or give "
+            "load_dataset a token= that has access."
+        )
     if response.status in (401, 403):
         raise PermissionError(
             f"{name} needs credentials, or its signature has expired: {_answer(response)}. Put them in ~/.netrc, or "
@@ -114,7 +130,8 @@ def _follow_redirects(url: str, storage_options: Mapping[str, Any], byte_range: 
     given = {**storage_options.get("client_kwargs", {}).get("headers", {}), **storage_options.get("headers", {})}
     if broken := [header for header, value in given.items() if "\n" in str(value) or "\r" in str(value)]:
         raise ValueError(f"The header {broken[0]!r} in storage_options holds a line break. Strip its value.")
-    first = parse_url(url)
+    given = authorization(url, storage_options) | given
+    first, commit = parse_url(url), None
     # A jar alone would give a cookie to every port of a host.
     jars: dict[int | None, CookieJar] = defaultdict(lambda: CookieJar(_COOKIES))
     for _ in range(_MOST_REDIRECTS + 1):
@@ -143,7 +160,9 @@ def _follow_redirects(url: str, storage_options: Mapping[str, Any], byte_range: 
             preload_content=False,
             decode_content=False,
         )
+        commit = commit or response.headers.get(COMMIT_HEADER)
         if not (location := response.get_redirect_location()):
+            response.headers[COMMIT_HEADER] = commit or ""
             return response
         jars[target.port].extract_cookies(response, request)  # type: ignore[arg-type]
         response.drain_conn()

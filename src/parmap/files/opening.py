@@ -34,6 +34,10 @@ def open_stored(file: DataFile, start: int = 0, until: int | None = None) -> Pos
     reader: PositionedReader
     if file.is_local:
         reader = LocalReader(file)
+    elif file.pinned_url:
+        from parmap.files import hub
+
+        reader = RemoteReader(file, hub.request, until)
     elif is_http(file.url):
         from parmap.files import http
 

@@ -5,13 +5,18 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from parmap.files import local
 from parmap.files.datafile import DataFile
+from parmap.files.hub_urls import authorization, hub_path, is_resolve_url
 from parmap.files.opening import open_zip
 from parmap.files.threads import concurrently
 from parmap.files.urls import is_http, is_url, public_name
+
+if TYPE_CHECKING:
+    from parmap.files.hub import Listing
 
 # What a dataset's folder holds beside its data. A wildcard passes over these, as in HF.
 _COMPANIONS = {"README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
@@ -20,19 +25,66 @@ _MARKER = re.compile(r"_SUCCESS(\.\w+)?|_(common_)?metadata|_(started|committed)
 _WORK_FOLDERS = {"_temporary", "_spark_metadata"}
 
 
+class Finder:
+    """Finds the files of one load. `token` is for the Hub, and no other host gets it."""
+
+    def __init__(self, storage_options: Mapping[str, Any] | None = None, token: object = None) -> None:
+        self._options = options = storage_options or {}
+        plain = {name: options[name] for name in ("endpoint", "token") if name in options}
+        self._hub = {"hf": plain | ({} if token is None else {"token": token}) | options.get("hf", {})}
+        # A "token" among the plain options may be meant for another file system.
+        self._for_http = {"hf": {"token": token, **options.get("hf", {})}}
+
+    @cached_property
+    def listing(self) -> "Listing":
+        from parmap.files.hub import Listing
+
+        return Listing(self._hub)
+
+    def resolve(self, patterns: Iterable[str | os.PathLike[str]], base: str = "") -> list[DataFile]:
+        """Return the files of each pattern in turn, sorted by name within it. A relative pattern starts at `base`."""
+        located = [_locate(os.fspath(pattern), base) for pattern in patterns]
+        schemes = {pattern.partition(":")[0] for _, pattern in located if is_http(pattern)}
+        for scheme in schemes if self._options else ():
+            from parmap.files.http_client import warn_of_unused
+
+            warn_of_unused(_options_for(scheme, self._options))
+        found = concurrently(lambda pair: self._matches(*pair), located, when=bool(schemes))
+        return [member for files in found for file in files for member in _members(file)]
+
+    def _matches(self, folder: str, pattern: str) -> list[DataFile]:
+        if is_http(pattern):
+            from parmap.files import http
+
+            options = _options_for(pattern.partition(":")[0], self._options)
+            for_hub = self._for_http if is_resolve_url(pattern, self._for_http) else {}
+            return [http.describe(pattern, {**options, **for_hub})]
+        if is_url(pattern):
+            from parmap.files import filesystems
+
+            path = hub_path(pattern)
+            found = self.listing.find(path) if path else filesystems.find(pattern, self._for_fsspec(pattern))
+            files = [file for name, file in found if _is_wanted(name, pattern.partition("::")[0].partition("://")[2])]
+        else:
+            files = [local.describe(path) for path in _local_paths(folder, pattern)]
+        if not files:
+            raise FileNotFoundError(f"Unable to find {public_name(os.path.join(folder, pattern))!r}")
+        return files
+
+    def _for_fsspec(self, pattern: str) -> Mapping[str, Any]:
+        last = pattern.rpartition("::")[2]
+        if last.startswith("hf://"):
+            return {**self._options, **self._hub}
+        if header := authorization(last, self._for_http):
+            own = self._options.get(scheme := last.partition(":")[0], {})
+            return {**self._options, scheme: {**own, "headers": header | own.get("headers", {})}}
+        return self._options
+
+
 def resolve(
     patterns: Iterable[str | os.PathLike[str]], base: str = "", storage_options: Mapping[str, Any] | None = None
 ) -> list[DataFile]:
-    """Return the files of each pattern in turn, sorted by name within it. A relative pattern starts at `base`."""
-    located = [_locate(os.fspath(pattern), base) for pattern in patterns]
-    options = storage_options or {}
-    schemes = {pattern.partition(":")[0] for _, pattern in located if is_http(pattern)}
-    for scheme in schemes if options else ():
-        from parmap.files.http_client import warn_of_unused
-
-        warn_of_unused(_options_for(scheme, options))
-    found = concurrently(lambda pair: _matches(*pair, options), located, when=bool(schemes))
-    return [member for files in found for file in files for member in _members(file)]
+    return Finder(storage_options).resolve(patterns, base)
 
 
 def is_marker(file: DataFile) -> bool:
@@ -55,23 +107,6 @@ def _locate(pattern: str, base: str) -> tuple[str, str]:
     if is_url(base) and not os.path.isabs(pattern):
         return "", f"{base.rstrip('/')}/{pattern}"
     return os.path.abspath(os.path.expanduser(base)), pattern
-
-
-def _matches(folder: str, pattern: str, storage_options: Mapping[str, Any]) -> list[DataFile]:
-    if is_http(pattern):
-        from parmap.files import http
-
-        return [http.describe(pattern, _options_for(pattern.partition(":")[0], storage_options))]
-    if is_url(pattern):
-        from parmap.files import filesystems
-
-        first = pattern.partition("::")[0].partition("://")[2]
-        files = [file for path, file in filesystems.find(pattern, storage_options) if _is_wanted(path, first)]
-    else:
-        files = [local.describe(path) for path in _local_paths(folder, pattern)]
-    if not files:
-        raise FileNotFoundError(f"Unable to find {public_name(os.path.join(folder, pattern))!r}")
-    return files
 
 
 def _local_paths(folder: str, pattern: str) -> list[str]:

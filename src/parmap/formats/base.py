@@ -47,6 +47,8 @@ class FileFormat(ABC):
     on_mixed_types: str | None = "use_json"
     reads_empty_markers = True
     """An empty file such as Spark's _SUCCESS gives no rows and no error, and saved states count it as a block."""
+    counts_rows = False
+    """Its blocks say how many rows they have, unless a filter hides that."""
 
     def __init__(self, features: Features | None, settings: object) -> None:
         self.features = features

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import accumulate
@@ -19,12 +19,12 @@ from parmap.files.local import check_unchanged
 from parmap.files.patterns import is_marker
 from parmap.files.threads import concurrently
 from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, Columns, FileFormat, check_choice
+from parmap.formats.parquet_ranges import Prefetched, footer, is_plain, matching_groups
 from parmap.formats.partitions import folders_of, partition_features, partition_of, partition_row
 from parmap.formats.typed import (
     BadFileError,
     batch_pieces,
     declared_features,
-    is_direct,
     naming_damage,
     no_rows,
     open_seekable,
@@ -35,9 +35,15 @@ from parmap.table.features import Features, arrow_type
 _FIRST_BATCH = 64
 _LARGEST_BATCH = 1 << 17
 _UNSTATED = "unstated"
+# The Hub limits the number of requests.
+_HUB_REQUEST_BYTES = 16 << 20
+
+_Runs = Callable[[range, list[str] | None], Iterable[Sequence[int]]]
+"""Gives those of some row groups that the filter leaves, in runs that are ready for a read of some columns."""
 
 
 class ParquetFormat(FileFormat):
+    counts_rows = True
     _partitioning: str | None = None
     _partitions = Features()
     """The columns that folders give."""
@@ -90,7 +96,11 @@ class ParquetFormat(FileFormat):
         # One such folder far above all files is hardly a column.
         if not names or ("=" not in folders_of(file)[-1] and all(other == partition for other in partitions)):
             return
-        with suppress(BadFileError), naming_damage(file, "a Parquet", (b"PAR1",)), self._open(Block(file)) as parquet:
+        with (
+            suppress(BadFileError),
+            naming_damage(file, "a Parquet", (b"PAR1",)),
+            self._open(Block(file)) as (parquet, _),
+        ):
             names = [name for name in names if name not in parquet.schema_arrow.names]
         if names:
             warn(
@@ -113,12 +123,12 @@ class ParquetFormat(FileFormat):
     def _blocks_of(self, file: DataFile, least_bytes: int) -> list[Block]:
         """Join row groups until they have `least_bytes`. A block's context says that it is part of a load."""
         loading = least_bytes > 0
-        if (file.size or 0) < least_bytes or not is_direct(file):
+        if (file.size or 0) < least_bytes or not is_plain(file):
             return [Block(file, context=loading)]
         blocks, start, rows, size = [], 0, 0, 0
         # A bad file is one block, and reading that applies on_bad_files.
         with suppress(BadFileError), naming_damage(file, "a Parquet", (b"PAR1",)):
-            metadata = _footer(file)
+            metadata = footer(file)
             for index in range(metadata.num_row_groups):
                 group = metadata.row_group(index)
                 rows, size = rows + group.num_rows, size + group.total_byte_size
@@ -131,29 +141,30 @@ class ParquetFormat(FileFormat):
 
     def stored_features(self, files: Sequence[DataFile]) -> Features | None:
         for file in files if self.features is None else ():
-            with self._minding_bad_files(file), self._open(Block(file)) as parquet:
+            with self._minding_bad_files(file), self._open(Block(file)) as (parquet, _):
                 return self._features(file, parquet.schema_arrow)
         return self.features
 
     def read(self, block: Block, first_row: int = 0) -> Generator[Columns, None, None]:
         file = block.file
-        with self._minding_bad_files(file), self._open(block) as parquet:
-            schema, metadata = parquet.schema_arrow, parquet.metadata
-            own = self._features(file, schema)
-            groups = range(metadata.num_row_groups)[block.start : block.stop]
-            row = first = _rows_before(file)[block.start] if block.start else 0
+        with self._minding_bad_files(file), self._open(block) as (parquet, runs):
+            schema = parquet.schema_arrow
+            own, columns = self._features(file, schema), self._columns_to_read(schema)
+            groups = range(parquet.metadata.num_row_groups)[block.start : block.stop]
             # Some writers keep a partition's column in the files as well.
             absent = {name: feature for name, feature in self._partitions.items() if name not in schema.names}
             constants = partition_row(file, Features(absent))
             groups = range(0) if constants and self._rules_out(constants) else groups
-            for batch in self._batches(parquet, groups, loading=bool(block.context)):
-                # Arrow does not check that a damaged file's text is UTF-8.
-                batch.validate(full=True)
-                batch = _with_constants(batch, constants)
-                kept = batch if self._filter is None else self._filtered(batch, file)
-                yield batch_pieces(kept, own, self.features, file, row, first_row + row - first)
-                row += batch.num_rows
-            if row == first:
+            first, count = _rows_before(file)[block.start] if block.start else 0, 0
+            for run in runs(groups, columns):
+                for batch in self._batches(parquet, run, columns, loading=bool(block.context)):
+                    # Arrow does not check that a damaged file's text is UTF-8.
+                    batch.validate(full=True)
+                    batch = _with_constants(batch, constants)
+                    kept = batch if self._filter is None else self._filtered(batch, file)
+                    yield batch_pieces(kept, own, self.features, file, first + count, first_row + count)
+                    count += batch.num_rows
+            if not count:
                 yield batch_pieces(_with_constants(no_rows(schema), constants), own, self.features, file, 0, first_row)
 
     def _rules_out(self, constants: dict[str, pa.Scalar]) -> bool:
@@ -163,10 +174,11 @@ class ParquetFormat(FileFormat):
             return self._filter is not None and not len(row.filter(self._filter))
         return False
 
-    def _batches(self, parquet: pq.ParquetFile, groups: range, loading: bool) -> Iterator[pa.RecordBatch]:
+    def _batches(
+        self, parquet: pq.ParquetFile, groups: Sequence[int], columns: list[str] | None, loading: bool
+    ) -> Iterator[pa.RecordBatch]:
         """Size each batch by the last. Repeated values take no room in the file, so its sizes say little."""
         size, goal = self._batch_size or _FIRST_BATCH, 2 * PART_BYTES if loading else BLOCK_BYTES
-        columns = self._columns_to_read(parquet.schema_arrow)
         for batch in parquet.iter_batches(size, groups, columns, use_threads=loading) if groups else ():
             if self._batch_size is None:
                 size = min(goal * batch.num_rows // (batch.nbytes + 1) + 1, 16 * size, _LARGEST_BATCH)
@@ -196,24 +208,32 @@ class ParquetFormat(FileFormat):
         return declared_features(file, pa.schema(kept, schema.metadata))
 
     @contextmanager
-    def _open(self, block: Block) -> Iterator[pq.ParquetFile]:
+    def _open(self, block: Block) -> Iterator[tuple[pq.ParquetFile, _Runs]]:
         file = block.file
-        direct = block.stop is not None or is_direct(file)
-        metadata = _footer(file) if direct else None
+        direct = block.stop is not None or is_plain(file)
+        metadata = footer(file) if direct else None
         # Arrow's own file spares a load's threads the GIL. A stream must notice a change before it yields a row.
         native = direct and file.is_local and block.context
         groups = range(metadata.num_row_groups)[block.start : block.stop] if native and metadata else ()
-        small = native and all(_footer(file).row_group(index).total_byte_size < 16 * PART_BYTES for index in groups)
+        small = native and all(footer(file).row_group(index).total_byte_size < 16 * PART_BYTES for index in groups)
+        step = _HUB_REQUEST_BYTES if file.pinned_url else BLOCK_BYTES
         with pa.OSFile(file.url) if native else open_seekable(file, direct) as source:
+            remote = Prefetched(source, step) if direct and not file.is_local else None
+
+            def runs(groups: range, columns: list[str] | None) -> Iterable[Sequence[int]]:
+                kept = matching_groups(file, groups, self._filter) if direct and self._filter is not None else groups
+                return remote.fetching(kept, columns) if remote else [kept]
+
             try:
                 # Without pre_buffer no thread of Arrow's is left reading when the caller stops early.
-                yield pq.ParquetFile(
-                    source,
+                parquet = pq.ParquetFile(
+                    remote or source,
                     metadata=metadata,
-                    buffer_size=0 if small else BLOCK_BYTES,
+                    buffer_size=0 if small else step,
                     pre_buffer=False,
                     page_checksum_verification=True,
                 )
+                yield parquet, runs
             finally:
                 if native:
                     check_unchanged(file, os.fstat(source.fileno()))
@@ -245,12 +265,6 @@ def _in_order(filters: Any) -> Any:
 
 
 @lru_cache(maxsize=32)
-def _footer(file: DataFile) -> pq.FileMetaData:
-    with open_seekable(file, direct=True) as source:
-        return pq.read_metadata(source)
-
-
-@lru_cache(maxsize=32)
 def _rows_before(file: DataFile) -> list[int]:
-    metadata = _footer(file)
+    metadata = footer(file)
     return [0, *accumulate(metadata.row_group(index).num_rows for index in range(metadata.num_row_groups))]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from parmap.files import DataFile
-from parmap.files.patterns import resolve
+from parmap.files.patterns import Finder
 from parmap.files.urls import is_url
 
 SPLIT_NAME = r"\w+(?:\.\w+)*"
@@ -25,13 +25,11 @@ Patterns = Sequence[str | DataFile]
 """A split's paths, globs and URLs, or its files where a folder had to be listed to find the splits."""
 
 
-def patterns_by_split(
-    data_files: Any, base: str, storage_options: Mapping[str, Any], token: object
-) -> Mapping[str, Patterns]:
+def patterns_by_split(data_files: Any, base: str, finder: Finder) -> Mapping[str, Patterns]:
     if data_files is None:
         if not base:
             raise ValueError('Say which files to load, as in data_files="train-*.jsonl" or data_dir="corpus".')
-        return _splits_of_folder(base, storage_options, token)
+        return _splits_of_folder(base, finder)
     if not isinstance(data_files, Mapping):
         listed = _listed(data_files)
         described = listed and all(isinstance(entry, Mapping) and entry.keys() == {"split", "path"} for entry in listed)
@@ -47,13 +45,11 @@ def patterns_by_split(
     return patterns
 
 
-def find_files(patterns: Patterns, base: str, storage_options: Mapping[str, Any], token: object) -> list[DataFile]:
+def find_files(patterns: Patterns, base: str, finder: Finder) -> list[DataFile]:
     texts = [pattern for pattern in patterns if isinstance(pattern, str)]
     if not texts:
         return [file for file in patterns if isinstance(file, DataFile)]
-    if token is not None and any(text.startswith("hf://") for text in (base, *texts)):
-        storage_options = {**storage_options, "hf": {"token": token, **storage_options.get("hf", {})}}
-    return resolve(texts, base, storage_options)
+    return finder.resolve(texts, base)
 
 
 def _listed(value: Any) -> list[Any]:
@@ -68,12 +64,12 @@ def _as_text(entry: object) -> str:
     return os.fsdecode(entry)
 
 
-def _splits_of_folder(base: str, storage_options: Mapping[str, Any], token: object) -> dict[str, list[DataFile]]:
+def _splits_of_folder(base: str, finder: Finder) -> dict[str, list[DataFile]]:
     """Tell the splits by the names of shards, else of folders, else of files. Without any, all files are "train"."""
     if not is_url(base):
         base = os.path.realpath(os.path.expanduser(base))
     root = base.partition("://")[2].strip("/") if is_url(base) else base.rstrip("/")
-    files = [(file.url.partition(root + "/")[2], file) for file in find_files(["**"], base, storage_options, token)]
+    files = [(file.url.partition(root + "/")[2], file) for file in finder.resolve(["**"], base)]
     shards: dict[str, list[DataFile]] = {}
     for name, file in files:
         if match := _SHARD.fullmatch(name):

@@ -21,6 +21,7 @@ from parmap.stream.core.rows import Row
 from parmap.stream.runtime import state as states
 from parmap.stream.runtime.iteration import Iteration, StreamPosition
 from parmap.stream.runtime.job import named_roots
+from parmap.stream.runtime.splitting import for_state
 from parmap.stream.runtime.stage import Apply
 from parmap.stream.runtime.state import Checkpoint
 from parmap.stream.sources.generator import GeneratorReader
@@ -218,7 +219,7 @@ class StreamBase(Disguised):
 
         >>> stream.load_state_dict(json.loads(Path("position.json").read_text()))
         """
-        plan, checkpoint = states.load(self._recipe.plan, state_dict)
+        plan, checkpoint = states.load(for_state(self._recipe.plan, state_dict), state_dict)
         self._recipe, self._description, self._progress = replace(self._recipe, plan=plan), None, None
         self._loaded = checkpoint
         # StatefulDataLoader passes a state on only when it starts, after the program may have set the next epoch.

@@ -79,7 +79,9 @@ def split_stream_by_node(
             "deals out another order, and rows are lost and repeated. Pass seed=.",
             RuntimeWarning,
         )
-    if strategy != "shards":
+    if strategy == "auto":
+        return stream._derive(splitting.for_rank(plan, count, rank), is_one_rank=True)
+    if strategy == "examples":
         return stream._derive(splitting.stride_shard(plan, count, rank, to_nodes=True), is_one_rank=True)
     if plan.num_blocks < count:
         raise ValueError(f'strategy="shards" needs a shard for each of {count} ranks, but there are {plan.num_blocks}.')

@@ -211,12 +211,12 @@ def stream_from_table(
     return IterableDataset(Recipe(SourceStep((), reader), format=format, info=as_info(info), split=split))
 
 
-def stream_from_hf(dataset: Any) -> IterableDataset:
+def stream_from_hf(dataset: Any, files: Sequence[DataFile] = ()) -> IterableDataset:
     if issubclass(type(dataset), IterableDataset):
         return dataset._derive()  # type: ignore[no-any-return]
     if not is_hf(dataset, "IterableDataset"):
         raise TypeError(f"IterableDataset.from_hf() takes a datasets.IterableDataset, not {type(dataset).__name__}.")
-    reader = HfReader(dataset)
+    reader = HfReader(dataset, files)
     plan: Step = SourceStep((), reader)
     if reader.media:
         plan = applied(plan, Cast(reader.media, is_whole=False))

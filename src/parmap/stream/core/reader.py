@@ -1,7 +1,7 @@
 """What a source of rows implements: a list of blocks, each of which is read in chunks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, ClassVar
 
 from parmap.stream.core.loaders import outside_loader
@@ -14,6 +14,8 @@ class BlockReader(ABC):
     """An ordered list of blocks, each of which opens on its own."""
 
     runs_on_workers: ClassVar[bool] = True
+    commit: str | None = None
+    """The commit on the Hub that it reads."""
 
     @property
     @abstractmethod
@@ -32,6 +34,10 @@ class BlockReader(ABC):
     def identity(self) -> dict[str, str]:
         """Return a digest for each thing that must be unchanged at a resume, by a name that a message can use."""
         return {}
+
+    def block_lengths(self) -> Sequence[int] | None:
+        """Return the number of rows in each block, if ranks should each read a part of them."""
+        return None
 
     def features(self, peek: bool) -> Features | None:
         return None

@@ -3,7 +3,7 @@
 version, epoch
 position    None at the start; else each step's place, with its input's nested in it
 finished    the iterator reached the end
-plan        one entry for each step, inputs first: its text, and digests of its data or function
+plan        one entry for each step, inputs first: its text, digests of its data or function, a Hub's commit
 seeds       those that were drawn because the user gave none
 nodes       [rank, world size] for each split_dataset_by_node
 loader      None, or [worker, number of workers, split late] for a state made in a torch loader's worker
@@ -79,6 +79,7 @@ def describe(plan: Step) -> str:
         entry: dict[str, Any] = {"step": step.describe()}
         if isinstance(step, SourceStep) and (identity := step.reader.identity()):
             entry["data"] = list(identity.values())
+            entry |= {"commit": step.reader.commit} if step.reader.commit else {}
         if signature := signature_of(step):
             entry |= {"code": signature.code, "values": signature.values, **_summary_of(step)}
         if entry["step"]:
@@ -129,9 +130,10 @@ def _check_steps(steps: list[Step], state: Mapping[str, Any]) -> None:
         identity = step.reader.identity() if isinstance(step, SourceStep) else {}
         for (name, now), before in zip(identity.items(), entry.get("data", ()), strict=False):
             if now != before:
+                pinning = f", or load the dataset at its commit {entry['commit']}" if "commit" in entry else ""
                 raise DataFileError(
                     f"This state is from other data: {name} changed since it was saved, so its position may name "
-                    "other rows. Start the stream from its beginning."
+                    f"other rows. Start the stream from its beginning{pinning}."
                 )
         if signature := signature_of(step):
             _check_function(step, signature, entry, number, compares_code=state["python"] == PYTHON)

@@ -19,7 +19,7 @@ from parmap.stream.core.cursor import shorter_than_before
 from parmap.stream.core.reader import BlockReader, ChunkConverter
 from parmap.stream.core.rows import Rows, Stored
 from parmap.stream.core.signature import digest
-from parmap.stream.sources.identity import identify, identify_queries
+from parmap.stream.sources.identity import commit_of, identify, identify_queries
 from parmap.table.arrow.mapped import read_ipc, write_ipc
 from parmap.table.convert.encode import infer
 from parmap.table.convert.rules import fits
@@ -63,6 +63,8 @@ class FileReader(BlockReader):
     def __init__(self, format: FileFormat, files: Sequence[DataFile]) -> None:
         self._format, self._files = format, list(files)
         self._first_features: Features | None = None
+        if commit := commit_of(files):
+            self.commit = commit
 
     @cached_property
     def _blocks(self) -> Sequence[Block]:
@@ -95,6 +97,12 @@ class FileReader(BlockReader):
     def features(self, peek: bool) -> Features | None:
         return self._declared or (self.first_features() if peek else None) or None
 
+    def block_lengths(self) -> Sequence[int] | None:
+        if not (self._format.counts_rows and all(file.pinned_url for file in self._files)):
+            return None
+        lengths = [block.num_rows for block in self._blocks if block.num_rows is not None]
+        return lengths if len(lengths) == self.num_blocks else None
+
     def needs_disk(self, block: int) -> bool:
         return self._blocks[block].file.is_local
 
@@ -103,21 +111,26 @@ class FileReader(BlockReader):
         return local[:: len(local) // _MOST_PATHS + 1]
 
     def read(self, block: int, start: int, epoch: int, want: Callable[[], int]) -> Generator[Any, None, None]:
-        part = self._blocks[block]
-        if start and start == part.num_rows:
-            return
-        with closing(self._format.read_tables(part)) as chunks:
-            for columns in chunks:
-                if isinstance(columns, pa.Table):
-                    chunk = _UntypedChunk(columns, None, start)
-                else:
-                    table = pa.Table.from_arrays([column.array for column in columns.values()], list(columns))
-                    chunk = _UntypedChunk(table, {name: column.stats for name, column in columns.items()}, start)
-                if start < chunk.table.num_rows:
-                    yield chunk
-                start = max(0, start - chunk.table.num_rows)
+        for part in self._pieces(self._blocks[block]):
+            if start and part.num_rows is not None and start >= part.num_rows:
+                start -= part.num_rows
+                continue
+            with closing(self._format.read_tables(part)) as chunks:
+                for columns in chunks:
+                    if isinstance(columns, pa.Table):
+                        chunk = _UntypedChunk(columns, None, start)
+                    else:
+                        table = pa.Table.from_arrays([column.array for column in columns.values()], list(columns))
+                        chunk = _UntypedChunk(table, {name: column.stats for name, column in columns.items()}, start)
+                    if start < chunk.table.num_rows:
+                        yield chunk
+                    start = max(0, start - chunk.table.num_rows)
         if start:
-            raise shorter_than_before(part.file.name)
+            raise shorter_than_before(self._blocks[block].file.name)
+
+    def _pieces(self, block: Block) -> Sequence[Block]:
+        """Cut a block into runs of rows that a resume can pass over unread."""
+        return [block]
 
     def first_features(self, first: _UntypedChunk | None = None) -> Features:
         """Return those of the stream's first chunk, which is read unless the caller has it."""

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Sequence
 
 import xxhash
@@ -36,6 +37,12 @@ def identify_queries(files: Sequence[DataFile]) -> dict[str, str]:
     """Return a digest of what the URLs' queries select. A renewed signature leaves it as it is."""
     queries = [(without_signature(file.url).partition("?")[2], file.sample) for file in files if not file.is_local]
     return {"the query of a URL": digest(queries)} if queries else {}
+
+
+def commit_of(files: Sequence[DataFile]) -> str | None:
+    """Return the commit on the Hub that all these files are read from."""
+    found = {match and match[1] for match in (re.search(r"/resolve/(\w{40})/", file.pinned_url) for file in files)}
+    return found.pop() if len(found) == 1 else None
 
 
 def last_name(location: str) -> str:

@@ -1,7 +1,8 @@
 """The leaf of a plan. It decides in what order blocks are read; a `BlockReader` knows what is in them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from parmap.stream.core.cursor import Cursor, RowRun, State
 from parmap.stream.core.plan import Context, Step
@@ -42,19 +43,29 @@ class SourceStep(Step):
         return True
 
     def open(self, context: Context, state: State) -> Cursor:
-        return _SourceCursor(self, context, state)
+        return _SourceCursor(self, None, context, state)
+
+
+@dataclass(frozen=True, eq=False)
+class SourcePart(SourceStep):
+    """Some rows of some blocks. It is made when a plan is opened, and is in none that is stored."""
+
+    rows: Mapping[int, range] = field(kw_only=True)
+
+    def open(self, context: Context, state: State) -> Cursor:
+        return _SourceCursor(self, self.rows, context, state)
 
 
 class _SourceCursor(Cursor):
-    def __init__(self, step: SourceStep, context: Context, state: State) -> None:
+    def __init__(self, step: SourceStep, rows: Mapping[int, range] | None, context: Context, state: State) -> None:
         super().__init__(state)
-        self._step, self._context, self._state = step, context, state
+        self._step, self._rows, self._context, self._state = step, rows, context, state
         self._converter = step.reader.converter(state and state.get("types"))
         self._blocks: RoundRobinCursor | None = None
 
     def _open_blocks(self) -> RoundRobinCursor:
         reader, order, engine = self._step.reader, self._context.block_order, self._context.engine
-        blocks: Sequence[int] = self._step.blocks
+        blocks: Sequence[int] = self._step.blocks if self._rows is None else list(self._rows)
         ahead = engine.num_workers if reader.runs_on_workers and not self._context.is_peek else 0
         if order is None:
             return RoundRobinCursor(blocks, self._open_block, self._state, ahead=ahead)
@@ -66,8 +77,10 @@ class _SourceCursor(Cursor):
         )
 
     def _open_block(self, block: int, state: State) -> Cursor:
-        chunks = self._context.engine.open_block(self._step.reader, block, state or 0, self._context.epoch)
-        return _BlockCursor(chunks, self._converter, block, state)
+        rows = range(sys.maxsize) if self._rows is None else self._rows[block]
+        rows = range(state or rows.start, rows.stop)
+        chunks = self._context.engine.open_block(self._step.reader, block, rows.start, self._context.epoch)
+        return _BlockCursor(chunks, self._converter, block, rows, state)
 
     async def _produce(self, want: int) -> RowRun | None:
         self._blocks = self._blocks or self._open_blocks()
@@ -82,18 +95,20 @@ class _SourceCursor(Cursor):
 
 
 class _BlockCursor(Cursor):
-    """Its state is the number of rows that it has handed out."""
+    """Its state is the number of the block's next row."""
 
-    def __init__(self, chunks: OpenBlock, converter: ChunkConverter, block: int, state: State) -> None:
+    def __init__(self, chunks: OpenBlock, converter: ChunkConverter, block: int, rows: range, state: State) -> None:
         super().__init__(state)
         self._chunks, self._converter, self._block = chunks, converter, block
-        self._row: int = state or 0
+        self._row, self._stop = rows.start, rows.stop
 
     async def _produce(self, want: int) -> RowRun | None:
-        if (chunk := await self._chunks.pull(want)) is None:
+        if self._row == self._stop or (chunk := await self._chunks.pull(want)) is None:
             return None
         first = self._row
         rows = self._converter.rows(chunk, is_first=self._block == first == 0)
+        if len(rows) > self._stop - first:
+            rows = rows[: self._stop - first]
         self._row += len(rows)
         return RowRun(rows, lambda count: first + count)
 
