@@ -152,7 +152,7 @@ DRAWS = [
     "class Noisy:| def __call__(self, x): self.rng.random()|fn = Noisy()|fn.rng = random.Random(0)",
 ]
 DOUBTS = [
-    "@functools.cache|def ids(): return collections.defaultdict(int)|def fn(x): return ids()[x]",
+    "@functools.cache|def ids(): return collections.defaultdict(lambda: len(ids()))|def fn(x): return ids()[x]",
     "import asyncio|q = asyncio.Queue()|def fn(x): q.put_nowait(x)",
     "import jinja2|pages = jinja2.Environment()|def fn(x): pages.globals['prev'] = x",
     "import html.parser|parser = html.parser.HTMLParser()|def fn(x): parser.feed('<a>\\n')",
@@ -169,6 +169,7 @@ DOUBTS = [
     "done = threading.Event()|def fn(x): done.set()",
 ]
 LAZY = [
+    "@functools.cache|def t(): return collections.defaultdict(list)|def fn(x): return t()[x]",
     "m = None|def fn(x):| global m| if m is None: m = Model()| return m(x)",
     "m = None|def fn(x):| global m| if x > 1:|  if not m: m = Model()|  return m(x)",
     "m = None|def get():| global m| if m is None: m = Model()| return m|def fn(x): return get()(x)",

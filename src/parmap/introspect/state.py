@@ -146,8 +146,9 @@ class StateWatch:
         self._find()
         for watched in self._watched:
             is_new = (id(watched.value), watched.key) not in known
-            # Merely reading a `defaultdict` fills it.
-            fills_itself = watched.is_users and isinstance(watched.value, defaultdict)
+            # Merely reading a `defaultdict` fills it, and a function can give each new key another value.
+            fills_itself = isinstance(watched.value, defaultdict) and type(watched.value.default_factory) is not type
+            fills_itself &= watched.is_users
             if (is_new or watched.role == "cache") and (fills_itself or self._is_written(watched)):
                 trail = (watched.trail, watched.template, watched.key) if watched.key else watched.trail
                 self._suspect(f"{render(trail)}, which an earlier call made")

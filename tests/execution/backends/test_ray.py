@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib.util
 import os
 import re
 import subprocess
@@ -289,3 +290,26 @@ def test_a_warm_worker_that_is_not_needed_makes_room_for_one_that_is(name):
         with Scheduler(NodeJob(), RunOptions(2, executor)) as scheduler:
             left = support.result_of(scheduler, scheduler.submit(ONE, rank=1))
         assert list(imap(node_id, [0], num_proc=1, backend=executor)) == [left]
+
+
+@on_cluster
+def test_what_the_calls_used_on_ray_is_checked_before_a_hit(name, tmp_path):
+    plug = tmp_path / "plug.py"
+
+    def fn(row):
+        spec = importlib.util.spec_from_file_location("code", plug)
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return {"y": module.N, "mode": os.getenv(row["variable"])}
+
+    def run():
+        rows = parmap.Dataset.from_dict({"variable": ["MODE"]})
+        out = rows.map(fn, backend="ray", num_proc=1, load_from_cache_file=True)
+        return out[0]["y"], out.report.cached
+
+    with mock.patch.dict(os.environ, PARMAP_CACHE_DIR=str(tmp_path / "cache")):
+        plug.write_text("N = 1")
+        assert [run(), run()] == [(1, False), (1, True)]
+        plug.write_text("N = 22")
+        assert run() == (22, False)
+        os.environ["MODE"] = "other"
+        assert run() == (22, False)
