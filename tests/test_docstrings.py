@@ -18,7 +18,6 @@ import soundfile
 from torch.utils.data import DataLoader
 
 import parmap
-from parmap.dataset.column import Column
 from parmap.table.codecs.audio import AudioDecoder
 from tests.http_server import serve
 
@@ -39,7 +38,7 @@ MORE_COLUMNS = {
 
 
 def docstrings():
-    for owner in (*(getattr(parmap, name) for name in parmap.__all__), Column, AudioDecoder):
+    for owner in (*(getattr(parmap, name) for name in parmap.__all__), AudioDecoder):
         yield owner.__name__, owner.__doc__
         for name in dir(owner) if inspect.isclass(owner) else ():
             if not name.startswith("_") and (callable(value := getattr(owner, name)) or isinstance(value, property)):

@@ -24,7 +24,7 @@ def public(value):
 def test_each_name_resolves_and_is_listed():
     assert [name for name in parmap.__all__ if not callable(getattr(parmap, name))] == []
     assert set(parmap.__all__) == set(parmap._MODULE_OF)
-    assert public(parmap) == {*parmap.__all__, "distributed", "features", "logging", "utils"}
+    assert public(parmap) == {*parmap.__all__, "config", "distributed", "features", "logging", "utils"}
 
 
 def test_type_checkers_are_shown_the_objects_that_a_program_gets():

@@ -19,6 +19,7 @@ __all__ = [
     "Array5D",
     "Audio",
     "ClassLabel",
+    "Column",
     "DataFileError",
     "Dataset",
     "DatasetDict",
@@ -26,6 +27,7 @@ __all__ = [
     "Executor",
     "Features",
     "Image",
+    "IterableColumn",
     "IterableDataset",
     "IterableDatasetDict",
     "Json",
@@ -73,14 +75,17 @@ _HOMES = {
     ),
     "hf.info": "DatasetInfo Split",
     "stream": "IterableDataset IterableDatasetDict",
+    "stream.base": "IterableColumn",
+    "dataset.column": "Column",
     "dataset.dataset": "Dataset DatasetDict load_from_disk",
     "loading": "load_dataset",
     "dataset.combining": "concatenate_datasets interleave_datasets split_dataset_by_node",
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names.split()}
-_MODULES = {"distributed": "distributed", "features": "features", "logging": "utils.logging", "utils": "utils"}
+_MODULES = {name: name for name in ("config", "distributed", "features", "utils")} | {"logging": "utils.logging"}
 
 if TYPE_CHECKING:
+    from parmap import config as config
     from parmap import distributed as distributed
     from parmap import features as features
     from parmap import utils as utils
@@ -92,6 +97,7 @@ if TYPE_CHECKING:
         enable_progress_bars,
         is_caching_enabled,
     )
+    from parmap.dataset.column import Column
     from parmap.dataset.combining import concatenate_datasets, interleave_datasets, split_dataset_by_node
     from parmap.dataset.dataset import Dataset, DatasetDict, load_from_disk
     from parmap.errors import (
@@ -106,6 +112,7 @@ if TYPE_CHECKING:
     from parmap.hf.info import DatasetInfo, Split
     from parmap.loading import load_dataset
     from parmap.stream import IterableDataset, IterableDatasetDict
+    from parmap.stream.base import IterableColumn
     from parmap.table.features import (
         Array2D,
         Array3D,

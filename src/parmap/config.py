@@ -1,8 +1,15 @@
-"""The process-wide switches, and where the cache is."""
+"""The process-wide switches, and where the cache is.
+
+Scripts also reach this module as `datasets.config`, so its names in capitals are the settings of HF `datasets`.
+"""
 
 import os
+import sys
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 _TRUE = {"1", "on", "true", "yes"}
 
@@ -11,6 +18,8 @@ _TRUE = {"1", "on", "true", "yes"}
 class _Switches:
     caching: bool = True
     progress_bars: bool | None = None
+    hf_cache: Any = None
+    """What a script assigned to `config.HF_DATASETS_CACHE`."""
 
 
 _switches = _Switches()
@@ -51,8 +60,40 @@ def are_progress_bars_disabled() -> bool:
 def cache_dir() -> Path:
     """Return the cache folder, which may not exist yet."""
     for variable, parts in (("PARMAP_CACHE_DIR", ()), ("HF_DATASETS_CACHE", ("parmap",)), ("HF_HOME", ("parmap",))):
-        if folder := os.environ.get(variable):
+        if folder := (variable == "HF_DATASETS_CACHE" and _switches.hf_cache) or os.environ.get(variable):
             return Path(folder, *parts).expanduser().absolute()
     import platformdirs
 
     return platformdirs.user_cache_path("parmap", appauthor=False)
+
+
+def async_limit() -> int:
+    """Return how many calls of an `async` function one process may have in flight."""
+    limit = getattr(sys.modules.get("datasets.config"), "MAX_NUM_RUNNING_ASYNC_MAP_FUNCTIONS_IN_PARALLEL", 1000)
+    return max(1, int(limit))
+
+
+class _WithHfSettings(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return import_module("parmap.hf.handover").module_attribute(__name__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return import_module, (__name__,)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name.startswith("_") or name in vars(self) or name.islower():
+            return super().__setattr__(name, value)
+        setattr(import_module("parmap.hf.handover").settings_with(name), name, value)
+        if name == "HF_DATASETS_CACHE":
+            _switches.hf_cache = value
+
+    def __delattr__(self, name: str) -> None:
+        # `mock.patch` deletes a name, and then assigns the old value if the name is gone.
+        if name in vars(self):
+            return super().__delattr__(name)
+        delattr(import_module("parmap.hf.handover").settings_with(name), name)
+
+
+sys.modules[__name__].__class__ = _WithHfSettings

@@ -22,6 +22,7 @@ _MOVED = {
     "execution.serializers": "execution.serialization.serializers",
     "formats.csv.deciding": "formats.csv.inference",
     "formats.csv.deciding:Setting": "formats.csv.inference:MarkContext",
+    "stream.base:Column": "stream.base:IterableColumn",
     "stream.loaders": "stream.core.loaders",
     "stream.plan": "stream.core.plan",
     "stream.presenting": "stream.core.presenting",

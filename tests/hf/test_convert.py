@@ -82,8 +82,10 @@ def test_info_split_and_format_travel():
 
 
 def test_a_format_that_only_hf_has_is_dropped_with_a_warning():
-    with pytest.warns(UserWarning, match="polars"):
-        assert Dataset.from_hf(datasets.Dataset.from_dict({"a": [1]}).with_format("polars"))[0] == {"a": 1}
+    with pytest.warns(UserWarning, match="jax"):
+        theirs = datasets.Dataset.from_dict({"a": [1]})
+        theirs._format_type = "jax"  # set_format would import the library
+        assert Dataset.from_hf(theirs)[0] == {"a": 1}
 
 
 def test_splits_convert_both_ways_and_the_wrong_class_is_named():

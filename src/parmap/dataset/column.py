@@ -8,16 +8,21 @@ import numpy as np
 
 from parmap.dataset.access.reading import RowReader, as_index, position, positions
 from parmap.dataset.base import DatasetBase
+from parmap.table.features.disguise import PassesForHf
 
 
-class Column(Sequence[Any]):
+class Column(PassesForHf, Sequence[Any]):
     """The values of one column, or of a field inside it, in the dataset's format. Nothing is read until asked for.
 
     >>> texts = ds["text"]
     >>> texts[0], texts[:3], list(texts), ds["answers"]["start"][0]
     """
 
+    _hf_module, _type = "datasets.arrow_dataset", "Column"
+
     def __init__(self, source: DatasetBase, column_name: str, fields: tuple[str, ...] = ()) -> None:
+        if column_name not in source._names():
+            raise ValueError(f"Column {column_name!r} doesn't exist. Current columns in the dataset: {source._names()}")
         self.source = source
         self.column_name = fields[-1] if fields else column_name
         self._name, self._fields = column_name, fields

@@ -19,7 +19,9 @@ from parmap.dataset.ops.rewriting import Storing
 from parmap.dataset.ops.splitting import random_split, split_sizes, stratified_split
 from parmap.dataset.split_methods import SplitMethods
 from parmap.hf.convert import from_hf_dataset
+from parmap.hf.from_files import FromFiles, load_files
 from parmap.keywords import accept_defaults
+from parmap.table.codecs.plain import is_instance
 from parmap.table.convert.encode import columns_of_rows
 from parmap.table.storage.stores import Rows
 from parmap.table.table import Table
@@ -27,7 +29,7 @@ from parmap.table.table import Table
 T = TypeVar("T")
 
 
-class Dataset(DatasetMethods):
+class Dataset(DatasetMethods, FromFiles):
     """Rows by position, in Arrow columns that are usually mapped from files. Operations return a new dataset.
 
     The constructor takes a `pyarrow.Table`, or anything with the Arrow C stream interface.
@@ -88,6 +90,34 @@ class Dataset(DatasetMethods):
         >>> Dataset.from_pandas(pandas.read_csv("train.csv"))
         """
         return cls._from_table(table_from_frame(df, declared_features(features, info), preserve_index), info, split)
+
+    @classmethod
+    def from_polars(cls, df: Any, features: Any = None, info: Any = None, split: Any = None) -> Self:
+        """Make a dataset in memory from a polars `DataFrame` or `LazyFrame`, as in `Dataset.from_polars(frame)`."""
+        if not is_instance(df, "polars", "DataFrame", "LazyFrame"):
+            raise TypeError(f"from_polars() takes a polars.DataFrame or LazyFrame, not {type(df).__name__}.")
+        frame = df.collect() if is_instance(df, "polars", "LazyFrame") else df
+        return cls._from_table(table_from_arrow(frame.to_arrow(), declared_features(features, info)), info, split)
+
+    @staticmethod
+    def _read(
+        format: str,
+        paths: Any,
+        split: Any = None,
+        features: Any = None,
+        cache_dir: str | None = None,
+        keep_in_memory: bool = False,
+        **keywords: Any,
+    ) -> Any:
+        keywords.update(features=features, cache_dir=cache_dir, keep_in_memory=keep_in_memory)
+        return load_files(format, paths, split, **keywords)
+
+    @classmethod
+    def _from_tables(cls, tables: Iterable[Any]) -> Self:
+        """Store Arrow tables, whose types may differ, in temporary files."""
+        from parmap.dataset.compute.building import build_table
+
+        return cls._from_table(build_table([tables], iter, key=None, name="the stream"))
 
     @classmethod
     def from_file(
@@ -230,7 +260,7 @@ class IndexedDataset(IndexableMethods, Dataset):
         return Dataset._from_table(table, info, split)
 
 
-class DatasetDict(SplitMethods[Dataset]):
+class DatasetDict(SplitMethods[Dataset], FromFiles):
     """A dict from the names of splits to datasets. Keywords that a method does not list go to `Dataset`'s.
 
     >>> splits = DatasetDict({"train": train, "test": test}).map(tokenize, batched=True, num_proc=4)
@@ -255,6 +285,10 @@ class DatasetDict(SplitMethods[Dataset]):
     ) -> "DatasetDict":
         """Open a folder of splits that parmap or HF saved, as in `DatasetDict.load_from_disk("prepared")`."""
         return _load_as(DatasetDict, dataset_dict_path, keep_in_memory, storage_options)
+
+    @staticmethod
+    def _read(format: str, paths: Any, *arguments: Any, **keywords: Any) -> Any:
+        return Dataset._read(format, paths, None, *arguments, **keywords)
 
     def _empty(self) -> "DatasetDict":
         return DatasetDict()

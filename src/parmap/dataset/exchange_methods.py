@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -13,7 +14,7 @@ from parmap.dataset.io.saving import save_dataset
 from parmap.dataset.ops.batching import check_batch_size
 from parmap.hf.convert import to_hf_dataset
 from parmap.table.convert.decode import each_row, to_python
-from parmap.table.formatting import to_frame, with_hf_schema
+from parmap.table.formatting import to_frame, to_polars, with_hf_schema
 
 if TYPE_CHECKING:
     from parmap.stream import IterableDataset
@@ -51,6 +52,13 @@ class ExchangeMethods(DatasetBase):
         if batched:
             return (to_frame(batch, table.features) for batch in self._batches(batch_size))
         return to_frame(table.to_arrow(), table.features)
+
+    def to_polars(
+        self, batch_size: int | None = None, batched: bool = False, schema_overrides: Any = None, rechunk: bool = True
+    ) -> Any:
+        """Return a `polars.DataFrame`, or with `batched` an iterator of them: `ds.to_polars().describe()`."""
+        convert = partial(to_polars, schema_overrides=schema_overrides, rechunk=rechunk)
+        return map(convert, self._batches(batch_size)) if batched else convert(self._table.to_arrow())
 
     def to_parquet(
         self,

@@ -24,7 +24,7 @@ class FormatMethods(ABC):
         output_all_columns: bool = False,
         **format_kwargs: Any,
     ) -> None:
-        """Show rows as `"numpy"`, `"torch"`, `"pandas"`, `"arrow"`, or Python values (None), from now on.
+        """Show rows as `"numpy"`, `"torch"`, `"pandas"`, `"polars"`, `"arrow"`, or Python values (None), from now on.
 
         Only `columns` are shown; with `output_all_columns` the others come too, as Python values. Other keywords go to
         `numpy.array` or `torch.tensor`. In a `DatasetDict`, this and the other methods for formats act on each split.

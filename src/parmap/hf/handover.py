@@ -51,7 +51,10 @@ def module_attribute(module: str, name: str) -> Any:
     path = module.removeprefix("parmap").lstrip(".")
     inner = f"{path}.{name}".lstrip(".")
     # `from parmap import errors` asks for an attribute before it looks for the module.
-    if not name.startswith("_") and not _is_our_file(module, name):
+    if not name.startswith("_") and _is_our_file(module, name):
+        if names.has_module(inner):
+            return import_module(f"{module}.{name}")
+    elif not name.startswith("_"):
         if name in parmap.__all__ and (path in _ALWAYS_THERE.split() or _has_it_from_the_top(path, name)):
             return getattr(parmap, name)
         if names.module_may_have(path, name):
@@ -67,6 +70,13 @@ def module_attribute(module: str, name: str) -> Any:
         if not names.is_installed() and frame and frame.f_code.co_code[frame.f_lasti] == opmap["IMPORT_FROM"]:
             raise ImportError(_message(f"module {module!r}", name))
     raise AttributeError(_message(f"module {module!r}", name))
+
+
+def settings_with(name: str) -> ModuleType:
+    """Return HF's `config`, to change a setting. One that HF does not know would be ignored, so it is an error."""
+    if not names.module_may_have("config", name):
+        raise AttributeError(_message("module 'parmap.config'", name))
+    return import_module("datasets.config")
 
 
 def find_stand_in(module: str) -> ModuleSpec | None:

@@ -52,8 +52,9 @@ def _folder() -> Path | None:
         spec = find_spec("datasets")
     except (ImportError, ValueError):  # blocked, or replaced by a mock
         return None
-    # A script's own folder of data named "datasets" has no origin, and is no package.
-    return Path(spec.origin).parent if spec and spec.origin and spec.submodule_search_locations else None
+    folder = Path(spec.origin).parent if spec and spec.origin else None
+    # Many projects have a module or a folder of their own named "datasets".
+    return folder if folder and (folder / "arrow_dataset.py").is_file() else None
 
 
 @cache

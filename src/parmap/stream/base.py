@@ -29,6 +29,7 @@ from parmap.stream.sources.step import SourceStep
 from parmap.stream.steps.map import Map
 from parmap.table.arrow.mapped import pickling_for_workers
 from parmap.table.features import Features
+from parmap.table.features.disguise import PassesForHf, blank
 from parmap.table.formatting import Format
 
 
@@ -57,7 +58,7 @@ class Recipe:
 
 def _gives_python_values(step: Step) -> bool:
     if isinstance(step, Apply) and isinstance(step.operation, Map):
-        return step.operation.presenter.format.type not in ("numpy", "arrow", "pandas")
+        return step.operation.presenter.format.type not in ("numpy", "arrow", "pandas", "polars")
     return isinstance(step, SourceStep) and isinstance(step.reader, GeneratorReader)
 
 
@@ -227,10 +228,10 @@ class StreamBase(Disguised):
         if not is_past and not (self._epoch.was_set and loader_share()):
             self._epoch.set(checkpoint.epoch)
 
-    def __getitem__(self, column_name: str) -> "Column":
+    def __getitem__(self, column_name: str) -> "IterableColumn":
         if not isinstance(column_name, str):
             raise TypeError("A stream has no rows by position. Use skip() and take(), or index it by a column's name.")
-        return Column(self, column_name)
+        return IterableColumn(self, column_name)
 
     def __repr__(self) -> str:
         names = self.column_names
@@ -268,14 +269,25 @@ class StreamBase(Disguised):
         self._progress = state["latest"] and StreamPosition(state["latest"])
 
 
-class Column:
-    """One column of a stream, or one field of such a column."""
+class IterableColumn(PassesForHf):
+    """One column of a stream, or one field of such a column.
 
-    def __init__(self, rows: Iterable[Any], name: str) -> None:
-        self._rows, self._name = rows, name
+    >>> next(iter(stream["text"]))
+    """
+
+    _hf_module, _type = "datasets.iterable_dataset", "IterableColumn"
+
+    def __init__(self, source: Iterable[Any], column_name: str) -> None:
+        self._rows, self._name = source, column_name
 
     def __iter__(self) -> Iterator[Any]:
         return (row[self._name] for row in self._rows)
 
-    def __getitem__(self, name: str) -> "Column":
-        return Column(self, name)
+    def __getitem__(self, name: str) -> "IterableColumn":
+        return IterableColumn(self, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return blank, (IterableColumn,), vars(self)
+
+
+Column = IterableColumn  # as stored pickles name it

@@ -19,6 +19,7 @@ from parmap.stream.core.operation import Operation
 from parmap.stream.core.plan import Step, has_guessed_features
 from parmap.stream.core.randomness import choose_seed
 from parmap.stream.core.rows import Row
+from parmap.stream.exchange_methods import StreamExchangeMethods
 from parmap.stream.function_methods import FunctionMethods, with_pinned_seeds
 from parmap.stream.runtime import splitting
 from parmap.stream.runtime.stage import applied
@@ -41,7 +42,7 @@ from parmap.table.table import Table
 from parmap.transform.spec import as_names
 
 
-class IterableDataset(FunctionMethods):
+class IterableDataset(FunctionMethods, StreamExchangeMethods):
     """Rows in sequence, read and computed during iteration. For a seed and an epoch, the sequence is always the same.
 
     >>> stream = load_dataset("json", data_files="https://example.org/train.jsonl", split="train", streaming=True)
@@ -69,7 +70,7 @@ class IterableDataset(FunctionMethods):
         return stream_from_hf(dataset)
 
     def to_hf(self) -> Any:
-        """Return a `datasets.IterableDataset` that reads this stream, as in `stream.to_hf().to_csv(path)`."""
+        """Return a `datasets.IterableDataset` that reads this stream, as in `library.train(stream.to_hf())`."""
         datasets = import_hf()
         # HF casts every row to the features that it is given.
         features = None if has_guessed_features(self._recipe.plan) else self.features
@@ -79,7 +80,7 @@ class IterableDataset(FunctionMethods):
         return stream if self._recipe.format.type in (None, "custom") else stream.with_format(self._recipe.format.type)
 
     def with_format(self, type: str | None = None) -> Self:
-        """Give rows as `"numpy"`, `"torch"`, `"pandas"` or `"arrow"`, to the loop and to functions added later.
+        """Give rows as `"numpy"`, `"torch"`, `"pandas"`, `"polars"` or `"arrow"`, to the loop and to later functions.
 
         >>> loader = DataLoader(stream.with_format("torch"), batch_size=32)
         """

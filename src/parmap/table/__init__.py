@@ -15,6 +15,8 @@ Each folder imports only those below it.
 | arrow/      | Arrow's arrays and files                                              |
 """
 
+from importlib import import_module
+
 from parmap.released_names import provide_old_modules
 from parmap.table.convert.decode import decode_values
 from parmap.table.convert.encode import encode_values
@@ -22,3 +24,8 @@ from parmap.table.features.base import FeatureType
 
 provide_old_modules(__name__)
 FeatureType._encode_values, FeatureType._decode_values = encode_values, decode_values
+
+
+def __getattr__(name: str) -> object:
+    # `datasets.table` has this name too.
+    return import_module("parmap.hf.handover").module_attribute(__name__, name)

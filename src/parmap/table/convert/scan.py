@@ -9,7 +9,7 @@ import struct
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain
 from operator import attrgetter, countOf, iadd, itemgetter
 from typing import Any
@@ -25,6 +25,7 @@ from parmap.table.arrow.location import Location
 from parmap.table.codecs.jsontext import json_array
 from parmap.table.codecs.media_encoding import as_media_file, file_array, is_media_type
 from parmap.table.codecs.plain import plain_value
+from parmap.table.codecs.translations import as_parallel_lists
 from parmap.table.convert import leaves
 from parmap.table.convert.decode import MIXED_NUMBERS
 from parmap.table.convert.leaves import Scanned, value_of
@@ -42,7 +43,7 @@ from parmap.table.convert.type_stats import (
     merge_nodes,
 )
 from parmap.table.convert.value_types import group_by_key, group_by_type, is_numeric, type_of_class, type_of_value
-from parmap.table.features import Feature, Json, LargeList, List, is_file, layout
+from parmap.table.features import Feature, Foreign, Json, LargeList, List, is_file, layout
 
 MAX_DEPTH = 60
 """Arrow's readers refuse types that nest deeper than 64."""
@@ -77,6 +78,9 @@ class ValueScanner:
         if guide is not None:
             if is_file(guide):
                 values = self._adopt(values, location, guide)
+            elif self.declared and isinstance(guide, Foreign) and guide._type == "TranslationVariableLanguages":
+                languages = guide._description.get("languages")
+                values = _each(partial(as_parallel_lists, languages=languages), values, location)
             elif isinstance(guide, Json) and (guide.decode or self.declared):
                 node = replace(self, stats_only=True).scan(values, location, None).node
                 if node.opaque is None:
@@ -138,13 +142,7 @@ class ValueScanner:
         return Scanned(leaf(value_type, stats), *file_array([value and value.stored for value in values]))
 
     def _adopt(self, values: Any, location: Location, guide: Feature | None) -> list[Any]:
-        adopted = []
-        for index, value in enumerate(values):
-            try:
-                adopted.append(as_media_file(value, guide, declared=self.declared) or value)
-            except (ValueError, TypeError, OSError) as error:
-                raise location.error(index, str(error)) from error
-        return adopted
+        return _each(lambda value: as_media_file(value, guide, declared=self.declared) or value, values, location)
 
     def _json(self, node: Node, values: Sequence[Any], location: Location, *, texts_pass: bool = False) -> Scanned:
         if self.stats_only:
@@ -253,6 +251,16 @@ class ValueScanner:
             for (name, field), indices in zip(scan_fields(self).items(), groups.values(), strict=True)
         }
         return _from_fields(node, fields, len(values), valid)
+
+
+def _each(convert: Callable[[Any], Any], values: Any, location: Location) -> list[Any]:
+    converted = []
+    for index, value in enumerate(values):
+        try:
+            converted.append(convert(value))
+        except (ValueError, TypeError, OSError) as error:
+            raise location.error(index, str(error)) from error
+    return converted
 
 
 def _from_arrays(values: Sequence[Any], valid: Mask, location: Location) -> Scanned:

@@ -1,4 +1,4 @@
-"""Lets our features pass for those of Hugging Face `datasets`, where a program has imported it.
+"""Lets our features and columns pass for those of Hugging Face `datasets`, where a program has imported it.
 
 Libraries branch on `isinstance(feature, datasets.ClassLabel)`, and HF's functions keep the features that they are given
 and call their methods. `type(feature)` stays ours.
@@ -13,10 +13,15 @@ from typing import TYPE_CHECKING, Any
 class PassesForHf:
     """A base for a class that stands in for HF's class named `_type`."""
 
+    _hf_module = "datasets.features"
+
     if TYPE_CHECKING:
 
         @property
         def _type(self) -> str: ...
+
+        def _as_hf(self) -> Any:
+            """Return the same thing in HF's class. A class that lacks none of HF's attributes needs no such method."""
 
     else:
 
@@ -28,14 +33,11 @@ class PassesForHf:
         def __getattr__(self, name):
             return self._from_hf(name)
 
-    def _as_hf(self) -> Any:
-        raise NotImplementedError
-
     def _constructor(self) -> Callable[..., Any]:
         return type(self)
 
     def _hf_class(self) -> type | None:
-        return getattr(sys.modules.get("datasets.features"), self._type, None)
+        return getattr(sys.modules.get(self._hf_module), self._type, None)
 
     def _from_hf(self, name: str) -> Any:
         """Return an attribute that only HF's class has, such as `cast_storage`."""

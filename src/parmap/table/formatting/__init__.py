@@ -1,4 +1,4 @@
-"""How rows are handed to the user: as Python values, NumPy arrays, tensors, pandas, Arrow, or through a transform."""
+"""How rows are handed to the user: as Python values, NumPy arrays, tensors, tables, or through a transform."""
 
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,11 +20,12 @@ _ALIASES = {
     "pt": "torch",
     "pytorch": "torch",
     "pd": "pandas",
+    "pl": "polars",
     "pa": "arrow",
     "pyarrow": "arrow",
 }
-_TYPES = (None, "numpy", "torch", "pandas", "arrow", "custom")
-_ONLY_IN_HF = ("tensorflow", "tf", "jax", "polars", "pl")
+_TYPES = (None, "numpy", "torch", "pandas", "polars", "arrow", "custom")
+_ONLY_IN_HF = ("tensorflow", "tf", "jax")
 _CONVERTERS = {"numpy": NumpyConverter, "torch": TorchConverter}
 
 
@@ -59,8 +60,8 @@ class Format:
         cls, type_: str | None, columns: Sequence[str] | None, output_all_columns: bool, kwargs: Mapping[str, Any]
     ) -> "Format":
         """Take over a format that HF set. One that only HF has must not keep the rows from being opened."""
-        if type_ in _ONLY_IN_HF:
-            warn(f"parmap has no {type_!r} format, so this dataset gives Python values.", UserWarning)
+        if type_ in _ONLY_IN_HF or (type_ in ("polars", "pl") and find_spec("polars") is None):
+            warn(f"parmap has no {type_!r} format here, so this dataset gives Python values.", UserWarning)
             type_, kwargs = None, {}
         return cls(type_, columns, output_all_columns, kwargs)
 
@@ -71,8 +72,8 @@ class Format:
 
     @property
     def is_table(self) -> bool:
-        """Whether a row or batch is a pandas or Arrow table, and not a dict."""
-        return self.type in ("pandas", "arrow")
+        """Whether a row or batch is a pandas, polars or Arrow table, and not a dict."""
+        return self.type in ("pandas", "polars", "arrow")
 
     def as_keywords(self) -> dict[str, Any]:
         """Return the keywords of `set_format` that give this format, in parmap and in HF."""
@@ -119,6 +120,8 @@ class Format:
         batch: Any
         if self.type == "arrow":
             batch = with_hf_schema(table.select(chosen), features)
+        elif self.type == "polars":
+            batch = to_polars(table.select(chosen))
         elif self.type == "pandas":
             batch = to_frame(table.select(chosen), features, media=True)
         elif self.type in _CONVERTERS:
@@ -140,8 +143,9 @@ class Format:
         chosen, others = self._partition(batch)
         known: Mapping[str, Feature] = features or {}
         result: Any
-        if self.type == "arrow":
+        if self.type in ("arrow", "polars"):
             result = pa.table({n: encode_column(batch[n], column=n, feature=known.get(n))[0] for n in chosen})
+            result = to_polars(result) if self.type == "polars" else result
         elif self.type == "pandas":
             import pandas
 
@@ -216,6 +220,13 @@ def to_frame(table: pa.Table, features: Features, *, media: bool = False, **opti
     return frame
 
 
+def to_polars(table: pa.Table, **options: Any) -> Any:
+    """Return a `polars.DataFrame` of the values as they are stored: JSON as text, media as bytes and path."""
+    import polars
+
+    return polars.from_arrow(table, **options)
+
+
 def _python_batch(table: pa.Table, names: Iterable[str], features: Features) -> dict[str, list[Any]]:
     return {name: python_values(table.column(name), features[name]) for name in names}
 
@@ -235,7 +246,7 @@ def _check(type_: str | None, kwargs: Mapping[str, Any], transform: object) -> N
         raise ValueError(f"parmap has no {type_!r} format. Hugging Face datasets does: convert with .to_hf().")
     if type_ not in _TYPES:
         raise ValueError(f"Format type should be one of {list(_TYPES)}, but got {type_!r}.")
-    if type_ in ("torch", "pandas") and find_spec(type_) is None:
+    if type_ in ("torch", "pandas", "polars") and find_spec(type_) is None:
         raise ValueError(f"The {type_!r} format needs a package that is not installed: pip install {type_}")
     if type_ == "custom" and not callable(transform):
         raise TypeError(f"A transform must be callable, not {type(transform).__name__}. reset_format() removes one.")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from parmap.table.arrow.arrays import arrow_to_numpy, innermost, is_list, list_parts, raw_values, validity
 from parmap.table.codecs.plain import is_instance, plain_value
 from parmap.table.convert.decode import python_values
-from parmap.table.features import Feature, Json, arrow_type, contains
+from parmap.table.features import Feature, Json, array_shape, arrow_type, contains
 
 _WIDTHS = {"i": np.int64, "u": np.int64, "f": np.float32}
 
@@ -30,13 +30,13 @@ class Converter(ABC):
 
     def column(self, array: pa.ChunkedArray, feature: Feature) -> Any:
         """Convert a column of any number of rows."""
-        if _is_number(innermost(array.type)):
+        if _is_number(innermost(array.type)) and not (array.null_count and array_shape(feature)):
             return self._numbers(_single(array))
         return self.values(python_values(array, feature), feature)
 
     def cell(self, array: pa.ChunkedArray, feature: Feature) -> Any:
         """Convert the value in a column of one row."""
-        if not _is_number(innermost(array.type)):
+        if not _is_number(innermost(array.type)) or (array.null_count and array_shape(feature)):
             return self.value(python_values(array, feature)[0], feature)
         if is_list(array.type):
             return self._row_of_lists(array[0])
@@ -45,10 +45,15 @@ class Converter(ABC):
 
     def values(self, values: list[Any], feature: Feature | None) -> Any:
         """Convert a column of Python values."""
+        if (shape := array_shape(feature)) and any(value is None for value in values) and _holds_numbers(feature):
+            # Beside NaN all must be floats, or they could not be stacked.
+            return self._gather([self._array(_as_floats(value, shape)) for value in values])
         return self._sequence(values, feature)
 
     def value(self, value: Any, feature: Feature | None) -> Any:
         """Convert one Python value. What is not made of numbers stays as it is."""
+        if value is None and (shape := array_shape(feature)) and _holds_numbers(feature):
+            return self._array(_as_floats(None, shape))
         if isinstance(value, np.generic):
             return self._scalar(value) if value.dtype.kind in "biuf" else value
         if isinstance(value, bool | int | float):
@@ -189,6 +194,15 @@ class TorchConverter(Converter):
 
     def _gather(self, items: list[Any]) -> Any:
         return self._torch.stack(items) if _alike(items, self._torch.Tensor) else items
+
+
+def _holds_numbers(feature: Any) -> bool:
+    return _is_number(innermost(arrow_type(feature)))
+
+
+def _as_floats(value: Any, shape: tuple[Any, ...]) -> NDArray[Any]:
+    """A missing `Array2D` is filled with NaN, or is one NaN where its length is free."""
+    return np.full(() if shape[0] is None else shape, np.nan) if value is None else np.array(value, np.float64)
 
 
 def _width(numbers: NDArray[Any]) -> Any:
