@@ -18,11 +18,11 @@ _TRUE = {"1", "on", "true", "yes"}
 class _Switches:
     caching: bool = True
     progress_bars: bool | None = None
-    hf_cache: Any = None
-    """What a script assigned to `config.HF_DATASETS_CACHE`."""
 
 
 _switches = _Switches()
+# The earlier values of those of HF's settings that were assigned through this module.
+_replaced: dict[str, list[object]] = {}
 
 
 def enable_caching() -> None:
@@ -60,17 +60,18 @@ def are_progress_bars_disabled() -> bool:
 def cache_dir() -> Path:
     """Return the cache folder, which may not exist yet."""
     for variable, parts in (("PARMAP_CACHE_DIR", ()), ("HF_DATASETS_CACHE", ("parmap",)), ("HF_HOME", ("parmap",))):
-        if folder := (variable == "HF_DATASETS_CACHE" and _switches.hf_cache) or os.environ.get(variable):
+        assigned = _replaced.get(variable) and getattr(sys.modules["datasets.config"], variable)
+        if folder := assigned or os.environ.get(variable):
             return Path(folder, *parts).expanduser().absolute()
     import platformdirs
 
     return platformdirs.user_cache_path("parmap", appauthor=False)
 
 
-def async_limit() -> int:
-    """Return how many calls of an `async` function one process may have in flight."""
-    limit = getattr(sys.modules.get("datasets.config"), "MAX_NUM_RUNNING_ASYNC_MAP_FUNCTIONS_IN_PARALLEL", 1000)
-    return max(1, int(limit))
+def async_limit() -> int | None:
+    """Return HF's limit on the `async` calls that one process has in flight, or None where HF is not imported."""
+    limit = getattr(sys.modules.get("datasets.config"), "MAX_NUM_RUNNING_ASYNC_MAP_FUNCTIONS_IN_PARALLEL", None)
+    return None if limit is None else max(1, int(limit))
 
 
 class _WithHfSettings(ModuleType):
@@ -85,15 +86,15 @@ class _WithHfSettings(ModuleType):
     def __setattr__(self, name: str, value: object) -> None:
         if name.startswith("_") or name in vars(self) or name.islower():
             return super().__setattr__(name, value)
-        setattr(import_module("parmap.hf.handover").settings_with(name), name, value)
-        if name == "HF_DATASETS_CACHE":
-            _switches.hf_cache = value
+        before = getattr(self, name)  # A setting that HF lacks would be ignored, so it is an error.
+        _replaced.setdefault(name, []).append(before)
+        setattr(sys.modules["datasets.config"], name, value)
 
     def __delattr__(self, name: str) -> None:
-        # `mock.patch` deletes a name, and then assigns the old value if the name is gone.
-        if name in vars(self):
+        # This is how `mock.patch` undoes an assignment to a name that is not in the module's own dict.
+        if not _replaced.get(name):
             return super().__delattr__(name)
-        delattr(import_module("parmap.hf.handover").settings_with(name), name)
+        setattr(sys.modules["datasets.config"], name, _replaced[name].pop())
 
 
 sys.modules[__name__].__class__ = _WithHfSettings

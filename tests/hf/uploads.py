@@ -13,7 +13,7 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         found = self.route(self.path.partition("?")[0], body)
-        data = json.dumps(found).encode()
+        data = json.dumps({} if found is None else found).encode()
         self.send_response(404 if found is None else 200)
         if found is None:
             self.send_header("X-Error-Code", "EntryNotFound")

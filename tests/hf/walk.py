@@ -4,13 +4,13 @@ It is a program, since the threads of polars and faiss would keep later tests of
 """
 
 import dataclasses
-import inspect
 import json
 import os
 import sqlite3
 import sys
 import tempfile
 import traceback
+import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -19,8 +19,10 @@ import numpy as np
 import pandas
 import polars
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 import parmap
+from parmap.hf.disguise import IN_INFO
 from tests.hf.uploads import upload_hub
 
 CLASSES = ("Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict")
@@ -116,7 +118,8 @@ TOP_LEVEL = {
         "isinstance(b := lib.load_dataset_builder('json', data_files='rows.jsonl', features=FEATURES),"
         "lib.DatasetBuilder), b.download_and_prepare(), b.as_dataset('train').to_list()"
     ),
-    "Audio BioSequence BioStructure Image Mesh Nifti Pdf Video": (
+    "Audio": "f(sampling_rate=8000), column(lib, lib.Value('string'), 'a.wav').cast_column('c', f(decode=False))",
+    "BioSequence BioStructure Image Mesh Nifti Pdf Video": (
         "(ds := column(lib, f(decode=False), {'bytes': b'content', 'path': None})), isinstance(ds.features['c'], f)"
     ),
     "BuilderConfig": "f(name='small').name",
@@ -177,6 +180,8 @@ def example(lib, owner):
     info = lib.DatasetInfo(description="Three rows", license="MIT", download_size=3, features=features_of(lib))
     ds = lib.Dataset.from_dict(COLUMNS, info=info, split="train")
     one = ds.to_iterable_dataset() if owner.startswith("Iterable") else ds
+    if lib is not parmap:
+        one._info, one._split = ds.info, ds.split  # HF's to_iterable_dataset drops them.
     return getattr(lib, owner)(train=one) if owner.endswith("Dict") else one
 
 
@@ -232,7 +237,7 @@ def use(lib, owner, name, hub):
     """Use a name in a new folder."""
     os.chdir(tempfile.mkdtemp(dir=START))
     rows = pa.table(COLUMNS)
-    pa.parquet.write_table(rows, "rows.parquet")
+    pq.write_table(rows, "rows.parquet")
     with pa.ipc.new_stream("rows.arrow", rows.schema) as writer:
         writer.write(rows)
     Path("rows.csv").write_text("n,text\n1,a\n2,b\n")
@@ -244,7 +249,8 @@ def use(lib, owner, name, hub):
     f = getattr(x if owner else lib, name)
     lines = (line for names, line in (METHODS if owner else TOP_LEVEL).items() if name in names.split())
     given = {"lib": lib, "x": x, "f": f, "HUB": hub, "FEATURES": features_of(lib), "QUERY": np.float32([0.9, 0])}
-    return plain(eval(next(lines, "f()" if callable(f) else "f"), {**globals(), **sys.modules, **given}), lib)
+    given |= {"sqlite3": sqlite3, "types": types}
+    return plain(eval(next(lines, "f()" if callable(f) else "f"), globals() | given), lib)
 
 
 def public_names(datasets):
@@ -254,13 +260,14 @@ def public_names(datasets):
     for owner in CLASSES:
         for name in dir(getattr(datasets, owner)):
             if name[0] != "_":
-                yield owner, name, inspect.getattr_static(getattr(parmap, owner), name, None) is not None
+                yield owner, name, name in IN_INFO or name in dir(getattr(parmap, owner))
 
 
 def walk(hub):
     import datasets
 
-    assert datasets.config.HF_ENDPOINT == hub.url
+    assert hub.url == datasets.config.HF_ENDPOINT
+    datasets.disable_progress_bars()
     found, failures = {}, {}
     for owner, name, is_ours in list(public_names(datasets)):
         outcome = "untried" if name in UNTRIED else "ours" if is_ours else "handed over"
@@ -281,6 +288,6 @@ if __name__ == "__main__":
     with upload_hub() as server:
         os.environ.update(HF_ENDPOINT=server.url, HF_TOKEN="dummy", HF_HUB_OFFLINE="0", HF_DATASETS_OFFLINE="0")
         os.environ.update(HF_HUB_DISABLE_XET="1", HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
-        os.environ.update(HF_HOME=START, HF_DATASETS_CACHE=START, HF_DATASETS_DISABLE_PROGRESS_BARS="1", USE_TORCH="0")
-        os.environ.update(TRANSFORMERS_OFFLINE="0")
+        os.environ.update(HF_HOME=START, HF_DATASETS_CACHE=START, USE_TORCH="0", TRANSFORMERS_OFFLINE="0")
+        os.environ.pop("HF_DATASETS_DISABLE_PROGRESS_BARS", None)
         print(json.dumps(walk(server)))

@@ -138,7 +138,7 @@ class ExchangeMethods(DatasetBase):
     def to_hf(self) -> Any:
         """Return a `datasets.Dataset` over the same memory and files, with this one's features, order and format.
 
-        >>> ds.to_hf().repeat(2)
+        >>> ds.to_hf().cache_files
         """
         return to_hf_dataset(self._table, self._info, self._split, self._format)
 

@@ -12,6 +12,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex
 from parmap.hf import handover
 from parmap.hf.names import HOMES
 
+# `ds.description` is short for `ds.info.description`.
+IN_INFO = {
+    *("builder_name", "citation", "config_name", "dataset_size", "description", "download_checksums"),
+    *("download_size", "homepage", "license", "size_in_bytes", "supervised_keys", "version"),
+}
+
 
 def hf_class(name: str) -> type | None:
     """Return HF's class of this name, or None where the program has not imported it."""
@@ -50,6 +56,8 @@ class Disguised(metaclass=_DisguisedType):
             if any(name in vars(cls) for cls in type(self).__mro__):
                 # A property raised AttributeError, which Python has dropped. Let it say what was really missing.
                 return object.__getattribute__(self, name)
+            if name in IN_INFO and not isinstance(self, dict):
+                return getattr(self.info, name)
             return handover.attribute(self, name)
 
     def _as_hf(self) -> Any:

@@ -39,8 +39,6 @@ def attribute(owner: Any, name: str) -> Any:
             return _wrap(call, getattr(cls, name), *bound)
         if is_class and found is not None:
             return found
-        if isinstance(found, property) and hasattr(parmap.DatasetInfo, name):
-            return getattr(owner.info, name)
         if not is_class and hasattr(twin := owner._as_hf(), name):
             return getattr(twin, name)
     raise AttributeError(_message(f"{theirs!r} object", name))
@@ -70,13 +68,6 @@ def module_attribute(module: str, name: str) -> Any:
         if not names.is_installed() and frame and frame.f_code.co_code[frame.f_lasti] == opmap["IMPORT_FROM"]:
             raise ImportError(_message(f"module {module!r}", name))
     raise AttributeError(_message(f"module {module!r}", name))
-
-
-def settings_with(name: str) -> ModuleType:
-    """Return HF's `config`, to change a setting. One that HF does not know would be ignored, so it is an error."""
-    if not names.module_may_have("config", name):
-        raise AttributeError(_message("module 'parmap.config'", name))
-    return import_module("datasets.config")
 
 
 def find_stand_in(module: str) -> ModuleSpec | None:

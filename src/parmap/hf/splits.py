@@ -27,7 +27,7 @@ class SplitsBase(Disguised, dict[str, D]):
         return f"{self._hf_name}({{\n{textwrap.indent(body, '    ') or '    '}\n}})"
 
     def to_hf(self) -> Any:
-        """Return the class of this name in `datasets`, over the same data, as in `splits.to_hf().push_to_hub(name)`."""
+        """Return the class of this name in `datasets`, over the same data, as in `library.train(splits.to_hf())`."""
         return getattr(import_hf(), self._hf_name)(self._each(methodcaller("to_hf")))
 
     @property

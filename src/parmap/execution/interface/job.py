@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from parmap import config
 from parmap.execution.interface.shortcut import CallShortcut
 from parmap.execution.protocol.failures import add_note
 from parmap.execution.protocol.status_file import NO_CALL as NO_CALL
@@ -175,5 +176,10 @@ class Job(ABC):
         """Serve `Worker.ask`, in the parent."""
         raise NotImplementedError(f"{type(self).__name__} answers no questions")
 
+    def async_limit(self) -> int | None:
+        """Return the parent's setting. A forked worker has inherited it, and another gets it with the job."""
+        return vars(self).get("_async_limit") or config.async_limit()
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "findings"}
+        state = {name: value for name, value in vars(self).items() if name != "findings"}
+        return state | {"_async_limit": self.async_limit()}

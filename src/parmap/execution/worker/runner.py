@@ -50,6 +50,8 @@ class Runner:
         self._recorder = job.recorder.fresh()
         with self._recorder:
             self._processor = make_processor(job, worker)  # Its callers run the user's setup.
+        for caller in self._processor.callers:
+            caller.async_limit = job.async_limit() or caller.async_limit
         self._shortcut = None if job.call_shortcut is None else job.call_shortcut.open()
 
     def __call__(self, task: Task) -> tuple[int, TaskResult | Stopped]:
