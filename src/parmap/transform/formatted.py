@@ -79,11 +79,11 @@ def picked_columns(
 
 
 def _holds_rounded(now: Any, old: Any, stored: Callable[[], Any]) -> bool:
-    if not (
-        now.ndim == old.ndim == 1 and now.dtype.kind == old.dtype.kind == "f" and (kept := np.isin(old, now)).any()
-    ):
+    if not (now.ndim == old.ndim == 1 and now.dtype.kind == old.dtype.kind == "f"):
         return False
-    return any(is_kept and value != shown for is_kept, value, shown in zip(kept, stored(), old.tolist(), strict=True))
+    kept = np.flatnonzero(now == old if len(now) == len(old) else np.isin(old, now))
+    values = stored() if len(kept) else []
+    return any(values[row] != float(old[row]) for row in kept)
 
 
 def _array(column: Any) -> Any:
