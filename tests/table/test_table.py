@@ -66,3 +66,13 @@ def test_both_forms_of_arrow_file_open_and_a_cut_one_is_refused(writer, tmp_path
 def test_a_repeated_column_name_is_refused():
     with pytest.raises(SchemaError, match="'a' appears more than once"):
         Table.from_arrow(pa.table([[1], [2]], names=["a", "a"]))
+
+
+def test_scattered_rows_of_many_small_tables_are_right_and_leave_the_pickle_small():
+    rows = [{"cell": None if number % 7 == 0 else {"text": f"{number:0500}"}} for number in range(400)]
+    whole = pa.Table.from_pylist(rows)
+    table = concat_tables([Table.from_arrow(whole.slice(start, 4)) for start in range(0, 400, 4)])
+    size = len(pickle.dumps(table))
+    order = np.random.default_rng(0).integers(400, size=300)
+    assert table.to_arrow(order).to_pylist() == [rows[number] for number in order]
+    assert len(pickle.dumps(table)) < size + whole.nbytes / 10

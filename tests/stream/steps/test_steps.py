@@ -478,3 +478,20 @@ def test_stop_iteration_from_a_transform_drops_no_row_in_silence():
     dataset = Dataset.from_dict({"n": list(range(9))}).with_transform(lambda b: next(iter([b] * (5 not in b["n"]))))
     with pytest.raises(RuntimeError, match="StopIteration"):
         list(dataset.to_iterable_dataset())
+
+
+@pytest.mark.parametrize("strategy", ["first_exhausted", "all_exhausted", "all_exhausted_without_replacement"])
+@pytest.mark.parametrize("probabilities", [None, [1 / 12] * 12])
+def test_an_interleave_of_many_short_streams_has_a_dataset_s_rows_and_resumes_anywhere(strategy, probabilities):
+    parts = [Dataset.from_dict({"n": range(10 * part, 10 * part + 3 + part % 4)}) for part in range(12)]
+    keywords = {"probabilities": probabilities, "seed": 1, "stopping_strategy": strategy}
+    expected = list(parmap.interleave_datasets(parts, **keywords))
+    stream = parmap.interleave_datasets([part.to_iterable_dataset() for part in parts], **keywords)
+    rows, states = zip(*((row, stream.state_dict()) for row in stream), strict=True)
+    # A stream stops at the row that exhausts an input, and a dataset at the end of that round.
+    assert len(expected) - len(parts) < len(rows)
+    expected = expected[: len(rows)]
+    assert list(rows) == expected
+    for done in range(1, len(rows), 7):
+        stream.load_state_dict(states[done - 1])
+        assert list(stream) == expected[done:]

@@ -28,6 +28,7 @@ _FEW_ROWS = 4
 _DENSE = 32
 # Below this many rows from each array, copying row by row beats a take from each and another to order them.
 _FEW_TO_COPY = 24
+_MANY_STORES, _SHORT_STORE, _JOINED_BYTES = 64, 256, 1 << 24
 # A larger column in memory reaches workers that do not fork as a temporary file, which they share.
 _SPILL_BYTES = 1 << 18
 
@@ -176,6 +177,8 @@ class Chain(Store):
         # Arrow's take on a chunked array first joins all the chunks, which is slow, and fails past 2 GiB.
         if len(self.stores) == 1:
             return self.stores[0].take(positions)
+        if len(positions) >= _MANY_STORES and self._joined:
+            return self._joined.take(positions)
         owners = self.owners(positions)
         in_order = bool((owners[1:] >= owners[:-1]).all())
         if (
@@ -201,6 +204,24 @@ class Chain(Store):
         back = np.empty_like(order)
         back[order] = np.arange(len(order))
         return _Array(joined).take(back)
+
+    @cached_property
+    def _joined(self) -> Store | None:
+        """A copy in one array, if the stores are many and small. A take would else visit a store for each row."""
+        if len(self.stores) < _MANY_STORES or self.length > _SHORT_STORE * len(self.stores):
+            return None
+        arrays, size = [], 0
+        for array in (array for store in self.stores for array in store.slice(0, store.length)):
+            arrays.append(array)
+            if (size := size + array.nbytes) > _JOINED_BYTES:
+                return None
+        try:
+            return _Array(pa.concat_arrays(arrays))
+        except (pa.ArrowInvalid, pa.ArrowCapacityError):
+            return None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_joined"}
 
     def _gather(self, owners: Positions, positions: Positions) -> list[Any] | None:
         stores, first = self.stores, self.stores[owners[0]]
