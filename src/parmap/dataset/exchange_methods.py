@@ -65,13 +65,15 @@ class ExchangeMethods(DatasetBase):
         path_or_buf: Target,
         batch_size: int | None = None,
         storage_options: dict[str, Any] | None = None,
+        *,
+        num_proc: int | None = None,
         **parquet_writer_kwargs: Any,
     ) -> int:
         """Write Parquet that keeps the features, and return the rows' size in memory. `batch_size` is a row group's.
 
         >>> ds.to_parquet("train.parquet", compression="zstd")
         """
-        return write_parquet(self._table, path_or_buf, batch_size, storage_options, parquet_writer_kwargs)
+        return write_parquet(self._table, path_or_buf, batch_size, num_proc, storage_options, parquet_writer_kwargs)
 
     def to_json(
         self,
@@ -87,7 +89,7 @@ class ExchangeMethods(DatasetBase):
 
         >>> ds.to_json("train.jsonl", force_ascii=False)
         """
-        return write_json(self._table, path_or_buf, batch_size, storage_options, to_json_kwargs)
+        return write_json(self._table, path_or_buf, batch_size, num_proc, storage_options, to_json_kwargs)
 
     def to_csv(
         self,
@@ -106,7 +108,9 @@ class ExchangeMethods(DatasetBase):
 
         >>> ds.to_csv("train.tsv", sep="\\t")
         """
-        return write_csv(self._table, path_or_buf, batch_size, storage_options, to_csv_kwargs, for_spreadsheet)
+        return write_csv(
+            self._table, path_or_buf, batch_size, num_proc, storage_options, to_csv_kwargs, for_spreadsheet
+        )
 
     def save_to_disk(
         self,
@@ -122,7 +126,7 @@ class ExchangeMethods(DatasetBase):
 
         >>> ds.save_to_disk("prepared", max_shard_size="1GB")
         """
-        save_dataset(self, dataset_path, max_shard_size, num_shards, storage_options)
+        save_dataset(self, dataset_path, max_shard_size, num_shards, num_proc, storage_options)
 
     def to_iterable_dataset(self, num_shards: int = 1) -> "IterableDataset":
         """Return a stream of these rows, in the same format. Shards are what a shuffle permutes and workers share.

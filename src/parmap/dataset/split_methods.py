@@ -44,7 +44,7 @@ class SplitMethods(SplitsBase[D], FormatMethods):
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         """Save all splits or none, as in `splits.save_to_disk("prepared", num_shards={"train": 8})`."""
-        save_splits(self._splits(), dataset_dict_path, max_shard_size, num_shards, storage_options)
+        save_splits(self._splits(), dataset_dict_path, max_shard_size, num_shards, num_proc, storage_options)
 
     @property
     def data(self) -> dict[str, Any]:

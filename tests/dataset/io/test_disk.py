@@ -7,6 +7,7 @@ from pathlib import Path
 
 import datasets
 import fsspec
+import pyarrow as pa
 import pytest
 
 import parmap
@@ -219,3 +220,29 @@ def test_a_url_behind_a_file_cache_is_not_taken_for_a_local_path(tmp_path):
     assert load_from_disk(f"filecache::{url}/saved", storage_options=storage)["n"] == [1, 2]
     with fsspec.open(f"{url}/rows.jsonl") as file:
         assert file.read() == b'{"n":1}\n{"n":2}\n'
+
+
+def test_num_proc_changes_no_shard(tmp_path):
+    ds = Dataset.from_dict({"text": [f"row {number}" for number in range(500)]}).shuffle(seed=0)
+    ds.save_to_disk(tmp_path / "alone", num_shards=5)
+    ds.save_to_disk(tmp_path / "shared", num_shards=5, num_proc=3)
+    alone, shared = ({it.name: it.read_bytes() for it in tmp_path.glob(f"{n}/*.arrow")} for n in ("alone", "shared"))
+    assert len(alone) == 5
+    assert alone == shared
+
+
+def test_a_shard_that_is_cut_between_two_batches_does_not_open(tmp_path):
+    Dataset.from_dict({"n": range(100)}).save_to_disk(tmp_path / "saved")
+    [shard] = tmp_path.glob("saved/*.arrow")
+    with pa.OSFile(str(shard)) as file:
+        assert len(pa.ipc.open_stream(file).read_next_batch()) < 100
+        end = file.tell()
+    os.truncate(shard, end)
+    with pytest.raises(DataFileError, match="its end is missing"):
+        load_from_disk(tmp_path / "saved")
+
+
+def test_a_missing_remote_folder_is_named_without_its_password():
+    with pytest.raises(FileNotFoundError, match="bucket/none") as caught:
+        load_from_disk("memory://me:hunter2@bucket/none")
+    assert "hunter2" not in str(caught.value)

@@ -116,3 +116,46 @@ def test_load_dataset_reads_an_export_back(kind, tmp_path):
     ds = Dataset.from_dict({"n": [1, 2], "x": [1 / 3, 2.5], "text": ['a,"b"', "é\nz"]})
     getattr(ds, f"to_{kind}")(tmp_path / f"a.{kind}")
     assert parmap.load_dataset(kind, data_files=str(tmp_path / f"a.{kind}"), split="train").to_list() == ds.to_list()
+
+
+@pytest.mark.parametrize(
+    ("method", "keywords"),
+    [
+        ("to_json", {}),
+        ("to_json", {"lines": False, "batch_size": 7}),
+        ("to_json", {"date_format": "iso"}),
+        ("to_csv", {"encoding": "utf-16"}),
+        ("to_csv", {"index": True, "batch_size": 7}),
+        ("to_parquet", {"batch_size": 70}),
+    ],
+)
+def test_num_proc_changes_no_byte(method, keywords):
+    nested = [{"ids": [1, 2]}, None, {"ids": []}]
+    ds = Dataset.from_dict({name: values * 100 for name, values in (FLAT | {"nested": nested}).items()}).shuffle(seed=0)
+    alone, shared = io.BytesIO(), io.BytesIO()
+    assert getattr(ds, method)(alone, **keywords) == getattr(ds, method)(shared, num_proc=2, **keywords)
+    assert alone.getvalue() == shared.getvalue()
+
+
+@pytest.mark.parametrize("method", ["to_json", "to_csv"])
+def test_workers_warn_once_and_fail_without_leaving_a_file(method, tmp_path):
+    with pytest.warns(UserWarning, match="NaN") as caught:
+        written(Dataset.from_dict({"x": [float("nan")] * 9}), method, num_proc=2, batch_size=2)
+    assert len(caught) == 1
+    ds = Dataset.from_dict({"x": [[b"a"]] * 8 + [[b"\xff"]]})
+    with pytest.raises(SchemaError, match="JSON cannot hold"):
+        getattr(ds, method)(tmp_path / "out", num_proc=2, batch_size=2)
+    assert not (tmp_path / "out").exists()
+
+
+def test_parquet_pages_are_cut_by_content_as_hf_cuts_them():
+    ours, theirs = both({"n": [number * 2654435761 % 2**40 for number in range(300_000)]})
+    files = [io.BytesIO() for _ in range(3)]
+    ours.to_parquet(files[0], batch_size=len(ours))
+    theirs.to_parquet(files[1], batch_size=len(ours))
+    ours.to_parquet(files[2], batch_size=len(ours), use_content_defined_chunking=False)
+    found = [pq.read_metadata(file) for file in files]
+    sizes = [metadata.row_group(0).column(0).total_compressed_size for metadata in found]
+    assert sizes[0] == sizes[1] != sizes[2]
+    chunkings = [metadata.metadata.get(b"content_defined_chunking") for metadata in found]
+    assert chunkings[0] == chunkings[1] != chunkings[2]

@@ -3,14 +3,14 @@
 import csv
 import math
 import re
-from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from parmap.alerts import warn
-from parmap.dataset.io.exporting import Options, Target, counted_batches, json_text, write_texts
+from parmap.dataset.io.exporting import Options, Rendered, Target, json_text, rendered, write_texts
 from parmap.table.convert.decode import to_python
 from parmap.table.features import ClassLabel, Feature, Features, Value
 from parmap.table.formatting import to_frame
@@ -26,17 +26,22 @@ def write_csv(
     table: Table,
     target: Target,
     batch_size: int | None,
+    num_proc: int | None,
     storage: Options | None,
     options: Options,
     for_spreadsheet: bool,
 ) -> int:
     compression, encoding = options.pop("compression", "infer"), options.pop("encoding", "utf-8")
-    writer = _CsvWriter(table.features, options, for_spreadsheet)
-    batches = counted_batches(table, batch_size, "Writing CSV") if len(table) else iter([table.to_arrow()])
-    written = write_texts(writer.texts(batches), encoding, target, compression, storage)
-    for note in writer.notes.values():
-        warn(note)
-    return written
+    render = partial(_csv_text, table.features, options, for_spreadsheet)
+    if not len(table):
+        return write_texts([render(table.to_arrow(), 0)], encoding, target, compression, storage)
+    with closing(rendered(table, render, batch_size, num_proc, "Writing CSV")) as results:
+        return write_texts(results, encoding, target, compression, storage)
+
+
+def _csv_text(features: Features, options: Options, for_spreadsheet: bool, batch: pa.Table, start: int) -> Rendered:
+    writer = _CsvWriter(features, options.copy(), for_spreadsheet)
+    return writer.text(batch, start), writer.notes
 
 
 class _CsvWriter:
@@ -49,17 +54,13 @@ class _CsvWriter:
         self._needs_pandas = self._index or not isinstance(self._header, bool) or not options.keys() <= {"sep"}
         self.notes: dict[str, str] = {}
 
-    def texts(self, batches: Iterator[pa.Table]) -> Iterator[str]:
-        header = self._header
-        if header is not False and header is not None:
-            header = self._guarded(self._names if header is True else list(map(str, header)), "the header")
-        start = 0
-        for batch in batches:
-            titles = False if start else header
-            text = self._by_pandas(batch, start, titles) if self._needs_pandas else self._plain(batch, titles)
-            # A reader takes the first of these for a byte order mark.
-            yield "\ufeff" + text if not start and text.startswith("\ufeff") else text
-            start += batch.num_rows
+    def text(self, batch: pa.Table, start: int) -> str:
+        titles = False if start else self._header
+        if titles is not False and titles is not None:
+            titles = self._guarded(self._names if titles is True else list(map(str, titles)), "the header")
+        text = self._by_pandas(batch, start, titles) if self._needs_pandas else self._plain(batch, titles)
+        # A reader takes the first of these for a byte order mark.
+        return "\ufeff" + text if not start and text.startswith("\ufeff") else text
 
     def _plain(self, batch: pa.Table, titles: Any) -> str:
         lines = _LineList()

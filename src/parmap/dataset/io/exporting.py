@@ -6,9 +6,12 @@ import io
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from decimal import Decimal
+from functools import partial
+from itertools import chain, starmap
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -17,87 +20,143 @@ import pyarrow as pa
 from parmap.alerts import warn
 from parmap.dataset.ops.batching import check_batch_size
 from parmap.errors import SchemaError
+from parmap.execution import RunOptions, imap
 from parmap.files.scratch import drafting
+from parmap.files.urls import keeping_secrets
 from parmap.progress import Progress
+from parmap.table.arrow.mapped import read_ipc, write_ipc
 from parmap.table.convert.decode import each_row, to_python
+from parmap.table.features import Features
 from parmap.table.formatting import to_frame, with_hf_schema
 from parmap.table.table import Table
 
 Target: TypeAlias = str | bytes | os.PathLike[str] | IO[bytes]
 Options: TypeAlias = dict[str, Any]
+Rendered: TypeAlias = tuple[str, dict[str, str]]
+"""A batch's text, and warnings by topic."""
+Render: TypeAlias = Callable[[pa.Table, int], Rendered]
+"""Takes a batch and the number of its first row."""
 
 _ROW_GROUP_BYTES = 1 << 25
+# Pages end where their content says, as in HF's files, so a store that removes duplicates keeps only what changed.
+_CHUNKING = {"min_chunk_size": 1 << 18, "max_chunk_size": 1 << 20, "norm_level": 0}
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _MILLISECOND = datetime.timedelta(milliseconds=1)
 
 
+def writer_count(num_proc: int | None) -> int:
+    """Return how many threads or workers share an export. They never change its bytes."""
+    return 1 if num_proc is None else max(1, RunOptions(num_proc).workers())
+
+
 def write_parquet(
-    table: Table, target: Target, batch_size: int | None, storage: Options | None, options: Options
+    table: Table,
+    target: Target,
+    batch_size: int | None,
+    num_proc: int | None,
+    storage: Options | None,
+    options: Options,
 ) -> int:
     import pyarrow.parquet as pq
 
-    written = 0
-    options = {"write_page_index": True, **options}
+    written, overlaps = 0, writer_count(num_proc) > 1
+    options = {"write_page_index": True, "use_content_defined_chunking": True, **options}
+    if options["use_content_defined_chunking"] is True:
+        options["use_content_defined_chunking"] = _CHUNKING
     with (
         _opened(target, None, storage) as file,
         pq.ParquetWriter(file, table.features.arrow_schema, **options) as writer,
+        ThreadPoolExecutor(1) as thread,
     ):
         batches = counted_batches(table, batch_size, "Writing Parquet")
-        for group in batches if batch_size else _row_groups(batches):
+        groups = batches if batch_size else _row_groups(batches)
+        group = next(groups, None)
+        while group is not None:
+            # A file has one writer. All that can run beside it is the gathering of the next rows.
+            following = thread.submit(next, groups, None) if overlaps else None
             writer.write_table(with_hf_schema(group, table.features), row_group_size=group.num_rows)
             written += group.nbytes
+            group = next(groups, None) if following is None else following.result()
+        if chunking := options["use_content_defined_chunking"]:
+            writer.add_key_value_metadata({"content_defined_chunking": json.dumps(chunking)})
     return written
 
 
-def write_json(table: Table, target: Target, batch_size: int | None, storage: Options | None, options: Options) -> int:
-    compression = options.pop("compression", "infer")
-    orient = options.pop("orient", "records")
-    lines = options.pop("lines", orient == "records")
-    texts: Iterable[str]
-    if orient == "records" and options.keys() <= {"force_ascii"}:
-        records = _json_records(table, batch_size, options.get("force_ascii", True))
-        texts = ("\n".join(rows) + "\n" for rows in records) if lines else _json_array(records)
-    else:
-        if orient in ("split", "table"):
-            options.setdefault("index", False)
-        batches = counted_batches(table, batch_size, "Writing JSON") if lines else iter([table.to_arrow()])
-        frames = (to_frame(batch, table.features, integer_object_nulls=True) for batch in batches)
-        texts = (frame.to_json(orient=orient, lines=lines, **options).removesuffix("\n") + "\n" for frame in frames)
-    return write_texts(texts, "utf-8", target, compression, storage)
-
-
-def _json_records(table: Table, batch_size: int | None, ensure_ascii: bool) -> Iterator[list[str]]:
-    """Yield the text of each row, a batch at a time."""
+def write_json(
+    table: Table,
+    target: Target,
+    batch_size: int | None,
+    num_proc: int | None,
+    storage: Options | None,
+    options: Options,
+) -> int:
     from parmap.formats.json.declared import writer_for
 
     def arrays(name: str) -> Iterator[pa.ChunkedArray]:
         yield from (batch[name] for batch in table.project([name]).batches(None))
 
-    writers = {
-        name: writer for name, feature in table.features.items() if (writer := writer_for(arrays(name), feature))
-    }
+    compression, features = options.pop("compression", "infer"), table.features
+    orient = options.pop("orient", "records")
+    lines = options.pop("lines", orient == "records")
+    is_plain = orient == "records" and options.keys() <= {"force_ascii"}
+    render: Render
+    if is_plain:
+        writers = {name: writer for name, feature in features.items() if (writer := writer_for(arrays(name), feature))}
+        render = partial(_json_records, features, writers, options.get("force_ascii", True), lines)
+    else:
+        if orient in ("split", "table"):
+            options.setdefault("index", False)
+        render = partial(_json_by_pandas, features, {"orient": orient, "lines": lines, **options})
+    if not (is_plain or lines):
+        return write_texts([render(table.to_arrow(), 0)], "utf-8", target, compression, storage)
+    with closing(rendered(table, render, batch_size, num_proc, "Writing JSON")) as results:
+        texts = results if lines else chain([("[", {})], results, [("]\n", {})])
+        return write_texts(texts, "utf-8", target, compression, storage)
+
+
+def _json_records(
+    features: Features, writers: Options, ensure_ascii: bool, lines: bool, batch: pa.Table, start: int
+) -> Rendered:
     encode = json.JSONEncoder(
         ensure_ascii=ensure_ascii, allow_nan=False, separators=(",", ":"), default=_jsonable
     ).encode
-    warned = False
-    for batch in counted_batches(table, batch_size, "Writing JSON"):
-        columns = {name: to_python(batch[name], feature) for name, feature in table.features.items()}
-        rows = list(each_row(columns | {name: list(map(writer, columns[name])) for name, writer in writers.items()}))
-        try:
-            texts = list(map(encode, rows))
-        except ValueError:
-            texts = [encode(_finite(row)) for row in rows]
-            if not warned:
-                warn("JSON has no NaN and no infinity, so they are written as null. to_parquet() keeps them.")
-            warned = True
-        yield texts
+    columns = {name: to_python(batch[name], feature) for name, feature in features.items()}
+    rows = list(each_row(columns | {name: list(map(writer, columns[name])) for name, writer in writers.items()}))
+    notes = {}
+    try:
+        texts = list(map(encode, rows))
+    except ValueError:
+        texts = [encode(_finite(row)) for row in rows]
+        notes["NaN"] = "JSON has no NaN and no infinity, so they are written as null. to_parquet() keeps them."
+    return "\n".join(texts) + "\n" if lines else "," * (start > 0) + ",".join(texts), notes
 
 
-def _json_array(batches: Iterable[list[str]]) -> Iterator[str]:
-    yield "["
-    for index, records in enumerate(batches):
-        yield "," * (index > 0) + ",".join(records)
-    yield "]\n"
+def _json_by_pandas(features: Features, options: Options, batch: pa.Table, start: int) -> Rendered:
+    return to_frame(batch, features, integer_object_nulls=True).to_json(**options).removesuffix("\n") + "\n", {}
+
+
+def rendered(
+    table: Table, render: Render, batch_size: int | None, num_proc: int | None, desc: str
+) -> Generator[Rendered, None, None]:
+    """Render each batch, in order."""
+
+    def batches() -> Iterator[tuple[pa.Table, int]]:
+        start = 0
+        for batch in counted_batches(table, batch_size, desc):
+            yield batch, start
+            start += batch.num_rows
+
+    if (workers := writer_count(num_proc)) == 1:
+        yield from starmap(render, batches())
+        return
+    # The pickle of a slice would carry all of its buffers.
+    sent = ((write_ipc(batch).to_pybytes(), start) for batch, start in batches())
+    with imap(partial(_render_sent, render), sent, num_proc=workers) as results:
+        yield from results
+
+
+def _render_sent(render: Render, sent: tuple[bytes, int]) -> Rendered:
+    return render(read_ipc(sent[0]), sent[1])
 
 
 def json_text(value: Any) -> str:
@@ -151,12 +210,24 @@ def _row_groups(batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
         yield pa.concat_tables(group)
 
 
-def write_texts(texts: Iterable[str], encoding: str, target: Target, compression: Any, storage: Options | None) -> int:
+def write_texts(
+    results: Iterable[Rendered], encoding: str, target: Target, compression: Any, storage: Options | None
+) -> int:
+    """Write the texts, and then warn with each topic's first note."""
     written = 0
+    first_notes: dict[str, str] = {}
+
+    def texts() -> Iterator[str]:
+        for text, notes in results:
+            first_notes.update(notes | first_notes)
+            yield text
+
     with _opened(target, compression, storage) as file:
-        for text in texts if isinstance(file, io.TextIOBase) else codecs.iterencode(texts, encoding):
+        for text in texts() if isinstance(file, io.TextIOBase) else codecs.iterencode(texts(), encoding):
             file.write(text)
             written += len(text)
+    for note in first_notes.values():
+        warn(note)
     return written
 
 
@@ -172,10 +243,11 @@ def _opened(target: Target, compression: str | None, storage: Mapping[str, Any] 
     from fsspec.implementations.local import LocalFileSystem
 
     name = os.fsdecode(target)
-    system, path = url_to_fs(name, **(storage or {}))
+    with keeping_secrets(name, storage or {}):
+        system, path = url_to_fs(name, **(storage or {}))
     compression = get_compression(name, compression)
     if not isinstance(system, LocalFileSystem) or (os.path.exists(path) and not os.path.isfile(path)):
-        with OpenFile(system, path, "wb", compression) as file:
+        with keeping_secrets(name, storage or {}), OpenFile(system, path, "wb", compression) as file:
             yield file
         return
     final = Path(path).resolve()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from parmap.errors import DataFileError
+from parmap.files.urls import keeping_secrets
 
 FORMAT_VERSION = 1
 VERSION_KEY = "_parmap_format_version"
@@ -30,7 +31,8 @@ def locate(location: SavePath, storage: Storage) -> tuple[Any, str]:
     from fsspec.core import url_to_fs
     from fsspec.implementations.local import LocalFileSystem
 
-    system, path = url_to_fs(name, **(storage or {}))
+    with keeping_secrets(name, storage or {}):
+        system, path = url_to_fs(name, **(storage or {}))
     return None if isinstance(system, LocalFileSystem) else system, path.rstrip("/")
 
 
@@ -51,8 +53,6 @@ def read_json(path: Path, *required: str) -> dict[str, Any]:
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     with path.open("w", encoding="utf-8") as file:
         json.dump(content, file, indent=2)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def saved_files(folder: Path) -> list[str]:

@@ -1,15 +1,17 @@
 """`load_from_disk`: opening a folder that parmap or HF saved."""
 
+import os
 from pathlib import Path
 from typing import TypeVar
 
 from parmap.alerts import warn
 from parmap.dataset.base import DatasetBase
-from parmap.dataset.io.layout import INFO, SPLITS, STATE, SavePath, Storage, locate, read_json
+from parmap.dataset.io.layout import INFO, SPLITS, STATE, VERSION_KEY, SavePath, Storage, locate, read_json
 from parmap.dataset.ops.casting import cast_table
 from parmap.dataset.ops.rewriting import Storing
 from parmap.errors import DataFileError
 from parmap.files.scratch import Scratch
+from parmap.files.urls import keeping_secrets, public_name
 from parmap.hf.info import info_from_json
 from parmap.table.arrow.mapped import file_identity
 from parmap.table.formatting import Format
@@ -18,16 +20,18 @@ from parmap.table.table import Table
 D = TypeVar("D", bound=DatasetBase)
 
 _ATTEMPTS = 50
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def load_saved(location: SavePath, keep_in_memory: bool | None, storage: Storage, cls: type[D]) -> D | dict[str, D]:
     """Open a dataset, or one for each split."""
-    system, path = locate(location, storage)
-    if system is not None:
-        scratch = Scratch()
-        if system.isdir(path):
-            system.get(f"{path}/", f"{scratch.path}/", recursive=True)
-        return _read(cls, scratch.path, str(location), bool(keep_in_memory), scratch)
+    with keeping_secrets(os.fspath(location), storage or {}):
+        system, path = locate(location, storage)
+        if system is not None:
+            scratch = Scratch()
+            if system.isdir(path):
+                system.get(f"{path}/", f"{scratch.path}/", recursive=True)
+            return _read(cls, scratch.path, public_name(os.fspath(location)), bool(keep_in_memory), scratch)
     folder = Path(path)
     # Another process may replace the save while we open it, and we must not get some files of each.
     for _ in range(_ATTEMPTS):
@@ -68,6 +72,10 @@ def _read_dataset(cls: type[D], folder: Path, in_memory: bool, scratch: Scratch 
     info = info_from_json(read_json(folder / INFO))
     paths = [folder / entry["filename"] for entry in state["_data_files"]]
     table = Table.from_files(paths) if paths else Table.from_files([], info.features)
+    # Arrow takes a stream that is cut between two batches for a whole one.
+    for file in table.mapped_files if VERSION_KEY in state else ():
+        if file.map()[-len(_END_OF_STREAM) :].to_pybytes() != _END_OF_STREAM:
+            raise DataFileError(f"{file.path} is not a whole Arrow file: its end is missing. Save or copy it again.")
     for file in table.mapped_files if scratch else ():
         file.keeper, file.stands_for_memory = scratch, True
     if info.features is not None:

@@ -28,12 +28,18 @@ def replacing(folder: Path, files_of: Callable[[Path], list[str]]) -> Iterator[P
     folder.parent.mkdir(parents=True, exist_ok=True)
     for place in (folder, folder.parent):
         _sweep(place)
+    is_replacing = folder.exists() and any(folder.iterdir())
     beside = not folder.exists() or _can_be_swapped(folder, files_of)
     work = (folder.parent if beside else folder) / f"{_owner()}{os.getpid()}-{os.urandom(4).hex()}"
     new = work / "new"
     new.mkdir(parents=True)
     try:
         yield new
+        if is_replacing:
+            # A power cut must not find the old files gone while the new ones are only in memory.
+            for name in files_of(new):
+                with (new / name).open("r+b") as file:
+                    os.fsync(file.fileno())
         if not (beside and _swap(new, folder, files_of)):
             _move_files(new, folder, work / "old", files_of)
     finally:

@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from threading import Event
 from typing import Any
 from unicodedata import normalize
 
 import pyarrow as pa
 
 from parmap.dataset.base import DatasetBase
+from parmap.dataset.io.exporting import writer_count
 from parmap.dataset.io.layout import (
     FORMAT_VERSION,
     INFO,
@@ -30,24 +32,32 @@ from parmap.dataset.io.layout import (
 from parmap.dataset.io.replacing import replacing
 from parmap.dataset.ops.ordering import shard_rows
 from parmap.files.scratch import Scratch
+from parmap.files.threads import concurrently
+from parmap.files.urls import keeping_secrets
 from parmap.hf.info import info_to_json
 from parmap.progress import Progress
 from parmap.table.convert.encode import embed_media
 from parmap.table.features import contains, is_file
 from parmap.table.formatting import with_hf_schema
-from parmap.table.table import Table
+from parmap.table.table import Table, concat_tables
 
 _SHARD_BYTES = 500 * 10**6
-_SAMPLE_ROWS = 256
+_SAMPLE_RUNS, _SAMPLE_RUN = 16, 16
 # A row's size does not show before its files are read, so few are read at a time.
 _MEDIA_ROWS = 32
 
 
 def save_dataset(
-    dataset: DatasetBase, location: SavePath, max_shard_size: int | str | None, num_shards: int | None, storage: Storage
+    dataset: DatasetBase,
+    location: SavePath,
+    max_shard_size: int | str | None,
+    num_shards: int | None,
+    num_proc: int | None,
+    storage: Storage,
 ) -> None:
+    threads = writer_count(num_proc)
     with _destination(location, storage) as folder:
-        _write_dataset(dataset, folder, max_shard_size, num_shards)
+        _write_dataset(dataset, folder, max_shard_size, num_shards, threads)
 
 
 def save_splits(
@@ -55,15 +65,17 @@ def save_splits(
     location: SavePath,
     max_shard_size: int | str | None,
     num_shards: Mapping[str, int] | None,
+    num_proc: int | None,
     storage: Storage,
 ) -> None:
+    threads = writer_count(num_proc)
     if num_shards is not None and not isinstance(num_shards, Mapping):
         raise ValueError("Please provide one `num_shards` per split, such as {'train': 128, 'test': 4}.")
     system, path = locate(location, storage)
     _check_split_names(list(map(str, splits)), Path(path) if system is None else None)
     with _destination(location, storage) as folder:
         for name, dataset in splits.items():
-            _write_dataset(dataset, folder / str(name), max_shard_size, (num_shards or {}).get(name))
+            _write_dataset(dataset, folder / str(name), max_shard_size, (num_shards or {}).get(name), threads)
         write_json(folder / SPLITS, {"splits": list(map(str, splits)), VERSION_KEY: FORMAT_VERSION})
 
 
@@ -102,33 +114,43 @@ def _destination(location: SavePath, storage: Storage) -> Iterator[Path]:
     try:
         yield scratch.path
         # An object store cannot rename. The files that name the others go first and come back last.
-        for name in (SPLITS, STATE):
-            if system.exists(f"{path}/{name}"):
-                system.rm_file(f"{path}/{name}")
-        for name in saved_files(scratch.path):
-            system.makedirs(f"{path}/{name}".rpartition("/")[0], exist_ok=True)
-            system.put_file(str(scratch.path / name), f"{path}/{name}")
+        with keeping_secrets(os.fspath(location), storage or {}):
+            for name in (SPLITS, STATE):
+                if system.exists(f"{path}/{name}"):
+                    system.rm_file(f"{path}/{name}")
+            for name in saved_files(scratch.path):
+                system.makedirs(f"{path}/{name}".rpartition("/")[0], exist_ok=True)
+                system.put_file(str(scratch.path / name), f"{path}/{name}")
     finally:
         scratch.remove()
 
 
 def _write_dataset(
-    dataset: DatasetBase, folder: Path, max_shard_size: int | str | None, num_shards: int | None
+    dataset: DatasetBase, folder: Path, max_shard_size: int | str | None, num_shards: int | None, threads: int
 ) -> None:
     state = _state(dataset)
     table = dataset._table
     count = _shard_count(table, max_shard_size, num_shards)
     names = [f"data-{index:05d}-of-{count:05d}.arrow" for index in range(count)]
     folder.mkdir(parents=True, exist_ok=True)
-    with Progress(len(table), "Saving") as progress:
-        for index, name in enumerate(names):
+    schema, stopped = table.features.arrow_schema, Event()
+
+    def write_shards(first: int) -> None:
+        for index in range(first, count, threads):
             shard = table.select(shard_rows(len(table), count, index, contiguous=True))
-            with pa.OSFile(str(folder / name), "wb") as file:
-                with pa.ipc.new_stream(file, table.features.arrow_schema) as writer:
-                    for batch in _with_local_files(shard):
-                        writer.write_table(with_hf_schema(batch, table.features))
-                        progress.update(batch.num_rows)
-                os.fsync(file.fileno())
+            with pa.OSFile(str(folder / names[index]), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+                for batch in _with_local_files(shard):
+                    if stopped.is_set():
+                        return
+                    writer.write_table(with_hf_schema(batch, table.features))
+                    progress.update(batch.num_rows)
+
+    with Progress(len(table), "Saving") as progress:
+        try:
+            # Arrow gathers and writes rows without the GIL, so threads do as well as processes.
+            concurrently(write_shards, range(min(threads, count)))
+        finally:
+            stopped.set()
     write_json(folder / INFO, info_to_json(replace(dataset._info, features=table.features)))
     write_json(folder / STATE, {"_data_files": [{"filename": name} for name in names], **state})
 
@@ -169,7 +191,10 @@ def _shard_count(table: Table, max_shard_size: int | str | None, num_shards: int
             raise ValueError(f"num_shards must be at least 1, not {num_shards}.")
         return num_shards
     limit = _SHARD_BYTES if max_shard_size is None else _byte_count(max_shard_size)
-    sample = table.select(range(0, len(table), max(1, len(table) // _SAMPLE_ROWS)))
+    # Runs of rows are read without a copy, where scattered rows are not.
+    step = max(_SAMPLE_RUN, len(table) // _SAMPLE_RUNS)
+    runs = [table.select(range(at, min(at + _SAMPLE_RUN, len(table)))) for at in range(0, len(table), step)]
+    sample = concat_tables(runs or [table])
     size = sum(batch.nbytes for batch in _with_local_files(sample)) * len(table) // max(len(sample), 1)
     return max(1, min(len(table), int(size // limit) + 1))
 
