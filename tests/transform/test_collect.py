@@ -1,5 +1,6 @@
 """A removed column is in the result if any call gives it in a new dict. Then no assigned value is lost."""
 
+from copy import deepcopy
 from unittest import mock
 
 import pytest
@@ -99,3 +100,20 @@ def test_a_new_key_in_each_row_is_refused_early():
     with pytest.raises(SchemaError, match="different keys"):
         Dataset.from_dict({"n": range(50_000)}).map(lambda row: calls.append(1) or {f"k{row['n']}": 1})
     assert len(calls) < 10_000
+
+
+@pytest.mark.parametrize("name", ["labels", "attention_mask"])
+@pytest.mark.parametrize("odd", [[1], [], None, [1, None]], ids=repr)
+@pytest.mark.parametrize("new", [None, 0.5])
+def test_a_batch_s_lists_under_another_name_are_stored_like_copies_of_them(name, odd, new):
+    ds = Dataset.from_dict({"input_ids": [list(range(20)), odd, list(range(30)), odd]})
+
+    def labelled(batch, copy):
+        if new is not None:
+            batch["input_ids"][0][0] = new
+        return {name: copy(batch["input_ids"])}
+
+    shared, copied = (ds.map(labelled, batched=True, batch_size=2, fn_kwargs={"copy": it}) for it in (list, deepcopy))
+    assert shared.features == copied.features
+    assert repr(shared[:]) == repr(copied[:])
+    assert shared[name] == shared["input_ids"]

@@ -2,14 +2,19 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from operator import is_
 from typing import Any, Protocol
 
+import numpy as np
 import pyarrow as pa
 
+from parmap.table.arrow.arrays import is_list, list_parts, raw_values
 from parmap.table.codecs.media import decode_media, has_media
 from parmap.table.convert.decode import is_mutable, snapshot, to_python
 from parmap.table.features import Features
+
+_LONG_LIST = 16
 
 
 class ColumnReader(Protocol):
@@ -106,7 +111,8 @@ class InputChunk(dict[str, Any]):
 
     def arrow(self, name: str) -> Any:
         array = self.inputs.source.read(name, self.rows)
-        self.nbytes += array.nbytes
+        if not self._as_batch:  # It sizes the next chunk of rows, and costs a small batch a twentieth of its time.
+            self.nbytes += array.nbytes
         return array
 
     def table(self, index: int, names: Sequence[str]) -> Any:
@@ -145,6 +151,27 @@ class InputChunk(dict[str, Any]):
         if not all(map(is_, values, given if len(offsets) == len(given) else map(given.__getitem__, offsets))):
             return False
         return name not in self._before or snapshot(given) == self._before[name]
+
+    def as_arrays(self, name: str, values: Any) -> list[Any] | None:
+        """If `values` are the very lists of ints that this column gave, return NumPy arrays that are stored alike.
+
+        The caller must know that the column is unchanged. Python's ints are then not converted one by one.
+        """
+        given = self._values[name]
+        if type(values) is not list or len(values) != len(given) or not all(map(is_, values, given)):
+            return None
+        if type(given[0]) is not list or len(given[0]) < _LONG_LIST:
+            return None
+        rows = []
+        for array in self.arrow(name).chunks:
+            if array.null_count or not is_list(array.type) or not pa.types.is_signed_integer(array.type.value_type):
+                return None
+            offsets, items = list_parts(array)
+            if items.null_count:
+                return None
+            flat = raw_values(items).astype(np.int64)
+            rows += [flat[start:stop] for start, stop in pairwise(offsets.tolist())]
+        return rows
 
     def may_have_changed(self) -> list[str]:
         return [name for name in self if self._as_batch or name in self.inputs.watched]

@@ -118,7 +118,13 @@ class Collector:
         offsets = range(len(chunk.rows))
         dropped = {name for name, values in patch.items() if values is _GONE}
         columns = {name: values for name, values in patch.items() if values is not _GONE and name not in ignored}
-        columns = {name: values for name, values in columns.items() if not self._is_input(chunk, name, values, offsets)}
+        unchanged = [name for name, values in columns.items() if self._is_input(chunk, name, values, offsets)]
+        for name in unchanged:
+            del columns[name]
+        # As in {"labels": batch["input_ids"].copy()}. A feature that guides the conversion may treat arrays otherwise.
+        for name in columns.keys() - self._previous.keys() if unchanged and self._declared is None else ():
+            twins = (chunk.as_arrays(source, columns[name]) for source in unchanged)
+            columns[name] = next(filter(None, twins), columns[name])
         kept = [name for name in self.base if name not in dropped and name not in columns]
         lengths = {name: column_length(name, values, where) for name, values in columns.items()}
         count = common_length(lengths, kept, len(offsets), where)

@@ -35,7 +35,7 @@ def copied(value: Any, *, keep_types: bool = False) -> Any:
     if type(value) is list and value:
         # Flat lists and lists of flat dicts, such as tokens and messages, are copied by loops of C.
         if type(value[0]) is not dict:
-            if _is_flat(value):
+            if ATOMS.issuperset(map(type, value)):
                 return value.copy()
         elif _DICT.issuperset(map(type, value)) and _is_flat(gc.get_referents(*value)):
             return list(map(dict.copy, value))
@@ -69,8 +69,11 @@ def output_copier(mark: Any, chunks: Sequence[InputChunk], rows: Sequence[Any] |
     """
     first, batched = chunks[0].rows.start, len(chunks) > 1
     size, copy_value = (len(chunks[0].rows), _copied_column) if batched else (1, copied)
+    only = None if batched else chunks[0]
 
     def is_input(name: str, value: Any) -> bool:
+        if only is not None and name not in only and not only.shown:
+            return False
         call = (mark[0] - first) // size
         return chunks[call].gave(name, 0, value) if batched else chunks[0].gave(name, call, value)
 

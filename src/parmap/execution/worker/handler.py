@@ -39,6 +39,7 @@ from parmap.execution.worker.environment import Environment, apply_settings, rea
 from parmap.execution.worker.logs import LogForwarding, LogSetup
 from parmap.system import lifeline
 
+_REUSED_BLOCK_BYTES = 1 << 24
 _is_worker = False
 
 
@@ -127,6 +128,9 @@ class Handler:
         bootstrap = self._bootstrap
         if self._status is None:
             bootstrap.repair.apply(bootstrap.forked)
+            # glibc hands large blocks back to the kernel, and so each row's pixels or tokens fault their pages in
+            # anew, until it has seen a still larger block freed. This one is never touched.
+            bytes(_REUSED_BLOCK_BYTES)
             if bootstrap.parent is not None:
                 lifeline.follow(bootstrap.parent)
             self._status = bootstrap.status_file.writer()
