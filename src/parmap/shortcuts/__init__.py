@@ -27,11 +27,11 @@ def find_shortcut(config: MapConfig, source: ColumnReader) -> Shortcut | None:
 
 
 def find_call_shortcut(
-    roots: Mapping[str, object], findings: Findings | None = None, text_size: Callable[[], float] = float
+    roots: Mapping[str, object], findings: Findings | None, text_size: Callable[[], float]
 ) -> CallShortcut | None:
     """Return a way to speed up the tokenizers that the user's objects reach, or None.
 
-    `text_size` estimates the bytes of text that each worker will get. By default that is not known.
+    `text_size` estimates the bytes of text that each worker will get, and gives 0 if that is not known.
     """
     if findings is None and ("transformers" in sys.modules or any(name.startswith("setup") for name in roots)):
         findings = walk(roots)

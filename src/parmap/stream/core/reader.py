@@ -54,6 +54,10 @@ class BlockReader(ABC):
         """Whether only a process that sees the caller's disk should read this block."""
         return True
 
+    def size(self) -> float:
+        """Roughly how many bytes it holds, or 0 if that is not known."""
+        return 0
+
     def paths(self) -> list[str]:
         """A few local files, by which a worker can tell that it sees the caller's disk."""
         return []

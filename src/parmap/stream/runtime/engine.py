@@ -23,6 +23,7 @@ from parmap.stream.sources.step import SourceStep
 from parmap.stream.steps.function import FunctionOperation
 from parmap.stream.steps.map import Map
 from parmap.stream.steps.stride_shard import unequal_ranks
+from parmap.stream.steps.take import Take
 
 try:
     from parmap.shortcuts import find_call_shortcut
@@ -63,7 +64,8 @@ class PlanEngine(Engine):
         self._abandoned: list[list[int]] = [[] for _ in range(self.num_workers)]
         self._warned: set[str] = set()
         self._operations = list(dict.fromkeys(step.operation for step in walk(plan) if isinstance(step, Apply)))
-        self._shortcut = find_call_shortcut(named_roots(self._operations)) if options.allows_shortcuts() else None
+        roots = named_roots(self._operations)
+        self._shortcut = find_call_shortcut(roots, None, self._share) if options.allows_shortcuts() else None
         self._session: ShortcutSession | None = None
         self._workers_state: str | None = None
         self._workers_reasons: dict[str, None] = {}
@@ -72,6 +74,13 @@ class PlanEngine(Engine):
             self._session, own = session, session.reasons
             self._exits.callback(session.close)
             log.shortcut_reasons = lambda: summary([*own, *of_workers])
+
+    def _share(self) -> float:
+        """Estimate the bytes that each worker will get. Without workers, nothing needs to be built ahead."""
+        steps = list(walk(self._plan))
+        if not self.num_workers or any(isinstance(step, Take) for step in steps):
+            return 0
+        return sum(step.reader.size() for step in steps if isinstance(step, SourceStep)) / self.num_workers
 
     def __enter__(self) -> "PlanEngine":
         return self

@@ -106,6 +106,9 @@ class FileReader(BlockReader):
     def needs_disk(self, block: int) -> bool:
         return self._blocks[block].file.is_local
 
+    def size(self) -> float:
+        return sum(file.size or 0 for file in self._files)
+
     def paths(self) -> list[str]:
         local = [file.url for file in self._files if file.is_local]
         return local[:: len(local) // _MOST_PATHS + 1]

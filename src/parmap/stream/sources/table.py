@@ -43,6 +43,10 @@ class TableReader(BlockReader):
     def features(self, peek: bool) -> Features:
         return self._table.features
 
+    def size(self) -> float:
+        table, rows = self._table, range(min(_SAMPLED_ROWS, self._table.num_rows))
+        return len(rows) and sum(table.read(name, rows).nbytes for name in table.features) * table.num_rows / len(rows)
+
     def paths(self) -> list[str]:
         table = self._table
         if not (table.num_rows and self.has_media):
