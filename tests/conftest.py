@@ -20,8 +20,9 @@ os.environ.update(
     DAFT_ANALYTICS_ENABLED="0",
     AWS_EC2_METADATA_DISABLED="true",
 )
-for name in ("PARMAP_BACKEND", "PARMAP_START_METHOD", "PARMAP_SERIALIZER", "PARMAP_SHORTCUTS", "RAY_ADDRESS"):
-    os.environ.pop(name, None)
+for name in ("BACKEND", "START_METHOD", "SERIALIZER", "SHORTCUTS", "NUM_PROC"):
+    os.environ.pop(f"PARMAP_{name}", None)
+os.environ.pop("RAY_ADDRESS", None)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -5,11 +5,14 @@ Scripts also reach this module as `datasets.config`, so its names in capitals ar
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 _TRUE = {"1", "on", "true", "yes"}
 
@@ -23,6 +26,17 @@ class _Switches:
 _switches = _Switches()
 # The earlier values of those of HF's settings that were assigned through this module.
 _replaced: dict[str, list[object]] = {}
+_switched_off: ContextVar[frozenset[str]] = ContextVar("switched_off", default=frozenset())
+
+
+@contextmanager
+def switched_off(**switches: bool) -> Iterator[None]:
+    """Turn off `caching` or `progress_bars`, where true, for this block and this thread alone."""
+    token = _switched_off.set(frozenset(name for name, is_off in switches.items() if is_off))
+    try:
+        yield
+    finally:
+        _switched_off.reset(token)
 
 
 def enable_caching() -> None:
@@ -37,7 +51,7 @@ def disable_caching() -> None:
 
 def is_caching_enabled() -> bool:
     """Tell whether maps and filters use the cache by default."""
-    return _switches.caching
+    return _switches.caching and "caching" not in _switched_off.get()
 
 
 def enable_progress_bars() -> None:
@@ -52,9 +66,21 @@ def disable_progress_bars() -> None:
 
 def are_progress_bars_disabled() -> bool:
     """Tell whether bars are off, by the switch or else by `HF_DATASETS_DISABLE_PROGRESS_BARS`."""
+    if "progress_bars" in _switched_off.get():
+        return True
     if _switches.progress_bars is None:
         return os.environ.get("HF_DATASETS_DISABLE_PROGRESS_BARS", "").lower() in _TRUE
     return not _switches.progress_bars
+
+
+def default_num_proc() -> int | Literal["auto"] | None:
+    """Return the value of `PARMAP_NUM_PROC`."""
+    value = os.environ.get("PARMAP_NUM_PROC", "").strip()
+    if value.isdecimal():
+        return int(value)
+    if value not in ("", "auto"):
+        raise ValueError(f'PARMAP_NUM_PROC, or --num-proc, must be "auto" or a whole number from 0 up, not {value!r}')
+    return "auto" if value else None
 
 
 def cache_dir() -> Path:

@@ -136,7 +136,7 @@ class Computation:
 
     # Schedule and call
 
-    def _run(self, draft: "_Draft", *, tries_shortcut: bool = True) -> tuple[Result, Report]:
+    def _run(self, draft: "Draft", *, tries_shortcut: bool = True) -> tuple[Result, Report]:
         work, options = self.work, self.options
         left = sum(map(len, draft.gaps()))
         share = left and left / work.units() / workers_sharing(work, options)
@@ -158,7 +158,7 @@ class Computation:
                         while todo := draft.gaps()[: 1 if is_alone else None]:
                             tasks = (Task(gap.start, gap.stop) for gap in todo)
                             for _, commit in completed(scheduler, tasks, tick=lambda: bar.update(0)):
-                                bar.update(draft.add(commit))
+                                bar.update(self._add(draft, commit))
                                 scheduler.sizer.floor = work.least_units(commit)
                             if is_alone and state_of(draft.commits):
                                 # The later rows that an earlier run saved were made without this state.
@@ -175,7 +175,10 @@ class Computation:
         reasons = shortcut.summary(lines) if shortcut else lines
         return draft.result(conditions, messages), replace(report, reasons=[*report.reasons, *reasons])
 
-    def _start_over(self, draft: "_Draft", error: ShortcutError) -> tuple[Result, Report]:
+    def _add(self, draft: "Draft", commit: Commit) -> int:
+        return draft.add(commit)
+
+    def _start_over(self, draft: "Draft", error: ShortcutError) -> tuple[Result, Report]:
         assert self.work.call_shortcut is not None
         # An earlier run's rows go too, since it may have taken the same shortcut.
         draft.discard_from(0)
@@ -205,7 +208,7 @@ class Computation:
         return self.work.try_in_process(gaps[0].start, gaps[0].stop) if gaps and self.options.is_automatic else None
 
     @contextlib.contextmanager
-    def _temporary(self) -> Iterator["_Draft"]:
+    def _temporary(self) -> Iterator["Draft"]:
         head, input = self._first_commit([]), self.store.input
         is_small = head and head.stop == self.work.units() and sum(b.length for b in head.blobs()) <= _INLINE_BYTES
         scratch = None if self.store.in_memory or is_small else Scratch()
@@ -216,7 +219,7 @@ class Computation:
         # Whoever maps a table in memory expects a result that needs no file.
         reader = BlobReader(TEMPORARY + unique_name(), folder, scratch, input is not None and not input.files)
         try:
-            with contextlib.closing(_Draft(self.work, reader, None, [], head)) as draft:
+            with contextlib.closing(Draft(self.work, reader, None, [], head)) as draft:
                 yield draft
         except BaseException:
             # A traceback would keep the folder alive, and a notebook keeps its last traceback.
@@ -225,12 +228,12 @@ class Computation:
             raise
 
     @contextlib.contextmanager
-    def _in_entry(self, folder: KeyFolder, leased: LeasedEntry, saved: list[Commit]) -> Iterator["_Draft"]:
+    def _in_entry(self, folder: KeyFolder, leased: LeasedEntry, saved: list[Commit]) -> Iterator["Draft"]:
         work, entry = self.work, leased.entry
         work.destination, work.recorder = Destination(entry.path, is_entry=True), self.store.recorder
         reader = BlobReader(entry.id, entry.path, leased.lease)
         try:
-            with contextlib.closing(_Draft(work, reader, entry, saved, self._first_commit(saved))) as draft:
+            with contextlib.closing(Draft(work, reader, entry, saved, self._first_commit(saved))) as draft:
                 yield draft
         except BaseException as error:
             leased.lease.release()
@@ -258,7 +261,7 @@ class Computation:
             error.add_note(line)
         return True
 
-    def _finish(self, lookup: Lookup, leased: LeasedEntry, draft: "_Draft", result: Result, report: Report) -> Computed:
+    def _finish(self, lookup: Lookup, leased: LeasedEntry, draft: "Draft", result: Result, report: Report) -> Computed:
         if not result.errors and not _returned(result.chunks):
             # The function is called for its side effects, which a hit would leave out.
             computed = self._assemble(result, report, draft.reader)
@@ -279,7 +282,7 @@ class Computation:
         return Computed(assemble(result, base, reader, lineage), report, result, entry)
 
 
-class _Draft:
+class Draft:
     """A result while its commits come in."""
 
     def __init__(self, work: Work, reader: BlobReader, entry: Entry | None, commits: list[Commit], head: Commit | None):

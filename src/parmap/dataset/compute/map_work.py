@@ -46,6 +46,8 @@ _JUDGING_SECONDS = 0.004
 
 
 class MapWork(Work):
+    is_always_watched = False
+
     def __init__(self, table: Table, config: MapConfig) -> None:
         self.table, self.config = table, config
         self.name, self.operation = function_name(config.spec.function), config.spec.operation
@@ -135,7 +137,7 @@ class MapWork(Work):
         )
 
     def open(self, worker: Worker) -> Runner:
-        return Runner(self, worker, _MapProcessor)
+        return Runner(self, worker, MapProcessor)
 
     def __getstate__(self) -> dict[str, Any]:
         with pickling_for_workers():
@@ -160,12 +162,12 @@ class _RemoteColumns:
         return read_ipc(self.worker.ask((name, rows))).column(0)
 
 
-class _MapProcessor(TableProcessor):
+class MapProcessor(TableProcessor):
     def __init__(self, work: MapWork, worker: Worker) -> None:
         super().__init__(work, worker)
         source: ColumnReader = work.table if worker.shares_disk else _RemoteColumns(work.table.features, worker)
         # State matters only to a later run, or to a worker's peers and replacements.
-        is_watched = work.destination.is_entry or worker.rank is not None
+        is_watched = work.is_always_watched or work.destination.is_entry or worker.rank is not None
         self._mapper = Mapper(work.config, source, worker, is_watched=is_watched)
         self._shortcut = work.shortcut(source)
         self.callers = [self._mapper.caller]

@@ -12,6 +12,7 @@ from parmap.cache.keys import Key
 from parmap.dataset.compute.computing import Computation, Computed, StoreOptions, workers_sharing
 from parmap.dataset.compute.corrections import correction_of
 from parmap.dataset.compute.map_work import MapWork
+from parmap.dataset.compute.unasked import UnaskedComputation, WatchedWork, staying, unasked_workers, why_no_workers
 from parmap.execution import Report, RunOptions
 from parmap.execution.worker.environment import changed_settings
 from parmap.introspect import Findings, function_name, state_warning, walk
@@ -89,7 +90,12 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
         findings = findings or walk(spec.roots(format))
         could_tell = findings.packages - _RESPECT_DICT_SUBCLASSES or findings.names & _TELL_DICT_SUBCLASSES
         map_config = replace(map_config, needs_exact_dicts=bool(could_tell))
-    work = MapWork(table, map_config)
+    notes = [] if why_not is None else [f"not cached: {why_not}"]
+    if (offered := unasked_workers(options)) is not None:
+        findings = findings or walk(spec.roots(format))
+        if reason := why_no_workers(spec, findings, offered):
+            offered, notes = None, [staying(reason), *notes]
+    work = (WatchedWork if offered else MapWork)(table, map_config)
     work.findings = findings
     store = StoreOptions(
         key,
@@ -101,11 +107,10 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
         correction=partial(correction_of, work, workers_sharing(work, options)),
     )
     desc += f" (num_proc={workers})" if workers else ""
-    computed = Computation(work, options, store, desc, table.lineage).compute()
+    parts = work, options, store, desc, table.lineage
+    computed = (UnaskedComputation(*parts, workers=offered) if offered else Computation(*parts)).compute()
     _warn_of_result(spec, computed)
-    report, result = computed.report, computed.table
-    if why_not is not None:
-        report = replace(report, reasons=[*report.reasons, f"not cached: {why_not}"])
+    report, result = replace(computed.report, reasons=[*computed.report.reasons, *notes]), computed.table
     if caching.keep_in_memory and not spec.is_filter:
         result = result.in_memory()
     exports = [] if caching.export is None else caching.export.write(result, min(workers, len(table)), computed.entry)
