@@ -52,6 +52,7 @@ __all__ = [
     "explain",
     "get_executor",
     "imap",
+    "install",
     "interleave_datasets",
     "is_caching_enabled",
     "is_progress_bar_enabled",
@@ -59,6 +60,7 @@ __all__ = [
     "load_from_disk",
     "register_backend",
     "split_dataset_by_node",
+    "uninstall",
 ]
 
 # Names load at first use, so a fresh worker imports only the layers that its job needs.
@@ -79,6 +81,7 @@ _HOMES = {
     "dataset.column": "Column",
     "dataset.dataset": "Dataset DatasetDict load_from_disk",
     "loading": "load_dataset",
+    "integrations.installing": "install uninstall",
     "dataset.combining": "concatenate_datasets interleave_datasets split_dataset_by_node",
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names.split()}
@@ -110,6 +113,7 @@ if TYPE_CHECKING:
     )
     from parmap.execution import Executor, explain, get_executor, imap, register_backend
     from parmap.hf.info import DatasetInfo, Split
+    from parmap.integrations.installing import install, uninstall
     from parmap.loading import load_dataset
     from parmap.stream import IterableDataset, IterableDatasetDict
     from parmap.stream.base import IterableColumn

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from parmap import __version__, config
-from parmap.cli import doctor
+from parmap.cli import doctor, run
 
 if TYPE_CHECKING:
     from parmap.cache.cleaning import ListedEntry
@@ -21,9 +21,13 @@ _STATUS_AFTER_SIGPIPE = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="parmap")
+    parser = argparse.ArgumentParser(prog="parmap", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"parmap {__version__}")
     commands = parser.add_subparsers(required=True)
+
+    about = "run a program, with the map and filter of Hugging Face datasets on parmap"
+    running = commands.add_parser("run", help=about, description=about, allow_abbrev=False)
+    run.add_arguments(running)
 
     check = commands.add_parser("doctor", help="check this machine, and try a tiny map on each backend")
     doctor.add_arguments(check)
@@ -47,13 +51,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         try:
             arguments = parser.parse_args(argv)
-            return int(arguments.run(arguments))
+            if "program" not in arguments:
+                return int(arguments.run(arguments))
         finally:
             sys.stdout.flush()
     except BrokenPipeError:
         # A reader such as `head` has seen enough. Python flushes once more at exit, which must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _STATUS_AFTER_SIGPIPE
+    return run.run(arguments, running)  # Out here, since a program's broken pipe is its own affair.
 
 
 def _quantity(text: str, units: Mapping[str, int], example: str) -> float:

@@ -1,0 +1,260 @@
+import inspect
+import pickle
+import subprocess
+import sys
+
+import datasets
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import parmap
+
+ROWS = 60
+FEATURES = {
+    "n": datasets.Value("int64"),
+    "text": datasets.Value("string"),
+    "score": datasets.Value("float32"),
+    "label": datasets.ClassLabel(names=["no", "yes"]),
+    "meta": {"a": datasets.Value("int32"), "b": datasets.List(datasets.Value("string"))},
+}
+
+
+@pytest.fixture(autouse=True)
+def installed():
+    parmap.install()
+    yield
+    parmap.uninstall()
+
+
+def in_memory(rows=ROWS):
+    listed = [
+        {"n": n, "text": f"row {n}", "score": n / 4, "label": n % 2, "meta": {"a": n, "b": ["x"]}} for n in range(rows)
+    ]
+    info = datasets.DatasetInfo(description="rows", version="1.2.3", features=datasets.Features(FEATURES))
+    return datasets.Dataset.from_list(listed, info=info, split=datasets.Split.TEST)
+
+
+@pytest.fixture
+def ds(tmp_path):
+    in_memory().save_to_disk(tmp_path / "saved", num_shards=3)
+    return datasets.load_from_disk(tmp_path / "saved")
+
+
+def on_hf(step, ds):
+    parmap.uninstall()
+    try:
+        return step(ds)
+    finally:
+        parmap.install()
+
+
+def assert_same(ours, theirs):
+    for copy in (ours, pickle.loads(pickle.dumps(ours)) if ours.format["type"] != "custom" else ours):
+        assert type(copy) is datasets.Dataset
+        assert (copy.info, copy.split, copy.format) == (theirs.info, theirs.split, theirs.format)
+        assert (copy.column_names, copy.to_list()) == (theirs.column_names, theirs.to_list())
+        assert bool(copy.cache_files) == bool(theirs.cache_files and len(theirs))
+
+
+def upper(row):
+    return {"upper": row["text"].upper().title()}
+
+
+def doubled(batch):
+    return {"twice": batch["n"] + batch["n"]}
+
+
+STEPS = {
+    "a new column": lambda ds: ds.map(upper),
+    "by position": lambda ds: ds.map(lambda row, index: {"index": index}, True),
+    "more rows": lambda ds: ds.map(doubled, batched=True, batch_size=7, remove_columns=ds.column_names),
+    "a column in the middle": lambda ds: ds.map(lambda row: {"text": row["text"] * 2}),
+    "keywords": lambda ds: ds.map(lambda n, by: {"m": n * by}, input_columns="n", fn_kwargs={"by": 3}),
+    "token ids": lambda ds: ds.map(lambda row: {"input_ids": [row["n"]], "attention_mask": [1]}),
+    "declared": lambda ds: ds.map(lambda _: {"k": 1}, features=datasets.Features(FEATURES, k=datasets.Value("int8"))),
+    "floats over float32": lambda ds: ds.map(lambda row: {"score": row["score"] * 0.1}),
+    "whole floats over ints": lambda ds: ds.map(lambda row: {"n": row["n"] * 2.0}),
+    "fractions over ints": lambda ds: ds.map(lambda row: {"n": row["n"] + 0.5}),
+    "names over labels": lambda ds: ds.map(lambda row: {"label": "yes"}),
+    "numbers over text": lambda ds: ds.map(lambda row: {"text": row["n"]}),
+    "fewer keys": lambda ds: ds.map(lambda row: {"meta": {"a": 1}}),
+    "a new type": lambda ds: ds.map(lambda b: {"n": [1.0] * len(b["n"])}, batched=True, try_original_type=False),
+    "no result": lambda ds: ds.map(lambda row: None),
+    "in memory": lambda ds: ds.map(upper, keep_in_memory=True),
+    "a filter": lambda ds: ds.filter(lambda row: row["n"] % 3),
+    "a batched filter": lambda ds: ds.filter(lambda batch: [n > 9 for n in batch["n"]], batched=True),
+    "a filter of nothing": lambda ds: ds.filter(lambda row: False),
+    "a filter of all": lambda ds: ds.filter(lambda row: True),
+    "after a shuffle": lambda ds: ds.shuffle(seed=0).filter(lambda row: row["n"] % 3).map(upper),
+    "a chain": lambda ds: ds.map(upper).skip(5).rename_column("upper", "u").map(lambda row: {"k": len(row["u"])}),
+    "reordered": lambda ds: ds.map(upper).select_columns(["upper", "n"]).map(lambda row: {"k": row["upper"]}),
+    "after a cast": lambda ds: ds.cast_column("text", datasets.Image(decode=False)).map(lambda row: {"k": row["n"]}),
+    "beside memory": lambda ds: ds.add_column("k", list(range(len(ds)))).map(upper),
+    "numpy": lambda ds: ds.with_format("numpy", ["n"], dtype=np.int16).map(lambda row: {"m": row["n"] + 1}),
+    "arrow": lambda ds: ds.with_format("arrow").map(lambda table: table.append_column("m", table["n"]), batched=True),
+    "a transform": lambda ds: ds.with_transform(dict).filter(lambda row: row["n"] < 9),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("where", ["files", "memory"])
+def test_the_result_is_what_hf_gives(name, where, ds):
+    ds = ds if where == "files" else in_memory()
+    ours = STEPS[name](ds)
+    assert ours.report.backend == "serial"
+    assert_same(ours, on_hf(STEPS[name], ds))
+    assert ours._fingerprint == STEPS[name](ds)._fingerprint
+
+
+@settings(max_examples=15)
+@given(st.lists(st.sampled_from(["map", "filter", "shuffle", "skip", "twice", "flatten"]), min_size=2, max_size=5))
+def test_any_chain_with_hfs_other_methods_gives_hfs_rows(tmp_path_factory, names):
+    steps = {
+        "map": lambda ds: ds.map(lambda row: {"n": row["n"] + 1, "last": str(row["n"])}),
+        "filter": lambda ds: ds.filter(lambda row: row["n"] % 5),
+        "shuffle": lambda ds: ds.shuffle(seed=1),
+        "skip": lambda ds: ds.skip(3),
+        "twice": lambda ds: datasets.concatenate_datasets([ds, ds.take(4)]),
+        "flatten": lambda ds: ds.flatten_indices(),
+    }
+
+    def chain(ds):
+        for name in names:
+            ds = steps[name](ds)
+        return ds
+
+    in_memory().save_to_disk(folder := tmp_path_factory.mktemp("chain"), num_shards=2)
+    assert_same(chain(datasets.load_from_disk(folder)), on_hf(chain, datasets.load_from_disk(folder)))
+
+
+def test_it_takes_our_keywords_shares_the_old_columns_and_hits_our_cache(ds):
+    first = ds.map(upper, num_proc=2, backend="loky")
+    assert (first.report.backend, first.report.num_proc, ds.report) == ("loky", 2, None)
+    assert all(file in first.cache_files for file in ds.cache_files)
+    second = ds.map(upper)
+    assert (second.report.cached, second._fingerprint) == (True, first._fingerprint)
+    assert second.map(upper).map(doubled, batched=True, remove_columns=second.column_names).report.cached is False
+    assert first.map(upper).map(doubled, batched=True, remove_columns=second.column_names).report.cached is True
+    assert len({ds._fingerprint, first._fingerprint, ds.map(lambda row: {"upper": ""})._fingerprint}) == 3
+
+
+def test_the_file_of_a_result_opens_by_itself(ds):
+    result = ds.map(doubled, batched=True, batch_size=2, remove_columns=ds.column_names, num_proc=2)
+    opened = [datasets.Dataset.from_file(file["filename"]) for file in result.cache_files]
+    assert datasets.concatenate_datasets(opened).to_list() == result.to_list()
+
+
+def test_a_dict_passes_our_keywords_to_each_split_and_no_further(ds):
+    def fail_once(row, split):
+        assert in_memory(1).filter(bool).report.errors == []
+        return {"split": split, "inverse": 1 / row["n"]}
+
+    splits = datasets.DatasetDict(a=ds.take(3), b=ds.take(2))
+    with pytest.warns(UserWarning, match="Skipped 1 row"):
+        done = splits.map(fail_once, with_split=True, on_error="skip")
+    assert type(done) is datasets.DatasetDict
+    assert {name: list(part["split"]) for name, part in done.items()} == {"a": ["a", "a"], "b": ["b"]}
+    assert splits.filter(lambda row: str(row).count("0"), backend="multiprocessing")["b"].report.num_proc > 0
+
+
+def test_cache_file_name_and_new_fingerprint_mean_what_they_mean_in_hf(ds, tmp_path):
+    name = str(tmp_path / "out" / "rows.arrow")
+    result = ds.map(upper, cache_file_name=name, new_fingerprint="mine")
+    assert (result.cache_files, result._fingerprint, result.report.backend) == ([{"filename": name}], "mine", "serial")
+    assert datasets.Dataset.from_file(name).to_list() == result.to_list()
+    assert ds.map(lambda row: 1 / 0, cache_file_name=name).to_list() == result.to_list()
+    assert ds.map(lambda row: {"k": 1}, cache_file_name=name, load_from_cache_file=False)[0]["k"] == 1
+    sharded = ds.map(upper, cache_file_name=str(tmp_path / "parts.arrow"), num_proc=2)
+    assert sharded.cache_files[1] == {"filename": str(tmp_path / "parts_00001_of_00002.arrow")}
+    with pytest.raises(ValueError, match="Invalid fingerprint"):
+        ds.map(upper, new_fingerprint="a/b")
+
+
+def test_hfs_switch_turns_our_cache_off(ds, cache_dir):
+    datasets.disable_caching()
+    try:
+        result = ds.map(upper)
+    finally:
+        datasets.enable_caching()
+    assert "not cached: caching is disabled" in result.report.reasons
+    assert not (cache_dir / "entries").exists()
+    assert pickle.loads(pickle.dumps(result))[-1]["upper"] == "Row 59"
+
+
+class Mine(datasets.Dataset):
+    pass
+
+
+def with_array(ds):
+    return on_hf(lambda ds: ds.add_column("grid", [[[1, 2]]] * ROWS, feature=datasets.Array2D((1, 2), "int8")), ds)
+
+
+LEFT_TO_HF = {
+    "not HF's own class": lambda ds: Mine(ds.data).map(upper, backend="loky"),
+    "disable_nullable": lambda ds: ds.map(upper, disable_nullable=True),
+    "feature Array2D": lambda ds: with_array(ds).map(lambda row: {"first": row["grid"][0][0]}),
+    "holds HF's indices": lambda ds: ds.filter(upper, cache_file_name=ds.cache_files[0]["filename"] + ".kept.arrow"),
+    "parmap refused it": lambda ds: ds.filter(lambda batch: [True], batched=True),
+}
+
+
+@pytest.mark.parametrize("reason", LEFT_TO_HF)
+def test_a_call_that_we_cannot_do_exactly_goes_to_hf_with_a_log_line(reason, ds, caplog):
+    result = LEFT_TO_HF[reason](ds)
+    assert (result.report.backend, result[0]["n"]) == ("datasets", 0)
+    assert reason in result.report.reasons[0] and reason in caplog.text
+
+
+def test_a_column_that_only_hf_can_read_is_carried_along_if_the_function_leaves_it_alone(ds):
+    result = with_array(ds).map(upper)
+    assert result.report.backend == "serial"
+    assert_same(result, on_hf(lambda ds: ds.map(upper), with_array(ds)))
+
+
+def test_hf_does_not_start_again_with_a_function_that_has_changed_its_state(ds):
+    seen = []
+    with pytest.raises(parmap.SchemaError):
+        ds.filter(lambda batch: seen.append(1) or [True], batched=True)
+    assert seen == [1]
+
+
+def test_an_untested_version_gets_hfs_methods_and_no_keyword_is_dropped_in_silence(ds, monkeypatch, caplog):
+    monkeypatch.setattr(datasets, "__version__", "9.0.0")
+    assert ds.map(upper, backend="loky").report.backend == "datasets"
+    assert "this is 9.0.0" in caplog.text
+    with pytest.raises(parmap.ParmapError, match="no keyword seed"):
+        ds.map(upper, seed=0)
+    with pytest.raises(TypeError, match="sed"):
+        ds.map(upper, sed=0)
+
+
+def test_uninstall_restores_all_after_any_number_of_installs():
+    signature = inspect.signature(datasets.Dataset.map)
+    parmap.uninstall()
+    before = [dict(vars(cls)) for cls in (datasets.Dataset, datasets.DatasetDict)]
+    parmap.install()
+    parmap.install()
+    parmap.uninstall()
+    assert [dict(vars(cls)) for cls in (datasets.Dataset, datasets.DatasetDict)] == before
+    assert inspect.signature(datasets.Dataset.map) == signature
+
+
+def test_results_outlive_their_process_and_work_where_parmap_is_not_installed(ds, run_script, tmp_path):
+    run_script("""
+        import parmap
+        parmap.install()
+        import datasets, pickle, warnings
+        ds, unhashable = datasets.load_from_disk("saved"), (n for n in [1])
+        warnings.simplefilter("ignore")
+        cached = ds.map(lambda row: {"k": str(row["n"]).zfill(3)}, num_proc=2)
+        uncached = ds.map(lambda row: {"k": str(row["n"]).zfill(3) if unhashable else ""})
+        assert cached.report.num_proc == 2 and "cannot be hashed" in str(uncached.report)
+        pickle.dump([cached, uncached, cached.filter(lambda row: row["n"])], open("results.pickle", "wb"))
+    """)
+    script = (
+        "import pickle, sys; sys.modules['parmap'] = None; results = pickle.load(open('results.pickle', 'rb'));"
+        "assert [ds.sort('k').map(lambda row: {'j': row['k']})[-1]['j'] for ds in results] == ['059'] * 3"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
