@@ -157,8 +157,9 @@ def test_config_is_hf_s_settings_and_still_our_module(monkeypatch, tmp_path):
     assert parmap.config.cache_dir() == before
 
 
-@pytest.mark.parametrize("how", ["serial", "fork", "spawn", "stream"])
-def test_hf_s_limit_on_async_calls_holds_in_each_process(monkeypatch, how):
+@pytest.mark.parametrize("how", [None, "fork", "spawn"])
+@pytest.mark.parametrize("streams", [False, True])
+def test_hf_s_limit_on_async_calls_holds_in_each_process(monkeypatch, how, streams):
     async def count(row, running):
         import asyncio
 
@@ -170,6 +171,8 @@ def test_hf_s_limit_on_async_calls_holds_in_each_process(monkeypatch, how):
 
     monkeypatch.setattr(datasets.config, "MAX_NUM_RUNNING_ASYNC_MAP_FUNCTIONS_IN_PARALLEL", 3)
     ds = Dataset.from_dict({"n": range(60)})
-    keywords = {"num_proc": 1, "start_method": how} if how in ("fork", "spawn") else {}
-    rows = (ds.to_iterable_dataset() if how == "stream" else ds).map(count, setup=lambda: {"running": []}, **keywords)
+    keywords = {"num_proc": 1, "start_method": how} if how else {}
+    if streams:
+        ds, keywords = ds.to_iterable_dataset().with_workers(**keywords) if how else ds.to_iterable_dataset(), {}
+    rows = ds.map(count, setup=lambda: {"running": []}, **keywords)
     assert max(row["running"] for row in rows) == 3

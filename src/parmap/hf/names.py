@@ -16,6 +16,8 @@ HOMES = {
     "IterableDataset": "iterable_dataset",
     "IterableDatasetDict": "dataset_dict",
 }
+# The top level takes all names of three packages.
+_TOP_LEVEL_FILES = ("__init__.py", "download/__init__.py", "features/__init__.py", "utils/__init__.py")
 
 
 def is_installed() -> bool:
@@ -31,8 +33,9 @@ def has_module(path: str) -> bool:
 
 
 def module_may_have(path: str, name: str) -> bool:
-    """Tell whether a public name may be in `datasets.<path>`. Packages gather names from those inside them."""
-    files = (f"{path.replace('.', '/')}.py", "__init__.py", "*/__init__.py")
+    """Tell whether a public name may be in `datasets.<path>`."""
+    place = path.replace(".", "/")
+    files = (f"{place}.py", f"{place}/__init__.py") if path else _TOP_LEVEL_FILES
     return not name.startswith("_") and name in _found(r"\w+", *files)
 
 

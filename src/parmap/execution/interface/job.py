@@ -69,6 +69,7 @@ class Worker:
         self.mark = memoryview(bytearray(8)).cast("q") if mark is None else mark
         """`mark[0]` is a number >= 0 during a call of the user's function, else -1. Timeouts and blame follow it."""
         self.shares_disk = shares_disk
+        self.async_limit = config.async_limit()
         self._ask = ask
         self._remembered = remembered
 

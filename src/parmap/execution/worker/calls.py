@@ -92,7 +92,7 @@ class Caller:
         adapt: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None,
         watched: Mapping[str, object] | None = None,
     ) -> None:
-        self.is_async, self.async_limit = is_async(function), MAX_CONCURRENT_CALLS
+        self.is_async, self._async_limit = is_async(function), worker.async_limit or MAX_CONCURRENT_CALLS
         keywords, prepared = keywords or {}, worker.setup(setup)
         if twice := sorted(keywords.keys() & prepared.keys()):
             raise TypeError(f"Both fn_kwargs and setup give the keyword {twice[0]!r}. Keep it in one of them.")
@@ -173,7 +173,7 @@ class Caller:
         # The collector's settings in the caller's own process are not ours to change.
         with nullcontext() if self._in_callers_process else fewer_collections():
             # Seeds are global, so seeded calls must not interleave.
-            self._loop.run(run.gather(calls.outputs, 1 if self._seeder else self.async_limit))
+            self._loop.run(run.gather(calls.outputs, 1 if self._seeder else self._async_limit))
 
 
 class _KnownFailureError(Exception):

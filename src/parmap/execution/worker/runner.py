@@ -47,11 +47,9 @@ class Runner:
     """What `Job.open` returns for each of parmap's jobs."""
 
     def __init__(self, job: Job, worker: Worker, make_processor: Callable[[Any, Worker], Processor]) -> None:
-        self._recorder = job.recorder.fresh()
+        self._recorder, worker.async_limit = job.recorder.fresh(), job.async_limit()
         with self._recorder:
             self._processor = make_processor(job, worker)  # Its callers run the user's setup.
-        for caller in self._processor.callers:
-            caller.async_limit = job.async_limit() or caller.async_limit
         self._shortcut = None if job.call_shortcut is None else job.call_shortcut.open()
 
     def __call__(self, task: Task) -> tuple[int, TaskResult | Stopped]:
