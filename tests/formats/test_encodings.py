@@ -19,6 +19,10 @@ WESTERN = [
     "SÃO",
     "£5",
     "Hélène et Peña",
+    "la città",
+    "è vero",
+    "Muñoz",
+    "naïve – or not",
 ]
 CZECH = "Příliš žluťoučký kůň úpěl ďábelské ódy"
 
@@ -29,7 +33,9 @@ CZECH = "Příliš žluťoučký kůň úpěl ďábelské ódy"
         *((text, "cp1252") for text in WESTERN),
         *((text, "cp1250") for text in [CZECH, "Dvořák", "Dobrý večer", "Michał Wałęsa", "Zażółć gęślą jaźń"]),
         ("Привет", "cp1251"),
+        ("geçersiz seçenek, yalnızca başında çıktı ayrıştırılan", "cp1254"),
         ("日本語", "shift_jis"),
+        ("ポーランド共和国とポルトガル", "shift_jis"),
         ("北京是中国的首都", "gbk"),
     ],
 )

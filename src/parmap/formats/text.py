@@ -12,7 +12,7 @@ from parmap.formats.base import BLOCK_BYTES, PART_BYTES, Block, ByteRanges, Colu
 from parmap.formats.chunks import LONGEST_RECORD, Anywhere, Chunk, FileLine, Lines, LinesEndedBy
 from parmap.formats.encodings import Decoding
 from parmap.formats.pieces import strings, to_pieces
-from parmap.formats.textfiles import open_text, plain_head
+from parmap.formats.textfiles import open_text, plain_head, was_misread
 from parmap.keywords import accept_defaults
 from parmap.table.features import Features
 
@@ -71,7 +71,7 @@ class TextFormat(FileFormat):
                 yield to_pieces({self._column: strings([])}, self.features, 0, FileLine(block.file).after)
 
     def reads_as_released(self, files: Sequence[DataFile]) -> bool:
-        return not any(map(self._decoding.was_misread, files))
+        return not any(was_misread(file, self._decoding) for file in files)
 
     def _translated(self, data: bytes) -> bytes:
         if self._newline is not None or b"\r" not in data:

@@ -1,8 +1,13 @@
 """Opening a block of a text file at its first record, and reading it as chunks of UTF-8."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
 
 from parmap.alerts import warn
 from parmap.errors import DataFileError
@@ -10,11 +15,15 @@ from parmap.files import DataFile
 from parmap.files.opening import FIRST_READ, Content, Readable, open_content, open_stored
 from parmap.formats.base import BLOCK_BYTES, Block
 from parmap.formats.chunks import OVERHANG, Chunk, FileLine, Lines, cut
-from parmap.formats.encodings import ASCII, Decoding, detect_encoding, is_utf8, keeps_ascii, utf8_share
+from parmap.formats.encodings import Decoding, name_encoding
 from parmap.formats.signatures import refuse_other_formats
 
 # Up to here in a local file, even a valid chunk is checked against the file's encoding. Beyond, it is not worth a scan.
 _CHECKED_BYTES = 16 << 20
+_ONE_BYTE = re.compile(r"ascii|iso8859-\d+|cp125\d|cp437|cp85\d|cp866|cp874|koi8-\w|mac-\w+")
+_ASCII = bytes(range(128))
+# Starts that are UTF-8 in no ordinary file. Anything else is read as UTF-8 for as long as that works.
+_ODD_START = re.compile(rb"[\xfe\xff]{2}|[^\n]*\0")
 
 
 class TextBlock:
@@ -37,21 +46,21 @@ class TextBlock:
     def _to_utf8(self, chunk: Chunk) -> bytes:
         data, file = chunk.data, chunk.place.file
         if self._codec is None:
-            if data.isascii() or (not (file.is_local and self.offset < _CHECKED_BYTES) and is_utf8(data)):
+            if data.isascii() or (not (file.is_local and self.offset < _CHECKED_BYTES) and _is_utf8(data)):
                 return data
-            self._codec = self._decoding.codec(file)
+            self._codec = _codec(file, self._decoding)
         codec = self._codec or "utf-8"
-        if codec == "utf-8" and is_utf8(data):
+        if codec == "utf-8" and _is_utf8(data):
             return data
         if codec != "utf-8" and self._decoding.encoding is None and not data.isascii():
             # In the other code pages some pairs of letters happen to be valid UTF-8.
-            if utf8_share(data) > (0 if codec == "cp1252" else 0.5):
-                raise chunk.at(len(data) - len(data.lstrip(ASCII))).error(
+            if _utf8_share(data) > (0 if codec == "cp1252" else 0.5):
+                raise chunk.at(len(data) - len(data.lstrip(_ASCII))).error(
                     f"the file mixes UTF-8 with another encoding, perhaps {codec}. Convert its parts to one "
                     f'encoding. If all of it is {codec}, pass encoding="{codec}". With encoding_errors="replace" '
                     "it is read as UTF-8, and the other letters are lost."
                 )
-            if self._warns and 0 <= detect_encoding(file).offset - self.offset < len(data):
+            if self._warns and 0 <= (_encoding_of(file)[1] or 0) - self.offset < len(data):
                 _announce(file, codec)
         try:
             return data.decode(codec, self._decoding.errors).encode(errors="replace")
@@ -82,8 +91,8 @@ def open_text(
     with open_content(file, block.stop) as content:
         head = content.peek(FIRST_READ)
         refuse_other_formats(file, head, may_be_html=may_be_html)
-        codec = decoding.codec(file, head)
-        if codec is not None and not keeps_ascii(codec):
+        codec = _codec(file, decoding, head)
+        if codec is not None and not _keeps_ascii(codec):
             if warns and decoding.encoding is None and not codec.startswith("utf"):
                 _announce(file, codec)
             transcoded = _Transcoded(content, codec, decoding.errors, file)
@@ -114,7 +123,68 @@ def plain_head(file: DataFile, decoding: Decoding) -> bytes | None:
     """Return a file's first bytes, or None if compression or its encoding rules out reading it from the middle."""
     with open_content(file) as content:
         head = content.peek(FIRST_READ)
-        return head if content.is_plain and keeps_ascii(decoding.codec(file, head)) else None
+        return head if content.is_plain and _keeps_ascii(_codec(file, decoding, head)) else None
+
+
+def was_misread(file: DataFile, decoding: Decoding) -> bool:
+    """Tell whether the first release, which took any code page for Windows-1252, may have given other letters."""
+    codec, offset = _encoding_of(file) if decoding == Decoding() else ("", None)
+    return offset is not None and codec != "cp1252"
+
+
+def _codec(file: DataFile, decoding: Decoding, head: bytes | None = None) -> str | None:
+    """With `head`, the file's first bytes, return None if only later ones can tell."""
+    if decoding.encoding is not None:
+        return decoding.encoding
+    if head is not None and not _ODD_START.match(head) and _utf8_share(head) > 0.99:  # The last letter may be cut.
+        return None if head.isascii() else "utf-8"
+    codec, _ = _encoding_of(file)
+    # Whoever says what to do with bad bytes takes the file for Unicode.
+    return codec if decoding.errors == "strict" or codec.startswith("utf") else "utf-8"
+
+
+@lru_cache(maxsize=1024)
+def _encoding_of(file: DataFile) -> tuple[str, int | None]:
+    """Return the codec for every block and process, and, unless the file is Unicode, where its ASCII ends."""
+    with open_content(file) as content:
+        offset, data = 0, content.read(FIRST_READ)
+        if _ODD_START.match(data):
+            return name_encoding(data), None
+        while data and data.isascii():
+            offset, data = offset + len(data), content.read(FIRST_READ)
+        data += content.read(FIRST_READ)
+        data += content.peek(OVERHANG).partition(b"\n")[0]
+    # Damaged UTF-8 is refused at its line. chardet would name a code page for it.
+    if _utf8_share(data) > 0.5 or re.search(rb"\A[\0-\x7f]*+[\xc2\xc3]\Z|\n\xff\xfe", data):
+        return "utf-8", None
+    # A table's numbers and English words would drown the few that matter.
+    words = b" %s " % b" ".join(word for word in dict.fromkeys(re.split(rb'[\s,;"]', data)) if not word.isascii())
+    codec = name_encoding(words)
+    # chardet takes the Polish letter of "Gdańsk" for an ñ, which only a vowel follows. Such a file is refused.
+    is_wrong = codec == "cp1252" and re.search(rb"\xf1[ b-df-hj-np-tv-z]", words)
+    return "utf-8" if is_wrong else codec, offset + len(data) - len(data.lstrip(_ASCII))
+
+
+def _keeps_ascii(codec: str | None) -> bool:
+    """Tell whether a byte below 128 is always that ASCII character, so that the stored bytes can be cut at lines."""
+    return codec in (None, "utf-8") or bool(_ONE_BYTE.fullmatch(codec or ""))
+
+
+def _is_utf8(data: bytes) -> bool:
+    if data.isascii():
+        return True
+    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
+    try:
+        pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, pa.py_buffer(data)]).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _utf8_share(data: bytes) -> float:
+    """Return the share of the bytes beyond ASCII that are valid UTF-8."""
+    invalid = len(data) - len(data.decode(errors="ignore").encode())
+    return 1 - invalid / len(data.translate(None, _ASCII)) if invalid else 1
 
 
 class _Transcoded:

@@ -28,6 +28,7 @@ _LONGEST_TITLE = 20
 _NO_WORDS = {*NA_WORDS, "inf", "-inf"}
 _EXCEL_HINT = re.compile(rb'"?sep=([^\r\n"])"?[\r\n]')
 _is_number = re.compile(rb"\s*[+-]?(?:\d[\d.,]*|\.\d+)(?:[eE][+-]?\d+)?\s*").fullmatch
+_splits_number = re.compile(rb";[\d.-]+,\d|^[\d.-]+,\d+;").search
 
 _Fields = Sequence[bytes]
 
@@ -85,7 +86,6 @@ class _Sample:
         self.is_declared = bool(options.declared) and set(options.declared) <= set(options.names or self._header_names)
         self.title = self._title() if options.header == "infer" and options.names is None else []
         del self._numbers[: len(self.title)], self.rows[: len(self.title)]
-        self.notes = list[str]()
         self.header, *self.body = self.rows or [[]]
         self.has_row_names = self._has_row_names()
         width, used = len(self.header) + self.has_row_names, _used(self.header)
@@ -147,14 +147,13 @@ class _Sample:
 
     def _has_row_names(self) -> bool:
         """Tell whether each row starts with a name of its own, and has one field more than the header."""
-        if self._options.lacks_header or self._options.names or not self.body:
-            return False
         names = {row[0] for row in self.body}
-        if len(names) < len(self.body) or (len(self.header) < 2 and not all(map(bytes.isdigit, names))):
+        if self._options.lacks_header or self._options.names or len(names) < len(self.body):
             return False
+        is_known = self._options.sep is not None or self.dialect.sep == b","
         # A separator before a space is punctuation.
         wider = all(len(row) == len(self.header) + 1 and row[-1][:1] != b" " for row in self.body)
-        is_plain = len(self.header) > 1 or self._options.sep is not None or self.dialect.sep == b","
+        is_plain = len(self.header) > 1 or (is_known and all(map(bytes.isdigit, names)))
         return wider and is_plain and any(row[-1] for row in self.body)
 
     def layout(self) -> CsvLayout:
@@ -185,7 +184,7 @@ class _Sample:
         kept_more = self.has_row_names or (self.is_spaced and options.skipinitialspace is None)
         return replace(
             layout,
-            notes=(*self.notes, *self._guesses()),
+            notes=tuple(self._guesses()),
             quotes_empty_text=tells_empty and layout.width > 1 and not quotes_all,
             is_as_released=not kept_more and (options.skip_blank_lines or layout.above >= number),
         )
@@ -205,11 +204,8 @@ class _Sample:
                 f"{self.place()}: the spaces after each {self.dialect.sep.decode()!r} were dropped. "
                 "Pass skipinitialspace=True to confirm that, or skipinitialspace=False to keep them."
             )
-        elif options.skipinitialspace is None and self.is_spaced and any(c[:2] == b' "' for c in self.rows[-1]):
-            yield (
-                f"{self.place()}: quotes after a space were kept as text. "
-                "Pass skipinitialspace=True if they enclose fields, or skipinitialspace=False to confirm that."
-            )
+        if options.sep is None and self.dialect.sep == b"," and all(map(_splits_number, map(b",".join, self.rows))):
+            yield f"{self.place()} was split at commas, but they may be decimal. Pass sep=';' or sep=','."
         if self.has_row_names and not self.is_declared:
             yield (
                 f"{self.place()} has one field less than the rows, so their first was read as the column "
@@ -251,45 +247,38 @@ def _samples(chunk: Chunk, options: CsvOptions, whole: bool) -> list[_Sample]:
     hint = None if options.lacks_header and options.declared else _EXCEL_HINT.match(chunk.data)
     skipped = options.skiprows if isinstance(options.skiprows, tuple) else range(options.skiprows or bool(hint))
     given = options.sep.encode() if options.sep is not None else hint and hint[1]
-    samples, names_columns = [], options.names or options.declared
+    samples, named = [], given or b","
     for sep in [given] if given else [sep for sep in _SEPARATORS if sep == b"," or sep in chunk.data]:
         sample = _Sample(options.dialect(sep), chunk, skipped, options, whole)
-        fits = options.is_stated and sample.agreement == 1 and (sample.fits_columns or not names_columns)
-        if options.skipinitialspace is None and sample.is_spaced and not fits:
+        is_stated = sample.fits_columns if options.names or options.declared else options.is_stated and sep == named
+        if options.skipinitialspace is None and sample.is_spaced and not (is_stated and sample.agreement == 1):
             sample = _Sample(replace(sample.dialect, skips_spaces=True), chunk, skipped, options, whole)
         samples.append(sample)
     return samples
 
 
 def _choose(samples: list[_Sample], options: CsvOptions) -> _Sample:
-    fitting = [sample for sample in samples if sample.fits_columns]
-    splitting = [sample for sample in fitting or samples if len(sample.header) > 1]
-    if not splitting:
-        single = max(fitting or samples[:1], key=lambda sample: sample.agreement)
-        for sample in samples if not fitting and options.header == "infer" else ():
-            widths = set(map(len, sample.body))
-            if sample is not single and len(sample.body) > 1 and len(widths) == 1 and widths != {1}:
-                raise sample.place().error(
-                    f"this line has one field, but each below it has {widths.pop()} if {sample.dialect.sep.decode()!r}"
-                    " separates them. If it is a title, pass skiprows=1. If the file has one column, pass header=0."
-                )
-        return single
-
     def rank(sample: _Sample) -> tuple[float | bool, ...]:
         is_named = sample.dialect.sep == b"\t" and re.search(r"\.(tsv|tab)(\.|$)", sample.place().file.name.lower())
         # A comma before a space is punctuation.
         is_tight = not (sample.is_spaced or sample.dialect.skips_spaces)
         return sample.agreement, not sample.has_row_names, not sample.title, bool(is_named), is_tight
 
-    tied = [sample for sample in splitting if rank(sample) == max(map(rank, splitting))]
-    if len(tied) > 1 and tied[0].agreement == 1:
-        choices = " or ".join(f"sep={sample.dialect.sep.decode()!r}" for sample in tied)
-        doubt = f"more than one separator splits the rows evenly. Pass {choices}."
-        if not fitting or tied[0] is not samples[0]:
-            raise tied[0].place().error(doubt)
-        if any(re.search(rb";[\d.-]+,\d|^[\d.-]+,\d+;", b",".join(row)) for row in tied[0].rows):
-            tied[0].notes.append(f"{tied[0].place()} was split at commas, but they may be decimal, and {doubt}")
-    return tied[0]
+    if fitting := [sample for sample in samples if sample.fits_columns]:
+        return max(fitting, key=rank)
+    if splitting := [sample for sample in samples if len(sample.header) > 1]:
+        best = max(splitting, key=rank)
+        tied = [f"sep={sample.dialect.sep.decode()!r}" for sample in splitting if rank(sample) == rank(best)]
+        if len(tied) > 1 and best.agreement == 1:
+            raise best.place().error(f"more than one separator splits the rows evenly. Pass {' or '.join(tied)}.")
+        return best
+    for sample in samples[1:] if options.header == "infer" else ():
+        if len(sample.body) > 1 and len(widths := set(map(len, sample.body))) == 1 and widths != {1}:
+            raise sample.place().error(
+                f"this line has one field, but each below it has {widths.pop()} if {sample.dialect.sep.decode()!r}"
+                " separates them. If it is a title, pass skiprows=1. If the file has one column, pass header=0."
+            )
+    return samples[0]
 
 
 def _used(fields: _Fields) -> int:

@@ -25,7 +25,7 @@ from parmap.formats.textfiles import open_text
 from parmap.table.arrow.arrays import numpy_to_arrow
 
 _ONLY_SPACES = re.compile(rb"[\r\n][ \t]+(?:[\r\n]|\Z)")
-_HEADERS = 'If it is a header, pass on_bad_lines="skip" to drop it, or header=0 if it is the first line.'
+_HEADERS = 'If it is a header, pass on_bad_lines="skip" to drop it.'
 
 
 class ParsedChunk:
@@ -145,8 +145,8 @@ class ParsedChunk:
             elif len(header) > 1 and fields[1:count] == header[1:] and fields[0] in first_names:
                 cause = "this row repeats the names of the columns"
                 if options.on_bad_lines == "error" and options.is_stated:
-                    path = chunk.place.file.name
-                    self.notes.add(f"{path} has a row that repeats the names of the columns. It was kept. {_HEADERS}")
+                    advice = "If that is the first line, pass header=0." if options.lacks_header else _HEADERS
+                    self.notes.add(f"{chunk.place.file.name} has a row that names the columns. It was kept. {advice}")
                     yield record
                     continue
             else:
@@ -176,8 +176,8 @@ class ParsedChunk:
             )
         return (
             f"A field may hold {sep!r} without quotes; quote it in the file. Pass sep= if that is not the separator, "
-            "skiprows= if a title comes before the header, or header=0 and column_names=[...] with a name for each "
-            'field. on_bad_lines="warn" fills up short rows, but loses long ones such as this.'
+            "or skiprows= if a title comes before the header. To keep every field, pass header=0, column_names=[...] "
+            'with a name for each, and on_bad_lines="warn", which fills up shorter rows but loses longer ones.'
         )
 
 

@@ -34,7 +34,7 @@ from parmap.formats.csv.options import parse_options
 from parmap.formats.csv.parsing import ParsedChunk, parse_block
 from parmap.formats.csv.values import NO_FORM, ColumnType, Form, TextColumn
 from parmap.formats.pieces import strings, to_pieces
-from parmap.formats.textfiles import open_text, plain_head
+from parmap.formats.textfiles import open_text, plain_head, was_misread
 from parmap.table.features import Features, Json
 
 _SPELLING = ", or say how its cells are spelled with decimal=, thousands=, na_values= or true_values="
@@ -122,7 +122,7 @@ class CsvFormat(FileFormat):
 
     def _was_misread(self, file: DataFile) -> bool:
         layout = layout_of(file, self._options)
-        if not layout.is_as_released or self._options.decoding.was_misread(file):
+        if not layout.is_as_released or was_misread(file, self._options.decoding):
             return True
         if not self.features:
             return False

@@ -21,7 +21,7 @@ from parmap.formats.json.documents import KEY_COLUMN, Record
 from parmap.formats.json.exact import JsonCursor
 from parmap.formats.json.fast import read_lines
 from parmap.formats.pieces import refuse_undeclared, to_pieces
-from parmap.formats.textfiles import open_text, plain_head
+from parmap.formats.textfiles import open_text, plain_head, was_misread
 from parmap.keywords import accept_defaults
 from parmap.table.convert.type_stats import MAX_FIELDS
 from parmap.table.features import Features, Json, Value, contains
@@ -84,7 +84,7 @@ class JsonFormat(FileFormat):
 
     def reads_as_released(self, files: Sequence[DataFile]) -> bool:
         misread = any(map(declared.was_misread, (self.features or {}).values()))
-        return not misread and not any(map(self._decoding.was_misread, files))
+        return not misread and not any(was_misread(file, self._decoding) for file in files)
 
     def blocks(self, files: Sequence[DataFile]) -> Sequence[Block]:
         return ByteRanges(files, BLOCK_BYTES, self._can_cut)
