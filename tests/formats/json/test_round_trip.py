@@ -77,7 +77,7 @@ def test_rows_of_any_feature_come_back_as_they_were(feature, values, data, lines
     dataset = Dataset.from_list([*data.draw(st.lists(row, min_size=1, max_size=4)), dict.fromkeys(features)], features)
     with tempfile.TemporaryDirectory() as folder:
         dataset.to_json(path := Path(folder, "rows"), lines=lines, batch_size=2)
-        stream = load_dataset("json", data_files=path, features=features, streaming=True)["train"]
+        stream = load_dataset("json", data_files=path, features=dataset.features, streaming=True)["train"]
         assert repr(list(stream)) == repr(dataset.to_list())
 
 
