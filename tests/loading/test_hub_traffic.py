@@ -108,6 +108,15 @@ def test_a_resume_fetches_only_the_rest_even_where_files_are_too_many_to_cut(hub
     assert hub.bytes_served < 0.12 * size
 
 
+@pytest.mark.parametrize("columns", [None, ["n"]])
+def test_very_many_small_row_groups_share_blocks_and_requests(hub, monkeypatch, columns):
+    monkeypatch.setattr(hub_source, "_FEW_BLOCKS", 10)
+    hub.commit("traffic/crumbs", {f"train-{n}.parquet": parquet(range(n, n + 600), group=1) for n in (0, 600)})
+    ranks = [split_dataset_by_node(stream("traffic/crumbs", columns=columns), rank, 3) for rank in range(3)]
+    assert [n for rows in ranks for n in rows["n"]] == list(range(1200))
+    assert sum(request["kind"] == "storage" for request in hub.requests) < 20
+
+
 def doubled(row):
     return {"n": row["n"], "twice": 2 * row["n"]}
 

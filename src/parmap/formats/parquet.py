@@ -218,7 +218,7 @@ class ParquetFormat(FileFormat):
         small = native and all(footer(file).row_group(index).total_byte_size < 16 * PART_BYTES for index in groups)
         step = _HUB_REQUEST_BYTES if file.pinned_url else BLOCK_BYTES
         with pa.OSFile(file.url) if native else open_seekable(file, direct) as source:
-            remote = Prefetched(source, step) if direct and not file.is_local else None
+            remote = Prefetched(file, step) if direct and not file.is_local else None
 
             def runs(groups: range, columns: list[str] | None) -> Iterable[Sequence[int]]:
                 kept = matching_groups(file, groups, self._filter) if direct and self._filter is not None else groups

@@ -1,5 +1,6 @@
 """Which bytes of a Parquet file a read needs, and fetching those in few requests."""
 
+import pickle
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -13,23 +14,29 @@ import pyarrow.parquet as pq
 from parmap.files import DataFile
 from parmap.files.datafile import PositionedReader
 from parmap.files.opening import open_stored
+from parmap.files.threads import concurrently
 from parmap.formats.typed import is_direct
 
 _MARK = b"PAR1"
 _LONGEST_GLANCE = 64 << 10
+# With this many row groups, a request for each costs more than the unwanted columns between them.
+_MANY_GROUPS, _FREE_GAP = 512, 256 << 10
 # Statistics leave NaN out, so they cannot rule out a row group for a condition that NaN may meet.
 _MAY_HOLD_FOR_NAN = re.compile(r"!=|invert|nan|is_in", re.IGNORECASE)
+
+
+def _read_range(file: DataFile, start: int, stop: int) -> bytes:
+    with open_stored(file, start, until=0) as stored:
+        return stored.read(stop - start)
 
 
 def _read_footer(file: DataFile) -> bytes:
     """Return the file's end from the start of its footer. Arrow would fetch 64 KiB, which may be most of the file."""
     size = file.size or 0
-    with open_stored(file, max(0, size - min(size // 64 + 8, _LONGEST_GLANCE)), until=0) as stored:
-        tail = stored.read()
-        length = int.from_bytes(tail[-8:-4], "little") + 8
-        if tail.endswith(_MARK) and len(tail) < length <= size:
-            stored.seek(size - length)
-            tail = stored.read(length - len(tail)) + tail
+    tail = _read_range(file, max(0, size - min(size // 64 + 8, _LONGEST_GLANCE)), size)
+    length = int.from_bytes(tail[-8:-4], "little") + 8
+    if tail.endswith(_MARK) and len(tail) < length <= size:
+        tail = _read_range(file, size - length, size - len(tail)) + tail
     return tail[-length:]
 
 
@@ -54,34 +61,23 @@ def is_plain(file: DataFile) -> bool:
 
 def matching_groups(file: DataFile, groups: range, filter: Any) -> Sequence[int]:
     """Leave out the row groups whose statistics show that no row passes the filter."""
-    kept = _matching_groups(file, _Hashable(filter))
+    # An expression has no hash, and each block of a file asks the same.
+    kept = _matching_groups(file, pickle.dumps(filter))
     return groups if kept is None else [group for group in groups if group in kept]
 
 
-class _Hashable:
-    """An expression's own == makes another expression."""
-
-    def __init__(self, filter: Any) -> None:
-        self.filter = filter
-
-    def __hash__(self) -> int:
-        return id(self.filter)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Hashable) and other.filter is self.filter
-
-
 @lru_cache(maxsize=32)
-def _matching_groups(file: DataFile, wrapped: _Hashable) -> frozenset[int] | None:
+def _matching_groups(file: DataFile, pickled: bytes) -> frozenset[int] | None:
     from pyarrow.dataset import ParquetFileFormat
 
-    text, schema = str(wrapped.filter), footer(file).schema
+    filter = pickle.loads(pickled)
+    text, schema = str(filter), footer(file).schema
     floats = (column for column in schema if column.physical_type in ("FLOAT", "DOUBLE"))
     if _MAY_HOLD_FOR_NAN.search(text) and any(column.name in text for column in floats):
         return None
     # A filter that does not fit the file is reported when it meets the rows.
     with suppress(pa.ArrowException):
-        fragment = ParquetFileFormat().make_fragment(_footer_bytes(file)).subset(wrapped.filter)
+        fragment = ParquetFileFormat().make_fragment(_footer_bytes(file)).subset(filter)
         return frozenset(group.id for group in fragment.row_groups)
     return None
 
@@ -89,9 +85,9 @@ def _matching_groups(file: DataFile, wrapped: _Hashable) -> frozenset[int] | Non
 class Prefetched(PositionedReader):
     """Arrow reads each column of a row group apart. This fetches neighbours together, up to `most` bytes at a time."""
 
-    def __init__(self, stored: PositionedReader, most: int) -> None:
-        super().__init__(stored.file)
-        self._stored, self._most = stored, most
+    def __init__(self, file: DataFile, most: int) -> None:
+        super().__init__(file)
+        self._most = most
         self._starts: list[int] = []
         self._ranges: list[bytes] = []
 
@@ -125,20 +121,18 @@ class Prefetched(PositionedReader):
     def _fetch(self, chunks: list[tuple[int, int]]) -> None:
         # Some writers leave a little between two columns.
         spare, ranges = sum(stop - start for start, stop in chunks) // 32, list[list[int]]()
+        free = _FREE_GAP if footer(self.file).num_row_groups > _MANY_GROUPS else 0
         for start, stop in sorted(chunks):
-            if ranges and start - ranges[-1][1] <= spare:
-                spare -= start - ranges[-1][1]
+            if ranges and (gap := start - ranges[-1][1]) <= max(spare, free) and stop - ranges[-1][0] <= 2 * self._most:
+                spare -= gap
                 ranges[-1][1] = stop
             else:
                 ranges.append([start, stop])
         self._starts, self._ranges = [start for start, _ in ranges], []
-        self._ranges = [self._read_at(start, stop - start) for start, stop in ranges]
-
-    def _read_at(self, start: int, size: int) -> bytes:
-        self._stored.seek(start)
-        return self._stored.read(size)
+        self._ranges = concurrently(lambda ends: _read_range(self.file, *ends), ranges)
 
     def _read_some(self, size: int) -> bytes:
-        index = bisect_right(self._starts, self._position) - 1
-        offset = self._position - self._starts[index] if index >= 0 else 0
-        return (index >= 0 and self._ranges[index][offset : offset + size]) or self._read_at(self._position, size)
+        position = self._position
+        index = bisect_right(self._starts, position) - 1
+        held = index >= 0 and self._ranges[index][(offset := position - self._starts[index]) : offset + size]
+        return held or _read_range(self.file, position, position + size)

@@ -90,7 +90,8 @@ def for_our_readers(builder: Any, files: Files) -> HubDataset | None:
         features = declared or dataset.reader().stored_features(first)
         if features and (columns := dataset.settings.get("columns")) and set(columns) < set(features):
             features = Features({column: kind for column, kind in features.items() if column in columns})
-    return replace(dataset, info=replace(dataset.info, features=features)) if features else None
+    size = sum(file.size or 0 for split in files.values() for file in split)
+    return replace(dataset, info=replace(dataset.info, features=features, download_size=size)) if features else None
 
 
 def _json_features(file: DataFile, declared: Features | None, size: int) -> Features | None:
