@@ -20,6 +20,7 @@ nav:
       - backends.md
       - scaling.md
       - streaming.md
+      - hub.md
       - formulas.md
       - api.md
   - performance.md

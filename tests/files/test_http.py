@@ -13,6 +13,7 @@ import traceback
 import zipfile
 import zlib
 from email.utils import formatdate
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -295,3 +296,56 @@ def test_ctrl_c_ends_the_program_though_a_server_is_silent(server):
         process.send_signal(signal.SIGINT)
         assert process.wait() == -signal.SIGINT
     assert [request["status"] for request in server.requests] == [None, None]
+
+
+def test_the_standard_librarys_pools_of_threads_would_not_do(run_script):
+    done = run_script(
+        """
+        import concurrent.futures, multiprocessing.pool, threading
+
+        multiprocessing.pool.ThreadPool(1).terminate()
+        print("fixes the start method:", multiprocessing.get_start_method(allow_none=True) is not None)
+
+        def silent_server():
+            while not threading._SHUTTING_DOWN:
+                threading.Event().wait(0.01)
+            threading.Event().wait(0.2)
+            print("delays the exit: True")
+
+        pool = concurrent.futures.ThreadPoolExecutor(1)
+        pool.submit(silent_server)
+        pool.shutdown(wait=False)
+        """
+    )
+    assert done.stdout == "fixes the start method: True\ndelays the exit: True\n"
+
+
+@pytest.mark.parametrize("window", [zlib.MAX_WBITS, -zlib.MAX_WBITS])
+def test_deflated_data_that_is_cut_short_is_refused(server, tmp_path, window):
+    server.set(headers={"Content-Encoding": "deflate"})
+    (tmp_path / "data").write_bytes(zlib.compress(LINES, wbits=window))
+    assert load(server.url("data")).to_list() == ROWS
+    (tmp_path / "data").write_bytes(zlib.compress(LINES, wbits=window)[:-50])
+    for read in (lambda url: load(url, "text"), lambda url: fetch_many([url])):
+        with pytest.raises(DataFileError, match="cut short"):
+            read(server.url("data"))
+
+
+def test_a_mistake_in_a_url_a_header_or_a_proxy_is_named_without_its_secret(server, monkeypatch, caplog):
+    caplog.set_level(logging.DEBUG)
+    url = server.url("data").replace("//", f"//ann:{SECRET}@")
+    monkeypatch.setenv("http_proxy", f"socks5://ann:{SECRET}@127.0.0.1:{server.port}")
+    monkeypatch.setenv("no_proxy", "")
+    for cause, call in {
+        "Name the format": lambda: load_dataset(url),
+        "Pass it as a string": lambda: load(Path(url)),
+        "takes paths": lambda: load([[url]]),
+        "Unable to find": lambda: load(server.url("absent") + f"#access_token={SECRET}"),
+        "Unable to find 'zip://a::simplecache::http": lambda: load(f"zip://a::simplecache::{url}.zip"),
+        "tar://a::http": lambda: load(f"tar://a::{url}"),
+        "line break": lambda: load(url, storage_options={"headers": {"X-Key": f"{SECRET}\n".encode()}}),
+        "http_proxy": lambda: load(f"http://127.0.0.2:{server.port}/data"),
+    }.items():
+        with pytest.raises((OSError, ValueError), match=cause) as caught:
+            call()
+        assert SECRET not in "".join([*traceback.format_exception(caught.value), *caplog.messages]), cause

@@ -12,7 +12,7 @@ from parmap.files.remote import Body, TransientError, with_retries
 from parmap.files.urls import keeping_secrets, public_name
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "sha", "CRC", "LastModified", "last_modified", "mtime")
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ImportError, ValueError)
+_LASTING = (PermissionError, IsADirectoryError, NotADirectoryError, ImportError, ValueError)
 _MISTAKES = (TypeError, LookupError, AttributeError, NotImplementedError)
 
 
@@ -101,7 +101,10 @@ def _opened(url: str, storage_options: Mapping[str, Any]) -> Iterator[tuple[Any,
     try:
         with keeping_secrets(url, storage_options):
             yield url_to_fs(url, **{name: value for name, value in options.items() if name != "check_version"})
-    except (*_LASTING, *_MISTAKES):
+    except FileNotFoundError:
+        raise FileNotFoundError(f"Unable to find {public_name(url)!r}") from None
+    except (*_LASTING, *_MISTAKES) as error:
+        error.add_note(f"This happened while reading {public_name(url)}.")
         raise
     except Exception as error:
         # Each file system has errors of its own, and only some derive from OSError.

@@ -33,6 +33,8 @@ COMMIT_HEADER = "X-Repo-Commit"
 """The Hub names the commit only in its redirect, so `get` copies that to the last answer."""
 _PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 _MOST_REDIRECTS = 10
+# The standard library would refuse these too, but quote the value.
+_NOT_IN_A_HEADER = re.compile(r"[\r\n]|[^\0-\xff]")
 # Any other header of the user's may be a credential, such as X-Api-Key.
 _FOR_ANY_HOST = {"accept", "accept-language", "user-agent"}
 _COOKIES = DefaultCookiePolicy(strict_ns_domain=DefaultCookiePolicy.DomainStrictNonDomain)
@@ -128,8 +130,8 @@ def _follow_redirects(url: str, storage_options: Mapping[str, Any], byte_range: 
     retry = _Retry(total=None, status_forcelist=_PASSING_STATUSES)
     retry.name = public_name(url)
     given = {**storage_options.get("client_kwargs", {}).get("headers", {}), **storage_options.get("headers", {})}
-    if broken := [header for header, value in given.items() if "\n" in str(value) or "\r" in str(value)]:
-        raise ValueError(f"The header {broken[0]!r} in storage_options holds a line break. Strip its value.")
+    if broken := [header for header, value in given.items() if _NOT_IN_A_HEADER.search(_as_text(value))]:
+        raise ValueError(f"The header {broken[0]!r} holds a line break or a letter beyond Latin-1. Mend its value.")
     given = authorization(url, storage_options) | given
     first, commit = parse_url(url), None
     # A jar alone would give a cookie to every port of a host.
@@ -170,6 +172,10 @@ def _follow_redirects(url: str, storage_options: Mapping[str, Any], byte_range: 
         if not is_http(url):
             raise UnreachableError(f"{retry.name} redirects to {public_name(url)}, which is not an HTTP URL.")
     raise UnreachableError(f"{retry.name} redirects more than {_MOST_REDIRECTS} times. It may need a login.")
+
+
+def _as_text(value: object) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
 
 def _is_same_server(first: Url, target: Url) -> bool:
@@ -214,9 +220,14 @@ def _pool(pid: int, proxy: str | None, bundle: str | None) -> urllib3.PoolManage
     settings: dict[str, Any] = {"maxsize": 16, "timeout": TIMEOUT, **(_authorities(bundle) if bundle else {})}
     if proxy is None:
         return urllib3.PoolManager(**settings)
-    address = parse_url(proxy)
-    headers = urllib3.make_headers(proxy_basic_auth=address.auth and _as_login(address.auth))
-    return urllib3.ProxyManager(address._replace(auth=None).url, proxy_headers=headers, **settings)
+    with suppress(exceptions.LocationValueError):
+        address = parse_url(proxy)
+        headers = urllib3.make_headers(proxy_basic_auth=address.auth and _as_login(address.auth))
+        return urllib3.ProxyManager(address._replace(auth=None).url, proxy_headers=headers, **settings)
+    raise UnreachableError(
+        f"http_proxy or https_proxy names {public_name(proxy)}, which is not a valid http:// or https:// URL. "
+        'In a password, write "/" as %2F.'
+    )
 
 
 def _authorities(bundle: str) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
@@ -148,14 +149,29 @@ def _unpacked(content: Content, file: DataFile, compression: str) -> Content:
     return Content(_Unpacked(_decompressor(compression, content), file, compression), is_plain=False)
 
 
-def _decompressor(compression: str, content: Any) -> Callable[[int], bytes]:
-    if compression == "deflate":
-        import urllib3
+def _inflater(content: Content) -> Callable[[int], bytes]:
+    # Servers mean either of two formats by "deflate". One has a header, which is a multiple of 31.
+    head = content.peek(2)
+    has_header = head[0] % 16 == 8 and int.from_bytes(head) % 31 == 0
+    inflater = zlib.decompressobj(zlib.MAX_WBITS if has_header else -zlib.MAX_WBITS)
 
-        # Servers mean either of two formats by this name, and urllib3 knows both.
-        return urllib3.HTTPResponse(content, {"Content-Encoding": "deflate"}, preload_content=False).read
+    def read(size: int) -> bytes:
+        while not inflater.eof:
+            packed = inflater.unconsumed_tail or content.read(FIRST_READ)
+            if data := inflater.decompress(packed, size):
+                return data
+            if not packed and not inflater.eof:
+                raise EOFError("it ends before its end mark")
+        return b""
+
+    return read
+
+
+def _decompressor(compression: str, content: Any) -> Callable[[int], bytes]:
+    """urllib3's decoders would take data that is cut short for whole."""
+    if compression == "deflate":
+        return _inflater(content)
     if compression == "gzip":
-        # urllib3 takes gzip data that is cut short for whole.
         import gzip
 
         return gzip.GzipFile(fileobj=content, mode="rb").read

@@ -103,6 +103,8 @@ def _locate(pattern: str, base: str) -> tuple[str, str]:
     pattern = pattern.removeprefix("file://")
     if is_url(pattern):
         return "", pattern
+    if re.match(r"(\w+:/.*::)?(https?|s3|gs|hf):/", pattern) and not os.path.exists(pattern):
+        raise FileNotFoundError('A URL has one "/" after its scheme, as when it is made a Path. Pass it as a string.')
     pattern = os.path.expanduser(pattern)
     if is_url(base) and not os.path.isabs(pattern):
         return "", f"{base.rstrip('/')}/{pattern}"

@@ -2,6 +2,7 @@
 
 Python joins the threads of a `ThreadPoolExecutor` at exit, so after Ctrl-C a program would wait for a silent server
 through all its retries. `multiprocessing.pool.ThreadPool` fixes the program's start method as a side effect.
+The tests show both.
 """
 
 import threading

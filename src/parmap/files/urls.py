@@ -28,7 +28,7 @@ _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|cookie|credential|conne
 _URL_OR_QUERY = re.compile(r"\w+://[^\s'\"]+|(?<=\S)\?[^\s'\"]*=[^\s'\"]*")
 _LIBRARY_LOGGERS = (
     *("urllib3.connectionpool", "urllib3.connection", "urllib3.util.retry"),
-    *("fsspec", "fsspec.http", "fsspec.cached", "fsspec.caching", "fsspec.local"),
+    *("fsspec", "fsspec.http", "fsspec.cached", "fsspec.caching", "fsspec.local", "tar"),
 )
 _in_use: ContextVar[tuple[str, Mapping[str, Any]] | None] = ContextVar("parmap_url", default=None)
 
@@ -47,7 +47,9 @@ def public_name(location: str) -> str:
         return location
     hops = (_USER.sub("", hop, count=1) for hop in _BETWEEN_HOPS.split(location))
     # Outside HTTP, "?" is also a wildcard.
-    return "::".join(re.sub(r"\?.*" if is_http(hop) else r"\?[\w-]+=.*", "", hop, flags=re.DOTALL) for hop in hops)
+    return "::".join(
+        re.sub(r"\?.*|#.*=.*" if is_http(hop) else r"\?[\w-]+=.*", "", hop, flags=re.DOTALL) for hop in hops
+    )
 
 
 def released_name(location: str) -> str:

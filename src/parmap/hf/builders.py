@@ -15,11 +15,15 @@ def is_prepared(builder: Any) -> bool:
 
 def infer_json_features(head: bytes) -> Any:
     """Return the features that HF gives to JSON Lines that start with these, or None if it would read all of them."""
+    from datasets import StreamingDownloadManager
     from datasets.packaged_modules.json.json import Json
 
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "head.jsonl")).write_bytes(head)
-        return Json(data_files=str(path), cache_dir=folder).as_streaming_dataset("train").features
+        builder = Json(data_files=str(path), cache_dir=folder)
+        # A stream would do this too, and import torch.
+        builder._split_generators(StreamingDownloadManager())
+        return builder.info.features
 
 
 def spare_torchcodec(builder: Any) -> None:

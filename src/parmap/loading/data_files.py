@@ -7,7 +7,7 @@ from typing import Any
 
 from parmap.files import DataFile
 from parmap.files.patterns import Finder
-from parmap.files.urls import is_url
+from parmap.files.urls import is_url, redact
 
 SPLIT_NAME = r"\w+(?:\.\w+)*"
 _WORDS = {
@@ -60,7 +60,7 @@ def _listed(value: Any) -> list[Any]:
 
 def _as_text(entry: object) -> str:
     if not isinstance(entry, str | os.PathLike) or not os.fspath(entry):
-        raise ValueError(f"data_files takes paths, globs and URLs, not {entry!r}")
+        raise ValueError(f"data_files takes paths, globs and URLs, not {redact(repr(entry), '', {})}")
     return os.fsdecode(entry)
 
 

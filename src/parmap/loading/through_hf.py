@@ -14,6 +14,7 @@ from parmap.files import DataFile
 from parmap.files.hub_urls import endpoint
 from parmap.files.patterns import Finder
 from parmap.files.remote import UnreachableError
+from parmap.files.urls import is_url, public_name
 from parmap.formats import FORMAT_NAMES
 from parmap.hf.builders import is_prepared, spare_torchcodec
 from parmap.loading import hub
@@ -139,6 +140,10 @@ def _plan_through_hf(path: str, given: Mapping[str, Any], split: str, files: Seq
 
 def _refuse_slips(path: str) -> None:
     """Catch what HF would look for on the Hub, only to report a missing repository."""
+    if is_url(path) and not path.startswith(("hf://datasets/", "hf://buckets/")):
+        raise FileNotFoundError(
+            f'{public_name(path)} is a URL. Name the format first, as in load_dataset("json", data_files=url).'
+        )
     if any(os.path.isfile(os.path.join(path, marker)) for marker in ("state.json", "dataset_dict.json")):
         raise ValueError(f"{path} was written by save_to_disk. Open it with load_from_disk.")
     if os.path.isfile(path) and not path.endswith(".py"):

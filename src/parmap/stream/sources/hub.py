@@ -34,8 +34,9 @@ class HubReader(FileReader):
         return groups if len(groups) <= _FEW_BLOCKS else _joined(groups, min(size // _FEW_BLOCKS, _JOINED_BYTES))
 
     def _pieces(self, block: Block) -> Sequence[Block]:
-        is_uncut = len(self._files) > _MOST_FILES_CUT and self._format.counts_rows
-        return _joined(self._format.blocks([block.file]), _JOINED_BYTES) if is_uncut else [block]
+        if len(self._files) <= _MOST_FILES_CUT or not self._format.counts_rows:
+            return [block]
+        return _joined(self._format.blocks([block.file]), min((block.file.size or 0) // 8, _JOINED_BYTES))
 
     def describe(self) -> str:
         return super().describe().replace("files", "hub", 1)
