@@ -59,7 +59,7 @@ OURS = {
     "data_files": ({"a/x.parquet": TABLE, "b/x.parquet": parquet(z=[1])}, {"data_files": "b/*"}),
     "arrow": ({"d.arrow": arrow(n=[1, 2], s=[{"a": 1}, None])}, {}),
     "text": (
-        {"1.txt": "a\r\n\nb\rc\u2028d", "2.txt.gz": gzip.compress(b"<html>\n"), "3.txt": ""},
+        {"1.txt": "\ufeffa\r\n\nb\rc\u2028d", "2.txt.gz": gzip.compress(b"<html>\n"), "3.txt": ""},
         {},
     ),
     "line breaks": ({"1.txt": "a\r\nb"}, {"keep_linebreaks": True}),

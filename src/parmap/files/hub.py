@@ -6,6 +6,7 @@ A commit cannot change, so no read needs a call of the Hub's API, which limits t
 import io
 import posixpath
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from glob import has_magic
 from typing import Any, TypeVar
@@ -100,8 +101,9 @@ class Listing:
         """The file system's own `info` searches its folder's list for each file."""
         folder = posixpath.dirname(pinned.location)
         if folder not in self._folders:
-            self._folders[folder] = {info["name"]: info for info in self._system.ls(folder)}
-        if pinned.location not in self._folders[folder]:
+            with suppress(FileNotFoundError):
+                self._folders[folder] = {info["name"]: info for info in self._system.ls(folder)}
+        if pinned.location not in self._folders.get(folder, ()):
             raise FileNotFoundError(f"Unable to find 'hf://{pinned.location}'")
         return self._folders[folder][pinned.location]
 

@@ -15,6 +15,11 @@ class Decoding:
     encoding: str | None = None
     errors: str = "strict"
 
+    @property
+    def drops_mark(self) -> bool:
+        """Whether UTF-8's byte order mark is left out of the text."""
+        return self.encoding in (None, "utf-8")
+
     @classmethod
     def of(cls, encoding: str | None, errors: str | None) -> "Decoding":
         try:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Generator, Iterator, Sequence
 from operator import add
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -111,3 +112,15 @@ class TextFormat(FileFormat):
                 )
         if rest or self._sample_by == "document":
             yield place, strings([bytes(rest)])
+
+
+class VerbatimTextFormat(TextFormat):
+    """Text as HF reads it: always UTF-8, with a byte order mark as part of the first row."""
+
+    def __init__(self, features: Features | None, **keywords: Any) -> None:
+        super().__init__(features, encoding="utf-8", **keywords)
+        self._decoding = _KeepingMark("utf-8")
+
+
+class _KeepingMark(Decoding):
+    drops_mark = False

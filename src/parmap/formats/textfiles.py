@@ -98,7 +98,7 @@ def open_text(
             transcoded = _Transcoded(content, codec, decoding.errors, file)
             yield TextBlock(transcoded, FileLine(file), None, "utf-8", decoding, warns)
             return
-        has_mark = decoding.encoding in (None, "utf-8") and head.startswith(codecs.BOM_UTF8)
+        has_mark = decoding.drops_mark and head.startswith(codecs.BOM_UTF8)
         mark = len(content.read(3)) if has_mark else 0
         owned = None if block.stop is None else block.stop - mark
         text = TextBlock(content, FileLine(file, mark if block.stop else 0), owned, codec, decoding, warns)

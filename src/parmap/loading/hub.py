@@ -21,6 +21,7 @@ from parmap.files.patterns import Finder
 from parmap.files.scratch import write_atomically
 from parmap.files.urls import is_url
 from parmap.formats import FileFormat, get_format
+from parmap.formats.text import VerbatimTextFormat
 from parmap.hf.builders import infer_json_features
 from parmap.hf.info import DatasetInfo, as_info, info_from_json, info_to_json
 from parmap.table.features import ClassLabel, Feature, Features, LargeList, List, Value
@@ -32,11 +33,7 @@ _SETTINGS = {
     "json": (),
     "text": ("keep_linebreaks",),
 }
-_NO_GUESSES: dict[str, dict[str, Any]] = {
-    "parquet": {"partitioning": None},
-    "json": {"encoding": "utf-8"},
-    "text": {"encoding": "utf-8"},
-}
+_NO_GUESSES: dict[str, dict[str, Any]] = {"parquet": {"partitioning": None}, "json": {"encoding": "utf-8"}}
 _GENERAL_SETTINGS = ("name", "version", "description", "data_dir", "data_files", "features")
 _LONGEST_LINE = 1 << 20
 _NOTES_VERSION = 1
@@ -52,6 +49,8 @@ class HubDataset:
     info: DatasetInfo
 
     def reader(self) -> FileFormat:
+        if self.format_name == "text":
+            return VerbatimTextFormat(self.info.features, **self.settings)
         return get_format(
             self.format_name, self.info.features, **self.settings, **_NO_GUESSES.get(self.format_name, {})
         )
