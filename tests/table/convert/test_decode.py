@@ -129,13 +129,3 @@ def test_rows_have_each_columns_value_under_any_name_and_in_order(width):
 
 def test_no_column_gives_no_row():
     assert list(each_row({})) == []
-
-
-@pytest.mark.parametrize("dtype", ["int16", "uint16", "int32", "int64", "uint64"])
-@pytest.mark.parametrize(("low", "high"), [(0, 257), (-128, 511), (-129, 512), (0, 2**18 - 1), (-100, 2**18)])
-def test_many_tokens_are_the_ints_that_arrow_gives(dtype, low, high):
-    limits = np.iinfo(dtype)
-    low, high = max(low, limits.min), min(high, limits.max)
-    rows = [[low, high], [], *np.random.default_rng(0).integers(low, high, (40, 500)).tolist(), [high, low]]
-    array = pa.array(rows, pa.list_(pa.from_numpy_dtype(dtype)))
-    assert repr(to_python(array[1:], feature_from_arrow(array.type))) == repr(rows[1:])

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import chain, pairwise
 from typing import Any, cast
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from parmap.table.arrow.arrays import innermost, list_parts, numpy_dtype, raw_values, struct_parts, unwrap, validity
 from parmap.table.codecs.jsontext import parse_texts
@@ -22,11 +20,6 @@ MIXED_NUMBERS: dict[str, Any] = {"parmap:number": Value("float64"), "parmap:is_i
 _Maker = Callable[..., Iterator[dict[str, Any]]]
 
 _FEW = 16
-_MANY_TOKENS = 1 << 14
-_LARGEST_VOCABULARY = 1 << 18
-# Labels are masked with -100.
-_LEAST_TOKEN = -128
-_LARGEST_SHARED_INT = 256
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECONDS = {"s": 10**6, "ms": 10**3, "us": 1}
 
@@ -102,20 +95,8 @@ def _numbers(array: pa.Array) -> list[Any]:
     offsets, items = list_parts(array)
     if items.null_count or len(items) < _FEW * len(array) or numpy_dtype(items.type) is None:
         return array.to_pylist()  # type: ignore[no-any-return]
-    flat, spans = raw_values(items), pairwise(offsets.tolist())
-    if flat.dtype.kind in "iu" and flat.dtype != np.uint64 and len(flat) >= _MANY_TOKENS:
-        high = int(flat.max())
-        if _LARGEST_SHARED_INT < high < _LARGEST_VOCABULARY and int(flat.min()) >= _LEAST_TOKEN:
-            # Tokens repeat. Sharing one object for each takes half the time, and a fifth of the memory.
-            take = _ints_below(1 << high.bit_length()).take
-            return [take(flat[start:stop]).tolist() for start, stop in spans]
-    return [flat[start:stop].tolist() for start, stop in spans]
-
-
-@cache
-def _ints_below(stop: int) -> NDArray[np.object_]:
-    """Return Python's ints, each at its own index. The negative ones count from the end."""
-    return np.concatenate([np.arange(stop), np.arange(_LEAST_TOKEN, 0)]).astype(object)
+    flat = raw_values(items)
+    return [flat[start:stop].tolist() for start, stop in pairwise(offsets.tolist())]
 
 
 def _careful(array: pa.Array, feature: Feature) -> list[Any]:
