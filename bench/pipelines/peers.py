@@ -140,6 +140,17 @@ class Peer:
             from bench.systems.daft_udfs import start  # type: ignore[assignment]
         start(workers)
 
+    def warm(self, prepare: Callable[[], object]) -> None:
+        """Have Ray's workers import what a job needs, which the other systems' workers inherit or share."""
+        if self._is_ray:
+            import ray.data
+
+            def prepared(batch: Any) -> Any:
+                prepare()
+                return batch
+
+            ray.data.range(self._workers, override_num_blocks=self._workers).map_batches(prepared).materialize()
+
     def load_dataset(self, builder: str, data_files: str, split: str) -> _Frame:
         if self._is_ray:
             import ray.data

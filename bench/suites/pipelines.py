@@ -16,11 +16,17 @@ from bench.pipelines.peers import Peer
 from bench.settings import Settings, Trial
 from bench.trial import Bench
 
-_LIBRARIES = {"parmap": "parmap", "parmap-calls": "parmap", "hf": "datasets", "hf-engine": "datasets"}
+_LIBRARIES = {
+    **dict.fromkeys(("parmap", "parmap-calls", "parmap-10x"), "parmap"),
+    **dict.fromkeys(("hf", "hf-engine"), "datasets"),
+}
 
 
 def trials(settings: Settings) -> Iterator[Trial]:
-    """Each trial is one run in a fresh process. The systems take turns, and `--rounds` repeats the turns."""
+    """Each trial is one run in a fresh process. The systems take turns, and `--rounds` repeats the turns.
+
+    The system `parmap-10x` runs only where it is named. It has ten times the rows, to show whether memory grows.
+    """
     for name in [name for name in settings.workloads or PIPELINES if name in PIPELINES]:
         pipeline = PIPELINES[name]
         path, sample = (input_file(settings.folder, pipeline.input, rows) for rows in (settings.rows(pipeline.rows), 2))
@@ -33,6 +39,9 @@ def trials(settings: Settings) -> Iterator[Trial]:
             if system == "daft-threads" and (settings.folder / "daft").is_dir():
                 environment["PYTHONPATH"] = str(settings.folder / "daft")
             yield Trial(name, system, run, arguments, environment)
+        if "parmap-10x" in settings.systems:
+            larger = input_file(settings.folder, pipeline.input, 10 * settings.rows(pipeline.rows))
+            yield Trial(name, "parmap-10x", run, arguments | {"path": larger})
 
 
 def run(bench: Bench, path: str, sample: str, model: str | None) -> None:
@@ -51,6 +60,9 @@ def run(bench: Bench, path: str, sample: str, model: str | None) -> None:
             pass
     steps, seconds = job(script), {}
     next(steps)
+    if isinstance(datasets, Peer):
+        idle = replace(script, datasets=None)
+        datasets.warm(lambda: next(job(idle)))
 
     def timed() -> None:
         began = time.perf_counter()
@@ -58,6 +70,9 @@ def run(bench: Bench, path: str, sample: str, model: str | None) -> None:
             seconds[step], began = time.perf_counter() - began, time.perf_counter()
 
     total, _ = bench.time(timed)
+    if bench.system == "parmap-10x":
+        bench.report([total], notes={"input": f"{Path(path).stat().st_size / 1e6:,.0f} MB, ten times the rows"})
+        return
     if bench.case == "pretraining" and bench.system.startswith("hf"):
         # HF starts its batches anew in each worker, and so packs other blocks. Its rows without workers are checked.
         script.datasets.disable_caching()
