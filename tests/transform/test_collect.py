@@ -1,5 +1,6 @@
 """A removed column is in the result if any call gives it in a new dict. Then no assigned value is lost."""
 
+import gc
 from copy import deepcopy
 from unittest import mock
 
@@ -117,3 +118,11 @@ def test_a_batch_s_lists_under_another_name_are_stored_like_copies_of_them(name,
     assert shared.features == copied.features
     assert repr(shared[:]) == repr(copied[:])
     assert shared[name] == shared["input_ids"]
+
+
+@pytest.mark.parametrize("num_proc", [None, 1])
+def test_only_a_worker_s_collector_waits_for_a_whole_batch(num_proc):
+    before = gc.get_threshold()
+    ds = Dataset.from_dict({"n": [1]}).map(lambda _: {"n": gc.get_threshold()[:1]}, batched=True, num_proc=num_proc)
+    assert (ds[0]["n"] > before[0]) == bool(num_proc)
+    assert gc.get_threshold() == before

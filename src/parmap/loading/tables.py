@@ -15,6 +15,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from parmap.alerts import warn
 from parmap.dataset.compute.building import build_table
@@ -81,6 +82,8 @@ def load_tables(
         table = build(format.parts)
     if table is None:
         table = build(lambda files: format.surveyed_parts(files, mapper))
+    # Arrow's allocator holds on to the buffers of the files, some 100 MB, for the rest of the job.
+    pa.default_memory_pool().release_unused()
     if not table.column_names:
         others = f" and the {len(every) - 1:,} other files" if len(every) > 1 else ""
         raise DataFileError(f"There are no rows in {every[0].name}{others}. To get an empty dataset, pass features=.")

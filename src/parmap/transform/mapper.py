@@ -1,5 +1,7 @@
 """Calls a map's or a filter's function on a range of a table, a small chunk at a time."""
 
+import gc
+import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,6 +32,7 @@ _CHUNK_ROWS = 4096
 _MEDIA_CHUNK_ROWS = 16
 _FIRST_CHUNK_ROWS = 16
 _CONCURRENT_BATCH_ROWS = 64_000
+_OBJECTS_FOR_A_ROW, _MOST_YOUNG_OBJECTS = 10, 10_000
 # A column costs a chunk a fixed time. So the calls get this long for each, or a wide table would go row by row.
 _COLUMN_SECONDS = 0.0005
 
@@ -82,6 +85,9 @@ class Mapper:
         )
         self._chunk_rows = _CHUNK_ROWS if self.caller.is_async and not inputs.media else _FIRST_CHUNK_ROWS
         self._width = len(inputs.names)
+        # The collector's settings in the caller's own process are not ours to change.
+        if spec.batched and worker.rank is not None and threading.current_thread() is threading.main_thread():
+            _spare_young_objects(min(_OBJECTS_FOR_A_ROW * config.batches.size, _MOST_YOUNG_OBJECTS))
 
     def step(self, start: int, task: Task, deadline: float) -> MapStep:
         """Do the next chunk of a task's rows, or its next batch."""
@@ -231,6 +237,12 @@ class _FormattedCall:
                 chunk.shown[view._index] = before
         arguments = [given] if spec.input_columns is None else [given[name] for name in spec.input_columns]
         return self.function(*arguments, *others)
+
+
+def _spare_young_objects(count: int) -> None:
+    """Let a batch's lists be freed before the cycle collector, which would visit each of their tokens, comes round."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, count), *older)
 
 
 def _needed(spec: Spec, format: Format, inputs: InputColumns) -> list[str]:
