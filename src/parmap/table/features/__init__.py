@@ -15,7 +15,7 @@ import pyarrow as pa
 from parmap.errors import SchemaError
 from parmap.table.features.base import FeatureType
 from parmap.table.features.base import feature_to_dict as feature_to_dict
-from parmap.table.features.disguise import PassesForHf
+from parmap.table.features.disguise import BorrowsFromHf
 from parmap.table.features.dtypes import dtype_name
 from parmap.table.features.types import FILE_LAYOUT as FILE_LAYOUT
 from parmap.table.features.types import Array2D as Array2D
@@ -41,7 +41,7 @@ _EXTENSION_NAME, _EXTENSION_DATA = b"ARROW:extension:name", b"ARROW:extension:me
 _HF_EXTENSIONS = "datasets.features.features."
 
 
-class Features(PassesForHf, dict[str, Any]):
+class Features(BorrowsFromHf, dict[str, Any]):
     """The feature of each column, in order.
 
     >>> Features({"text": Value("string"), "label": ClassLabel(names=["neg", "pos"])})
@@ -231,6 +231,8 @@ def contains(feature: Feature, test: Callable[[Feature], bool]) -> bool:
     """Tell whether a feature, or one inside it, passes a test."""
     if test(feature):
         return True
+    if type(feature) is Value:
+        return False
     if isinstance(feature, dict):
         return any(contains(inner, test) for inner in feature.values())
     return isinstance(feature, List | LargeList) and contains(feature.feature, test)

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from parmap.table.features.disguise import PassesForHf, blank
+from parmap.table.features.disguise import BorrowsFromHf, blank
 
 
-class FeatureType(PassesForHf):
+class FeatureType(BorrowsFromHf):
     """Equal to the feature of Hugging Face `datasets` that has the same name and settings."""
 
     # Converting values is built on these classes, so `parmap.table` hands them the two functions that they offer.
@@ -33,6 +33,12 @@ class FeatureType(PassesForHf):
 
     def __call__(self) -> pa.DataType:
         return self._as_hf()()
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        # `ds.features` makes one at each read, and the default is slow beside `__getattr__`.
+        twin = blank(type(self))
+        vars(twin).update({name: copy.deepcopy(value, memo) for name, value in vars(self).items()})
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         return blank, (type(self),), vars(self)

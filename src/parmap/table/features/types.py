@@ -224,6 +224,9 @@ class ClassLabel(FeatureType):
             return (self.names, self.id) == (other.names, other.id)
         return super().__eq__(other)
 
+    def __deepcopy__(self, memo: Any) -> Any:
+        return ClassLabel(names=self.names, id=self.id)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return ClassLabel, (None, self.names, None, self.id)
 
@@ -334,13 +337,14 @@ class Foreign(FeatureType):
         # HF describes a feature by its fields.
         return _fields(*(name for name in self._description if name not in ("id", "_type")))
 
-    def _constructor(self) -> Any:
-        return self._hf_class() if type(self) is Foreign else type(self)
+    @property
+    def _shown_class(self) -> type:
+        return self._hf_class() or type(self)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_description":
             raise AttributeError(name)
-        return self._description.get(name) if name in (*self._description, "id") else self._from_hf(name)
+        return self._description.get(name) if name in (*self._description, "id") else self._borrowed(name)
 
     def __eq__(self, other: object) -> bool:
         return self._description == other._description if isinstance(other, Foreign) else super().__eq__(other)
@@ -395,7 +399,9 @@ _ARRAYS = {cls.__name__: cls for cls in (Array2D, Array3D, Array4D, Array5D)}
 
 def is_file(feature: object) -> bool:
     """Tell whether a feature's values are files, stored as `{"bytes", "path"}`."""
-    return isinstance(feature, Audio | Image) or (isinstance(feature, Foreign) and feature._type in _FOREIGN_FILES)
+    # Unlike `isinstance`, this does not ask for `__class__`. It runs for each column of each batch.
+    is_own = issubclass(type(feature), (Audio, Image))
+    return is_own or (type(feature) is Foreign and feature._type in _FOREIGN_FILES)
 
 
 def array_shape(feature: object) -> tuple[int | None, ...] | None:
