@@ -3,12 +3,12 @@
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from time import monotonic
 from typing import Any, Self
 
 from parmap import config
+from parmap.contexts import contextmanager
 
 # A job that ends sooner shows nothing, and does not pay for importing tqdm.
 _QUIET_SECONDS = 0.25

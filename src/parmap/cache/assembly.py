@@ -1,7 +1,7 @@
 """Makes a table of a stored result and its input, sharing every value that the function left alone."""
 
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from parmap.table.arrow.arrays import arrow_to_numpy
 from parmap.table.arrow.mapped import MappedFile, Region, read_ipc
 from parmap.table.features import arrow_type
 from parmap.table.storage.picking import Picker
-from parmap.table.storage.stores import Chain, InFile, InMemory, Nulls, Rows, Store, as_positions
+from parmap.table.storage.stores import Chain, InFile, InMemory, Nulls, Positions, Rows, Store, as_positions
 from parmap.table.table import Lineage, Table
 
 
@@ -75,15 +75,24 @@ def assemble(result: Result, base: Table, reader: BlobReader, lineage: Lineage) 
     new = set().union(*places)
     dropped = set().union(*{chunk.dropped for chunk in chunks})
     pickers: dict[tuple[int, int], Picker] = {}
+    # Calls that ended out of order, or were made in a later run, leave chunks whose rows lie between each other's.
+    order = None
+    if any(chunk.stop > later.start for chunk, later in pairwise(chunks)):
+        origins = np.concatenate([_origins(chunk, reader) for chunk in chunks])
+        order = origins.argsort(kind="stable")
+        in_order, whole = Picker(order), Picker(_joined([origins[order]]))
 
     def shared(name: str, first: int, stop: int) -> Store:
         if (first, stop) not in pickers:
-            pickers[first, stop] = Picker(_joined([reader.rows(chunk) for chunk in chunks[first:stop]]))
+            rows = [reader.rows(chunk) for chunk in chunks[first:stop]]
+            pickers[first, stop] = Picker(
+                _joined(rows) if order is None else np.concatenate([*map(as_positions, rows)])
+            )
         return pickers[first, stop](base.stores[name])
 
     def column(name: str, storage: Any) -> Store:
         if name in base.stores and name not in new and name not in dropped and chunks:
-            return shared(name, 0, len(chunks))
+            return shared(name, 0, len(chunks)) if order is None else whole(base.stores[name])
         parts: list[Store] = []
         for kept, group in groupby(
             range(len(chunks)), lambda i: name not in places[i] and keeps(chunks[i], name, base)
@@ -95,10 +104,17 @@ def assemble(result: Result, base: Table, reader: BlobReader, lineage: Lineage) 
             for index in indices:
                 place, count = places[index].get(name), chunks[index].count
                 parts.append(Nulls(count, storage) if place is None else reader.store(*place, count, storage))
-        return parts[0] if len(parts) == 1 else Chain(parts)
+        joined = parts[0] if len(parts) == 1 else Chain(parts)
+        return joined if order is None else in_order(joined)
 
     stores = {name: column(name, arrow_type(feature)) for name, feature in result.features.items()}
     return Table(stores, result.features, lineage)
+
+
+def _origins(chunk: StoredChunk, reader: BlobReader) -> Positions:
+    """Return the input row of each of a chunk's rows. Batches that changed their number of rows give their first."""
+    rows = reader.rows(chunk)
+    return as_positions(rows) if len(rows) == chunk.count else np.full(chunk.count, chunk.start, dtype=np.int64)
 
 
 def _joined(parts: list[Rows]) -> Rows:

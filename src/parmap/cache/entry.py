@@ -1,6 +1,7 @@
 """One computation's folder in the cache. `docs/caching.md` gives the format.
 
-An entry is partial while it has a journal, and whole once it has a manifest, which appears by one rename.
+An entry is partial while it has a journal, and whole once it has a manifest, which appears by one rename. A whole
+entry that skipped rows keeps its journal, so that a later run can compute just those.
 """
 
 import contextlib
@@ -149,6 +150,12 @@ class Entry:
         """Leave just these commits in the journal."""
         write_atomically(self.path / _JOURNAL, "".join(_seal(commit.to_json()) for commit in commits))
 
+    def take_from(self, other: "Entry", commits: list[Commit]) -> None:
+        """Start with another entry's commits. Segments are copied: a link would look like a change to their readers."""
+        for name in {blob.file for commit in commits for blob in commit.blobs()}:
+            shutil.copyfile(other.path / name, self.path / name)
+        self.restart(commits)
+
     def abandon(self, state: str) -> None:
         """Remove all rows, and leave the reason for the next run to report."""
         self.restart([Commit(0, 0, [], state=state)])
@@ -169,7 +176,8 @@ class Entry:
             except DamagedEntryError as error:
                 raise FileNotFoundError(errno.ENOENT, str(error)) from None
             write_atomically(self.path / _MANIFEST, _seal(result.to_json()))
-        (self.path / _JOURNAL).unlink()
+        if not result.errors:
+            (self.path / _JOURNAL).unlink()
         self._remove_segments(but=files)
 
     def retire(self) -> None:

@@ -7,7 +7,8 @@ that, and the newest entry whose record still holds is the hit.
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 
 from parmap.alerts import warn
@@ -15,8 +16,10 @@ from parmap.cache.entry import About, DamagedEntryError, Entry, NewerFormatError
 from parmap.cache.keys import listed
 from parmap.cache.media import MediaCheck
 from parmap.cache.records import REVISION, Commit, Conditions, Result
+from parmap.contexts import contextmanager
 from parmap.files.scratch import Lease, leased_entries
 from parmap.introspect import UNCHECKED, state_reason, usage
+from parmap.introspect.state import is_doubt
 
 logger = logging.getLogger("parmap")
 
@@ -47,7 +50,7 @@ class KeyFolder:
         except OSError:
             return []
 
-    @contextlib.contextmanager
+    @contextmanager
     def locked(self, waiting_for: str | None) -> Iterator[bool]:
         """Hold the lock, which dies with its holder. With no `waiting_for`, yield False in place of waiting."""
         from filelock import FileLock, Timeout
@@ -82,10 +85,15 @@ class Lookup:
     media: MediaCheck
     correction: Callable[[Result], str | None]
     """Says why a result of an earlier revision may be wrong, if it may."""
+    rows_per_unit: int = 1
+    retries_skipped: bool = False
+    overlooks_doubts: bool = False
+    """Only a change that was seen counts as the function's state."""
     reasons: list[str] = field(default_factory=list)
     """Why each entry that was passed over does not serve this run, newest first."""
     _refused: set[Entry] = field(default_factory=set)
     _for_other_runs: set[Entry] = field(default_factory=set)
+    _with_skipped: Entry | None = None
 
     def find(self, *, repair: bool) -> tuple[LeasedEntry, Result] | None:
         """Return the whole result, if there is one. With `repair`, under the lock, report and drop damage."""
@@ -110,7 +118,10 @@ class Lookup:
         return None
 
     def begin(self, about: About, *, resume: bool) -> tuple[LeasedEntry, list[Commit]]:
-        """Under the lock: take over the partial entry with the commits that still hold, or start a new one."""
+        """Under the lock: return the entry to fill, with the commits that are known already.
+
+        Those come from an unfinished run, whose entry is taken over, or from a whole result that skipped rows.
+        """
         for entry in self.folder.entries():
             if entry.state != "partial":
                 continue
@@ -125,7 +136,13 @@ class Lookup:
             self.folder.drop(entry)
         entry_id = Entry.new_id()
         lease = Lease(self.folder.cache, entry_id)
-        return LeasedEntry(Entry.create(self.folder.path, entry_id, about), lease), []
+        entry, commits = Entry.create(self.folder.path, entry_id, about), []
+        if resume and self._with_skipped is not None:
+            # An earlier release kept no journal.
+            with contextlib.suppress(DamagedEntryError):
+                commits = self._usable(self._with_skipped.commits())
+            entry.take_from(self._with_skipped, commits)
+        return LeasedEntry(entry, lease), commits
 
     def drop_others(self, latest: Entry) -> None:
         """Keep those made with other variables or modules, or else two ranks would replace each other's for ever."""
@@ -141,10 +158,8 @@ class Lookup:
                 return f"the cached result is from parmap {entry.about().release}, which {correction}"
             with contextlib.suppress(OSError):
                 mark.touch()
-        if result.errors and result.conditions.fault_policy != self.conditions.fault_policy:
-            return "the cached result skipped rows under another on_error, timeout or retries"
-        if result.state is not None and not result.conditions.has_workers_of(self.conditions):
-            return f"the cached result is from another number of workers, and {state_reason(result.state)}"
+        if (state := self._heeded(result.state)) is not None and not result.conditions.has_workers_of(self.conditions):
+            return f"the cached result is from another number of workers, and {state_reason(state)}"
         for used in entry.used(result):
             if changed := list(usage.changes(used)):
                 self._for_other_runs.add(entry)
@@ -152,15 +167,24 @@ class Lookup:
                 return f"changed since the cached result was computed: {listed(changed)}"
             if usage.is_recording():
                 usage.replay(used)  # This step runs inside the function of another.
+        if result.errors and (self.retries_skipped or result.conditions.fault_policy != self.conditions.fault_policy):
+            self._with_skipped = self._with_skipped or entry
+            why = ", and retry_skipped=True" if self.retries_skipped else " under another on_error, timeout or retries"
+            return f"the cached result skipped rows{why}"
         return None
 
+    def _heeded(self, state: str | None) -> str | None:
+        return None if self.overlooks_doubts and is_doubt(state) else state
+
     def _usable(self, commits: list[Commit]) -> list[Commit]:
+        commits = [replace(commit, state=self._heeded(commit.state)) for commit in commits]
         if (reason := self._why_not_resumed(commits)) is None:
             # The repair of a file that stopped the map costs only the rows of its task.
             changed = [self.media.changed(commit.used) for commit in commits]
             files = [file for files in changed for file in files]
             if self.media.are_inputs(files):
-                return resumable([commit for commit, files in zip(commits, changed, strict=True) if not files])
+                intact = [commit for commit, files in zip(commits, changed, strict=True) if not files]
+                return resumable(intact, self.rows_per_unit)
             reason = f"changed since the unfinished run: {listed(self.media.describe(files))}"
         self.reasons.insert(0, f"started from the first row: {reason}")
         return []
@@ -170,6 +194,9 @@ class Lookup:
             return "an earlier release of parmap left the unfinished result, and its rows cannot be vouched for"
         if state := state_of(commits):
             return state_reason(state)
+        runs = sorted((run.start, run.stop) for commit in commits for run in commit.known())
+        if any(stop > start for (_, stop), (start, _) in pairwise(runs)):
+            return "the earlier run made some rows twice, as the function may have state"
         changed = list(usage.changes(usage.merged(commit.used for commit in commits)))
         return f"changed since the unfinished run: {listed(changed)}" if changed else None
 
@@ -186,9 +213,10 @@ def state_of(commits: list[Commit]) -> str | None:
     return next((state for state in states if state not in (None, UNCHECKED)), doubt)
 
 
-def resumable(commits: list[Commit]) -> list[Commit]:
+def resumable(commits: list[Commit], rows_per_unit: int) -> list[Commit]:
     """Saved rows cannot stand in for calls that built up state, or that were made only for their side effects."""
     if state_of(commits) or not any(chunk.returned for commit in commits for chunk in commit.outputs):
         return []
     # Rows that were skipped get another chance: the reason may have passed, or they may no longer be skipped.
-    return [commit for commit in commits if not commit.errors and commit.state is None]
+    kept = (commit.without_skipped(rows_per_unit) for commit in commits if commit.state is None)
+    return [commit for commit in kept if any(commit.known())]

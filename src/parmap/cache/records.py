@@ -1,5 +1,6 @@
 """The description of a stored result, and its JSON form, which is part of the entry format."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -84,9 +85,24 @@ class Commit(TaskResult):
     carries_bytes: bool = False
     """It was made without the folder, so its blobs bring their bytes along; never stored."""
     revision: int = REVISION
+    runs: list[range] | None = None
+    """The units that it holds, where those are not all from `start` to `stop`."""
 
     def blobs(self) -> list[Blob]:
         return [blob for chunk in self.outputs for blob in chunk.all_blobs()]
+
+    def known(self) -> list[range]:
+        """Return the units that need no other call."""
+        return [range(self.start, self.stop)] if self.runs is None else self.runs
+
+    def without_skipped(self, rows_per_unit: int) -> "Commit":
+        """Return the commit with its skipped units left to compute."""
+        if not self.errors:
+            return self
+        skipped = {row // rows_per_unit for row, _ in self.errors}
+        return replace(
+            self, errors=[], runs=runs_of(unit for run in self.known() for unit in run if unit not in skipped)
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -96,7 +112,7 @@ class Commit(TaskResult):
             "state": self.state,
             "used": self.used,
             "revision": self.revision,
-        }
+        } | ({} if self.runs is None else {"runs": [[run.start, run.stop] for run in self.runs]})
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Commit":
@@ -108,7 +124,16 @@ class Commit(TaskResult):
             data["state"],
             used=data.get("used", {}),
             revision=data.get("revision", 0),
+            runs=[range(*run) for run in data["runs"]] if "runs" in data else None,
         )
+
+
+def runs_of(units: Iterable[int]) -> list[range]:
+    """Join rising numbers into ranges."""
+    runs: list[range] = []
+    for unit in units:
+        runs.append(range(runs.pop().start if runs and runs[-1].stop == unit else unit, unit + 1))
+    return runs
 
 
 @dataclass(frozen=True)

@@ -203,6 +203,7 @@ class ChunkWriter:
         self._open: StoredChunk | None = None
         self._shape: object = None
         self._rows: list[Rows] = []
+        self._has_gaps = self._has_places = False
         self._bytes = 0
 
     def add(self, output: Output) -> bool:
@@ -210,14 +211,20 @@ class ChunkWriter:
         forms = [(name, column.stats.form_keys, column.array.type) for name, column in output.columns.items()]
         shape = (output.returned, output.dropped, forms)
         chunk = self._open
-        if chunk is None or shape != self._shape:
+        rows = range(output.start, output.stop) if output.rows is None else output.rows
+        # Rows that are computed later may belong in a gap, so a chunk has gaps only if it knows each row's place.
+        has_gaps = chunk is not None and (self._has_gaps or output.start > chunk.stop)
+        has_places = self._has_places and output.count == len(rows)
+        if chunk is None or shape != self._shape or (has_gaps and not has_places):
             self._end_chunk()
+            has_gaps, has_places = False, output.count == len(rows)
             chunk = self._open = StoredChunk(output.start, output.stop, 0, output.returned, output.dropped, {})
             self._shape = shape
         for name, column in output.columns.items():
             chunk.type_stats[name] = merge_stats(chunk.type_stats.get(name, NO_STATS), column.stats)
         chunk.stop, chunk.count = output.stop, chunk.count + output.count
-        self._rows.append(range(output.start, output.stop) if output.rows is None else output.rows)
+        self._rows.append(rows)
+        self._has_gaps, self._has_places = has_gaps, has_places
         if output.columns:
             arrays = [column.array for column in output.columns.values()]
             self._bytes += self._segment.write(pa.Table.from_arrays(arrays, list(output.columns)))

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any, Self
 
+from parmap.contexts import contextmanager
 from parmap.dataset.base import DatasetBase
 from parmap.dataset.ops.columns import existing
 from parmap.table.formatting import Format

@@ -10,6 +10,7 @@ from parmap.cache.exports import DEFAULT_SUFFIX, Export
 from parmap.dataset.base import DatasetBase
 from parmap.dataset.compute.mapping import Caching, map_table
 from parmap.execution import Executor, Report, RunOptions
+from parmap.execution.interface.policy import CallPolicy, RetryOn
 from parmap.keywords import accept_defaults
 from parmap.table.features import Features, as_features
 from parmap.transform.spec import Spec, as_names
@@ -62,12 +63,16 @@ class MapMethods(DatasetBase):
         backend: str | Executor | None = None,
         start_method: str | None = None,
         serializer: str | None = None,
-        setup: Callable[[], Mapping[str, Any] | None] | None = None,
+        setup: Callable[..., Mapping[str, Any] | None] | None = None,
         retries: int = 2,
         timeout: float | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         seed: int | None = None,
         shortcuts: bool | None = None,
+        retry_on: RetryOn = None,
+        max_concurrency: int | None = None,
+        rate_limit: float | None = None,
+        retry_skipped: bool = False,
     ) -> Self:
         """Call a function on each row, or each batch, and return a dataset with the columns that it gave.
 
@@ -83,12 +88,17 @@ class MapMethods(DatasetBase):
             start_method: "auto", "fork", "forkserver" or "spawn".
             serializer: "auto", "pickle", "cloudpickle" or "dill".
             setup: Runs once in each worker. The dict that it returns is passed to the function as keywords.
-            retries: How often work is tried again after its worker dies.
+                If it requires a parameter `rank`, it gets the worker's.
+            retries: How often work is tried again after its worker dies, or a call raises one of `retry_on`.
             timeout: The seconds allowed for one call of the function.
             on_error: "skip" drops a row (a batch, if batched) that fails, and lists it in `report.errors`.
             seed: Seeds `random`, NumPy and torch before each call, from this number and the position.
             shortcuts: False always calls the function, even a simple one that could run on whole columns. None
                 leaves that to `PARMAP_SHORTCUTS`. The rows are the same either way.
+            retry_on: The exceptions after which a call is made again, with growing waits.
+            max_concurrency: The most calls in flight, over all workers.
+            rate_limit: The most calls that start in a second, over all workers, retries included.
+            retry_skipped: On a cached result, call again just the rows that `on_error="skip"` dropped.
 
         >>> from parmap import Dataset
         >>> Dataset.from_dict({"text": ["A", "B"]}).map(lambda row: {"low": row["text"].lower()}, num_proc=2)[1]
@@ -114,9 +124,14 @@ class MapMethods(DatasetBase):
             try_original_type=bool(try_original_type),
             on_mixed_types=on_mixed_types,
         )
-        options = RunOptions(num_proc, backend, start_method, serializer, retries, timeout, on_error, shortcuts)
+        policy = CallPolicy.of(retry_on, max_concurrency, rate_limit)
+        options = RunOptions(num_proc, backend, start_method, serializer, retries, timeout, on_error, shortcuts, policy)
         caching = Caching(
-            keep_in_memory, load_from_cache_file, _export(cache_file_name, suffix_template), new_fingerprint
+            keep_in_memory,
+            load_from_cache_file,
+            _export(cache_file_name, suffix_template),
+            new_fingerprint,
+            retry_skipped,
         )
         return self._transform(spec, options, caching, desc or "Map")
 
@@ -141,12 +156,16 @@ class MapMethods(DatasetBase):
         backend: str | Executor | None = None,
         start_method: str | None = None,
         serializer: str | None = None,
-        setup: Callable[[], Mapping[str, Any] | None] | None = None,
+        setup: Callable[..., Mapping[str, Any] | None] | None = None,
         retries: int = 2,
         timeout: float | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         seed: int | None = None,
         shortcuts: bool | None = None,
+        retry_on: RetryOn = None,
+        max_concurrency: int | None = None,
+        rate_limit: float | None = None,
+        retry_skipped: bool = False,
     ) -> Self:
         """Keep the rows for which a function is true. Only their positions are stored; no value is copied.
 
@@ -168,9 +187,14 @@ class MapMethods(DatasetBase):
             setup=setup,
             seed=seed,
         )
-        options = RunOptions(num_proc, backend, start_method, serializer, retries, timeout, on_error, shortcuts)
+        policy = CallPolicy.of(retry_on, max_concurrency, rate_limit)
+        options = RunOptions(num_proc, backend, start_method, serializer, retries, timeout, on_error, shortcuts, policy)
         caching = Caching(
-            keep_in_memory, load_from_cache_file, _export(cache_file_name, suffix_template), new_fingerprint
+            keep_in_memory,
+            load_from_cache_file,
+            _export(cache_file_name, suffix_template),
+            new_fingerprint,
+            retry_skipped,
         )
         return self._transform(spec, options, caching, desc or "Filter")
 

@@ -2,12 +2,15 @@
 
 import pickle
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Literal, Self
 
 from parmap.alerts import warn
 from parmap.errors import SerializationError
 from parmap.execution.interface.executor import Executor
+from parmap.execution.interface.job import TaskResult
+from parmap.execution.interface.policy import CallPolicy, RetryOn
 from parmap.execution.interface.report import Report, RowError
 from parmap.execution.options import RunOptions
 from parmap.execution.scheduler.planning import make_plan
@@ -16,16 +19,17 @@ from parmap.execution.scheduler.scheduler import Scheduler
 from parmap.execution.scheduler.worker_pool import WorkerPool
 from parmap.execution.worker.item_job import ItemJob, describe_item
 from parmap.introspect import state_warning
+from parmap.progress import Progress
 
 
 class Results(Iterator[Any]):
     """What `imap` returns. The workers end when it is exhausted, closed or dropped."""
 
-    def __init__(self, job: ItemJob, scheduler: Scheduler, items: Iterator[Any]) -> None:
+    def __init__(self, job: ItemJob, scheduler: Scheduler, items: Iterator[Any], bar: Callable[[], Any]) -> None:
         self._scheduler = scheduler
         self._errors: list[RowError] = []
         # The generator holds no reference to this object, so dropping it ends the workers without a collection.
-        self._outputs = _outputs(job, scheduler, items, self._errors)
+        self._outputs = _outputs(job, scheduler, items, self._errors, bar)
 
     def __next__(self) -> Any:
         return next(self._outputs)
@@ -47,11 +51,13 @@ class Results(Iterator[Any]):
 
 
 def _outputs(
-    job: ItemJob, scheduler: Scheduler, items: Iterator[Any], errors: list[RowError]
+    job: ItemJob, scheduler: Scheduler, items: Iterator[Any], errors: list[RowError], open_bar: Callable[[], Any]
 ) -> Generator[Any, None, None]:
     warned_of_state = False
-    with scheduler:
-        for task, result in completed(scheduler, item_tasks(items, scheduler.task_size), ordered=True):
+    in_order = _InOrder() if job.pauses and job.ordered else None
+    with scheduler, open_bar() as bar:
+        tasks, tick = item_tasks(items, scheduler.task_size), bar and (lambda: bar.update(0))
+        for task, result in completed(scheduler, tasks, ordered=job.ordered, tick=tick):
             outputs, skipped = result.outputs, [RowError(*error) for error in result.errors]
             if skipped and not errors:
                 text = f"{describe_item(skipped[0].index)} was skipped: {skipped[0].message}"
@@ -65,7 +71,25 @@ def _outputs(
                     outputs = pickle.loads(outputs)
                 except Exception as error:
                     raise SerializationError(f"a result for {job.span(task)} cannot be unpickled: {error!r}") from error
-            yield from outputs
+            if bar is not None:
+                bar.update(len(outputs) + len(skipped))
+            yield from outputs if in_order is None else in_order.add(result, outputs)
+
+
+class _InOrder:
+    """Holds back the outputs of async calls that ended before an earlier one."""
+
+    def __init__(self) -> None:
+        self._early: dict[int, list[Any]] = {}
+        self._next = 0
+
+    def add(self, result: TaskResult, outputs: list[Any]) -> Iterator[Any]:
+        """Take a result in, and yield the outputs whose turn has come."""
+        skipped, values = dict(result.errors), iter(outputs)
+        self._early |= {index: [] if index in skipped else [next(values)] for index in result.finished or ()}
+        while self._next in self._early:
+            self._next += 1
+            yield from self._early.pop(self._next - 1)
 
 
 def imap(
@@ -76,24 +100,32 @@ def imap(
     backend: str | Executor | None = None,
     start_method: str | None = None,
     serializer: str | None = None,
-    setup: Callable[[], Any] | None = None,
+    setup: Callable[..., Any] | None = None,
     retries: int = 2,
     timeout: float | None = None,
     on_error: str = "raise",
     seed: int | None = None,
+    retry_on: RetryOn = None,
+    max_concurrency: int | None = None,
+    rate_limit: float | None = None,
+    ordered: bool = True,
+    desc: str | None = None,
 ) -> Results:
-    """Yield `function(item)` for each item, in order, computed on `num_proc` workers.
+    """Yield `function(item)` for each item, computed on `num_proc` workers: in order, or else as they finish.
 
     It is lazy and bounded: workers start at the first `next`, and stay a few chunks ahead, so the iterable may be
-    endless. The keywords are those of `Dataset.map`. The iterator has a `.report` and a `.close()`.
+    endless. Behind a slow item, up to 128 MB of later ones may wait. `desc` shows a progress bar with that label.
+    The other keywords are those of `Dataset.map`. The iterator has a `.report` and a `.close()`.
 
         for length in parmap.imap(lambda path: len(open(path).read()), paths, num_proc=4):
             print(length)
     """
-    options = RunOptions(num_proc, backend, start_method, serializer, retries, timeout, on_error)
-    job = ItemJob(function, setup, seed, on_error, timeout, watches_state=options.workers() > 1)
+    policy = CallPolicy.of(retry_on, max_concurrency, rate_limit)
+    options = RunOptions(num_proc, backend, start_method, serializer, retries, timeout, on_error, policy=policy)
+    job = ItemJob(function, setup, seed, on_error, timeout, options.workers() > 1, policy, ordered)
     units, items = _length(iterable), iter(iterable)
-    return Results(job, Scheduler(job, options, units, eager=True), items)
+    bar = nullcontext if desc is None else lambda: Progress(units, desc, unit="items")
+    return Results(job, Scheduler(job, options, units, eager=True), items, bar)
 
 
 def _length(iterable: Any) -> int | None:
@@ -110,7 +142,7 @@ def explain(
     backend: str | Executor | None = None,
     start_method: str | None = None,
     serializer: str | None = None,
-    setup: Callable[[], Any] | None = None,
+    setup: Callable[..., Any] | None = None,
     timeout: float | None = None,
 ) -> Report:
     """Tell which backend, start method and serializer a map would use, and why. It starts and calls nothing.

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from parmap.execution.backends.registry import backend_class, backend_name, check_backend_name
 from parmap.execution.interface.executor import Executor, trait
+from parmap.execution.interface.policy import CallPolicy
 from parmap.execution.serialization.picklers import SERIALIZERS
 
 _VALUES = {
@@ -34,6 +35,7 @@ class RunOptions:
     timeout: float | None = None
     on_error: str = "raise"
     shortcuts: bool | None = None
+    policy: CallPolicy = CallPolicy()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         if self.num_proc not in (None, "auto") and not _is_count(self.num_proc):
@@ -96,7 +98,8 @@ class RunOptions:
         count = "auto" if self.num_proc is None and self.backend is not None else self.num_proc
         if self.timeout is None and (not count or self.trait("in_process")):
             return 0
-        return max(1, int(self.trait("capacity") if isinstance(count, str) else count or 0))
+        asked = max(1, int(self.trait("capacity") if isinstance(count, str) else count or 0))
+        return min(asked, self.policy.max_concurrency or asked)
 
     @property
     def is_automatic(self) -> bool:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from parmap import config
+from parmap.contexts import contextmanager
 from parmap.system.files import create_locked, is_locked, is_own, user_id
 
 _LOCK = "owner.lock"
@@ -26,7 +27,7 @@ def unique_name() -> str:
     return os.urandom(8).hex()
 
 
-@contextlib.contextmanager
+@contextmanager
 def drafting(path: Path) -> Iterator[Path]:
     """Yield a path to write to. If the block ends well, that file takes the place of `path` in one step.
 

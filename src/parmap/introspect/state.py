@@ -31,6 +31,11 @@ UNCHECKED = "perhaps something that the failed call put back"
 _DOUBT, _GENERATOR = "perhaps ", "the random generator "
 
 
+def is_doubt(state: str | None) -> bool:
+    """Tell whether an answer of `StateWatch.changed` only says that a change cannot be ruled out."""
+    return state is not None and state.startswith(_DOUBT)
+
+
 def state_reason(state: str) -> str:
     """Turn an answer of `StateWatch.changed` into a clause."""
     if state.startswith(_DOUBT):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal, Self
 
 from parmap.execution import Executor, RunOptions
+from parmap.execution.interface.policy import CallPolicy, RetryOn
 from parmap.stream.base import StreamBase
 from parmap.stream.core.plan import Step, rewrite
 from parmap.stream.core.signature import sign
@@ -46,18 +47,22 @@ class FunctionMethods(StreamBase):
         backend: str | Executor | None = None,
         start_method: str | None = None,
         serializer: str | None = None,
-        setup: Callable[[], Any] | None = None,
+        setup: Callable[..., Any] | None = None,
         retries: int | None = None,
         timeout: float | None = None,
         on_error: str | None = None,
         seed: int | None = None,
         shortcuts: bool | None = None,
+        retry_on: RetryOn = None,
+        max_concurrency: int | None = None,
+        rate_limit: float | None = None,
     ) -> Self:
         """Lay what `function` returns over each row, or with `batched=True` over each batch, during iteration.
 
-        Values pass through as they are, unless `features` are given. `setup`, `seed` and `on_error` are as in
-        `Dataset.map`, and concern this function only. The other keywords after `fn_kwargs` are short for
-        `with_workers`, and concern the whole stream. So does `shortcuts`, though no formula runs on a stream.
+        Values pass through as they are, unless `features` are given. `setup`, `seed`, `on_error`, `retry_on`,
+        `max_concurrency` and `rate_limit` are as in `Dataset.map`, and concern this function only. The other keywords
+        after `fn_kwargs` are short for `with_workers`, and concern the whole stream. So does `shortcuts`, though no
+        formula runs on a stream.
 
         >>> stream = stream.map(lambda row: {"text": row["text"].lower()}, num_proc=4)
         """
@@ -74,7 +79,7 @@ class FunctionMethods(StreamBase):
             setup=setup,
             seed=seed,
         )
-        plan = self._with_function(Map, spec, on_error)
+        plan = self._with_function(Map, spec, on_error, CallPolicy.of(retry_on, max_concurrency, rate_limit))
         if spec.features is not None:
             plan = applied(plan, Cast(spec.features, is_whole=True))
         options = self._options(num_proc, backend, start_method, serializer, retries, timeout, shortcuts)
@@ -93,12 +98,15 @@ class FunctionMethods(StreamBase):
         backend: str | Executor | None = None,
         start_method: str | None = None,
         serializer: str | None = None,
-        setup: Callable[[], Any] | None = None,
+        setup: Callable[..., Any] | None = None,
         retries: int | None = None,
         timeout: float | None = None,
         on_error: str | None = None,
         seed: int | None = None,
         shortcuts: bool | None = None,
+        retry_on: RetryOn = None,
+        max_concurrency: int | None = None,
+        rate_limit: float | None = None,
     ) -> Self:
         """Keep the rows for which `function` is true. The keywords are those of `map`.
 
@@ -115,7 +123,7 @@ class FunctionMethods(StreamBase):
             setup=setup,
             seed=seed,
         )
-        plan = self._with_function(Filter, spec, on_error)
+        plan = self._with_function(Filter, spec, on_error, CallPolicy.of(retry_on, max_concurrency, rate_limit))
         options = self._options(num_proc, backend, start_method, serializer, retries, timeout, shortcuts)
         return self._derive(plan, options=options)
 
@@ -156,11 +164,13 @@ class FunctionMethods(StreamBase):
         given = {name: value for name, value in zip(names, values, strict=True) if value is not None}
         return replace(self._recipe.options, **given)
 
-    def _with_function(self, operation: type[Map | Filter], spec: Spec, on_error: str | None) -> Step:
+    def _with_function(
+        self, operation: type[Map | Filter], spec: Spec, on_error: str | None, policy: CallPolicy
+    ) -> Step:
         recipe = self._recipe
         skips = RunOptions(on_error=recipe.options.on_error if on_error is None else on_error).on_error == "skip"
         signature = sign(spec.function, spec.fn_kwargs)
-        return check_ranks(applied(recipe.plan, operation(spec, signature, skips, recipe.presenter())))
+        return check_ranks(applied(recipe.plan, operation(spec, signature, skips, recipe.presenter(), policy=policy)))
 
 
 def with_pinned_seeds(plan: Step) -> Step:

@@ -13,6 +13,7 @@ from parmap.table.arrow.arrays import is_list, list_parts, raw_values
 from parmap.table.codecs.media import decode_media, has_media
 from parmap.table.convert.decode import is_mutable, snapshot, to_python
 from parmap.table.features import Features
+from parmap.table.storage.stores import Rows
 
 _LONG_LIST = 16
 
@@ -22,7 +23,7 @@ class ColumnReader(Protocol):
 
     features: Features
 
-    def read(self, name: str, rows: range) -> Any: ...
+    def read(self, name: str, rows: Rows) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,9 @@ class _Media:
         decoded, before = self._decoded.get(index, (self, None))
         return self._stored[index] if value is decoded and snapshot([value]) == before else value
 
+    def forget(self, index: int) -> None:
+        self._decoded.pop(index, None)
+
     def gave(self, index: int, value: Any) -> bool:
         return index in self._decoded and self._decoded[index][0] is value
 
@@ -80,7 +84,7 @@ class _Media:
 class InputChunk(dict[str, Any]):
     """Maps a column's name to its values. A batch is held as one row, whose values are lists."""
 
-    def __init__(self, inputs: InputColumns, rows: range, *, as_batch: bool = False) -> None:
+    def __init__(self, inputs: InputColumns, rows: Sequence[int], *, as_batch: bool = False) -> None:
         self.inputs, self.rows = inputs, rows
         self.edited = False
         """Whether a view on this chunk had a key set or deleted."""
@@ -110,15 +114,26 @@ class InputChunk(dict[str, Any]):
         return self[name]
 
     def arrow(self, name: str) -> Any:
-        array = self.inputs.source.read(name, self.rows)
+        array = self._read(name, self.rows)
         if not self._as_batch:  # It sizes the next chunk of rows, and costs a small batch a twentieth of its time.
             self.nbytes += array.nbytes
         return array
 
+    def _read(self, name: str, rows: Sequence[int]) -> Any:
+        return self.inputs.source.read(name, rows if isinstance(rows, range) else np.array(rows, dtype=np.int64))
+
+    def reset(self, index: int) -> None:
+        """Undo what a call did to one row's values."""
+        for name, values in self._values.items():
+            if isinstance(values, _Media):
+                values.forget(index)
+            else:
+                [values[index]] = to_python(self.table(index, [name]).column(0), self.inputs.source.features[name])
+
     def table(self, index: int, names: Sequence[str]) -> Any:
         """Return some columns of one call's input as an Arrow table."""
         rows = self.rows if self._as_batch else self.rows[index : index + 1]
-        return pa.Table.from_arrays([self.inputs.source.read(name, rows) for name in names], names)
+        return pa.Table.from_arrays([self._read(name, rows) for name in names], names)
 
     def stored(self, name: str) -> list[Any]:
         """Return a column's values afresh, as the input has them."""

@@ -74,6 +74,13 @@ class Collector:
         build = partial(self._from_patches, chunk, offsets, patches, silent, counts=rows is not None)
         yield self._with_assigned(build, ignored, patches, outputs, rows) if edited else build(ignored)
 
+    def has_uneven_keys(self, outputs: Sequence[Output]) -> bool:
+        """Tell whether rows differ in their keys, at any depth. The order of the keys is then that of the rows."""
+        nodes = [column.stats.node for output in outputs for column in output.columns.values()]
+        for node in nodes:
+            nodes += [*filter(None, [node.item]), *(node.fields or {}).values()]
+        return bool(self._uneven_keys) or any(node.ragged for node in nodes)
+
     def batch(self, chunk: InputChunk, batch: Any, output: Any, where: str) -> Output:
         """Collect one batched call. `batch` is None where changes to it do not count."""
         offsets = range(len(chunk.rows))
@@ -134,7 +141,7 @@ class Collector:
 
     def columns(self, chunk: InputChunk, columns: Mapping[str, Any]) -> Output:
         """Collect whole columns that stand for Python's values: lists, arrays of numbers, or Arrow's strings."""
-        offsets, start = range(len(chunk.rows)), chunk.rows.start
+        offsets, start = range(len(chunk.rows)), chunk.rows[0]
         row_of, arrays = self._row_of(chunk, offsets, len(offsets)), {}
         for name, values in columns.items():
             previous = self._previous.get(name)
@@ -252,8 +259,8 @@ class Collector:
     @staticmethod
     def _row_of(chunk: InputChunk, offsets: Sequence[int], count: int) -> Callable[[int], int]:
         """Where a batch changed its number of rows, the best that can be said of a value is its batch."""
-        start = chunk.rows.start
-        return (lambda index: start + offsets[index]) if count == len(offsets) else (lambda _: start + offsets[0])
+        rows = chunk.rows
+        return (lambda index: rows[offsets[index]]) if count == len(offsets) else (lambda _: rows[offsets[0]])
 
     def _encoded(self, name: str, values: Any, row_of: Callable[[int], int], where: str) -> TypedArray:
         check_name(name, where)
@@ -275,7 +282,7 @@ class Collector:
         self, chunk: InputChunk, offsets: Sequence[int], count: int, arrays: dict[str, TypedArray], dropped: set[str]
     ) -> Output:
         start, stop = chunk.rows[offsets[0]], chunk.rows[offsets[-1]] + 1
-        rows = None if len(offsets) == stop - start else np.array(offsets, dtype=np.int64) + chunk.rows.start
+        rows = None if len(offsets) == stop - start else np.array([chunk.rows[at] for at in offsets], dtype=np.int64)
         for name in self._recast:
             if name not in arrays and name not in dropped:
                 feature = self._declared_feature(name, f"row {start:,}")

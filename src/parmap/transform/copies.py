@@ -67,14 +67,16 @@ def output_copier(mark: Any, chunks: Sequence[InputChunk], rows: Sequence[Any] |
 
     `rows` holds each call's row or batch, if the function may edit or return it.
     """
-    first, batched = chunks[0].rows.start, len(chunks) > 1
-    size, copy_value = (len(chunks[0].rows), _copied_column) if batched else (1, copied)
+    first, batched = chunks[0].rows[0], len(chunks) > 1
+    copy_value = _copied_column if batched else copied
+    marks = [chunk.rows[0] for chunk in chunks] if batched else chunks[0].rows
+    places = None if isinstance(marks, range) else {row: call for call, row in enumerate(marks)}
     only = None if batched else chunks[0]
 
     def is_input(name: str, value: Any) -> bool:
         if only is not None and name not in only and not only.shown:
             return False
-        call = (mark[0] - first) // size
+        call = mark[0] - first if places is None else places[mark[0]]
         return chunks[call].gave(name, 0, value) if batched else chunks[0].gave(name, call, value)
 
     def copy_output(output: Any) -> Any:
@@ -91,7 +93,7 @@ def output_copier(mark: Any, chunks: Sequence[InputChunk], rows: Sequence[Any] |
         return exact_copy(output.to_arrow() if is_instance(output, "polars", "DataFrame") else output)
 
     def copy_output_and_row(output: Any) -> Any:
-        row = rows[(mark[0] - first) // size]  # type: ignore[index]
+        row = rows[mark[0] - first if places is None else places[mark[0]]]  # type: ignore[index]
         if own := (row if type(row) is dict else row._own):
             for value in own.values():
                 if type(value) not in ATOMS:

@@ -2,16 +2,19 @@
 
 import gc
 import threading
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from time import perf_counter
 from typing import Any, Protocol
 
+import numpy as np
 import pyarrow as pa
 
 from parmap.execution import Task, Worker
-from parmap.execution.worker.calls import Caller, Calls
+from parmap.execution.interface.job import TaskResult
+from parmap.execution.worker.calls import Caller, Calls, overlaps
 from parmap.table.convert.decode import to_python
 from parmap.table.formatting import Format, with_hf_schema
 from parmap.table.output import Output
@@ -37,8 +40,8 @@ _OBJECTS_FOR_A_ROW, _MOST_YOUNG_OBJECTS = 10, 10_000
 _COLUMN_SECONDS = 0.0005
 
 
-MapStep = Generator[Calls, None, tuple[int, Iterable[Output]]]
-"""Yields the calls to make, and returns the number of units that are done, with their outputs."""
+Prepared = tuple[Calls, Callable[[], Iterable[Output]]]
+"""The calls to make, and what turns those that have just ended into outputs."""
 
 
 class Shortcut(Protocol):
@@ -54,7 +57,9 @@ class Shortcut(Protocol):
 class Mapper:
     """One worker's part in a map or filter. A mark is the first row of a call."""
 
-    def __init__(self, config: MapConfig, source: ColumnReader, worker: Worker, *, is_watched: bool) -> None:
+    def __init__(
+        self, config: MapConfig, source: ColumnReader, worker: Worker, *, is_watched: bool, saves: bool
+    ) -> None:
         spec = self._spec = config.spec
         self._config, self._rank, self._mark = config, worker.rank, worker.mark
         self._collector = Collector(spec, source.features, merges=not config.format.is_table)
@@ -80,31 +85,49 @@ class Mapper:
             seed=spec.seed,
             on_error=config.on_error,
             timeout=config.timeout,
+            policy=config.policy,
+            saves=saves,
             adapt=adapt,
             watched=spec.roots(format) if is_watched else None,
         )
+        self._pauses, at_once = overlaps(spec.function, spec.seed), config.policy.max_concurrency or 1
         self._chunk_rows = _CHUNK_ROWS if self.caller.is_async and not inputs.media else _FIRST_CHUNK_ROWS
+        self._chunk_rows = max(self._chunk_rows, at_once if self._pauses else 1)
+        self._chunk_batches = max(at_once, _CONCURRENT_BATCH_ROWS // config.batches.size) if self._pauses else 1
         self._width = len(inputs.names)
         # The collector's settings in the caller's own process are not ours to change.
         if spec.batched and worker.rank is not None and threading.current_thread() is threading.main_thread():
             _spare_young_objects(min(_OBJECTS_FOR_A_ROW * config.batches.size, _MOST_YOUNG_OBJECTS))
 
-    def step(self, start: int, task: Task, deadline: float) -> MapStep:
-        """Do the next chunk of a task's rows, or its next batch."""
-        return (self._step_batches if self._spec.batched else self._step_rows)(start, task, deadline)
+    def step(self, task: Task, result: TaskResult, deadline: float, store: Callable[[Output], None]) -> Iterator[Calls]:
+        """Do the next chunk of a task's rows, or its next batches. A task's `items`, if any, say which those are."""
+        batched, start = self._spec.batched, result.stop
+        stop = min(start + (self._chunk_batches if batched else self._chunk_rows), task.stop)
+        numbers = (
+            [number for number in range(start, stop) if number not in task.done] if task.done else range(start, stop)
+        )
+        units = numbers if task.items is None else [task.items[number - task.start] for number in numbers]
+        if self._pauses and result.finished is None:
+            result.finished = []
+        if units:
+            calls, collect = (self._batch_calls if batched else self._row_calls)(units, task, deadline)
+            while True:
+                yield calls
+                for output in collect() if calls.outputs else ():
+                    store(output)
+                if result.finished is not None:
+                    result.finished += map(numbers.__getitem__, calls.offsets)
+                if not calls.paused:
+                    break
+        result.stop = stop if self._pauses else start + len(calls.outputs)
 
     def _calls(
-        self,
-        marks: Sequence[int],
-        arguments: list[Any],
-        indices: Sequence[Any],
-        task: Task,
-        deadline: float,
-        copier: Callable[[Any], Any] | None,
+        self, marks: Sequence[int], arguments: list[Any], indices: Sequence[Any], task: Task, deadline: float
     ) -> Calls:
         arguments += [indices] if self._spec.with_indices else []
         arguments += [[self._rank] * len(marks)] if self._spec.with_rank else []
-        return Calls(self.caller, marks, arguments, self._config.batches.describe, task.skip, deadline, copy=copier)
+        describe = self._config.batches.describe
+        return Calls(self.caller, marks, arguments, describe, task.skip, deadline, pauses=self._pauses)
 
     def _copier(self, chunks: Sequence[InputChunk], rows: Sequence[Any] | None) -> Callable[[Any], Any] | None:
         access = self._access
@@ -127,31 +150,53 @@ class Mapper:
             return dicts(chunk, list(inputs.names))
         return views(DictRow, chunk)
 
-    def _step_rows(self, start: int, task: Task, deadline: float) -> MapStep:
-        chunk = InputChunk(self._inputs, range(start, min(start + self._chunk_rows, task.stop)))
+    def _row_calls(self, units: Sequence[int], task: Task, deadline: float) -> Prepared:
+        chunk = InputChunk(self._inputs, units)
         columns = self._spec.input_columns
         rows = None if columns is not None and self._direct else self._rows(chunk)
         arguments = [chunk[name] for name in columns or ()] if rows is None else [rows]
         deadline = max(deadline, perf_counter() + self._width * _COLUMN_SECONDS)
-        calls = self._calls(chunk.rows, arguments, chunk.rows, task, deadline, self._copier([chunk], rows))
-        yield calls
-        done, answers = len(calls.outputs), calls.outputs
-        if not done:
-            return 0, []
+
+        def renew(offset: int) -> None:
+            chunk.reset(offset)
+            if rows is not None:
+                rows[offset] = self._rows(chunk)[offset]
+
+        calls = self._calls(units, arguments, units, task, deadline)
+        calls.copy, calls.renew = self._copier([chunk], rows), renew
+        return calls, partial(self._row_outputs, chunk, rows if self._whole_rows else None, calls)
+
+    def _row_outputs(self, chunk: InputChunk, rows: list[Any] | None, calls: Calls) -> list[Output]:
+        first, last = chunk.rows[calls.offsets[0]], chunk.rows[calls.offsets[-1]]
+        is_scattered = last - first >= len(calls.outputs)
         if self._spec.is_filter:
-            outputs = [kept_rows(start, truths(answers, lambda offset: f"row {start + offset:,}"))]
+            mask = truths(calls.outputs, lambda index: f"row {chunk.rows[calls.offsets[index]]:,}")
+            if is_scattered:
+                kept = np.array([chunk.rows[offset] for offset in calls.offsets], dtype=np.int64)[mask]
+                return [Output(first, last + 1, len(kept), rows=kept)]
+            outputs = [kept_rows(first, mask)]
         else:
-            offsets: Sequence[int] = range(done)
-            rows = rows[:done] if rows is not None and self._whole_rows else None
-            if calls.failures:
-                offsets = [offset for offset in offsets if offset not in calls.failures]
-                answers, rows = [answers[i] for i in offsets], rows and [rows[i] for i in offsets]
+            offsets, answers = calls.succeeded()
             if chunk.shown:
                 answers = list(map(partial(self._restored, chunk), offsets, answers))
-            edited = chunk.edited if self._access is None else self._access.writes
-            outputs = list(self._collector.rows(chunk, offsets, rows, answers, edited=edited))
-        self._resize(chunk, done, outputs)
-        return done, outputs
+            outputs = self._collect(chunk, offsets, rows, answers)
+            if is_scattered and self._collector.has_uneven_keys(outputs):
+                # The rows in between may bring a key first, so each run of neighbours is stored by itself.
+                outputs = []
+                for _, run in groupby(range(len(offsets)), lambda index: chunk.rows[offsets[index]] - index):
+                    indices = list(run)
+                    part = slice(indices[0], indices[-1] + 1)
+                    outputs += self._collect(chunk, offsets[part], rows, answers[part])
+        self._resize(chunk, len(calls.outputs), outputs)
+        return outputs
+
+    def _collect(
+        self, chunk: InputChunk, offsets: Sequence[int], rows: list[Any] | None, answers: list[Any]
+    ) -> list[Output]:
+        if rows is not None:
+            rows = rows[offsets.start : offsets.stop] if isinstance(offsets, range) else [rows[at] for at in offsets]
+        edited = chunk.edited if self._access is None else self._access.writes
+        return list(self._collector.rows(chunk, offsets, rows, answers, edited=edited))
 
     def _resize(self, chunk: InputChunk, done: int, outputs: list[Output]) -> None:
         if self.caller.is_async:
@@ -165,27 +210,28 @@ class Mapper:
         budget = min(_CHUNK_BYTES * (1 + self._width // 4), _WIDE_CHUNK_BYTES)
         self._chunk_rows = max(1, min(most, self._chunk_rows * 8, int(budget / (row_bytes + 1))))
 
-    def _step_batches(self, start: int, task: Task, deadline: float) -> MapStep:
+    def _batch_calls(self, units: Sequence[int], task: Task, deadline: float) -> Prepared:
         batches = self._config.batches
-        together = max(1, _CONCURRENT_BATCH_ROWS // batches.size) if self.caller.is_async else 1
-        units = range(start, min(start + together, task.stop))
         chunks = [InputChunk(self._inputs, batches.rows_of(unit, unit + 1), as_batch=True) for unit in units]
         given = [LazyRow(chunk, 0) for chunk in chunks]
         indices = [list(chunk.rows) for chunk in chunks] if self._spec.with_indices else []
+
+        def renew(offset: int) -> None:
+            chunks[offset] = InputChunk(self._inputs, chunks[offset].rows, as_batch=True)
+            given[offset] = LazyRow(chunks[offset], 0)
+
+        calls = self._calls([chunk.rows[0] for chunk in chunks], [given], indices, task, deadline)
         # A batch that runs alone is stored before the next call.
-        copier = self._copier(chunks, given) if len(chunks) > 1 else None
-        calls = self._calls([chunk.rows.start for chunk in chunks], [given], indices, task, deadline, copier)
-        yield calls
-        answered = (
-            pair for index, pair in enumerate(zip(given, calls.outputs, strict=False)) if index not in calls.failures
+        calls.copy, calls.renew = self._copier(chunks, given) if len(chunks) > 1 else None, renew
+        return calls, lambda: (
+            self._batch_output(given[offset], answer) for offset, answer in zip(*calls.succeeded(), strict=True)
         )
-        return len(calls.outputs), (self._batch_output(batch, answer) for batch, answer in answered)
 
     def _batch_output(self, batch: LazyRow, answer: Any) -> Output:
         chunk = batch._chunk
-        where = self._config.batches.describe(chunk.rows.start)
+        where = self._config.batches.describe(chunk.rows[0])
         if self._spec.is_filter:
-            return kept_rows(chunk.rows.start, batch_mask(answer, len(chunk.rows), where))
+            return kept_rows(chunk.rows[0], batch_mask(answer, len(chunk.rows), where))
         answer = self._restored(chunk, 0, answer) if chunk.shown else answer
         return self._collector.batch(chunk, batch if self._whole_rows else None, answer, where)
 

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from parmap.execution.interface.job import check_call_keywords
+from parmap.execution.interface.policy import CallPolicy
 from parmap.table.features import Features
 from parmap.table.formatting import Format
 
@@ -29,7 +30,7 @@ class Spec:
     remove_columns: tuple[str, ...] = ()
     features: Features | None = None
     fn_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    setup: Callable[[], Any] | None = None
+    setup: Callable[..., Any] | None = None
     seed: int | None = None
     try_original_type: bool = True
     on_mixed_types: str | None = "use_json"
@@ -110,3 +111,4 @@ class MapConfig:
     needs_exact_dicts: bool = False
     """The function may be able to tell a lazy dict subclass from a dict."""
     shortcuts: bool = True
+    policy: CallPolicy = CallPolicy()  # noqa: RUF009

@@ -201,19 +201,20 @@ def test_a_worker_that_is_killed_once_as_it_starts_is_replaced(tmp_path):
     assert list(results) == list(range(50)) and results.report.retries == 1
 
 
-def test_a_stuck_first_item_stops_the_look_ahead(tmp_path):
+def test_results_pile_up_behind_a_stuck_item_only_to_a_number_of_bytes(tmp_path):
     drawn = itertools.count()
 
     def work(item):
-        support.wait_for(lambda: item or len(support.logged(tmp_path / "done")) >= 2)
         if item == 0:
-            time.sleep(0.5)
-        elif item < 3:
-            support.log(tmp_path / "done", item)
+            support.wait_for((tmp_path / "far ahead").exists)
+            time.sleep(1)
+        elif item == 100:
+            (tmp_path / "far ahead").touch()
+        return bytes(1 << 20)
 
     with imap(work, drawn, **FORK) as results:
         next(results)
-        assert next(drawn) <= 16 * 1024
+        assert 100 < next(drawn) <= 128 + 64
 
 
 def test_a_slow_consumer_causes_no_timeout():

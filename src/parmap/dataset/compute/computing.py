@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -19,18 +20,22 @@ from parmap.cache.media import MediaCheck, without_secrets
 from parmap.cache.records import Commit, Conditions, Result, StoredChunk
 from parmap.cache.segments import Destination, Segment, naming_folder
 from parmap.cache.unifying import SchemaUnifier
+from parmap.contexts import contextmanager
 from parmap.dataset.compute.work import Work
 from parmap.errors import ParmapError
 from parmap.execution import Report, RowError, RunOptions, Scheduler, Task, completed
 from parmap.execution.interface.shortcut import ShortcutError
+from parmap.execution.protocol.failures import add_note
 from parmap.files.scratch import Scratch, unique_name
 from parmap.introspect import state_reason
+from parmap.introspect.state import is_doubt
 from parmap.introspect.usage import Recorder, as_seen_from, is_recording, replay
 from parmap.progress import Progress
 from parmap.table.features import Features
 from parmap.table.table import TEMPORARY, Lineage, Table
 
 _INLINE_BYTES = 1 << 20
+_SHORT_GAP = 1000
 _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 _NO_WORKER_NEEDED = "no worker was started: the function is a formula, and this process was done with it sooner"
 
@@ -52,6 +57,7 @@ class StoreOptions:
     """Says what an earlier release may have got wrong in a result."""
     repeats_warnings: bool = False
     """Whether a hit gives the warnings again that computing it gave."""
+    retry_skipped: bool = False
 
 
 @dataclass
@@ -83,7 +89,15 @@ class Computation:
                 return self._assemble(*self._run(draft), draft.reader)
         media = MediaCheck(self.store.input or Table({}, Features()))
         folder = KeyFolder(self.store.cache or config.cache_dir(), key.digest)
-        lookup = Lookup(folder, self._conditions(), media, self.store.correction)
+        lookup = Lookup(
+            folder,
+            self._conditions(),
+            media,
+            self.store.correction,
+            work.rows_per_unit,
+            self.store.retry_skipped,
+            self._overlooks_doubts,
+        )
         if hit := self._hit(lookup, repair=False):
             return hit
         if key.earlier and (hit := self._hit(replace(lookup, folder=replace(folder, key=key.earlier)), repair=False)):
@@ -113,9 +127,15 @@ class Computation:
 
     # Look up
 
+    @property
+    def _overlooks_doubts(self) -> bool:
+        """A service's client always may have changed. Its calls cost too much to be made again on that account."""
+        return bool(self.options.policy) or self.work.pauses or self.store.retry_skipped
+
     def _conditions(self) -> Conditions:
         options = self.options
         fault_policy = f"{options.on_error} {options.timeout} {options.retries}"
+        fault_policy += "".join(f" {error.__qualname__}" for error in options.policy.retry_on)
         return Conditions(fault_policy, workers_sharing(self.work, options))
 
     def _hit(self, lookup: Lookup, *, repair: bool) -> Computed | None:
@@ -150,19 +170,15 @@ class Computation:
                     bar.update(draft.add(draft.head))
                 report = Report(reasons=["there was nothing to compute"])
                 if (gaps := draft.gaps()) or draft.head is not None:
-                    is_alone = options.workers() <= 1
+                    grace = options.policy.grace if draft.entry is not None and work.resumes else 0
                     # A thread must not run beside a fork, and in this process nothing else can look at the clock.
                     alarm = bar.alarm() if gaps and not options.workers() else contextlib.nullcontext()
                     # With no gap it still refuses what cannot travel, or a trial would pass where the whole job fails.
                     with alarm, Scheduler(work, options, sum(map(len, gaps)) or work.units()) as scheduler:
-                        while todo := draft.gaps()[: 1 if is_alone else None]:
-                            tasks = (Task(gap.start, gap.stop) for gap in todo)
-                            for _, commit in completed(scheduler, tasks, tick=lambda: bar.update(0)):
+                        for tasks in self._rounds(draft, bar):
+                            for _, commit in completed(scheduler, tasks, tick=lambda: bar.update(0), grace=grace):
                                 bar.update(self._add(draft, commit))
                                 scheduler.sizer.floor = work.least_units(commit)
-                            if is_alone and state_of(draft.commits):
-                                # The later rows that an earlier run saved were made without this state.
-                                bar.update(-draft.discard_from(todo[0].stop))
                     report = scheduler.report()
                     if not gaps and scheduler.num_workers:
                         report = Report(reasons=[_NO_WORKER_NEEDED])
@@ -175,7 +191,25 @@ class Computation:
         reasons = shortcut.summary(lines) if shortcut else lines
         return draft.result(conditions, messages), replace(report, reasons=[*report.reasons, *reasons])
 
+    def _rounds(self, draft: "Draft", bar: Progress) -> Iterator[Iterator[Task]]:
+        """Yield tasks for the units that are not known: all at once, or gap by gap where the calls come in order."""
+        gaps = deque(draft.gaps())
+        if self.options.workers() > 1 or self.work.pauses:
+            yield _tasks(list(gaps), self.work)
+            return
+        while gaps:
+            gap, before = gaps.popleft(), len(draft.commits)
+            yield _tasks([gap], self.work)
+            if state_of(draft.commits[before:]):
+                # The later rows that an earlier run saved were made without this state.
+                bar.update(-draft.discard_from(gap.stop))
+                gaps = deque(draft.gaps())
+
     def _add(self, draft: "Draft", commit: Commit) -> int:
+        if self._overlooks_doubts and is_doubt(commit.state):
+            commit.state = None
+        if commit.state and self.options.policy and draft.entry and not any(it.state for it in reversed(draft.commits)):
+            warn(f"If this {self.work.operation} stops, it cannot resume: {state_reason(commit.state)}.")
         return draft.add(commit)
 
     def _start_over(self, draft: "Draft", error: ShortcutError) -> tuple[Result, Report]:
@@ -188,7 +222,7 @@ class Computation:
         result, report = self._run(draft, tries_shortcut=False)
         return result, replace(report, reasons=[*report.reasons, reason])
 
-    @contextlib.contextmanager
+    @contextmanager
     def _remembering_warnings(self) -> Iterator[list[str]]:
         messages: list[str] = []
         if not self.store.repeats_warnings:
@@ -207,7 +241,7 @@ class Computation:
         gaps = _gaps(saved, self.work.units())
         return self.work.try_in_process(gaps[0].start, gaps[0].stop) if gaps and self.options.is_automatic else None
 
-    @contextlib.contextmanager
+    @contextmanager
     def _temporary(self) -> Iterator["Draft"]:
         head, input = self._first_commit([]), self.store.input
         is_small = head and head.stop == self.work.units() and sum(b.length for b in head.blobs()) <= _INLINE_BYTES
@@ -227,7 +261,7 @@ class Computation:
                 scratch.remove()
             raise
 
-    @contextlib.contextmanager
+    @contextmanager
     def _in_entry(self, folder: KeyFolder, leased: LeasedEntry, saved: list[Commit]) -> Iterator["Draft"]:
         work, entry = self.work, leased.entry
         work.destination, work.recorder = Destination(entry.path, is_entry=True), self.store.recorder
@@ -248,7 +282,7 @@ class Computation:
             if state := state_of(commits):
                 entry.abandon(state)
                 line = f"The next run starts from the first row, because {state_reason(state)}."
-            elif saved := _amount(work, resumable(entry.commits(verify=False))):
+            elif saved := _amount(work, resumable(entry.commits(verify=False), work.rows_per_unit)):
                 total = work.amount(0, work.units())
                 line = f"{saved:,} of {total:,} {work.unit} are saved and will not be computed again."
             else:
@@ -258,7 +292,7 @@ class Computation:
         if isinstance(error, ParmapError) and len(error.args) == 1:
             error.args = (f"{error.args[0]}\n{line}",)
         else:
-            error.add_note(line)
+            add_note(error, line)
         return True
 
     def _finish(self, lookup: Lookup, leased: LeasedEntry, draft: "Draft", result: Result, report: Report) -> Computed:
@@ -298,6 +332,8 @@ class Draft:
 
     def add(self, commit: Commit) -> int:
         """Save a commit, and return what it counts for on the progress bar."""
+        if commit.runs:
+            commit.start, commit.stop = commit.runs[0].start, commit.runs[-1].stop
         for category, message in commit.warnings:
             warn(message, category)
         if commit.carries_bytes and self.work.destination.folder is not None:
@@ -321,12 +357,12 @@ class Draft:
 
     def result(self, conditions: Conditions, warnings: list[str]) -> Result:
         commits = sorted(self.commits, key=lambda commit: commit.start)
-        chunks = [chunk for commit in commits for chunk in commit.outputs]
+        chunks = sorted((chunk for commit in commits for chunk in commit.outputs), key=lambda chunk: chunk.start)
         # A segment of its own, since unifying reads ours, and a file must not grow while it is mapped.
         with contextlib.closing(Segment(self.work.destination)) as segment:
             base = self.work.base(returned=_returned(chunks))
             features, chunks = SchemaUnifier(base, self.work.type_options(), self.reader, segment).unify(chunks)
-        errors = [error for commit in commits for error in commit.errors]
+        errors = sorted(error for commit in commits for error in commit.errors)
         return Result(features, chunks, errors, state_of(commits), conditions, warnings)
 
     def close(self) -> None:
@@ -334,7 +370,7 @@ class Draft:
 
 
 def _amount(work: Work, commits: list[Commit]) -> int:
-    return sum(work.amount(commit.start, commit.stop) for commit in commits)
+    return sum(work.amount(run.start, run.stop) for commit in commits for run in commit.known())
 
 
 def _returned(chunks: list[StoredChunk]) -> bool:
@@ -342,6 +378,14 @@ def _returned(chunks: list[StoredChunk]) -> bool:
     return not chunks or any(chunk.returned for chunk in chunks)
 
 
+def _tasks(gaps: list[range], work: Work) -> Iterator[Task]:
+    """Only the calls of one task overlap, so async ones get their short gaps in one, which lists their units."""
+    joins = work.pauses and len(gaps) > 1
+    if scattered := [unit for gap in gaps if joins and len(gap) < _SHORT_GAP for unit in gap]:
+        yield Task(0, len(scattered), scattered)
+    yield from (Task(gap.start, gap.stop) for gap in gaps if not (joins and len(gap) < _SHORT_GAP))
+
+
 def _gaps(commits: list[Commit], units: int) -> list[range]:
-    edges = [(0, 0), *sorted((commit.start, commit.stop) for commit in commits), (units, units)]
+    edges = [(0, 0), *sorted((run.start, run.stop) for commit in commits for run in commit.known()), (units, units)]
     return [range(stop, start) for (_, stop), (start, _) in pairwise(edges) if stop < start]

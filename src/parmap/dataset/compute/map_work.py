@@ -14,13 +14,15 @@ from parmap.cache.segments import ChunkWriter, Destination, HeldSegment
 from parmap.cache.unifying import TypeOptions
 from parmap.dataset.compute.work import TableProcessor, Work
 from parmap.execution import Task, Worker
+from parmap.execution.interface.policy import MAX_CONCURRENT_CALLS
 from parmap.execution.interface.shortcut import CallShortcut
-from parmap.execution.worker.calls import MAX_CONCURRENT_CALLS, Calls, is_async
+from parmap.execution.worker.calls import Calls, overlaps
 from parmap.execution.worker.runner import Runner
 from parmap.files.scratch import Scratch
 from parmap.introspect import function_name
 from parmap.table.arrow.mapped import pickling_for_workers, read_ipc, write_ipc
 from parmap.table.features import Features, Json, Value, contains
+from parmap.table.storage.stores import Rows
 from parmap.table.table import Table
 from parmap.transform.access import row_access
 from parmap.transform.chunks import ColumnReader
@@ -52,8 +54,10 @@ class MapWork(Work):
         self.table, self.config = table, config
         self.name, self.operation = function_name(config.spec.function), config.spec.operation
         self.max_units = max(1, _MAX_ROWS // config.batches.size)
-        if is_async(config.spec.function) and config.spec.seed is None:
-            self.min_units = min(MAX_CONCURRENT_CALLS, self.max_units)
+        self.rows_per_unit, self.pauses = config.batches.size, overlaps(config.spec.function, config.spec.seed)
+        if self.pauses:
+            # Fewer calls are in flight at the end of a task, so it should be several times as long as the limit.
+            self.min_units = min(max(MAX_CONCURRENT_CALLS, 4 * (config.policy.max_concurrency or 0)), self.max_units)
 
     def roots(self) -> Mapping[str, object]:
         return self.config.spec.roots(self.config.format)
@@ -62,7 +66,8 @@ class MapWork(Work):
         return self.config.batches.describe(mark)
 
     def span(self, task: Task) -> str:
-        rows = self.config.batches.rows_of(task.start, task.stop)
+        first, last = (task.start, task.stop - 1) if task.items is None else (task.items[0], task.items[-1])
+        rows = self.config.batches.rows_of(first, last + 1)
         return f"row {rows[0]:,}" if len(rows) == 1 else f"rows {rows[0]:,} to {rows[-1]:,}"
 
     def units(self) -> int:
@@ -94,7 +99,7 @@ class MapWork(Work):
         """Stands for the temporary files in which large columns leave memory, where the result has no folder."""
         return Scratch()
 
-    def answer(self, question: tuple[str, range]) -> bytes:
+    def answer(self, question: tuple[str, Rows]) -> bytes:
         name, rows = question
         return bytes(write_ipc(pa.Table.from_arrays([self.table.read(name, rows)], [name])))
 
@@ -158,7 +163,7 @@ class _RemoteColumns:
     features: Features
     worker: Worker
 
-    def read(self, name: str, rows: range) -> Any:
+    def read(self, name: str, rows: Rows) -> Any:
         return read_ipc(self.worker.ask((name, rows))).column(0)
 
 
@@ -168,7 +173,7 @@ class MapProcessor(TableProcessor):
         source: ColumnReader = work.table if worker.shares_disk else _RemoteColumns(work.table.features, worker)
         # State matters only to a later run, or to a worker's peers and replacements.
         is_watched = work.is_always_watched or work.destination.is_entry or worker.rank is not None
-        self._mapper = Mapper(work.config, source, worker, is_watched=is_watched)
+        self._mapper = Mapper(work.config, source, worker, is_watched=is_watched, saves=work.destination.is_entry)
         self._shortcut = work.shortcut(source)
         self.callers = [self._mapper.caller]
 
@@ -177,7 +182,4 @@ class MapProcessor(TableProcessor):
             self.store(output)
             result.stop, result.reasons = output.stop, [self._shortcut.reason]
             return
-        done, outputs = yield from self._mapper.step(result.stop, task, deadline)
-        for output in outputs:
-            self.store(output)
-        result.stop += done
+        yield from self._mapper.step(task, result, deadline, self.store)

@@ -32,12 +32,13 @@ _USE_LOCAL_TIME = frozenset({"localtime", "mktime", "ctime", "fromtimestamp", "t
 
 @dataclass(frozen=True)
 class Caching:
-    """HF's cache keywords."""
+    """The keywords on the cache."""
 
     keep_in_memory: bool = False
     load_from_cache_file: bool | None = None
     export: Export | None = None
     new_fingerprint: str | None = None
+    retry_skipped: bool = False
 
     def __post_init__(self) -> None:
         if self.keep_in_memory and self.export is not None:
@@ -45,7 +46,7 @@ class Caching:
         if self.new_fingerprint is not None and not (isinstance(self.new_fingerprint, str) and self.new_fingerprint):
             raise ValueError(f"new_fingerprint must be a string that is not empty, not {self.new_fingerprint!r}.")
 
-    def why_not(self, table: Table) -> str | None:
+    def why_not(self, table: Table, *, is_paid: bool) -> str | None:
         """Return the reason not to cache a step on this table, if there is one."""
         if self.keep_in_memory:
             return "keep_in_memory=True"
@@ -55,7 +56,7 @@ class Caching:
             return "caching is disabled"
         if self.export is not None:
             return None
-        if not table.files and not table.lineage.keepers:
+        if not table.files and not table.lineage.keepers and not (is_paid or self.retry_skipped):
             return "the dataset is in memory (load_from_cache_file=True would cache it)"
         return "an earlier step is not cached" if table.is_temporary else None
 
@@ -77,8 +78,9 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
         options.on_error,
         options.timeout,
         shortcuts=options.allows_shortcuts(),
+        policy=options.policy,
     )
-    why_not = caching.why_not(table) if table.num_rows else "the dataset is empty"
+    why_not = caching.why_not(table, is_paid=bool(options.policy)) if table.num_rows else "the dataset is empty"
     findings, key = None, None
     if why_not is None:
         findings = None if caching.new_fingerprint else walk(spec.roots(format), digest=True)
@@ -105,6 +107,7 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
         # A new_fingerprint stands for all of the code, but the media are data.
         recorder=Recorder.beside(findings) if findings and findings.digest else Recorder(media=True),
         correction=partial(correction_of, work, workers_sharing(work, options)),
+        retry_skipped=caching.retry_skipped,
     )
     desc += f" (num_proc={workers})" if workers else ""
     parts = work, options, store, desc, table.lineage

@@ -22,7 +22,7 @@ from parmap.dataset.compute.map_work import MapProcessor, MapWork
 from parmap.execution import Report, RunOptions, Task, Worker
 from parmap.execution.guards import cuda
 from parmap.execution.guards.libraries import loaded_libraries
-from parmap.execution.interface.job import Stopped
+from parmap.execution.interface.job import Partial, Stopped
 from parmap.execution.scheduler.planning import make_plan
 from parmap.execution.worker.calls import is_async
 from parmap.execution.worker.runner import Runner
@@ -96,7 +96,7 @@ class _DrawWatch(Runner):
     def __call__(self, task: Task) -> tuple[int, Any]:
         before = _generators()
         reached, result = super().__call__(task)
-        commit, now = result.result if isinstance(result, Stopped) else result, _generators()
+        commit, now = result.result if isinstance(result, Stopped | Partial) else result, _generators()
         if drawn := [name for name in before if now[name] != before[name]]:
             commit.state = commit.state or f"the random generator of {drawn[0]}"
         return reached, result

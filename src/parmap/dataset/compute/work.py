@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from parmap.cache.records import Commit
+from parmap.cache.records import Commit, runs_of
 from parmap.cache.segments import ChunkWriter, Destination
 from parmap.cache.unifying import TypeOptions
 from parmap.execution import Job, Task, Worker
@@ -20,6 +20,7 @@ class Work(Job, ABC):
     operation: str
     unit = "rows"
     resumes = True
+    rows_per_unit = 1
     destination: Destination
     """Set before the job runs."""
 
@@ -65,7 +66,7 @@ class TableProcessor(Processor, ABC):
         # After a task that failed, one that was already queued must not adopt its half-written output.
         if self._is_unfinished:
             self._writer = self._writer.restarted()
-        self._is_unfinished, self.is_full = True, False
+        self._task, self._is_unfinished, self.is_full = task, True, False
         return Commit(task.start, task.start, carries_bytes=self._lacks_disk)
 
     def store(self, output: Output) -> None:
@@ -74,6 +75,9 @@ class TableProcessor(Processor, ABC):
     def finish(self, result: Commit) -> None:
         result.outputs = self._writer.commit()
         self._is_unfinished = False
+        if (units := result.finished) is not None:
+            first, items = self._task.start, self._task.items
+            result.runs = runs_of(units if items is None else (items[unit - first] for unit in units))
 
     def close(self) -> None:
         self._writer.close()

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from decimal import Decimal
 from functools import partial
 from itertools import chain, starmap
@@ -18,6 +18,7 @@ from typing import IO, Any, TypeAlias
 import pyarrow as pa
 
 from parmap.alerts import warn
+from parmap.contexts import contextmanager
 from parmap.dataset.ops.batching import check_batch_size
 from parmap.errors import SchemaError
 from parmap.execution import RunOptions, imap

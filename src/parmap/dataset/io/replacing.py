@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from parmap.contexts import contextmanager
 from parmap.system.files import exchange
 from parmap.system.processes import pid_namespace
 from parmap.table.arrow.mapped import file_identity
@@ -15,7 +16,7 @@ _PREFIX = ".parmap-saving-"
 _LOOKS = 50
 
 
-@contextlib.contextmanager
+@contextmanager
 def replacing(folder: Path, files_of: Callable[[Path], list[str]]) -> Iterator[Path]:
     """Yield an empty folder to write in. If the block ends well, its files take the place of `files_of(folder)`.
 

@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -14,6 +13,7 @@ from unicodedata import normalize
 
 import pyarrow as pa
 
+from parmap.contexts import contextmanager
 from parmap.dataset.base import DatasetBase
 from parmap.dataset.io.exporting import writer_count
 from parmap.dataset.io.layout import (

@@ -7,10 +7,10 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from parmap.contexts import contextmanager
 from parmap.execution.guards.libraries import Libraries, loaded_libraries
 
 BROKEN_EXIT_CODE = 86

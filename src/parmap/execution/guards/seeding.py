@@ -6,9 +6,9 @@ import random
 import struct
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
+from parmap.contexts import contextmanager
 from parmap.execution.guards import cuda
 from parmap.execution.guards.imports import ImportWatch
 

@@ -1,14 +1,16 @@
 """What the scheduler runs: a job, cut into tasks, in a worker."""
 
+import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from parmap import config
 from parmap.execution.interface.shortcut import CallShortcut
 from parmap.execution.protocol.failures import add_note
+from parmap.execution.protocol.status_file import BEAT
 from parmap.execution.protocol.status_file import NO_CALL as NO_CALL
 from parmap.introspect import Findings, function_name, usage, walk
 
@@ -24,7 +26,9 @@ class Task:
     skip: Mapping[int, str] = field(default_factory=dict)
     """Marks whose calls crashed or timed out, with the cause. The job makes no call there and reports it."""
     budget: float = math.inf
-    """Seconds after which the job should stop at the next unit's edge."""
+    """Seconds after which the job should stop at the next unit's edge. 0 tells a paused task to start no more calls."""
+    done: Collection[int] = ()
+    """Units that an earlier attempt gave in a `Partial`. The job makes no call for them."""
 
 
 @dataclass
@@ -42,6 +46,16 @@ class TaskResult:
     """What the job's recorder noted."""
     reasons: list[str] = field(default_factory=list)
     """Lines for the report on shortcuts; never stored."""
+    finished: list[int] | None = None
+    """Where calls end in any order: the units that this result is of, in place of all from `start` to `stop`."""
+    call_retries: int = 0
+
+
+@dataclass(frozen=True)
+class Partial:
+    """In place of a task's result: what is finished so far. The task is paused until its worker is sent it again."""
+
+    result: TaskResult
 
 
 @dataclass(frozen=True)
@@ -66,12 +80,20 @@ class Worker:
     ) -> None:
         self.rank = rank
         """From 0 to n-1, and kept by a replacement. None in the caller's own process."""
-        self.mark = memoryview(bytearray(8)).cast("q") if mark is None else mark
+        self.count = 1
+        """How many workers share the job."""
+        self.retries = 0
+        """How often a call that raises one of `retry_on` is made again."""
+        self.mark = memoryview(bytearray(8 * (BEAT + 1))).cast("q") if mark is None else mark
         """`mark[0]` is a number >= 0 during a call of the user's function, else -1. Timeouts and blame follow it."""
         self.shares_disk = shares_disk
         self.async_limit = config.async_limit()
         self._ask = ask
         self._remembered = remembered
+
+    def beat(self) -> None:
+        """Tell the parent that a wait or a new attempt is no stall."""
+        self.mark[BEAT] += 1
 
     def ask(self, question: Any) -> Any:
         """Call `job.answer` in the parent and wait. It serves workers that do not share the parent's disk."""
@@ -79,13 +101,15 @@ class Worker:
             raise RuntimeError("a worker that shares the parent's disk cannot ask the parent")
         return self._ask(question)
 
-    def setup(self, function: Callable[[], Any] | None) -> dict[str, Any]:
+    def setup(self, function: Callable[..., Any] | None) -> dict[str, Any]:
         """Run the user's `setup` and return the keywords that it made. A warm worker runs each `setup` once."""
         if function is None:
             return {}
+        arguments = _rank_argument(function, self.rank or 0)
         if self._remembered is None:
-            return _run_setup(function)
-        findings = walk({"setup": function}, digest=True)
+            return _run_setup(function, arguments)
+        roots = {"setup": function, "rank": arguments.arguments.get("rank")}
+        findings = walk(roots, digest=True)
         before = findings.digest
         if before in self._remembered:
             keywords, used = self._remembered[before]
@@ -93,10 +117,10 @@ class Worker:
                 usage.replay(used)
                 return dict(keywords)
         with usage.Recorder.beside(findings) as recorder:
-            keywords = _run_setup(function)
+            keywords = _run_setup(function, arguments)
         # A setup that returns nothing works through globals, which a later job may not share.
         if keywords:
-            after = walk({"setup": function}, digest=True).digest
+            after = walk(roots, digest=True).digest
             digests = [digest for digest in (before, after) if digest is not None]
             self._remembered.update(dict.fromkeys(digests, (keywords, recorder.take())))
         return dict(keywords)
@@ -118,9 +142,21 @@ def close_runner(run: object) -> None:
         close()
 
 
-def _run_setup(function: Callable[[], Any]) -> dict[str, Any]:
+def _rank_argument(setup: Callable[..., Any], rank: int) -> inspect.BoundArguments:
+    """Return the arguments of a `setup`: the rank if it requires a parameter of that name, else none."""
     try:
-        keywords = function()
+        parameter = inspect.signature(setup).parameters.get("rank")
+    except ValueError:  # A built-in may have no signature.
+        parameter = None
+    if parameter is None or parameter.default is not parameter.empty:
+        return inspect.Signature().bind()
+    signature = inspect.Signature([parameter])
+    return signature.bind(rank) if parameter.kind is parameter.POSITIONAL_ONLY else signature.bind(rank=rank)
+
+
+def _run_setup(function: Callable[..., Any], arguments: inspect.BoundArguments) -> dict[str, Any]:
+    try:
+        keywords = function(*arguments.args, **arguments.kwargs)
     except Exception as error:
         add_note(error, f"Raised by setup={function_name(function)}, before the first call of the function.")
         raise
@@ -146,6 +182,11 @@ class Job(ABC):
     max_units: int = 1024
     min_units: int = 1
     """A floor on the units in a task, for calls that overlap. It yields to an even share for each worker."""
+    pauses: bool = False
+    """Its tasks may give a `Partial`."""
+    num_workers: int = 1
+    retries: int = 0
+    """These two are set by the scheduler."""
 
     @abstractmethod
     def roots(self) -> Mapping[str, object]:

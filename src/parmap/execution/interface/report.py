@@ -26,8 +26,11 @@ class Report:
     retries: int = 0
     """How often work was done again because its worker died."""
     errors: list[RowError] = field(default_factory=list)
+    call_retries: int = 0
+    """How often a call was made again because it raised one of `retry_on`."""
 
     def __str__(self) -> str:
         names = ("backend", "start_method", "serializer", "num_proc", "cached", "retries")
         head = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        head += f", call_retries={self.call_retries}" if self.call_retries else ""
         return "\n".join([f"{head}, errors={len(self.errors)}", *(f"- {reason}" for reason in self.reasons)])

@@ -21,11 +21,11 @@ from typing import NamedTuple
 
 from parmap.system import files, processes
 
-MARK, TASK, PID = range(3)
+MARK, TASK, PID, BEAT = range(4)
 NO_CALL = NO_TASK = -1
 
-_HEADER = struct.Struct("3q")
-_EMPTY = _HEADER.pack(NO_CALL, NO_TASK, 0)
+_HEADER = struct.Struct("4q")
+_EMPTY = _HEADER.pack(NO_CALL, NO_TASK, 0, 0)
 _RECORD = re.compile(rb"\0([A-Za-z0-9+/=]+)\n")
 _PREFIX = "parmap-status-"
 _STACK_SECONDS = 2.0
@@ -37,6 +37,8 @@ class Position(NamedTuple):
     task: int
     """The `attempt_id` of the task that is running."""
     pid: int
+    beat: int = 0
+    """It rises while a worker waits on purpose, and with each attempt at a call, so neither is taken for a stall."""
 
 
 class StatusFile:

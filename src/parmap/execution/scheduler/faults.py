@@ -34,7 +34,7 @@ class Faults:
         self._failed_starts: dict[int, int] = {}
         self._warned = False
         self._usual_seconds: float | None = None
-        self.retries = 0
+        self.retries = self.call_retries = 0
         self.interval = max(min(options.timeout or PATIENCE, PATIENCE) / 10, 0.01)
         """How long a worker may be quiet before its position is read."""
 
@@ -97,6 +97,11 @@ class Faults:
         stack = "" if skips else _tidy(self._pool.read_status(worker, StatusFile.stack))
         future = self._take_back(worker, position)
         assert future is not None
+        times = future.history.deaths["timeout", mark] = future.history.deaths.get(("timeout", mark), 0) + 1
+        if issubclass(TaskTimeoutError, self._options.policy.retry_on) and times <= self._options.retries:
+            self.call_retries += 1
+            self._retry(future)
+            return
         where = self._job.locate(future.task(), mark)
         text = f"the function took more than timeout={self._options.timeout:g} seconds at {where}"
         advice = f"Raise timeout, or pass {_how_to_drop(where)}."

@@ -11,6 +11,8 @@ from parmap.execution.scheduler.scheduler import Scheduler
 from parmap.execution.scheduler.task_queue import Future
 
 _TASKS_AHEAD = 4
+# Results in order may pile up to this size behind a slow task.
+_WAITING_BYTES = 128 << 20
 # In order, an error waits this long for the results before it. The consumer may stop before it needs the failed one.
 _ERROR_SECONDS = 1.0
 # No task is handed out while the consumer runs, so a slow one leaves each worker with a second task.
@@ -20,14 +22,20 @@ _PULL_SECONDS = 0.02
 
 
 def completed(
-    scheduler: Scheduler, tasks: Iterable[Task], *, ordered: bool = False, tick: Callable[[], object] | None = None
+    scheduler: Scheduler,
+    tasks: Iterable[Task],
+    *,
+    ordered: bool = False,
+    tick: Callable[[], object] | None = None,
+    grace: float = 0,
 ) -> Iterator[tuple[Task, Any]]:
     """Run tasks of any size, and yield `(part, result)` for each part that the scheduler cut them into.
 
     The parts come as they finish, or else in order. The first failure is raised after the results that may come before
-    it. `tick` is called after each wait that brought no result, a few times a second.
+    it, and after those that busy workers give within `grace` seconds. What a paused task has finished comes at once,
+    as a part of no units. `tick` is called after each wait that brought no result, a few times a second.
     """
-    series, is_slow = _Series(scheduler, iter(tasks), ordered), False
+    series, is_slow = _Series(scheduler, iter(tasks), ordered, bool(grace)), False
     try:
         while True:
             if series.needs_workers():
@@ -41,6 +49,8 @@ def completed(
                     scheduler.prefetches = is_slow
                     series.submit_more()
             if future := series.pop():
+                if future.error is not None and grace:
+                    yield from _last_results(scheduler, series.rest(), grace)
                 left = time.monotonic()
                 yield future.task(), future.result()
                 is_slow = time.monotonic() - left > _SLOW_CONSUMER_SECONDS
@@ -52,16 +62,27 @@ def completed(
         raise series.input_error
 
 
+def _last_results(scheduler: Scheduler, finished: list[Future], seconds: float) -> Iterator[tuple[Task, Any]]:
+    deadline = time.monotonic() + seconds
+    while True:
+        yield from ((future.task(), future.result()) for future in finished if future.error is None)
+        if not (scheduler.num_workers and scheduler.is_busy) or time.monotonic() > deadline:
+            return
+        finished = scheduler.wait()
+
+
 class _Series:
     """The futures that `completed` has yet to yield."""
 
-    def __init__(self, scheduler: Scheduler, tasks: Iterator[Task], ordered: bool) -> None:
+    def __init__(self, scheduler: Scheduler, tasks: Iterator[Task], ordered: bool, has_grace: bool) -> None:
+        self._has_grace = has_grace
         self._scheduler, self._tasks, self._ordered = scheduler, tasks, ordered
         self._upcoming: deque[Future] = deque()
         """In the order of yielding: each task from when it is submitted, or unordered, each part once it is done."""
         self._failed: Future | None = None
         self._waited_since_failure = 0.0
         self._unyielded_units = 0
+        self._waiting_bytes = 0
         self._has_more = True
         self.input_error: Exception | None = None
         """What the iterator of tasks raised."""
@@ -76,8 +97,10 @@ class _Series:
 
     @property
     def _is_full(self) -> bool:
-        """This is the back-pressure: no task is submitted while so many results wait, or are waited for in order."""
-        return len(self._upcoming) >= _TASKS_AHEAD * max(self._scheduler.num_workers, 1)
+        """This is the back-pressure. A slow consumer holds the workers back at once, and a slow task only by bytes."""
+        if len(self._upcoming) < _TASKS_AHEAD * max(self._scheduler.num_workers, 1):
+            return False
+        return self.is_ready or self._waiting_bytes >= _WAITING_BYTES
 
     def needs_workers(self) -> bool:
         """Tell whether the scheduler should get a turn. Without workers, that would make a ready result wait."""
@@ -107,12 +130,21 @@ class _Series:
         failures = [future for future in finished if future.error is not None]
         if failures:
             self._failed = failed = min(failures, key=lambda future: future.order)
-            # No later task can finish now, so a failure that replaces this one is an earlier one.
-            for future in (failed.rest, *(other for other in self._upcoming if other.number > failed.number)):
-                self._scheduler.cancel(future)
-        if not self._ordered:
+            if self._has_grace:
+                self._scheduler.stop()
+            else:
+                # No later task can finish now, so a failure that replaces this one is an earlier one.
+                for future in (failed.rest, *(other for other in self._upcoming if other.number > failed.number)):
+                    self._scheduler.cancel(future)
+        self._waiting_bytes += sum(map(_size, finished))
+        if self._ordered:
+            self._upcoming.extendleft(future for future in reversed(finished) if future.is_partial)
+        else:
             self._upcoming += [future for future in finished if future.error is None]
             self._upcoming += [failed] if failures else []
+
+    def rest(self) -> list[Future]:
+        return [future for future in self._upcoming if future.done()]
 
     def pop(self) -> Future | None:
         """Return the next future to yield, if it is done."""
@@ -120,9 +152,15 @@ class _Series:
             return self._failed if self._waited_since_failure > _ERROR_SECONDS else None
         future = self._upcoming.popleft()
         self._unyielded_units -= future.units
+        self._waiting_bytes -= _size(future)
         if self._ordered and future.rest is not None:
             self._upcoming.appendleft(future.rest)
         return future
+
+
+def _size(future: Future) -> int:
+    """Estimate the memory of a finished task. Small objects take far more of it than their pickles do."""
+    return future.nbytes + 128 * future.units + 2048
 
 
 def item_tasks(items: Iterator[Any], size: Callable[[], int]) -> Iterator[Task]:

@@ -18,6 +18,7 @@ The scheduler has no thread. It works while its caller is in one of its methods,
 that each may hold.
 """
 
+import math
 import time
 import weakref
 from collections import deque
@@ -27,7 +28,7 @@ from typing import Any, Self
 
 from parmap.alerts import warn
 from parmap.errors import SerializationError
-from parmap.execution.interface.job import Job, Stopped, Task
+from parmap.execution.interface.job import Job, Partial, Stopped, Task
 from parmap.execution.interface.report import Report
 from parmap.execution.options import RunOptions
 from parmap.execution.protocol import messages
@@ -71,6 +72,8 @@ class Scheduler:
         )
         self._first_units = self.sizer.units(units)
         self._job = job
+        job.num_workers, job.retries = len(ranks), options.retries
+        self._is_stopping = False
         self._queue = TaskQueue()
         self._pool = (WorkerPool if plan.workers else InProcessPool)(job, options, plan)
         self._faults = Faults(job, options, self._pool, self._queue)
@@ -112,6 +115,15 @@ class Scheduler:
         """Give up on a future and its `rest`. A worker that already holds the task still runs it."""
         self._queue.cancel(future)
 
+    def stop(self) -> None:
+        """Hand out no more tasks, and let paused ones start no more calls."""
+        self._is_stopping = True
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether any worker holds a task."""
+        return any(worker.assigned for worker in self._pool.workers.values())
+
     def wait(self, *, block: bool = True) -> list[Future]:
         """Hand out tasks, take in replies, and return the futures that have finished since the last call.
 
@@ -136,12 +148,13 @@ class Scheduler:
         """Tell what has really run so far."""
         pool, plan, ran = self._pool, self._pool.plan, len(self._ranks_that_ran)
         if not self.num_workers:
-            return Report(plan.backend, reasons=pool.reasons)
+            return Report(plan.backend, reasons=pool.reasons, call_retries=self._faults.call_retries)
         if not ran:
             return Report(reasons=["no worker has started"])
         fewer = [f"only {ran} of the {plan.workers} workers have started"] if ran < plan.workers else []
         reasons = [*pool.reasons, *fewer]
-        return Report(plan.backend, plan.start_method, pool.serializer, ran, reasons, retries=self._faults.retries)
+        counts: dict[str, Any] = {"retries": self._faults.retries, "call_retries": self._faults.call_retries}
+        return Report(plan.backend, plan.start_method, pool.serializer, ran, reasons, **counts)
 
     def has_room(self) -> bool:
         """Tell whether a task that is submitted now would go to a worker, and not wait in the queue."""
@@ -163,7 +176,7 @@ class Scheduler:
             # Making a task can run the user's code, which may rule out a fork. So no worker starts until each has one.
             while self._without_first_task and (first := queue.take((), self.task_size())):
                 queue.put(first, self._without_first_task.popleft())
-        elif queue.waiting:
+        elif queue.waiting and not self._is_stopping:
             late = [rank for rank in queue.waiting if rank in self._starting and self._is_late(rank)]
             if self._vacant:
                 self._start_workers(queue.units + sum(len(queue.waiting[rank]) for rank in late))
@@ -217,8 +230,8 @@ class Scheduler:
             self._starting[worker.rank] = worker
         elif not worker.assigned:
             self._idle[worker.rank] = worker
-        # A worker that asks questions must find the answer next in its queue, and not another task.
-        elif len(worker.assigned) == 1 and self.num_workers and worker.shares_disk:
+        # A worker that asks questions or pauses must find the answer next in its queue, and not another task.
+        elif len(worker.assigned) == 1 and self.num_workers and worker.shares_disk and not self._job.pauses:
             self._with_one_task[worker.rank] = worker
 
     def _assign(self, worker: WorkerHandle, stands_in_for: dict[int, list[int]]) -> None:
@@ -227,7 +240,7 @@ class Scheduler:
         while self._queue.waiting and (future := self._queue.take(ranks, self.task_size())):
             task = future.task(self.sizer.budget(future.units))
             future.attempt_id = next(self._attempt_ids)
-            body = future.attempt_id, task.start, task.stop, task.items, task.skip, task.budget
+            body = future.attempt_id, task.start, task.stop, task.items, task.skip, task.budget, task.done
             try:
                 future.sent_bytes = self._pool.send(worker, messages.RUN, body)
             except Exception as cause:
@@ -275,12 +288,20 @@ class Scheduler:
             raise body.rebuild()
 
     def _finish(self, worker: WorkerHandle, size: int, reached: int, result: Any, seconds: float) -> None:
-        future = worker.assigned.popleft()
+        future = worker.assigned[0]
+        future.nbytes, future.seconds = future.nbytes + size, future.seconds + seconds
+        own = result.result if isinstance(result, Stopped | Partial) else result
+        self._faults.call_retries += getattr(own, "call_retries", 0)
+        if isinstance(result, Partial):
+            self._go_on(worker, future, own)
+            return
+        worker.assigned.popleft()
         if not future.start < reached <= future.stop:
             raise RuntimeError(f"a task for units {future.start} to {future.stop} claims to have reached {reached}")
         units = reached - future.start
-        self.sizer.record(units, seconds, size + future.sent_bytes * units // future.units)
-        self._faults.succeeded(worker, seconds / units)
+        future.nbytes += future.sent_bytes * units // future.units
+        self.sizer.record(units, future.seconds, future.nbytes)
+        self._faults.succeeded(worker, future.seconds / units)
         if isinstance(result, Stopped):
             error = result.error.rebuild() if isinstance(result.error, Failure) else result.error
             self._queue.finish(future.split(reached), error=error)
@@ -288,6 +309,15 @@ class Scheduler:
         elif reached < future.stop:
             self._queue.put(future.split(reached))
         self._queue.finish(future, result)
+
+    def _go_on(self, worker: WorkerHandle, future: Future, result: Any) -> None:
+        """Take in a part of a paused task, and send the worker back to it."""
+        future.history.done.update(result.finished)
+        part = Future(future.number, future.start, future.start, None, None, is_partial=True)
+        part.is_cancelled = future.is_cancelled
+        self._queue.finish(part, result)
+        budget = 0 if self._is_stopping or future.is_cancelled else math.inf
+        self._pool.send(worker, messages.RUN, (future.attempt_id, future.start, future.stop, None, {}, budget))
 
     def _became_ready(self, worker: WorkerHandle, *, shares_disk: bool) -> None:
         worker.ready, worker.shares_disk = True, shares_disk

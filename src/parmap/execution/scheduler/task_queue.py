@@ -16,6 +16,8 @@ class FaultHistory:
     skip: dict[int, str] = field(default_factory=dict)
     deaths: dict[tuple[str, int], int] = field(default_factory=dict)
     """How often a worker died at each mark, or at each unit where no mark is known."""
+    done: set[int] = field(default_factory=set)
+    """The units that came in a `Partial`."""
 
 
 @dataclass(eq=False, repr=False)
@@ -41,6 +43,11 @@ class Future:
     attempt_id: int = 0
     """The number by which a worker's status file names its latest attempt; 0 before the first."""
     sent_bytes: int = 0
+    nbytes: int = 0
+    """The size of its items and replies so far."""
+    seconds: float = 0.0
+    is_partial: bool = False
+    """It holds what a paused task has finished. That task's own future is still to come."""
     _result: Any = None
     _is_done: bool = False
 
@@ -53,7 +60,7 @@ class Future:
         return self.number, self.start
 
     def task(self, budget: float = math.inf) -> Task:
-        return Task(self.start, self.stop, self.items, dict(self.history.skip), budget)
+        return Task(self.start, self.stop, self.items, dict(self.history.skip), budget, frozenset(self.history.done))
 
     def done(self) -> bool:
         return self._is_done
@@ -71,7 +78,8 @@ class Future:
 
     def split(self, at: int) -> "Future":
         """Keep the units before `at`, and return a future for the others."""
-        self.rest = replace(self, start=at, history=self.history if self.attempt_id else FaultHistory())
+        history = self.history if self.attempt_id else FaultHistory()
+        self.rest = replace(self, start=at, history=history, nbytes=0, seconds=0.0)
         if self.items is not None:
             self.items, self.rest.items = self.items[: at - self.start], self.items[at - self.start :]
         self.stop = at

@@ -2,19 +2,22 @@
 
 import asyncio
 import gc
+import math
 import traceback
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import count
+from time import perf_counter
 from typing import Any, TypeVar
 
 from parmap.errors import TaskTimeoutError
+from parmap.execution.interface.job import Worker
+from parmap.execution.worker.pacing import Pacing
 
 T = TypeVar("T")
-_UNFINISHED: Any = object()
 _TIDY_SECONDS = 5.0
 _YOUNG_OBJECTS = 100_000
 
@@ -106,60 +109,111 @@ def _marked(coroutine: Coroutine[Any, Any, T], mark: Any, value: int) -> Generat
 
 @dataclass
 class AsyncRun:
-    """One run of calls. `fail(offset, error)` tells whether to go on after a failure."""
+    """One run of calls, made by a fixed number of asyncio tasks. It can be paused with calls in flight."""
 
     function: Callable[..., Any]
     marks: Sequence[int]
     columns: list[Sequence[Any]]
-    mark: Any
+    worker: Worker
     fail: Callable[[int, BaseException], bool]
+    """Takes a call's offset and its error, and tells whether to go on."""
     describe: Callable[[int], str]
     timeout: float | None
-    _running: dict[int, None] = field(default_factory=dict)
-    _error: BaseException | None = None
+    at_once: int
+    deadline: float
+    """No call but the first starts after it."""
+    grace: float
+    """The seconds that calls in flight get after `stop`."""
+    pacing: Pacing | None
+    renew: Callable[[int], None]
+    ended: dict[int, Any] = field(default_factory=dict)
+    """The output at each offset whose call has ended; None if it is skipped. Whoever takes them clears it."""
+    error: BaseException | None = None
+    _running: "dict[int, asyncio.Task[Any] | None]" = field(default_factory=dict)
+    _tasks: "list[asyncio.Task[None]]" = field(default_factory=list)
+    _all: "asyncio.Future[Any] | None" = None
+    _turns: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _pause_at: float = math.inf
 
-    async def gather(self, finished: list[Any], at_once: int) -> None:
-        """Add the outputs to `finished`; after an error, those before the first call that did not end."""
-        outputs: list[Any] = [_UNFINISHED] * len(self.marks)
-        offsets = iter(range(len(outputs)))
-        tasks: list[asyncio.Task[None]] = []
-        tasks += [asyncio.create_task(self._call_each(offsets, outputs, tasks)) for _ in outputs[:at_once]]
-        ends = await asyncio.gather(*tasks, return_exceptions=True)
-        finished += takewhile(lambda output: output is not _UNFINISHED, outputs)
-        error = self._error if self._error is not None else next((end for end in ends if end is not None), None)
-        if error is not None:
-            raise error
+    async def advance(self, seconds: float | None) -> bool:
+        """Go on until all calls have ended, or some have and `seconds` have passed. Return whether any are left."""
+        if self._all is None:
+            offsets = iter(range(len(self.marks)))
+            self._tasks += [asyncio.create_task(self._call_each(offsets)) for _ in self.marks[: self.at_once]]
+            self._all = asyncio.gather(*self._tasks, return_exceptions=True)
+        try:
+            while not (self._all.done() or self.ended):
+                self._pause_at = math.inf if seconds is None else perf_counter() + seconds
+                await asyncio.wait([self._all], timeout=seconds)
+        except asyncio.CancelledError:
+            self._all.cancel()
+            await asyncio.wait([self._all])
+            raise
+        if self._all.done() and self.error is None:
+            self.error = next((end for end in self._all.result() if end is not None), None)
+        return not self._all.done()
 
-    async def _call_each(self, offsets: Iterator[int], outputs: list[Any], tasks: "list[asyncio.Task[None]]") -> None:
-        for offset in offsets:
+    def stop(self, error: BaseException) -> None:
+        """Start no more calls. Those in flight may have been paid for, so they get some time to finish."""
+        if self.error is None:
+            self.error, calling = error, set(self._running.values())
+            for task in self._tasks:
+                task.get_loop().call_later(self.grace, task.cancel) if self.grace and task in calling else task.cancel()
+
+    async def _call_each(self, offsets: Iterator[int]) -> None:
+        call = self._call if self.pacing is None else self._paced_call
+        while True:
+            # Calls that never wait would not let `advance` return.
+            while (now := perf_counter()) > self._pause_at and self.ended:
+                await asyncio.sleep(0)
+            if self.error is not None or (offset := next(offsets, None)) is None or (offset and now > self.deadline):
+                return
             try:
-                outputs[offset] = await self._call(offset)
+                self.ended[offset] = await call(offset)
             except (Exception, SystemExit, asyncio.CancelledError) as error:
-                if self._error is not None:
+                if self.error is not None:
                     return
                 # A call that awaits something cancelled fails like any other. Only a cancelled task ends with it.
                 if isinstance(error, asyncio.CancelledError) and _is_cancelled():
                     raise
                 if self.fail(offset, error):
-                    outputs[offset] = None
+                    self.ended[offset] = None
                 else:
-                    self._error = error
-                    for task in tasks:
-                        task.cancel()
-            if self._error is not None:
-                return
+                    self.stop(error)
+
+    async def _paced_call(self, offset: int) -> Any:
+        assert self.pacing is not None
+        for attempts in count(1):
+            async with self._turns:
+                while seconds := self.pacing.until_turn():
+                    await self._sleep(seconds)
+            self.pacing.repeats += attempts > 1
+            self.worker.beat()
+            try:
+                return await self._call(offset)
+            except Exception as error:
+                if self.error is not None or (wait := self.pacing.until_retry(error, attempts)) is None:
+                    raise
+            await self._sleep(wait)
+            self.renew(offset)
+
+    async def _sleep(self, seconds: float) -> None:
+        for second in range(math.ceil(seconds)):
+            self.worker.beat()
+            await asyncio.sleep(min(seconds - second, 1))
 
     async def _call(self, offset: int) -> Any:
-        value = self.mark[0] = self.marks[offset]
+        mark = self.worker.mark
+        value = mark[0] = self.marks[offset]
         arguments = [column[offset] for column in self.columns]
-        self._running[value] = None
+        self._running[value] = asyncio.current_task() if self.grace else None
         try:
-            call = _marked(self.function(*arguments), self.mark, value)
+            call = _marked(self.function(*arguments), mark, value)
             return await (call if self.timeout is None else self._in_time(call, value))
         finally:
             del self._running[value]
             # While all calls wait, the mark must name one that has not ended.
-            self.mark[0] = next(iter(self._running), -1)
+            mark[0] = next(iter(self._running), -1)
 
     async def _in_time(self, call: Awaitable[Any], value: int) -> Any:
         try:

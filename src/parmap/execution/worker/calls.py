@@ -1,10 +1,12 @@
 """The loop that calls a user's function, for `imap`, maps, filters and streams alike.
 
-It marks each call for the scheduler, seeds it, names the row of an exception or skips it, and stops at a deadline.
+It marks each call for the scheduler, seeds it, paces and retries it, names the row of an exception or skips it, and
+stops at a deadline.
 Only a stream without workers has another, for unseeded row-wise maps at its end: `FunctionKernel.each`.
 """
 
 import inspect
+import math
 import os
 import sys
 import traceback
@@ -12,20 +14,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice, repeat
-from time import perf_counter
+from itertools import count, islice, repeat, takewhile
+from time import perf_counter, sleep
 from typing import TYPE_CHECKING, Any
 
 from parmap.execution.guards import Seeder, cuda, preserved_generators
 from parmap.execution.interface.job import NO_CALL, Worker
+from parmap.execution.interface.policy import MAX_CONCURRENT_CALLS, CallPolicy, share
 from parmap.execution.protocol.failures import add_note, message_of
+from parmap.execution.worker.pacing import KnownFailureError, Pacing
 from parmap.introspect import StateWatch
 
 if TYPE_CHECKING:
-    from parmap.execution.worker.async_calls import EventLoop
+    from parmap.execution.worker.async_calls import AsyncRun, EventLoop
 
-# Of an async function in one worker, as in HF.
-MAX_CONCURRENT_CALLS = 1000
+# How often async calls that may pause hand over what has finished.
+_PAUSE_SECONDS = 0.1
 # Reading the clock costs as much as a cheap call, so it is read after at most this many calls.
 _STRIDE = 32
 # Calls that are slower than this each get a look at the clock.
@@ -49,19 +53,36 @@ class Calls:
     """They feed the seeds, and default to the marks."""
     copy: Callable[[Any], Any] | None = None
     """Copies an output before the next call can change it. A bool may go without."""
+    renew: Callable[[int], None] = lambda offset: None
+    """Puts fresh `arguments` at an offset before a retry, since the failed call may have edited them."""
+    pauses: bool = False
+    """`Caller.run` may return with async calls in flight, and is then called again. Each run gives only its own."""
 
     outputs: list[Any] = field(default_factory=list, init=False)
-    """One for each call that was reached before the deadline or the error; None where it was skipped."""
+    """One for each call that ended before the deadline or the error; None where it was skipped."""
     failures: dict[int, str] = field(default_factory=dict, init=False)
-    """With `on_error="skip"`: the offset in `outputs` of each failed call, and why it failed."""
+    """With `on_error="skip"`: the offset of each failed call, and why it failed."""
     error: BaseException | None = field(default=None, init=False)
     """The exception that ended the run."""
+    paused: "AsyncRun | None" = field(default=None, init=False)
+    scattered: list[int] | None = field(default=None, init=False)
 
-    def succeeded(self) -> list[Any]:
-        """Return the outputs of the calls that were not skipped."""
+    @property
+    def offsets(self) -> Sequence[int]:
+        """Which calls the outputs are of, in rising order. Unless it `pauses`, they are the first ones."""
+        return range(len(self.outputs)) if self.scattered is None else self.scattered
+
+    def succeeded(self) -> tuple[Sequence[int], list[Any]]:
+        """Return the offsets and the outputs of the calls that were not skipped."""
         if not self.failures:
-            return self.outputs
-        return [output for offset, output in enumerate(self.outputs) if offset not in self.failures]
+            return self.offsets, self.outputs
+        kept = {at: output for at, output in zip(self.offsets, self.outputs, strict=True) if at not in self.failures}
+        return list(kept), list(kept.values())
+
+
+def overlaps(function: object, seed: int | None) -> bool:
+    """Tell whether a function's calls run many at once. Seeds are global, so seeded calls must not interleave."""
+    return is_async(function) and seed is None
 
 
 def is_async(function: object) -> bool:
@@ -76,6 +97,7 @@ class Caller:
 
     `adapt` wraps the function, once it has its keywords, with work that should count as part of the call.
     `watched` names the user's objects whose state is watched. What `setup` makes is watched in the place of `setup`.
+    `saves` says that results outlive a failure, so that calls in flight are worth waiting for.
     """
 
     def __init__(
@@ -84,29 +106,33 @@ class Caller:
         worker: Worker,
         *,
         keywords: Mapping[str, Any] | None = None,
-        setup: Callable[[], Any] | None = None,
+        setup: Callable[..., Any] | None = None,
         seed: int | None = None,
         epoch: int = 0,
         on_error: str = "raise",
         timeout: float | None = None,
+        policy: CallPolicy = CallPolicy(),  # noqa: B008
         adapt: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None,
         watched: Mapping[str, object] | None = None,
+        saves: bool = False,
     ) -> None:
-        self.is_async, self._async_limit = is_async(function), worker.async_limit or MAX_CONCURRENT_CALLS
+        self.is_async = is_async(function)
         keywords, prepared = keywords or {}, worker.setup(setup)
         if twice := sorted(keywords.keys() & prepared.keys()):
             raise TypeError(f"Both fn_kwargs and setup give the keyword {twice[0]!r}. Keep it in one of them.")
         if keywords or prepared:
             function = partial(function, **keywords, **prepared)
         self._function = adapt(function) if adapt else function
-        self._mark = worker.mark
+        self._worker, self._mark, self._policy = worker, worker.mark, policy
+        self.pacing = Pacing(policy, worker.retries, worker.rank or 0, worker.count) if policy else None
         self._seeder = None if seed is None else Seeder(seed, epoch)
         self._in_callers_process = worker.rank is None
         self._skips_errors = on_error == "skip"
-        self._timeout = timeout
+        self._timeout, self._saves = timeout, saves
         self._loop: EventLoop | None = None
         # After setup, which may fill a captured container once and for all.
-        draws_on = self._in_callers_process and seed is None
+        # A service's client draws the jitter of its own waits, which is no state of the function.
+        draws_on = self._in_callers_process and seed is None and not (policy or self.is_async)
         self.watch = None if watched is None else StateWatch({**watched, "setup": prepared}, global_generators=draws_on)
 
     def run(self, calls: Calls) -> None:
@@ -122,8 +148,10 @@ class Caller:
                 if self.is_async:
                     self._run_async(function, columns, calls)
                     return
+                if self.pacing is not None:
+                    function, columns = partial(self._paced_call, function, columns, calls), [range(len(marks))]
                 loop, pending = _loop_over(marks, columns)
-                for stride in _strides(calls):
+                for stride in _strides(calls, 1 if self.pacing else _STRIDE):
                     try:
                         loop(function, islice(pending, stride), self._mark, calls.outputs, calls.copy)
                     except (Exception, SystemExit) as error:
@@ -132,8 +160,6 @@ class Caller:
                         calls.outputs.append(None)
         except (Exception, SystemExit) as error:
             calls.error = error
-            # Async calls beyond the one that raised may have failed too. They are made again.
-            calls.failures = {offset: cause for offset, cause in calls.failures.items() if offset < len(calls.outputs)}
         finally:
             self._mark[0] = NO_CALL
 
@@ -142,9 +168,30 @@ class Caller:
             self._loop.close()
             self._loop = None
 
+    def _paced_call(self, function: Callable[..., Any], columns: list[Sequence[Any]], calls: Calls, offset: int) -> Any:
+        assert self.pacing is not None
+        for attempts in count(1):
+            while seconds := self.pacing.until_turn():
+                self._sleep(seconds)
+            self.pacing.repeats += attempts > 1
+            self._mark[0] = calls.marks[offset]
+            try:
+                return function(*(column[offset] for column in columns))
+            except Exception as error:
+                if (wait := self.pacing.until_retry(error, attempts)) is None:
+                    raise
+            self._sleep(wait)
+            calls.renew(offset)
+
+    def _sleep(self, seconds: float) -> None:
+        self._mark[0] = NO_CALL
+        for second in range(math.ceil(seconds)):
+            self._worker.beat()
+            sleep(min(seconds - second, 1))
+
     def _fail(self, calls: Calls, offset: int, error: BaseException) -> bool:
         """Record a call's failure, and tell whether the run goes on."""
-        if isinstance(error, _KnownFailureError):
+        if isinstance(error, KnownFailureError):
             calls.failures[offset] = str(error)
         elif self._skips_errors and not cuda.is_broken():
             calls.failures[offset] = f"{type(error).__name__}: {message_of(error)}"
@@ -167,17 +214,34 @@ class Caller:
         from parmap.execution.worker.async_calls import AsyncRun, EventLoop, fewer_collections
 
         self._loop = self._loop or EventLoop()
-        run = AsyncRun(
-            function, calls.marks, columns, self._mark, partial(self._fail, calls), calls.describe, self._timeout
+        worker, most = self._worker, self._policy.max_concurrency
+        at_once = share(most, worker.rank or 0, worker.count) if most else worker.async_limit or MAX_CONCURRENT_CALLS
+        run = calls.paused or AsyncRun(
+            function,
+            calls.marks,
+            columns,
+            worker,
+            partial(self._fail, calls),
+            calls.describe,
+            self._timeout,
+            at_once=1 if self._seeder else at_once,
+            deadline=calls.deadline if self._seeder else math.inf,
+            grace=self._policy.grace if calls.pauses and self._saves else 0,
+            pacing=self.pacing,
+            renew=calls.renew,
         )
+        calls.outputs, calls.failures, calls.scattered, calls.paused = [], {}, [], None
         # The collector's settings in the caller's own process are not ours to change.
         with nullcontext() if self._in_callers_process else fewer_collections():
-            # Seeds are global, so seeded calls must not interleave.
-            self._loop.run(run.gather(calls.outputs, 1 if self._seeder else self._async_limit))
-
-
-class _KnownFailureError(Exception):
-    """The call crashed or timed out before, and is not made again."""
+            calls.paused = run if self._loop.run(run.advance(_PAUSE_SECONDS if calls.pauses else None)) else None
+        ended, run.ended = run.ended, {}
+        offsets = calls.scattered = sorted(ended) if calls.pauses else list(takewhile(ended.__contains__, count()))
+        calls.outputs = list(map(ended.__getitem__, offsets))
+        if not calls.pauses:
+            # Calls beyond the one that raised may have failed too. They are made again.
+            calls.failures = {offset: cause for offset, cause in calls.failures.items() if offset < len(offsets)}
+        if calls.paused is None and run.error is not None:
+            raise run.error
 
 
 def _checked_call(
@@ -189,7 +253,7 @@ def _checked_call(
     *arguments: Any,
 ) -> Any:
     if mark in skip:
-        raise _KnownFailureError(skip[mark])
+        raise KnownFailureError(skip[mark])
     if seeder:
         seeder(position)
     return function(*arguments)
@@ -199,7 +263,7 @@ async def _await_and_copy(function: Callable[..., Any], copy: Callable[[Any], An
     return copy(await function(*arguments))
 
 
-def _strides(calls: Calls) -> Iterator[int]:
+def _strides(calls: Calls, longest: int) -> Iterator[int]:
     """Yield how many calls to make before the next look at the clock, until all are made or the time is up."""
     stride, before = 1, perf_counter()
     while len(calls.outputs) < len(calls.marks):
@@ -207,7 +271,7 @@ def _strides(calls: Calls) -> Iterator[int]:
         now = perf_counter()
         if now > calls.deadline:
             return
-        stride = 1 if now - before > _SLOW_SECONDS else _STRIDE if stride > 1 else 4
+        stride = 1 if now - before > _SLOW_SECONDS else longest if stride > 1 else min(4, longest)
         before = now
 
 

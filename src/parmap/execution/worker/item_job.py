@@ -1,13 +1,15 @@
 """The job of `imap`: a function of plain objects, which travel with their tasks."""
 
-from collections.abc import Callable, Iterator, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from parmap.errors import SerializationError
 from parmap.execution.interface.job import Job, Task, TaskResult, Worker, check_call_keywords
+from parmap.execution.interface.policy import CallPolicy
 from parmap.execution.protocol.messages import dumps_value
-from parmap.execution.worker.calls import Caller, Calls, is_async
+from parmap.execution.worker.calls import Caller, Calls, overlaps
 from parmap.execution.worker.runner import Processor, Runner
 
 _ASYNC_ITEMS = 128
@@ -22,15 +24,21 @@ class ItemJob(Job):
     """A task's `outputs` are a list. From a worker they come as bytes, so that one that cannot travel can be named."""
 
     function: Callable[..., Any]
-    setup: Callable[[], Any] | None = None
+    setup: Callable[..., Any] | None = None
     seed: int | None = None
     on_error: str = "raise"
     timeout: float | None = None
     watches_state: bool = False
+    policy: CallPolicy = CallPolicy()  # noqa: RUF009
+    ordered: bool = True
 
     def __post_init__(self) -> None:
         check_call_keywords(self.function, self.setup, self.seed)
-        self.min_units = _ASYNC_ITEMS if is_async(self.function) and self.seed is None else 1
+        if overlaps(self.function, self.seed):
+            self.min_units = max(_ASYNC_ITEMS, 2 * (self.policy.max_concurrency or 0))
+            self.max_units = max(self.max_units, self.min_units)
+            # A paused call waits for the consumer, which its timeout would count.
+            self.pauses = (bool(self.policy) or not self.ordered) and self.timeout is None
 
     def roots(self) -> Mapping[str, object]:
         return {"function": self.function} | ({} if self.setup is None else {"setup": self.setup})
@@ -48,6 +56,7 @@ class ItemJob(Job):
 class _ItemProcessor(Processor):
     def __init__(self, job: ItemJob, worker: Worker) -> None:
         self._skips_errors, self._sends = job.on_error == "skip", worker.rank is not None
+        self._pauses = job.pauses
         caller = Caller(
             job.function,
             worker,
@@ -55,25 +64,31 @@ class _ItemProcessor(Processor):
             seed=job.seed,
             on_error=job.on_error,
             timeout=job.timeout,
+            policy=job.policy,
             watched=job.roots() if job.watches_state else None,
         )
         self.callers = [caller]
 
     def step(self, task: Task, result: TaskResult, deadline: float) -> Iterator[Calls]:
         assert task.items is not None
-        calls = Calls(self.callers[0], range(task.start, task.stop), [task.items], describe_item, task.skip, deadline)
-        yield calls
-        result.stop += len(calls.outputs)
-        result.outputs = calls.succeeded()
-        if self._sends:
-            try:
-                result.outputs = dumps_value(result.outputs)
-            except SerializationError:
-                self._drop_unsendable(calls, result)
-                result.outputs = dumps_value(calls.succeeded())
+        marks: Sequence[int] = range(task.start, task.stop)
+        items = task.items
+        if task.done:
+            marks = [mark for mark in marks if mark not in task.done]
+            items = [items[mark - task.start] for mark in marks]
+        calls = Calls(self.callers[0], marks, [items], describe_item, task.skip, deadline, pauses=self._pauses)
+        while True:
+            yield calls
+            result.finished = [marks[offset] for offset in calls.offsets] if self._pauses else None
+            result.outputs = self._sendable(calls, result) if self._sends else calls.succeeded()[1]
+            if not calls.paused:
+                break
+        result.stop = task.stop if self._pauses else task.start + len(calls.outputs)
 
-    def _drop_unsendable(self, calls: Calls, result: TaskResult) -> None:
-        for offset, output in enumerate(calls.outputs):
+    def _sendable(self, calls: Calls, result: TaskResult) -> bytes:
+        with contextlib.suppress(SerializationError):
+            return dumps_value(calls.succeeded()[1])
+        for offset, output in zip(calls.offsets, calls.outputs, strict=True):
             try:
                 dumps_value(output)
             except SerializationError as error:
@@ -83,3 +98,4 @@ class _ItemProcessor(Processor):
                     raise SerializationError(text) from error
                 calls.failures[offset] = f"SerializationError: {text}"
                 result.errors.append((index, calls.failures[offset]))
+        return dumps_value(calls.succeeded()[1])

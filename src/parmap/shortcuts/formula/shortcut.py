@@ -50,12 +50,12 @@ class FormulaShortcut:
         if start in self._refused or self._rows_to_waste < 0:
             return None
         size = self._chunk_rows or self._first_size(start, stop)
-        chunk = InputChunk(self._inputs, range(start, min(start + size, stop)))
+        chunk = InputChunk(self._inputs, rows := range(start, min(start + size, stop)))
         try:
             with np.errstate(all="ignore"):
                 output = self._compute(chunk)
         except _FAULTS:
-            self._refused, self._rows_to_waste = chunk.rows, self._rows_to_waste - len(chunk.rows)
+            self._refused, self._rows_to_waste = rows, self._rows_to_waste - len(chunk.rows)
             return None
         self._rows_to_waste += len(chunk.rows)
         written = sum(column.array.nbytes for column in output.columns.values())
@@ -75,12 +75,12 @@ class FormulaShortcut:
         formula, rows, inputs = self._formula, chunk.rows, self._inputs
         variables = dict(formula.variables)
         if formula.index is not None:
-            variables[formula.index] = np.arange(rows.start, rows.stop, dtype=np.int64)
+            variables[formula.index] = np.arange(rows[0], rows[-1] + 1, dtype=np.int64)
         given = InputRows(len(rows), inputs.names, cache(partial(_cells, chunk)), bool(inputs.media))
         ends = list(machine.run(formula.program, Branch(given, variables)))
         branches = [branch for branch, _ in ends]
         if self._spec.is_filter:
-            return kept_rows(rows.start, _merged(branches, [operations.truth(answer) for _, answer in ends]))
+            return kept_rows(rows[0], _merged(branches, [operations.truth(answer) for _, answer in ends]))
         patches = [self._patch(branch, answer) for branch, answer in ends]
         if any(list(patch) != list(patches[0]) for patch in patches):
             raise NeedsCallsError
@@ -117,7 +117,7 @@ def _has_one_size(feature: Feature) -> bool:
 def _cells(chunk: InputChunk, name: str) -> ArrowVector:
     if contains(chunk.inputs.source.features[name], _is_opaque):
         raise NeedsCallsError
-    source, rows, chunks = chunk.inputs.source, chunk.rows, []
+    source, rows, chunks = chunk.inputs.source, range(chunk.rows[0], chunk.rows[-1] + 1), []
     step = len(rows) if _has_one_size(source.features[name]) else _READ_ROWS
     for start in range(0, len(rows), step):
         part = source.read(name, rows[start : start + step])

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from parmap.alerts import warn
 from parmap.execution import Future, Report, RowError, RunOptions, Scheduler, Task, Worker
 from parmap.execution.interface.shortcut import ShortcutError, ShortcutSession
+from parmap.execution.worker.pacing import Pacing
 from parmap.introspect import state_warning
 from parmap.stream.core.cursor import MOST_ROWS, TASK_SECONDS, Pause, resume
 from parmap.stream.core.operation import Kernel, Operation, OperationResult, run_in_turn
@@ -20,7 +21,7 @@ from parmap.stream.core.rows import Row, Rows
 from parmap.stream.runtime.job import ProcessRequest, ProcessResult, ReadRequest, ReadResult, StreamJob, named_roots
 from parmap.stream.runtime.stage import Apply
 from parmap.stream.sources.step import SourceStep
-from parmap.stream.steps.function import FunctionOperation
+from parmap.stream.steps.function import FunctionKernel, FunctionOperation
 from parmap.stream.steps.map import Map
 from parmap.stream.steps.stride_shard import unequal_ranks
 from parmap.stream.steps.take import Take
@@ -44,9 +45,12 @@ class IterationLog:
     report: Callable[[], Report] = Report
     errors: list[RowError] = field(default_factory=list)
     shortcut_reasons: Callable[[], list[str]] = list
+    pacings: list[Pacing] = field(default_factory=list)
+    """Those of the functions that run in this process."""
 
     def whole_report(self) -> Report:
         report = self.report()
+        report = replace(report, call_retries=report.call_retries + sum(pacing.repeats for pacing in self.pacings))
         return replace(report, reasons=[*report.reasons, *self.shortcut_reasons()], errors=list(self.errors))
 
 
@@ -113,8 +117,12 @@ class PlanEngine(Engine):
 
     def _kernel(self, operation: Operation) -> Kernel:
         if operation not in self._kernels:
-            self._kernels[operation] = operation.bind(Worker(), self._epoch, None)
-            self._exits.callback(self._kernels[operation].close)
+            worker = Worker()
+            worker.retries = self._options.retries
+            kernel = self._kernels[operation] = operation.bind(worker, self._epoch, None)
+            self._exits.callback(kernel.close)
+            if isinstance(kernel, FunctionKernel) and kernel.caller.pacing is not None:
+                self._log.pacings.append(kernel.caller.pacing)
         return self._kernels[operation]
 
     def _workers(self) -> Scheduler:

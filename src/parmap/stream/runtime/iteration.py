@@ -1,22 +1,25 @@
 """One pass over a plan, and its position."""
 
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
 from parmap.alerts import warn
+from parmap.contexts import contextmanager
 from parmap.execution import RunOptions, TaskSizer
+from parmap.execution.interface.policy import CallPolicy
 from parmap.execution.interface.shortcut import ShortcutError
 from parmap.stream.core.cursor import MOST_ROWS, TASK_SECONDS, Cursor, State
-from parmap.stream.core.plan import Context, Step
+from parmap.stream.core.plan import Context, Step, rewrite, walk
 from parmap.stream.core.rows import Rows
 from parmap.stream.runtime.engine import IterationLog, PlanEngine
 from parmap.stream.runtime.splitting import for_loader_worker, repeated_functions
-from parmap.stream.runtime.stage import Share, applied, open_last
+from parmap.stream.runtime.stage import Apply, Share, applied, open_last
 from parmap.stream.runtime.state import Checkpoint
 from parmap.stream.steps.decode import Decode
+from parmap.stream.steps.function import FunctionOperation
 
 
 class StreamPosition:
@@ -52,7 +55,27 @@ class Iteration:
         self, plan: Step, options: RunOptions, progress: StreamPosition, share: tuple[int, int] | None
     ) -> None:
         self._progress, self._options = progress, options
-        self._plan = self._part(plan, share if share and share[1] > 1 else None)
+        self._plan = self._within_limits(self._part(plan, share if share and share[1] > 1 else None), share or (0, 1))
+
+    def _within_limits(self, plan: Step, share: tuple[int, int]) -> Step:
+        """Give each function this process's part of its limits, and have no more workers than any of them allows."""
+        limited = {
+            operation: replace(operation, policy=operation.policy.for_loader_worker(*share))
+            for step in walk(plan)
+            if isinstance(step, Apply)
+            and isinstance(operation := step.operation, FunctionOperation)
+            and operation.policy
+        }
+        retry_on = tuple(error for operation in limited for error in operation.policy.retry_on)  # For timeouts.
+        most = min(filter(None, (operation.policy.max_concurrency for operation in limited.values())), default=None)
+        self._options = replace(self._options, policy=CallPolicy(retry_on, most))
+
+        def with_part(step: Step) -> Step:
+            if isinstance(step, Apply) and isinstance(step.operation, FunctionOperation):
+                return replace(step, operation=limited.get(step.operation, step.operation))
+            return step
+
+        return rewrite(plan, with_part) if limited and share[1] > 1 else plan
 
     def _part(self, plan: Step, share: tuple[int, int] | None) -> Step:
         start = self._progress.start

@@ -7,13 +7,15 @@ from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
 from parmap.execution import Worker
-from parmap.execution.protocol.failures import not_an_end
+from parmap.execution.interface.policy import CallPolicy
+from parmap.execution.protocol.failures import add_note, not_an_end
 from parmap.execution.worker.calls import Caller, Calls, is_async
 from parmap.stream.core.media import MediaBatch, MediaRow, decoded_row
 from parmap.stream.core.operation import EVERYTHING, Kernel, Operation, OperationResult, RunInfo
 from parmap.stream.core.presenting import Presenter
 from parmap.stream.core.rows import Row, Rows, Stored, as_columns, as_dicts, joined
 from parmap.stream.core.signature import Signature
+from parmap.transform.copies import exact_copy
 from parmap.transform.formatted import FormattedInput, before_call
 from parmap.transform.spec import Spec
 
@@ -44,6 +46,7 @@ class FunctionOperation(Operation):
     presenter: Presenter
     is_pinned: bool = False
     """It comes before a `take` or `skip`, so its seed gives the numbers of epoch 0 in every epoch."""
+    policy: CallPolicy = CallPolicy()  # noqa: RUF009
 
     @abstractmethod
     def finish(self, shown: CallInput, output: Any) -> Any:
@@ -108,6 +111,7 @@ class FunctionOperation(Operation):
 
     def show(self, source: Any, position: int) -> CallInput:
         spec = self.spec
+        source = exact_copy(source) if self.policy.retry_on else source  # A retry must not see this call's edits.
         cells: dict[str, Any] = {}
         if spec.batched and isinstance(source, Stored) and self.presenter.format.is_table:
             view = self.presenter.batch(source)
@@ -149,6 +153,7 @@ class FunctionKernel(Kernel):
             epoch=epoch,
             on_error="skip" if operation.skips_errors else "raise",
             timeout=timeout,
+            policy=operation.policy,
             adapt=self._adapt_async if operation.works_ahead else self._adapt,
             watched=None if worker.rank is None else operation.roots(),
         )
@@ -163,7 +168,8 @@ class FunctionKernel(Kernel):
 
         presenter = operation.presenter
         is_plain = presenter.format.is_plain and not (presenter.has_media or spec.batched or spec.with_indices)
-        self._call = (is_plain and spec.input_columns is None and operation.plain_call(function)) or call
+        is_plain = is_plain and spec.input_columns is None and not operation.policy
+        self._call = (is_plain and operation.plain_call(function)) or call
         return self._call
 
     def _adapt_async(self, function: Callable[..., Awaitable[Any]]) -> Call:
@@ -176,7 +182,7 @@ class FunctionKernel(Kernel):
         return call
 
     def each(self, rows: Iterable[Row], positions: range) -> Iterator[Row]:
-        if self._call is None or self._operation.spec.seed is not None:
+        if self._call is None or self._operation.spec.seed is not None or self._operation.policy:
             return super().each(rows, positions)
         return self._each(self._call, rows, positions)
 
@@ -186,7 +192,7 @@ class FunctionKernel(Kernel):
             try:
                 result = call(row, position)
             except Exception as error:
-                error.add_note(f"The function failed at {self._operation.locate(position)}.")
+                add_note(error, f"The function failed at {self._operation.locate(position)}.")
                 if isinstance(error, StopIteration):
                     raise not_an_end(error) from error
                 raise
