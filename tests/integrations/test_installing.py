@@ -1,3 +1,4 @@
+import gc
 import inspect
 import pickle
 import subprocess
@@ -17,7 +18,7 @@ FEATURES = {
     "text": datasets.Value("string"),
     "score": datasets.Value("float32"),
     "label": datasets.ClassLabel(names=["no", "yes"]),
-    "meta": {"a": datasets.Value("int32"), "b": datasets.List(datasets.Value("string"))},
+    "meta": {"a": datasets.Value("int32"), "b": datasets.Sequence(datasets.Value("string"))},
 }
 
 
@@ -138,6 +139,14 @@ def test_it_takes_our_keywords_shares_the_old_columns_and_hits_our_cache(ds):
     assert second.map(upper).map(doubled, batched=True, remove_columns=second.column_names).report.cached is False
     assert first.map(upper).map(doubled, batched=True, remove_columns=second.column_names).report.cached is True
     assert len({ds._fingerprint, first._fingerprint, ds.map(lambda row: {"upper": ""})._fingerprint}) == 3
+
+
+def test_a_file_whose_columns_were_all_dropped_is_no_reason_to_leave_a_call_to_hf(tmp_path):
+    in_memory().save_to_disk(tmp_path)
+    ds = datasets.load_from_disk(tmp_path).map(upper).select_columns("upper")
+    gc.collect()
+    result = ds.map(lambda row: {"k": row["upper"]})
+    assert (result.report.backend, result[-1]["k"], len(result.cache_files)) == ("serial", "Row 59", 2)
 
 
 def test_the_file_of_a_result_opens_by_itself(ds):

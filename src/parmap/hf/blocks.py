@@ -202,7 +202,7 @@ class _Copies:
 
         name = f"rows-{digest_of([self.digest, rows, *part.column_names])}.arrow"
         if config.is_caching_enabled():
-            with contextlib.suppress(PermissionError), self._entry() as folder:
+            with contextlib.suppress(OSError), self._entry() as folder:
                 return MemoryMappedTable.from_file(*Export(str(folder / name)).write(part, 1, folder))
         folder = Path(get_temporary_cache_files_directory())
         return MemoryMappedTable.from_file(*Export(str(folder / name)).write(part, 1, folder))

@@ -50,8 +50,9 @@ def read_hf_table(theirs: Any, features: Features) -> Table:
 
 def _in_files(theirs: Any) -> Table | None:
     if hasattr(theirs, "blocks"):
-        rows = [[_in_files(block) for block in row] for row in theirs.blocks]
-        if not rows or any(block is None for row in rows for block in row):
+        # A block that has lost all its rows or columns stays in the table, though its file may be mapped no more.
+        rows = [[_in_files(block) for block in row if block.num_columns] for row in theirs.blocks if len(row[0])]
+        if not (rows and all(rows)) or any(block is None for row in rows for block in row):
             return None
         tables = [reduce(Table.with_columns, (block for block in row if block is not None)) for row in rows]
         return concat_tables(tables) if all(_types(table) == _types(tables[0]) for table in tables) else None
