@@ -1,6 +1,6 @@
-"""`Trainer` and `Seq2SeqTrainer` that save a stream's position in each checkpoint, and seek to it on a resume.
+"""Trainers, and a mixin for others, that save a stream's position in each checkpoint, and seek to it on a resume.
 
-They take the arguments of the classes in `transformers`, and with any other kind of dataset they are those classes.
+They take the arguments of the classes that they extend, and with any other kind of dataset they are those classes.
 """
 
 import json
@@ -24,7 +24,7 @@ from parmap.stream.runtime.state import drawn_seeds, with_seeds
 from parmap.stream.steps.collate import COLUMN, collation
 from parmap.table.formatting import Format
 
-__all__ = ["Seq2SeqTrainer", "Trainer"]
+__all__ = ["Seq2SeqTrainer", "StreamResumeMixin", "Trainer"]
 
 _VERSION = 1
 _RANK_SEEDS = 1 << 20
@@ -123,13 +123,13 @@ def _state_file(checkpoint: str | Path, process_index: int) -> Path:
     return Path(checkpoint, f"stream_state_{process_index}.json")
 
 
-class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """`transformers.Trainer`, which resumes a parmap stream where it was and does not read the earlier steps again.
+class StreamResumeMixin(transformers.Trainer):  # type: ignore[misc]
+    """Makes a subclass of `transformers.Trainer` resume a parmap stream where it was, without reading it again.
 
     `dataloader_num_workers` become the stream's own workers, so their number does not change the batches.
 
-    >>> trainer = Trainer(model, TrainingArguments("out", max_steps=10_000), train_dataset=stream)
-    >>> trainer.train(resume_from_checkpoint=True)
+    >>> class SFTTrainer(StreamResumeMixin, trl.SFTTrainer): ...
+    >>> SFTTrainer(model, trl.SFTConfig("out", max_steps=10_000), train_dataset=stream).train()
     """
 
     _loader: _StreamLoader | None = None
@@ -139,6 +139,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def get_train_dataloader(self) -> Any:
         """Return the loader of this rank's batches, as in `next(iter(trainer.get_train_dataloader()))`."""
         if not issubclass(type(self.train_dataset), IterableDataset):
+            return super().get_train_dataloader()
+        bases = type(self).__mro__
+        between = bases[bases.index(StreamResumeMixin) + 1 : bases.index(transformers.Trainer)]
+        if other := next((cls for cls in between if "get_train_dataloader" in vars(cls)), None):
+            # Its loader may repeat or group the rows, as that of TRL's GRPO does, and ours would not.
+            warn(f"{other.__name__} has its own loader, so a resume reads the earlier steps again.", RuntimeWarning)
             return super().get_train_dataloader()
         _check_version()
         batches = _Batches(self._collated_stream(self.train_dataset), self.args.gradient_accumulation_steps)
@@ -244,6 +250,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             folder = Path(self._get_output_dir(trial=trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
             self._loader.dataset.save(_state_file(folder, self.args.process_index))
         super()._save_checkpoint(model, trial)
+
+
+class Trainer(StreamResumeMixin):
+    """`transformers.Trainer`, which resumes a parmap stream where it was and does not read the earlier steps again.
+
+    >>> trainer = Trainer(model, TrainingArguments("out", max_steps=10_000), train_dataset=stream)
+    >>> trainer.train(resume_from_checkpoint=True)
+    """
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]
