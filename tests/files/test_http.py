@@ -22,7 +22,7 @@ import trustme
 
 from parmap import DataFileError, load_dataset
 from parmap.files.fetch import fetch_many, has_version
-from parmap.files.patterns import resolve
+from parmap.files.patterns import Finder
 from parmap.files.urls import public_name, without_signature
 from tests.http_server import serve
 
@@ -117,9 +117,9 @@ def test_netrc_gives_a_host_its_own_password_only(server, tmp_path, monkeypatch)
 
 @pytest.mark.filterwarnings("error")
 def test_storage_options_that_have_no_effect_are_named(server):
-    resolve([server.url("data")], storage_options={"s3": {"anon": True}, "client_kwargs": {"headers": {}}})
+    Finder({"s3": {"anon": True}, "client_kwargs": {"headers": {}}}).resolve([server.url("data")])
     with pytest.warns(UserWarning, match="has 'header', 'auth' in 'client_kwargs', which parmap does not use"):
-        resolve([server.url("data")], storage_options={"http": {"header": {}, "client_kwargs": {"auth": 1}}})
+        Finder({"http": {"header": {}, "client_kwargs": {"auth": 1}}}).resolve([server.url("data")])
 
 
 def test_a_cookie_that_a_redirect_sets_is_sent_back_beside_the_users_own(server):
@@ -254,7 +254,7 @@ def test_no_secret_shows_in_an_error_a_log_or_a_stored_file(server, tmp_path, ca
     assert load(url("good.zip")).map(lambda row: {"m": repr(row)}).num_rows == len(ROWS)
     stream = load(url("good.zip"), streaming=True)
     next(iter(stream))
-    shown += [repr(stream), repr(stream.state_dict()), repr(resolve([url("good.zip")])), repr(stream.info)]
+    shown += [repr(stream), repr(stream.state_dict()), repr(Finder().resolve([url("good.zip")])), repr(stream.info)]
     for bad in (url("absent.zip"), url("bad.zip"), url("good.zip", f"{SECRET}/x")):
         fails(load, bad)
     fails(fetch_many, [url("absent.zip")])

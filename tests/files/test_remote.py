@@ -9,7 +9,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from parmap import DataFileError
 from parmap.files.fetch import fetch_many
 from parmap.files.opening import open_stored
-from parmap.files.patterns import resolve
+from parmap.files.patterns import Finder
 from tests.http_server import serve
 
 DATA = random.Random(0).randbytes(300_000)
@@ -36,7 +36,7 @@ def server(tmp_path):
 )
 def test_any_range_has_the_right_bytes_whatever_the_server_does_with_range(server, settings):
     server.set(**settings)
-    (file,) = resolve([server.url("moved/data")])
+    (file,) = Finder().resolve([server.url("moved/data")])
     assert file.seekable == (not settings.keys() & {"ignore_range", "false_range"})
     with open_stored(file) as stored:
         for start, size in [(200_000, 10), (200_010, 5000), (7, 3), (299_990, 100), (300_000, 1)]:
@@ -45,7 +45,7 @@ def test_any_range_has_the_right_bytes_whatever_the_server_does_with_range(serve
 
 
 def test_a_broken_connection_is_resumed_from_the_byte_that_it_reached(server):
-    (file,) = resolve([server.url("data")])
+    (file,) = Finder().resolve([server.url("data")])
     server.reset()
     server.set(drop_always=10_000)
     assert open_stored(file).read() == DATA
@@ -54,7 +54,7 @@ def test_a_broken_connection_is_resumed_from_the_byte_that_it_reached(server):
 
 def test_a_broken_connection_is_resumed_on_a_server_that_ignores_range(server):
     server.set(ignore_range=True)
-    (file,) = resolve([server.url("data")])
+    (file,) = Finder().resolve([server.url("data")])
     server.drop(times=3, after=100_000)
     assert open_stored(file).read() == DATA
 
@@ -71,22 +71,22 @@ def test_a_failing_server_is_asked_again_after_longer_and_longer_waits(server, w
 def test_a_server_that_keeps_failing_is_given_up_with_the_cause_and_no_secret(server):
     server.fail(times=100)
     with pytest.raises(DataFileError, match=r"/data could not be read in 9 tries.*503") as caught:
-        resolve([server.url("data").replace("//", "//ann:secret@") + "?signature=secret"])
+        Finder().resolve([server.url("data").replace("//", "//ann:secret@") + "?signature=secret"])
     assert isinstance(caught.value, ConnectionError)
     assert "secret" not in str(caught.value)
 
 
 def test_a_missing_file_is_not_asked_for_again(server):
     with pytest.raises(FileNotFoundError, match=r"absent.*404"):
-        resolve([server.url("absent")])
+        Finder().resolve([server.url("absent")])
     assert server.request_count == 1
 
 
 def test_credentials_come_from_storage_options_or_the_url(server):
     server.set(authorization="Basic YW5uOnB3")
     with pytest.raises(PermissionError, match="storage_options"):
-        resolve([server.url("data")])
-    (file,) = resolve([server.url("data")], storage_options={"headers": {"Authorization": "Basic YW5uOnB3"}})
+        Finder().resolve([server.url("data")])
+    (file,) = Finder({"headers": {"Authorization": "Basic YW5uOnB3"}}).resolve([server.url("data")])
     assert open_stored(file).read(5) == DATA[:5]
     assert fetch_many([server.url("data").replace("//", "//ann:pw@")]) == [DATA]
 
@@ -94,7 +94,7 @@ def test_credentials_come_from_storage_options_or_the_url(server):
 @pytest.mark.parametrize(("etag", "new"), [(True, DATA[::-1]), (False, DATA + b"x"), (False, b"x")], ids="abc")
 def test_a_file_that_changes_between_reads_is_noticed(server, tmp_path, etag, new):
     server.set(etag=etag)
-    stored = open_stored(resolve([server.url("data")])[0])
+    stored = open_stored(Finder().resolve([server.url("data")])[0])
     assert stored.read(10) == DATA[:10]
     (tmp_path / "new").write_bytes(new)
     (tmp_path / "new").replace(tmp_path / "data")
@@ -106,9 +106,9 @@ def test_a_parent_and_its_forked_child_both_read_on_from_a_half_read_answer(serv
     script = """
         import os, sys
         from parmap.files.opening import open_stored
-        from parmap.files.patterns import resolve
+        from parmap.files.patterns import Finder
 
-        stored = open_stored(resolve([sys.argv[1]])[0])
+        stored = open_stored(Finder().resolve([sys.argv[1]])[0])
         start = stored.read(50_000) + stored.read(10)
         child = os.fork()
         if child:
@@ -159,7 +159,7 @@ def test_other_file_systems_are_globbed_retried_and_checked_through_fsspec(waits
     fsspec.register_implementation("flaky", FlakyFileSystem, clobber=True)
     folder = f"/{os.getpid()}-remote"
     FlakyFileSystem().pipe({f"{folder}/b.txt": b"second", f"{folder}/a.txt": DATA, f"{folder}/.hidden.txt": b""})
-    first, second = resolve([f"flaky://{folder}/*.txt"])
+    first, second = Finder().resolve([f"flaky://{folder}/*.txt"])
     FlakyFileSystem.failures = 2
     assert open_stored(first, 100).read(50) == DATA[100:150]
     assert len(waits) == 2
@@ -175,7 +175,7 @@ def test_other_file_systems_are_globbed_retried_and_checked_through_fsspec(waits
 @pytest.mark.parametrize("etag", [True, False])
 def test_a_break_is_not_taken_for_the_end_of_a_file_of_unknown_size(server, etag, chunked, ignore_range, after):
     server.set(ignore_range=ignore_range, length=False, etag=etag, chunked=chunked)
-    (file,) = resolve([server.url("data")])
+    (file,) = Finder().resolve([server.url("data")])
     server.drop(times=1, after=max(after, 1))
     with open_stored(file) as stored:
         assert stored.read() == DATA
@@ -192,14 +192,14 @@ def test_a_file_that_comes_in_chunks_is_fetched_once(server):
 @pytest.mark.parametrize("ignore_range", [True, False])
 def test_a_server_may_state_the_size_only_in_a_later_answer(server, ignore_range):
     server.set(ignore_range=True, length=False, chunked=True)
-    (file,) = resolve([server.url("data")])
+    (file,) = Finder().resolve([server.url("data")])
     server.set(ignore_range=ignore_range, length=True)
     assert open_stored(file).read() == DATA
 
 
 def half_read(server, size):
     """A reader whose answer ends at the byte that it has reached."""
-    (file,) = resolve([server.url("data")])
+    (file,) = Finder().resolve([server.url("data")])
     server.drop(times=1, after=size)
     stored = open_stored(file)
     assert stored.read(size) == DATA[:size]

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from parmap.files.patterns import resolve
+from parmap.files.patterns import Finder
 from parmap.formats import Block, chunks, textfiles
 from parmap.table.convert.decode import to_python
 
@@ -15,7 +15,7 @@ def temporary_file(data):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "data")
         path.write_bytes(data)
-        yield resolve([path])[0]
+        yield Finder().resolve([path])[0]
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from parmap import ClassLabel, DataFileError, Features, Json, Value
-from parmap.files.patterns import resolve
+from parmap.files.patterns import Finder
 from parmap.formats import get_format
 from tests.formats.reading import rows_of
 
@@ -101,7 +101,7 @@ def test_filters_that_differ_deep_in_a_long_list_have_different_fingerprints():
 
 def test_each_row_group_is_a_block_that_opens_on_its_own(write):
     format = get_format("parquet")
-    blocks = format.blocks(resolve([write(parquet(TABLE, row_group_size=4))]))
+    blocks = format.blocks(Finder().resolve([write(parquet(TABLE, row_group_size=4))]))
     assert [block.num_rows for block in blocks] == [4, 4, 2]
     assert rows_of(format, blocks[1]) == TABLE.slice(4, 4).to_pylist()
 
@@ -109,7 +109,7 @@ def test_each_row_group_is_a_block_that_opens_on_its_own(write):
 def test_chunks_stay_small_when_values_repeat(write):
     table = pa.table({"text": ["x" * 10_000] * 2000})
     format = get_format("parquet")
-    (block,) = format.blocks(resolve([write(parquet(table))]))
+    (block,) = format.blocks(Finder().resolve([write(parquet(table))]))
     sizes = [pieces["text"].array.nbytes for pieces in format.read(block)]
     assert sum(sizes) > 20_000_000
     assert max(sizes) < 2 << 20

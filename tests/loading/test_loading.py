@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from parmap import DataFileError, Dataset, DatasetDict, Features, IterableDatasetDict, Value, load_dataset
-from parmap.files.patterns import resolve
+from parmap.files.patterns import Finder
 from parmap.formats import get_format
 from tests.formats.reading import rows_of
 from tests.http_server import serve
@@ -197,7 +197,7 @@ def test_a_late_block_of_a_remote_csv_file_costs_one_scan(tmp_path):
     write(tmp_path / "data", "csv", long_texts(5000))
     format = get_format("csv")
     with serve(tmp_path) as server:
-        blocks = format.blocks(resolve([server.url("data")]))
+        blocks = format.blocks(Finder().resolve([server.url("data")]))
         assert sum(len(rows_of(format, block)) for block in blocks[::-1]) == 5000
         assert server.bytes_served < 2 * (tmp_path / "data").stat().st_size
 

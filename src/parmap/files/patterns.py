@@ -81,12 +81,6 @@ class Finder:
         return self._options
 
 
-def resolve(
-    patterns: Iterable[str | os.PathLike[str]], base: str = "", storage_options: Mapping[str, Any] | None = None
-) -> list[DataFile]:
-    return Finder(storage_options).resolve(patterns, base)
-
-
 def is_marker(file: DataFile) -> bool:
     """Tell whether Spark, Hadoop or Dask left this file beside its output. Other names with "_" may hold data."""
     return bool(_MARKER.fullmatch(os.path.basename(file.member or file.name)))

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parmap import ClassLabel, DataFileError, Features, Json, List, SchemaError, Value, load_dataset
-from parmap.files.patterns import resolve
+from parmap.files.patterns import Finder
 from parmap.formats import Block, chunks, get_format
 from parmap.formats.json import fast, reader
 from parmap.formats.json.fast import read_lines
@@ -81,7 +81,7 @@ def test_a_streams_block_is_one_chunk_that_costs_one_request(tmp_path):
     (tmp_path / "data").write_text(lines([{"text": "x" * 1000}] * 3000))
     format = get_format("json")
     with serve(tmp_path) as server:
-        blocks = format.blocks(resolve([server.url("data")]))
+        blocks = format.blocks(Finder().resolve([server.url("data")]))
         server.reset()
         (table,) = format.read_tables(blocks[1])
         assert (len(blocks), table.num_rows, server.request_count) == (3, 1035, 1)
@@ -257,7 +257,7 @@ def test_lines_with_a_new_column_each_are_refused_with_advice_that_works(load):
 def test_sparse_rows_are_read_in_groups_of_bounded_size(write, monkeypatch):
     monkeypatch.setattr(reader, "_MOST_CELLS", 100)
     rows = [{f"k{n % 20}": n} for n in range(40)]
-    block = Block(resolve([write(json.dumps(rows))])[0])
+    block = Block(Finder().resolve([write(json.dumps(rows))])[0])
     assert max(map(len, get_format("json").read(block))) == 5
     assert present(rows_of(get_format("json"), block)) == rows
 
