@@ -34,6 +34,18 @@ GIVEN = {
         import datasets, duckdb, polars
         theirs = datasets.Dataset.from_list(rows)
     """,
+    "org/name": f"""
+        import contextlib, sys
+        sys.path.append({str(ROOT)!r})
+        from tests.hub_server import as_the_hub, serve_hub
+        stack = contextlib.ExitStack()
+        hub = stack.enter_context(serve_hub("repositories"))
+        stack.enter_context(as_the_hub(hub, "home"))
+        card = "---\\nconfigs: [{{config_name: en, data_dir: data}}]\\n---\\n"
+        files = {{"README.md": card, "data/train.parquet": pathlib.Path("train.parquet").read_bytes()}}
+        for branch in ("main", "v1.0"):
+            hub.commit("org/name", files, branch)
+    """,
     "Audio(": """
         import numpy, soundfile
         soundfile.write("clip.wav", numpy.zeros(800), 8000)
