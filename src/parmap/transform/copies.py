@@ -56,9 +56,12 @@ def copy_cells(
     """Replace the values that can change in these columns of a row or batch by copies, and return it."""
     for name in names:
         if type(value := cells.get(name)) not in ATOMS and (is_input is None or not is_input(name, value)):
-            cells[name] = (
-                value.copy("K") if type(value) is np.ndarray and not value.dtype.hasobject else copy_value(value)
-            )
+            if type(value) is list and ATOMS.issuperset(map(type, value)):
+                cells[name] = value.copy()
+            elif type(value) is np.ndarray and not value.dtype.hasobject:
+                cells[name] = value.copy("K")
+            else:
+                cells[name] = copy_value(value)
     return cells
 
 

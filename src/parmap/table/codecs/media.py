@@ -38,8 +38,9 @@ def decode_media(values: list[Any], feature: Feature) -> list[Any]:
     if len(values) == 1 and isinstance(feature, Audio | Image) and feature.decode:
         # A row's own cell has nothing to gather, and gathering costs a twentieth as much as a small picture.
         stored = _as_stored(values[0])
-        if stored is not None and stored["bytes"] is not None:
-            return [_decode((stored, stored["bytes"], feature))]
+        if stored is not None:
+            data = _contents([stored])[0] if stored["bytes"] is None else stored["bytes"]
+            return [_decode((stored, data, feature))]
     wanted: list[tuple[dict[str, Any], Audio | Image]] = []
 
     def collect(stored: dict[str, Any], media: Audio | Image) -> None:
