@@ -35,12 +35,13 @@ GIVEN = {
         theirs = datasets.Dataset.from_list(rows)
     """,
     "org/name": f"""
-        import contextlib, sys
+        import atexit, contextlib, sys
         sys.path.append({str(ROOT)!r})
         from tests.hub_server import as_the_hub, serve_hub
         stack = contextlib.ExitStack()
         hub = stack.enter_context(serve_hub("repositories"))
         stack.enter_context(as_the_hub(hub, "home"))
+        atexit.register(stack.close)
         card = "---\\nconfigs: [{{config_name: en, data_dir: data}}]\\n---\\n"
         files = {{"README.md": card, "data/train.parquet": pathlib.Path("train.parquet").read_bytes()}}
         for branch in ("main", "v1.0"):
