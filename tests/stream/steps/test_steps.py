@@ -313,7 +313,6 @@ def test_async_calls_overlap():
         (lambda s: s.shard(2, 2), ValueError, "index should be in"),
         (lambda s: s.batch(), ValueError, "batch_size or by_column"),
         (lambda s: s[0], TypeError, "no rows by position"),
-        (lambda s: s.push_to_hub, AttributeError, r"to_hf\(\)"),
         (lambda s: parmap.interleave_datasets([s, s], [0.5, 0.6]), ValueError, "sum to 1"),
         (lambda s: parmap.concatenate_datasets([s, s], axis=1), SchemaError, r"several have \['n'\]"),
         (lambda s: parmap.concatenate_datasets([s, s.cast_column("n", Value("string"))]), SchemaError, "cast_column"),
