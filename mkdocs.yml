@@ -21,6 +21,7 @@ nav:
       - scaling.md
       - streaming.md
       - hub.md
+      - tokenizers.md
       - formulas.md
       - api.md
   - performance.md

@@ -14,7 +14,10 @@ from typing import Any
 
 from parmap import __version__, config
 
-_PACKAGES = "pyarrow numpy cloudpickle dill loky multiprocess pathos ray fsspec torch tokenizers transformers datasets"
+_PACKAGES = (
+    "pyarrow numpy cloudpickle dill loky multiprocess pathos ray fsspec torch tokenizers fastokens tokie transformers "
+    "datasets"
+)
 _SETTINGS = ("PARMAP_BACKEND", "PARMAP_START_METHOD", "PARMAP_SERIALIZER", "PARMAP_CACHE_DIR")
 # Only these are shown, since the output is pasted into bug reports and other variables can hold secrets.
 _RELATED = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "RAYON_", "TOKENIZERS_PARALLELISM", "LD_PRELOAD")

@@ -97,7 +97,6 @@ PUBLISHED = [
     "FacebookAI/roberta-base",
     "google-bert/bert-base-cased",
     "google-bert/bert-base-uncased",
-    "google-t5/t5-small",
 ]
 PARTS = {
     "as Qwen": {"normalizer": normalizers.NFC(), "pre_tokenizer": _split(r"\p{N}")},

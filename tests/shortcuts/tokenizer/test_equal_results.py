@@ -129,6 +129,7 @@ def added_to_bert():
         (lambda: assembled(pre_tokenizer=pre_tokenizers.Whitespace()), "equal this one (Whitespace, BPE)"),
         (lambda: assembled(model=models.BPE({"a": 0}, [], dropout=0.5)), "equal this one (ByteLevel, BPE)"),
         (lambda: assembled(post_processor=processors.TemplateProcessing(single="$A $A")), "repeats or drops the text"),
+        (lambda: published("google-t5/t5-small"), "(Precompiled, WhitespaceSplit, Metaspace, Unigram)"),
         (added_to_bert, "added tokens that are searched for in normalized text"),
     ],
 )

@@ -9,7 +9,7 @@ import fastokens
 import pytest
 import transformers
 
-from parmap import Dataset, ParmapError
+from parmap import Dataset, ParmapError, load_dataset
 from parmap.shortcuts.tokenizer import chat
 from parmap.shortcuts.tokenizer.byte_pairs import BytePairEngine
 from tests.shortcuts.tokenizer.kinds import PROSE, assembled
@@ -106,8 +106,6 @@ def test_a_tokenizer_from_setup_is_served():
 
 @pytest.mark.parametrize("source", ["map", "stream of a table", "stream of a file"])
 def test_forked_workers_inherit_one_engine(builds, source, tmp_path):
-    from parmap import load_dataset
-
     DATA.to_json(path := tmp_path / "texts.jsonl")
     file = load_dataset("json", data_files=str(path), split="train", streaming=True)
     data = {"map": DATA, "stream of a table": DATA.to_iterable_dataset(), "stream of a file": file}[source]
@@ -139,6 +137,12 @@ def test_without_the_extra_one_line_names_it(monkeypatch):
     out = DATA.map(encode, **FORK)
     assert list(out["input_ids"]) == expected()
     assert ['pip install ".[tokenize]"' in line for line in lines(out)] == [True]
+
+
+def test_a_tokenizer_that_is_written_in_python_gets_a_reason():
+    tokenizer = transformers.ByT5Tokenizer()
+    out = DATA.select(range(3)).map(lambda row: tokenizer(row["text"]))
+    assert ["built on the package tokenizers" in line for line in lines(out)] == [True]
 
 
 def test_the_tokenizer_and_transformers_are_as_they_were_afterwards():

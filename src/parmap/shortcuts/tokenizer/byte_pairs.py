@@ -7,18 +7,17 @@ from typing import Any
 
 
 class BytePairEngine:
-    """`twin` is a `tokenizers.Tokenizer` of its own, which encodes the other texts."""
+    """`twin` is a `tokenizers.Tokenizer` of its own, which it takes apart."""
 
     def __init__(self, fast_class: Any, twin: Any) -> None:
-        self._twin, self._is_unusual = twin, _unusual_text(twin)
-        # fastokens refuses some of these parts, and needs neither.
-        normalizer, twin.normalizer, twin.post_processor = twin.normalizer, None, None
-        self._fast, twin.normalizer = _build(fast_class, twin.to_str()), normalizer
+        self._is_unusual = _unusual_text(twin)
+        twin.normalizer = twin.post_processor = None  # fastokens refuses some of these, and needs neither.
+        self._fast = _build(fast_class, twin.to_str())
 
-    def __call__(self, texts: list[str]) -> list[list[int]]:
+    def __call__(self, texts: list[str]) -> list[list[int] | None]:
         if len(texts) > 1 and not any(map(self._is_unusual, texts)):
             return [encoding.ids for encoding in self._fast.encode_batch(texts)]
-        return [(self._twin if self._is_unusual(text) else self._fast).encode(text).ids for text in texts]
+        return [None if self._is_unusual(text) else self._fast.encode(text).ids for text in texts]
 
 
 @lru_cache(maxsize=2)

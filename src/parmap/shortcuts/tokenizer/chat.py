@@ -23,22 +23,30 @@ def is_plain(chat: Any) -> bool:
 
 def render(conversations: list[Any], chat_template: str, **variables: Any) -> list[str] | None:
     """Take the keywords of `render_jinja_template`, and return its texts. None leaves the call to it."""
-    if any(variables.pop(name) not in (None, False) for name in _OTHER_KINDS) or "messages" in variables:
+    if any(variables.pop(name) not in (None, False) for name in _OTHER_KINDS):
         return None
     if not (_SCALARS.issuperset(map(type, variables.values())) and all(map(is_plain, conversations))):
         return None
-    if (compiled := _compiled(chat_template)) is None:
+    if (template := _compiled(chat_template)) is None:
         return None
-    template, names = compiled
-    names = names | variables | {"tools": None, "documents": None}
-    contexts = (template.new_context(names | {"messages": chat}, shared=True) for chat in conversations)
-    return ["".join(template.root_render_func(context)) for context in contexts]
+    return [template.render(messages=chat, tools=None, documents=None, **variables) for chat in conversations]
 
 
 @lru_cache(maxsize=16)
-def _compiled(source: str) -> tuple[Any, dict[str, Any]] | None:
-    """Return transformers' own template, which runs in its sandbox, and the template's globals."""
+def _compiled(source: str) -> Any:
+    """Return the template, in a copy of transformers' sandbox that remembers its verdicts."""
     if _UNSTEADY.search(source):
         return None
-    template = sys.modules["transformers.utils.chat_template_utils"]._compile_jinja_template(source)
-    return template, dict(template.globals)
+    theirs = sys.modules["transformers.utils.chat_template_utils"]._compile_jinja_template(source).environment
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(owner: object, name: str, value: object) -> bool:
+        if (key := (type(owner), name)) not in verdicts:
+            verdicts[key] = theirs.is_safe_attribute(owner, name, value)
+        return verdicts[key]
+
+    sandbox = theirs.overlay()
+    sandbox.is_safe_attribute = is_safe_attribute
+    template = sandbox.from_string(source)
+    template.globals = dict(template.globals)  # Its ChainMap is slow to read, which each rendering does.
+    return template

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from parmap.execution.interface.shortcut import ShortcutError
 from parmap.shortcuts.tokenizer import hooks
-from parmap.shortcuts.tokenizer.engines import NoEngineError, engine_for, is_random, is_table, twin_of
+from parmap.shortcuts.tokenizer.engines import NoEngineError, engine_for, twin_of
 from parmap.shortcuts.tokenizer.sample import Sample
 
 # A call is served if it has no keywords but these, and the second group is off.
@@ -70,16 +70,11 @@ class FastEncoder:
         self._settings, self._sample, self._was_asked_for_more = self._read_settings(), Sample(), False
 
     def _read_settings(self) -> tuple[Any, ...]:
-        """Return what can be changed in place. Each call reads it, so a long table of characters is left out."""
+        """Return what can be changed in place, as far as it is cheap enough to read for each call."""
         backend = self._backend
-        normalizer, pre_tokenizer, post_processor = backend.normalizer, backend.pre_tokenizer, backend.post_processor
-        return (
-            normalizer is not None and (is_table(normalizer) or normalizer.__getstate__()),
-            pre_tokenizer.__getstate__(),
-            post_processor is not None and post_processor.__getstate__(),
-            is_random(backend.model),
-            backend.id_to_token(self._size),
-        )
+        parts = (backend.normalizer, backend.pre_tokenizer, backend.post_processor)
+        states = [None if part is None else part.__getstate__() for part in parts]
+        return states, getattr(backend.model, "dropout", None), backend.id_to_token(self._size)
 
     def require_usable(self, tokenizer: Any) -> None:
         """Raise if all further calls must be left to the tokenizer."""
@@ -105,13 +100,13 @@ class FastEncoder:
             return None
         frame = self._frames[add_special_tokens]
         if truncation is None:
-            rows = self._engine(texts)
+            rows = self._ids(texts)
         else:
             room = truncation["max_length"] - len(frame.before + frame.after)
             if room <= 0 or truncation["strategy"] == "only_second":
                 return None
             kept = slice(-room, None) if truncation["direction"] == "left" else slice(room)
-            rows = [ids[kept] for ids in self._engine(texts)]
+            rows = [ids[kept] for ids in self._ids(texts)]
         fields = _fields(rows, frame, padding, tokenizer, keywords)
         for ids in fields["input_ids"]:
             tokenizer._eventual_warn_about_too_long_sequence(ids, option("max_length"), option("verbose", True))
@@ -130,6 +125,14 @@ class FastEncoder:
         result.data = fields
         result._real_encodings = partial(self._real_encodings, texts, add_special_tokens, truncation, padding)
         return result.convert_to_tensors(option("return_tensors"))
+
+    def _ids(self, texts: list[str]) -> list[Any]:
+        rows = self._engine(texts)
+        if None in rows:
+            left = [text for text, ids in zip(texts, rows, strict=True) if ids is None]
+            encodings = iter(self._twin.encode_batch(left, add_special_tokens=False))
+            rows = [next(encodings).ids if ids is None else ids for ids in rows]
+        return rows
 
     def _real_encodings(self, texts: list[str], add_special_tokens: bool, truncation: Any, padding: Any) -> Any:
         """Encode with a twin, since the tokenizer may have had other calls, or been changed, in the meantime."""

@@ -4,13 +4,13 @@ import copy
 import json
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from parmap.shortcuts.tokenizer.byte_pairs import BytePairEngine
 from parmap.shortcuts.tokenizer.word_pieces import WordPieceEngine
 
-Engine = Callable[[list[str]], list[list[int]]]
-"""Gives each text's ids, without special tokens, truncation or padding."""
+Engine = Callable[[list[str]], list[list[int] | None]]
+"""Gives each text's ids, without special tokens, truncation or padding. None leaves a text to the tokenizer."""
 
 # An engine has repaid its start after about this many characters for each token of the vocabulary.
 _CHARACTERS_PER_TOKEN = 16
@@ -20,26 +20,33 @@ _SPLITS = [
     for digits in (r"\p{N}", r"\p{N}{1,3}")  # Those of Qwen and of Llama 3.
 ]
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
-_METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
-# For each model: the types of its normalizer's steps, and the steps of its pre-tokenizer.
-_SERVED: dict[str, tuple[list[list[str]], list[list[Any]]]] = {
-    "BPE": (
-        [[], ["NFC"]],
+_BERT = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, "strip_accents": None}
+
+
+class _Served(NamedTuple):
+    normalizers: list[list[Any]]
+    pre_tokenizers: list[list[Any]]
+    settings: dict[str, Any]
+    """The model's. An empty text or False counts as None."""
+
+
+# Unigram is missing because tokie picks another of two equally likely splits, as in a run of one digit.
+_SERVED = {
+    "BPE": _Served(
+        [[], [{"type": "NFC"}]],
         [
             [_BYTES],
             [_BYTES | {"add_prefix_space": True}],
             [{"type": "Digits", "individual_digits": True}, _BYTES],
             *([split, _BYTES | {"use_regex": False}] for split in _SPLITS),
         ],
+        dict.fromkeys(("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")),
     ),
-    "WordPiece": ([["BertNormalizer"]], [[{"type": "BertPreTokenizer"}]]),
-    "Unigram": ([["Precompiled"]], [[{"type": "WhitespaceSplit"}, _METASPACE]]),
-}
-# The only values of a model's settings that are served. An empty text counts as None.
-_MODEL_SETTINGS: dict[str, dict[str, Any]] = {
-    "BPE": dict.fromkeys(("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")),
-    "WordPiece": {"unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
-    "Unigram": {"alpha": None},
+    "WordPiece": _Served(
+        [[_BERT | {"lowercase": flag}] for flag in (False, True)],
+        [[{"type": "BertPreTokenizer"}]],
+        {"unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
+    ),
 }
 
 
@@ -52,21 +59,11 @@ def repays(backend: Any, characters: float) -> bool:
     return bool(characters >= _CHARACTERS_PER_TOKEN * backend.get_vocab_size(with_added_tokens=False))
 
 
-def is_random(model: Any) -> bool:
-    return bool(getattr(model, "dropout", None) or getattr(model, "alpha", None))
-
-
-def is_table(part: Any) -> bool:
-    """Tell whether it is SentencePiece's normalizer: a long table of characters, which cannot be changed or copied."""
-    return type(part).__name__ == "Precompiled"
-
-
 def twin_of(backend: Any) -> Any:
     """Return a `tokenizers.Tokenizer` like this one, without truncation or padding. The two share just the model."""
     twin, added = type(backend)(backend.model), backend.get_added_tokens_decoder()
     for name in ("normalizer", "pre_tokenizer", "post_processor"):
-        part = getattr(backend, name)
-        setattr(twin, name, part if is_table(part) else copy.deepcopy(part))
+        setattr(twin, name, copy.deepcopy(getattr(backend, name)))
     twin.add_tokens([added[index] for index in sorted(added)])
     if twin.get_added_tokens_decoder() != added:
         raise NoEngineError("its added tokens are not numbered in order")
@@ -76,19 +73,24 @@ def twin_of(backend: Any) -> Any:
 def engine_for(backend: Any) -> Engine:
     """Return the engine for a `tokenizers.Tokenizer`. What is slow to build is kept, and forked workers inherit it."""
     model, kind = backend.model, type(backend.model).__name__
-    normalizers = [step["type"] for step in _steps(backend.normalizer)]
+    served, normalizers = _SERVED.get(kind), _steps(backend.normalizer)
     cuts = [{key: step[key] for key in step if key != "trim_offsets"} for step in _steps(backend.pre_tokenizer)]
-    known_normalizers, known_cuts = _SERVED.get(kind, ([], []))
-    settings = _MODEL_SETTINGS.get(kind, {})
-    has_extras = any((getattr(model, name, None) or None) != value for name, value in settings.items())
-    if has_extras or normalizers not in known_normalizers or cuts not in known_cuts:
-        parts = ", ".join([*normalizers, *(step["type"] for step in cuts), kind])
+    if not (
+        served
+        and normalizers in served.normalizers
+        and cuts in served.pre_tokenizers
+        and all((getattr(model, name) or None) == value for name, value in served.settings.items())
+    ):
+        parts = ", ".join([*(step["type"] for step in normalizers + cuts), kind])
         raise NoEngineError(f"no faster engine is known to equal this one ({parts})")
-    if kind == "BPE":
-        return BytePairEngine(_tokenizer_class("fastokens"), twin_of(backend))
-    if any(token.normalized for token in backend.get_added_tokens_decoder().values()):
+    if kind == "WordPiece" and any(token.normalized for token in backend.get_added_tokens_decoder().values()):
         raise NoEngineError("it has added tokens that are searched for in normalized text")
-    return WordPieceEngine(_tokenizer_class("tokie"), twin_of(backend))
+    engine, package = (BytePairEngine, "fastokens") if kind == "BPE" else (WordPieceEngine, "tokie")
+    fast_class = _tokenizer_class(package)
+    try:
+        return engine(fast_class, twin_of(backend))
+    except ValueError as error:
+        raise NoEngineError(f"{package} does not accept it ({error})") from None
 
 
 def _steps(part: Any) -> list[dict[str, Any]]:

@@ -35,7 +35,7 @@ class TokenizerShortcut:
 
     def before_fork(self) -> None:
         if self._characters and (base := hooks.base_class()):
-            for value, _ in reached(self._roots).values():
+            for value in self._reached():
                 if issubclass(type(value), base) and repays(backend := vars(value)["_tokenizer"], self._characters):
                     with contextlib.suppress(Exception):  # The workers meet it again, and report it.
                         engine_for(backend)
@@ -45,7 +45,12 @@ class TokenizerShortcut:
 
     def summary(self, reasons: Iterable[str]) -> list[str]:
         lines = list(dict.fromkeys(reasons))
+        if not lines and any(map(_has_no_hook, self._reached())):
+            return [_AS_IT_IS + "only those of transformers 5 that are built on the package tokenizers are served"]
         return [line for line in lines if line != _TOO_SHORT] or lines
+
+    def _reached(self) -> list[Any]:
+        return [value for value, _ in reached(self._roots).values()]
 
     def give_up(self, error: ShortcutError, consequence: str, lost_state: str | None = None) -> str:
         if state := lost_state or (self._watch and self._watch.changed()):
@@ -55,6 +60,11 @@ class TokenizerShortcut:
             ) from None
         warn(f"The faster tokenizer engine gave {error}, so it was turned off. {consequence}", RuntimeWarning)
         return f"the faster tokenizer engine was turned off: it gave {error}"
+
+
+def _has_no_hook(value: object) -> bool:
+    bases = type(value).__mro__
+    return hooks.base_class() not in bases and any(base.__name__ == "PreTrainedTokenizerBase" for base in bases)
 
 
 class TokenizerSession:

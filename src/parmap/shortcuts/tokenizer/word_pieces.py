@@ -1,19 +1,17 @@
-"""The engine for WordPiece and Unigram: tokie, for the texts that it is known to get right."""
+"""The engine for WordPiece: tokie, for the texts that it is known to get right."""
 
 import re
 from functools import lru_cache
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-_PROBES = ("_a_b _ A__ _", "_a_b _ A__ ª_ _")  # tokie takes another path for text that is all ASCII.
+_PROBES = ("_a_b _ A__ _", "_a_b _ A__ é_ _")  # tokie takes another path for text that is all ASCII.
 _LONGEST_PART = 2000
-_PART = re.compile(rf"(.{{1,{_LONGEST_PART - 1}}}\w) (?=\w)", re.DOTALL)
 
 
 class WordPieceEngine:
-    """`twin` is a `tokenizers.Tokenizer` of its own, which encodes the other texts."""
+    """`twin` is a `tokenizers.Tokenizer` of its own, which new characters are tried on."""
 
     def __init__(self, fast_class: Any, twin: Any) -> None:
         tokens = twin.get_added_tokens_decoder().values()
@@ -22,23 +20,20 @@ class WordPieceEngine:
         self._agreed: set[str] = set()
         self._tried: set[str] = set()
 
-    def __call__(self, texts: list[str]) -> list[list[int]]:
-        return [self._fast_ids(text) or _ids(self._twin, text) for text in texts]
+    def __call__(self, texts: list[str]) -> list[list[int] | None]:
+        return list(map(self._fast_ids, texts))
 
     def _fast_ids(self, text: str) -> list[int] | None:
         if self._find_added(text) or not (self._agreed.issuperset(text) or self._try_characters(text)):
             return None
-        # On several threads tokie cuts a long text anywhere, so it gets short parts that end between two words.
-        parts, start = [], 0
+        # On several threads tokie cuts a long text anywhere, so it gets short parts that end at a space.
+        ids, start = [], 0
         while len(text) - start > _LONGEST_PART:
-            if (part := _PART.match(text, start)) is None:
+            if (stop := text.rfind(" ", start + 1, start + _LONGEST_PART)) < 0:
                 return None
-            parts.append(_ids(self._fast, part[1]))
-            start = part.end()
-        parts.append(_ids(self._fast, text[start:]))
-        if min(map(len, parts)) <= 1:
-            return None  # It gives one token for a text of just white space, and the tokenizer none.
-        return list(chain.from_iterable(parts)) if start else parts[0]
+            ids += _ids(self._fast, text[start:stop])
+            start = stop
+        return ids + _ids(self._fast, text[start:])
 
     def _try_characters(self, text: str) -> bool:
         """The two have other Unicode tables, so each new character is tried on both, in each place of a word."""
