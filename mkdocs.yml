@@ -10,6 +10,7 @@ nav:
   - index.md
   - guide.md
   - migrating.md
+  - inside-hf.md
   - troubleshooting.md
   - Reference:
       - loading.md
