@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from parmap.dataset.base import DatasetBase
 from parmap.dataset.io.csv_export import write_csv
-from parmap.dataset.io.exporting import Target, write_json, write_parquet
+from parmap.dataset.io.exporting import ExportFile, Target, write_json, write_parquet
 from parmap.dataset.io.saving import save_dataset
 from parmap.dataset.ops.batching import check_batch_size
 from parmap.hf.convert import to_hf_dataset
@@ -73,7 +73,8 @@ class ExchangeMethods(DatasetBase):
 
         >>> ds.to_parquet("train.parquet", compression="zstd")
         """
-        return write_parquet(self._table, path_or_buf, batch_size, num_proc, storage_options, parquet_writer_kwargs)
+        file = ExportFile(path_or_buf, batch_size, num_proc, storage_options)
+        return write_parquet(self._table, file, parquet_writer_kwargs)
 
     def to_json(
         self,
@@ -89,7 +90,8 @@ class ExchangeMethods(DatasetBase):
 
         >>> ds.to_json("train.jsonl", force_ascii=False)
         """
-        return write_json(self._table, path_or_buf, batch_size, num_proc, storage_options, to_json_kwargs)
+        file = ExportFile(path_or_buf, batch_size, num_proc, storage_options)
+        return write_json(self._table, file, to_json_kwargs)
 
     def to_csv(
         self,
@@ -108,9 +110,8 @@ class ExchangeMethods(DatasetBase):
 
         >>> ds.to_csv("train.tsv", sep="\\t")
         """
-        return write_csv(
-            self._table, path_or_buf, batch_size, num_proc, storage_options, to_csv_kwargs, for_spreadsheet
-        )
+        file = ExportFile(path_or_buf, batch_size, num_proc, storage_options)
+        return write_csv(self._table, file, to_csv_kwargs, for_spreadsheet)
 
     def save_to_disk(
         self,

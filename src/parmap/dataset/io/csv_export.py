@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from parmap.dataset.io.exporting import Options, Rendered, Target, json_text, rendered, write_texts
+from parmap.dataset.io.exporting import ExportFile, Options, Rendered, json_text, rendered, write_texts
 from parmap.table.convert.decode import to_python
 from parmap.table.features import ClassLabel, Feature, Features, Value
 from parmap.table.formatting import to_frame
@@ -22,21 +22,13 @@ _HARMLESS = re.compile(r"\s*(?:[+-]?\d*\.?\d*|[^\s=+\-@\uff1d\uff0b\uff0d\uff20]
 _EMPTY_TEXT = "\udfff\ud800"
 
 
-def write_csv(
-    table: Table,
-    target: Target,
-    batch_size: int | None,
-    num_proc: int | None,
-    storage: Options | None,
-    options: Options,
-    for_spreadsheet: bool,
-) -> int:
+def write_csv(table: Table, file: ExportFile, options: Options, for_spreadsheet: bool) -> int:
     compression, encoding = options.pop("compression", "infer"), options.pop("encoding", "utf-8")
     render = partial(_csv_text, table.features, options, for_spreadsheet)
     if not len(table):
-        return write_texts([render(table.to_arrow(), 0)], encoding, target, compression, storage)
-    with closing(rendered(table, render, batch_size, num_proc, "Writing CSV")) as results:
-        return write_texts(results, encoding, target, compression, storage)
+        return write_texts([render(table.to_arrow(), 0)], encoding, file, compression)
+    with closing(rendered(table, render, file, "Writing CSV")) as results:
+        return write_texts(results, encoding, file, compression)
 
 
 def _csv_text(features: Features, options: Options, for_spreadsheet: bool, batch: pa.Table, start: int) -> Rendered:

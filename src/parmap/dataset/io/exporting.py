@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 from itertools import chain, starmap
@@ -45,32 +46,35 @@ _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _MILLISECOND = datetime.timedelta(milliseconds=1)
 
 
+@dataclass(frozen=True)
+class ExportFile:
+    """Where an export goes, and the keywords that all formats have."""
+
+    target: Target
+    batch_size: int | None
+    num_proc: int | None
+    storage: Options | None
+
+
 def writer_count(num_proc: int | None) -> int:
     """Return how many threads or workers share an export. They never change its bytes."""
     return 1 if num_proc is None else max(1, RunOptions(num_proc).workers())
 
 
-def write_parquet(
-    table: Table,
-    target: Target,
-    batch_size: int | None,
-    num_proc: int | None,
-    storage: Options | None,
-    options: Options,
-) -> int:
+def write_parquet(table: Table, file: ExportFile, options: Options) -> int:
     import pyarrow.parquet as pq
 
-    written, overlaps = 0, writer_count(num_proc) > 1
+    written, overlaps = 0, writer_count(file.num_proc) > 1
     options = {"write_page_index": True, "use_content_defined_chunking": True, **options}
     if options["use_content_defined_chunking"] is True:
         options["use_content_defined_chunking"] = _CHUNKING
     with (
-        _opened(target, None, storage) as file,
-        pq.ParquetWriter(file, table.features.arrow_schema, **options) as writer,
+        _opened(file.target, None, file.storage) as opened,
+        pq.ParquetWriter(opened, table.features.arrow_schema, **options) as writer,
         ThreadPoolExecutor(1) as thread,
     ):
-        batches = counted_batches(table, batch_size, "Writing Parquet")
-        groups = batches if batch_size else _row_groups(batches)
+        batches = counted_batches(table, file.batch_size, "Writing Parquet")
+        groups = batches if file.batch_size else _row_groups(batches)
         group = next(groups, None)
         while group is not None:
             # A file has one writer. All that can run beside it is the gathering of the next rows.
@@ -83,14 +87,7 @@ def write_parquet(
     return written
 
 
-def write_json(
-    table: Table,
-    target: Target,
-    batch_size: int | None,
-    num_proc: int | None,
-    storage: Options | None,
-    options: Options,
-) -> int:
+def write_json(table: Table, file: ExportFile, options: Options) -> int:
     from parmap.formats.json.declared import writer_for
 
     def arrays(name: str) -> Iterator[pa.ChunkedArray]:
@@ -109,10 +106,10 @@ def write_json(
             options.setdefault("index", False)
         render = partial(_json_by_pandas, features, {"orient": orient, "lines": lines, **options})
     if not (is_plain or lines):
-        return write_texts([render(table.to_arrow(), 0)], "utf-8", target, compression, storage)
-    with closing(rendered(table, render, batch_size, num_proc, "Writing JSON")) as results:
+        return write_texts([render(table.to_arrow(), 0)], "utf-8", file, compression)
+    with closing(rendered(table, render, file, "Writing JSON")) as results:
         texts = results if lines else chain([("[", {})], results, [("]\n", {})])
-        return write_texts(texts, "utf-8", target, compression, storage)
+        return write_texts(texts, "utf-8", file, compression)
 
 
 def _json_records(
@@ -136,18 +133,16 @@ def _json_by_pandas(features: Features, options: Options, batch: pa.Table, start
     return to_frame(batch, features, integer_object_nulls=True).to_json(**options).removesuffix("\n") + "\n", {}
 
 
-def rendered(
-    table: Table, render: Render, batch_size: int | None, num_proc: int | None, desc: str
-) -> Generator[Rendered, None, None]:
+def rendered(table: Table, render: Render, file: ExportFile, desc: str) -> Generator[Rendered, None, None]:
     """Render each batch, in order."""
 
     def batches() -> Iterator[tuple[pa.Table, int]]:
         start = 0
-        for batch in counted_batches(table, batch_size, desc):
+        for batch in counted_batches(table, file.batch_size, desc):
             yield batch, start
             start += batch.num_rows
 
-    if (workers := writer_count(num_proc)) == 1:
+    if (workers := writer_count(file.num_proc)) == 1:
         yield from starmap(render, batches())
         return
     # The pickle of a slice would carry all of its buffers.
@@ -211,9 +206,7 @@ def _row_groups(batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
         yield pa.concat_tables(group)
 
 
-def write_texts(
-    results: Iterable[Rendered], encoding: str, target: Target, compression: Any, storage: Options | None
-) -> int:
+def write_texts(results: Iterable[Rendered], encoding: str, file: ExportFile, compression: Any) -> int:
     """Write the texts, and then warn with each topic's first note."""
     written = 0
     first_notes: dict[str, str] = {}
@@ -223,9 +216,9 @@ def write_texts(
             first_notes.update(notes | first_notes)
             yield text
 
-    with _opened(target, compression, storage) as file:
-        for text in texts() if isinstance(file, io.TextIOBase) else codecs.iterencode(texts(), encoding):
-            file.write(text)
+    with _opened(file.target, compression, file.storage) as opened:
+        for text in texts() if isinstance(opened, io.TextIOBase) else codecs.iterencode(texts(), encoding):
+            opened.write(text)
             written += len(text)
     for note in first_notes.values():
         warn(note)
