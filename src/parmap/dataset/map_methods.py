@@ -93,8 +93,8 @@ class MapMethods(DatasetBase):
             timeout: The seconds allowed for one call of the function.
             on_error: "skip" drops a row (a batch, if batched) that fails, and lists it in `report.errors`.
             seed: Seeds `random`, NumPy and torch before each call, from this number and the position.
-            shortcuts: False always calls the function, even a simple one that could run on whole columns. None
-                leaves that to `PARMAP_SHORTCUTS`. The rows are the same either way.
+            shortcuts: False always calls the function, even a simple one that could run on whole columns, and
+                uses no faster tokenizer. None leaves that to `PARMAP_SHORTCUTS`. The rows are the same either way.
             retry_on: The exceptions after which a call is made again, with growing waits.
             max_concurrency: The most calls in flight, over all workers.
             rate_limit: The most calls that start in a second, over all workers, retries included.
