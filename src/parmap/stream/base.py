@@ -13,7 +13,7 @@ from parmap.execution.serialization import serializers
 from parmap.hf.disguise import Disguised, hf_class
 from parmap.hf.info import DatasetInfo
 from parmap.introspect import walk as walk_objects
-from parmap.stream.core.arguments import whole_number
+from parmap.keywords import whole_number
 from parmap.stream.core.loaders import Epoch, loader_share, register_with_torch
 from parmap.stream.core.plan import Step, walk
 from parmap.stream.core.presenting import Presenter

@@ -9,8 +9,8 @@ from typing import Any
 from parmap.alerts import warn
 from parmap.errors import SchemaError
 from parmap.hf.info import as_info, merge_infos
+from parmap.keywords import whole_number
 from parmap.stream.base import Recipe
-from parmap.stream.core.arguments import whole_number
 from parmap.stream.core.media import Encoded
 from parmap.stream.core.plan import Step, has_guessed_features
 from parmap.stream.core.randomness import Seed, choose_seed

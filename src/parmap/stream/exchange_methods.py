@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from parmap.hf.from_files import FromFiles, load_files
 from parmap.hf.handover import parmap
+from parmap.keywords import whole_number
 from parmap.stream.base import StreamBase
-from parmap.stream.core.arguments import whole_number
 from parmap.stream.core.media import Encoded
 from parmap.stream.core.rows import Rows, Stored, as_columns
 from parmap.stream.runtime.iteration import Iteration, StreamPosition

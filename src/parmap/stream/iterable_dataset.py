@@ -12,8 +12,8 @@ from parmap.formats import FileFormat
 from parmap.hf.convert import hf_split, import_hf
 from parmap.hf.disguise import is_hf
 from parmap.hf.info import as_info, info_to_json
+from parmap.keywords import whole_number
 from parmap.stream.base import Recipe
-from parmap.stream.core.arguments import whole_number
 from parmap.stream.core.media import Encoded, decoded_column
 from parmap.stream.core.operation import Operation
 from parmap.stream.core.plan import Step, has_guessed_features

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from parmap.stream.core.arguments import whole_number
+from parmap.keywords import whole_number
 
 
 @dataclass(frozen=True)
