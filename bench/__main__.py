@@ -18,6 +18,7 @@ from bench.settings import Settings
 from bench.suites import SUITES
 from bench.supervisor import run_trial
 from bench.systems import SYSTEMS
+from bench.user_pools import POOLS
 from bench.workloads import WORKLOADS
 
 _COMMANDS = {
@@ -61,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add("command", nargs="?", default="peers", choices=list(about), metavar="COMMAND", help="default: peers")
     add("--workloads", type=_names(workloads), default=[], help="some of: " + ", ".join(workloads))
     add("--systems", type=_names(systems), default=[], help="some of: " + ", ".join(systems))
-    add("--backends", type=_names(["auto", *backend_names()]), default=[], help="parmap's backends, with commas")
+    add("--backends", type=_names(["auto", *backend_names(), *POOLS]), default=[], help="backends and pools of parmap")
     add("--workers", type=_positive(int), default=2, help="for every system (default: 2)")
     add("--size", type=_positive(float), default=1.0, help="a factor on the number of rows (default: 1)")
     add("--repeats", type=_positive(int), default=5, help="timed runs of each measurement (default: 5)")

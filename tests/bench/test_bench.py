@@ -93,7 +93,7 @@ def test_a_good_round_does_not_hide_a_bad_one():
 @pytest.mark.parametrize(
     ("args", "count"),
     [
-        (["matrix", "--backends", "loky,serial"], 5),
+        (["matrix", "--backends", "multiprocessing.Pool,loky,serial"], 7),
         (["cache", "--systems", "parmap"], 6),
         (["access", "--systems", "parmap"], 7),
         (["streams", "--systems", "parmap"], 9),

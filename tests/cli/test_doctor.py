@@ -19,7 +19,8 @@ def test_every_backend_is_tried_and_no_other_variable_is_shown(doctor):
     done = doctor("--json", PARMAP_SERIALIZER="cloudpickle", MY_TOKEN="a-secret")
     findings = json.loads(done.stdout)
     statuses = {trial["name"]: trial["status"] for trial in findings["backends"]}
-    assert statuses == dict.fromkeys(["serial", "multiprocessing", "multiprocess", "pathos", "loky", "ray"], "ok")
+    names = ["serial", "threads", "multiprocessing", "multiprocess", "pathos", "loky", "ray"]
+    assert statuses == dict.fromkeys(names, "ok")
     assert findings["settings"]["PARMAP_SERIALIZER"] == "cloudpickle"
     assert findings["default"]["start_method"] == "fork"
     assert findings["cpus"]["mask"] == sorted(os.sched_getaffinity(0))

@@ -9,7 +9,7 @@ from parmap.cache.cleaning import clean_family
 from parmap.cache.exports import DEFAULT_SUFFIX, Export
 from parmap.dataset.base import DatasetBase
 from parmap.dataset.compute.mapping import Caching, map_table
-from parmap.execution import Executor, Report, RunOptions
+from parmap.execution import Backend, Report, RunOptions
 from parmap.execution.interface.policy import CallPolicy, RetryOn
 from parmap.keywords import accept_defaults
 from parmap.table.features import Features, as_features
@@ -60,7 +60,7 @@ class MapMethods(DatasetBase):
         try_original_type: bool | None = True,
         on_mixed_types: Literal["use_json"] | None = "use_json",
         *,
-        backend: str | Executor | None = None,
+        backend: Backend = None,
         start_method: str | None = None,
         serializer: str | None = None,
         setup: Callable[..., Mapping[str, Any] | None] | None = None,
@@ -83,8 +83,9 @@ class MapMethods(DatasetBase):
         Args:
             num_proc: The number of workers. None or 0 runs in this process; "auto" uses every usable CPU. A short
                 job of a simple function is done before they start, unless a backend is named.
-            backend: "auto", "serial", "multiprocessing", "multiprocess", "pathos", "loky", "ray", a registered
-                name, or an executor from `parmap.get_executor`.
+            backend: "auto", "serial", "threads", "multiprocessing", "multiprocess", "pathos", "loky", "ray", a
+                registered name, an executor from `parmap.get_executor`, or your own `concurrent.futures.Executor` or
+                pool of multiprocessing, multiprocess or pathos.
             start_method: "auto", "fork", "forkserver" or "spawn".
             serializer: "auto", "pickle", "cloudpickle" or "dill".
             setup: Runs once in each worker. The dict that it returns is passed to the function as keywords.
@@ -153,7 +154,7 @@ class MapMethods(DatasetBase):
         new_fingerprint: str | None = None,
         desc: str | None = None,
         *,
-        backend: str | Executor | None = None,
+        backend: Backend = None,
         start_method: str | None = None,
         serializer: str | None = None,
         setup: Callable[..., Mapping[str, Any] | None] | None = None,

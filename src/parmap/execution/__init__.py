@@ -14,7 +14,7 @@ from parmap.execution.interface.executor import Executor
 from parmap.execution.interface.job import Job, Task, Worker
 from parmap.execution.interface.report import Report, RowError
 from parmap.execution.items import explain, imap
-from parmap.execution.options import RunOptions
+from parmap.execution.options import Backend, RunOptions
 from parmap.execution.scheduler.results import completed
 from parmap.execution.scheduler.scheduler import Scheduler
 from parmap.execution.scheduler.task_queue import Future
@@ -24,6 +24,7 @@ from parmap.released_names import provide_old_modules
 provide_old_modules(__name__)
 
 __all__ = [
+    "Backend",
     "Executor",
     "Future",
     "Job",

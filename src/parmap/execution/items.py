@@ -8,15 +8,13 @@ from typing import Any, Literal, Self
 
 from parmap.alerts import warn
 from parmap.errors import SerializationError
-from parmap.execution.interface.executor import Executor
 from parmap.execution.interface.job import TaskResult
 from parmap.execution.interface.policy import CallPolicy, RetryOn
 from parmap.execution.interface.report import Report, RowError
-from parmap.execution.options import RunOptions
+from parmap.execution.options import Backend, RunOptions
 from parmap.execution.scheduler.planning import make_plan
 from parmap.execution.scheduler.results import completed, item_tasks
-from parmap.execution.scheduler.scheduler import Scheduler
-from parmap.execution.scheduler.worker_pool import WorkerPool
+from parmap.execution.scheduler.scheduler import Scheduler, workers_for
 from parmap.execution.worker.item_job import ItemJob, describe_item
 from parmap.introspect import state_warning
 from parmap.progress import Progress
@@ -97,7 +95,7 @@ def imap(
     iterable: Iterable[Any],
     *,
     num_proc: int | Literal["auto"] | None = None,
-    backend: str | Executor | None = None,
+    backend: Backend = None,
     start_method: str | None = None,
     serializer: str | None = None,
     setup: Callable[..., Any] | None = None,
@@ -122,7 +120,7 @@ def imap(
     """
     policy = CallPolicy.of(retry_on, max_concurrency, rate_limit)
     options = RunOptions(num_proc, backend, start_method, serializer, retries, timeout, on_error, policy=policy)
-    job = ItemJob(function, setup, seed, on_error, timeout, options.workers() > 1, policy, ordered)
+    job = ItemJob(function, setup, seed, on_error, timeout, not options.is_one_sequence(), policy, ordered)
     units, items = _length(iterable), iter(iterable)
     bar = nullcontext if desc is None else lambda: Progress(units, desc, unit="items")
     return Results(job, Scheduler(job, options, units, eager=True), items, bar)
@@ -139,7 +137,7 @@ def explain(
     function: Callable[..., Any],
     *,
     num_proc: int | Literal["auto"] | None = None,
-    backend: str | Executor | None = None,
+    backend: Backend = None,
     start_method: str | None = None,
     serializer: str | None = None,
     setup: Callable[..., Any] | None = None,
@@ -153,5 +151,5 @@ def explain(
     """
     options = RunOptions(num_proc, backend, start_method, serializer, timeout=timeout)
     plan = make_plan(options)
-    pool = WorkerPool(ItemJob(function, setup), options, plan)
+    pool = workers_for(ItemJob(function, setup), options, plan)
     return Report(plan.backend, plan.start_method, pool.serializer, plan.workers, pool.reasons)

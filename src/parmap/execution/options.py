@@ -2,11 +2,12 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from parmap.execution.backends.registry import backend_class, backend_name, check_backend_name
+from parmap.execution.backends.registry import backend_class, backend_name, check_backend_name, executor_of_pool
 from parmap.execution.interface.executor import Executor, trait
 from parmap.execution.interface.policy import CallPolicy
 from parmap.execution.serialization.picklers import SERIALIZERS
@@ -15,6 +16,16 @@ _VALUES = {
     "start_method": ("auto", "fork", "forkserver", "spawn"),
     "serializer": ("auto", *SERIALIZERS),
 }
+
+
+class Pool(Protocol):
+    """A pool of multiprocessing, multiprocess or pathos, or a `concurrent.futures.Executor`."""
+
+    @property
+    def map(self) -> Callable[..., Any]: ...
+
+
+Backend: TypeAlias = str | Executor | Pool | None
 
 
 class OptionValue(NamedTuple):
@@ -28,7 +39,7 @@ class RunOptions:
     """The keywords of `map` that say how it runs. A keyword beats the environment, which beats "auto"."""
 
     num_proc: int | Literal["auto"] | None = None
-    backend: str | Executor | None = None
+    backend: Backend = None
     start_method: str | None = None
     serializer: str | None = None
     retries: int = 2
@@ -47,8 +58,8 @@ class RunOptions:
         if self.on_error not in ("raise", "skip"):
             raise ValueError(f'on_error must be "raise" or "skip", not {self.on_error!r}')
         self.allows_shortcuts()  # It raises for a bad value, as `setting` does.
-        if isinstance(self.backend, type) and issubclass(self.backend, Executor):
-            raise TypeError(f"backend must be a name or an instance, not a class. Pass {self.backend.__name__}().")
+        if not isinstance(self.backend, str | Executor | None):
+            object.__setattr__(self, "backend", executor_of_pool(self.backend))
         for name in ("start_method", "serializer"):
             self.setting(name)
         if self.backend is not None:
@@ -100,6 +111,11 @@ class RunOptions:
             return 0
         asked = max(1, int(self.trait("capacity") if isinstance(count, str) else count or 0))
         return min(asked, self.policy.max_concurrency or asked)
+
+    def is_one_sequence(self) -> bool:
+        """Tell whether one copy of the function gets all calls. In a user's pool, even one worker is several."""
+        workers = self.workers()
+        return not workers or (workers == 1 and (self.trait("is_addressable") or self.trait("uses_threads")))
 
     @property
     def is_automatic(self) -> bool:

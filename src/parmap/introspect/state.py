@@ -28,6 +28,8 @@ _UNBOUND = object()
 
 UNCHECKED = "perhaps something that the failed call put back"
 """The rows of this one task cannot be resumed from. Those of earlier tasks can."""
+SHARED = ", which all threads share"
+"""Ends an answer where the workers are threads."""
 _DOUBT, _GENERATOR = "perhaps ", "the random generator "
 
 
@@ -48,6 +50,12 @@ def state_warning(state: str) -> str | None:
     # Whoever asks for a setup in each worker knows that each has its own.
     if state.startswith(_DOUBT) or state.removeprefix(_GENERATOR).startswith("setup"):
         return None
+    if state.endswith(SHARED):
+        return (
+            f"T{state_reason(state)[1:]}, in an order that differs from run to run. If the result depends on it (a set "
+            "of rows already seen, a counter, a buffer), it may be wrong: run without workers (num_proc=None), or give "
+            "each thread its own in setup=."
+        )
     if state.startswith(_GENERATOR):
         return (
             f"The function draws from {state}, but each worker has its own copy of it, so the workers draw the same "

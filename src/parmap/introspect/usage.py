@@ -62,6 +62,9 @@ class Recorder:
     """The modules that the key has followed `import` statements into, so that it holds just what is used of them."""
     names: frozenset[str] = frozenset()
     """The globals and attributes that the job's code names."""
+    among_threads: bool = False
+    """The job's other workers are threads of this process, and each notes its own media."""
+    _thread: int = field(default=0, init=False)
     _used: Used = field(default_factory=dict, init=False)
     _decided: set[object] = field(default_factory=set, init=False)
     """The reads and imports that need no second look, which keeps a repeated one cheap."""
@@ -80,6 +83,7 @@ class Recorder:
             with _lock:
                 if not _active:
                     _install_hooks()
+                self._thread = threading.get_ident()
                 _active.append(self)
         return self
 
@@ -126,13 +130,22 @@ def is_recording() -> bool:
 
 def note(kind: str, name: str, stamp: str) -> None:
     """Tell the active recorders of a use."""
-    for recorder in tuple(_active):
+    active, thread = tuple(_active), threading.get_ident()
+    # A thread that the function started could be working for any of the workers.
+    is_worker = any(recorder.among_threads and recorder._thread == thread for recorder in active)
+    for recorder in _own(active) if is_worker and kind == MEDIA else active:
         recorder.add({kind: {name: stamp}})
+
+
+def _own(recorders: Iterable[Recorder]) -> list[Recorder]:
+    return [it for it in recorders if not it.among_threads or it._thread == threading.get_ident()]
 
 
 def replay(used: Used) -> None:
     """Tell the active recorders that something is used which was made earlier, from these things."""
-    _tell(tuple(_active), _as_of_now(used))
+    active = tuple(_active)
+    _tell(active, _as_of_now({kind: stamps for kind, stamps in used.items() if kind != MEDIA}))
+    _tell(_own(active), {MEDIA: used[MEDIA]} if MEDIA in used else {})
 
 
 def still_holds(used: Used) -> bool:
@@ -162,7 +175,7 @@ def as_seen_from(used: Used, environment: Mapping[str, str]) -> Used:
     stamps = used.get("variable", {})
     names, whole = list(stamps), {}
     if "environment" in used:
-        names += (steady := _steady(environment))
+        names += (steady := steady_variables(environment))
         whole = {"environment": {"": "=".join(steady)}}
     variables = {name: _hidden(name, environment.get(name)) for name in names}
     variables |= {name: stamp for name, stamp in stamps.items() if stamp == OUTDATED}
@@ -211,7 +224,8 @@ def _hidden(name: str, value: str | None) -> str:
     return "unset" if value is None else hashlib.sha256(os.fsencode(f"{name}={value}")).hexdigest()[:32]
 
 
-def _steady(environment: Iterable[str]) -> list[str]:
+def steady_variables(environment: Iterable[str]) -> list[str]:
+    """Return the names that are not set anew for each run or rank."""
     return sorted(name for name in environment if not _VOLATILE.fullmatch(name))
 
 
@@ -220,7 +234,7 @@ def _check_variable(name: str, stamp: str) -> str | None:
 
 
 def _check_environment(_: str, stamp: str) -> str | None:
-    added = set(_steady(os.environ)).difference(stamp.split("="))
+    added = set(steady_variables(os.environ)).difference(stamp.split("="))
     return f"environment variable {min(added)}" if added else None
 
 
@@ -252,7 +266,7 @@ def _getitem(original: Any, environ: Any, key: Any) -> Any:
     name = os.fsdecode(key) if isinstance(key, bytes) else key
     if (reader := _reader()).f_code.co_filename.startswith(_PACKAGE):
         return original(environ, key)
-    if new := [it for it in _active if ("set", name) not in it._decided and (name, reader.f_code) not in it._decided]:
+    if new := [it for it in tuple(_active) if it._decided.isdisjoint([("set", name), (name, reader.f_code)])]:
         for recorder in new:
             recorder._decided.add((name, reader.f_code))
         if type(name) is str and (asking := [recorder for recorder in new if _asks_for(name, reader, recorder)]):
@@ -265,7 +279,7 @@ def _getitem(original: Any, environ: Any, key: Any) -> Any:
 
 def _setitem(original: Any, environ: Any, key: Any, value: Any) -> None:
     original(environ, key, value)
-    for recorder in _active:
+    for recorder in tuple(_active):
         recorder._decided.add(("set", os.fsdecode(key)))  # What is read of it from now on came from the job itself.
 
 
@@ -341,7 +355,7 @@ def _note_module(name: str, is_statement: bool, importer: object) -> None:
         return
     recorders = [
         it
-        for it in _active
+        for it in tuple(_active)
         if it.code
         and ("module", name) not in it._decided
         and not (is_statement and name in it.walked and (importer == "__main__" or importer in it.walked))
@@ -375,9 +389,9 @@ def _import(
 ) -> Any:
     frame = _caller(2)
     seen = name, level, frame.f_code, tuple(fromlist or ())
-    if not _is_users(frame.f_code.co_filename) or all(seen in recorder._decided for recorder in _active):
+    if not _is_users(frame.f_code.co_filename) or all(seen in recorder._decided for recorder in tuple(_active)):
         return original(name, globals, locals, fromlist, level)
-    for recorder in _active:
+    for recorder in tuple(_active):
         recorder._decided.add(seen)
     package = frame.f_globals.get("__package__") or frame.f_globals.get("__name__")
     full = resolve_name("." * level + name, package)
@@ -405,7 +419,7 @@ def _exec_module(original: Any, loader: SourceFileLoader, module: ModuleType) ->
             used = inner.take()
             _loaded[module] = namespace_of(module).get("__spec__"), used
             is_imported = sys.modules.get(loader.name) is module
-            _tell([it for it in _active if not (is_imported and loader.name in it.walked)], used)
+            _tell([it for it in tuple(_active) if not (is_imported and loader.name in it.walked)], used)
 
 
 CHECKS: dict[str, Callable[[str, str], str | None]] = {

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from parmap.execution import Executor, RunOptions
+from parmap.execution import Backend, RunOptions
 from parmap.execution.interface.policy import CallPolicy, RetryOn
 from parmap.stream.base import StreamBase
 from parmap.stream.core.plan import Step, rewrite
@@ -44,7 +44,7 @@ class FunctionMethods(StreamBase):
         fn_kwargs: Mapping[str, Any] | None = None,
         *,
         num_proc: NumProc = None,
-        backend: str | Executor | None = None,
+        backend: Backend = None,
         start_method: str | None = None,
         serializer: str | None = None,
         setup: Callable[..., Any] | None = None,
@@ -95,7 +95,7 @@ class FunctionMethods(StreamBase):
         fn_kwargs: Mapping[str, Any] | None = None,
         *,
         num_proc: NumProc = None,
-        backend: str | Executor | None = None,
+        backend: Backend = None,
         start_method: str | None = None,
         serializer: str | None = None,
         setup: Callable[..., Any] | None = None,
@@ -130,7 +130,7 @@ class FunctionMethods(StreamBase):
     def with_workers(
         self,
         num_proc: NumProc = "auto",
-        backend: str | Executor | None = None,
+        backend: Backend = None,
         *,
         start_method: str | None = None,
         serializer: str | None = None,

@@ -9,6 +9,7 @@ import os
 import random
 import sys
 import time
+import traceback
 import warnings
 from importlib import import_module
 from unittest import mock
@@ -22,11 +23,13 @@ from parmap.execution.scheduler import faults
 from tests.execution import support
 from tests.execution.support import keywords, log, logged
 
-everywhere = pytest.mark.parametrize("name", ["serial", *support.WITH_WORKERS], indirect=True)
+everywhere = pytest.mark.parametrize("name", ["serial", "threads", *support.WITH_WORKERS], indirect=True)
 with_workers = pytest.mark.parametrize("name", support.WITH_WORKERS, indirect=True)
 
 
-@pytest.mark.parametrize("name", ["serial", "multiprocessing-fork", "loky", "subprocess", "ray"], indirect=True)
+@pytest.mark.parametrize(
+    "name", ["serial", "threads", "multiprocessing-fork", "loky", "subprocess", "ray"], indirect=True
+)
 def test_the_callers_handlers_filters_and_settings_apply_on_every_backend(name):
     class Doubt(UserWarning):
         pass
@@ -63,7 +66,7 @@ def test_results_are_those_of_a_plain_loop_and_the_report_says_how_they_were_mad
     assert report.start_method == (method or {"loky": "spawn"}.get(backend))
 
 
-@everywhere
+@pytest.mark.parametrize("name", ["serial", *support.WITH_WORKERS], indirect=True)
 def test_setup_seed_and_async_functions_give_the_same_values_as_in_this_process(name, tmp_path):
     def setup():
         log(tmp_path / "setups", os.getpid())
@@ -100,7 +103,7 @@ def test_an_exception_keeps_its_type_and_names_its_item_after_the_earlier_result
     assert seen == list(range(700))
     assert (str(caught.value), caught.value.code) == ("418: a teapot", 418)
     assert caught.value.__notes__ == ["The function failed at item 700."]
-    assert name == "serial" or "in check" in str(caught.value.__cause__)
+    assert "in check" in "".join(traceback.format_exception(caught.value))
 
 
 @with_workers
@@ -197,7 +200,7 @@ def test_a_call_that_holds_the_gil_times_out_with_its_item_and_stack(name, tmp_p
     support.wait_until_gone(logged(tmp_path / "pids"))
 
 
-@with_workers
+@pytest.mark.parametrize("name", ["threads", *support.WITH_WORKERS], indirect=True)
 def test_a_stuck_worker_gets_one_warning_and_the_work_goes_on(name, tmp_path):
     def work(item):
         if item == 1:

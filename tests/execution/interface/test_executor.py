@@ -122,8 +122,13 @@ def test_a_backend_of_threads_that_declares_nothing_leaves_the_callers_logging_a
 
 def test_no_code_outside_the_backends_names_one():
     # The libraries of the same names are looked for in stacks and in sys.modules.
-    # A default of the public `Report` is the one exception.
-    exempt = {"execution/guards/threads.py", "introspect", "execution/interface/report.py"}
+    # A hazard is called "threads" too. A default of the public `Report` is the one exception.
+    exempt = {
+        "execution/guards/threads.py",
+        "execution/guards/hazards.py",
+        "introspect",
+        "execution/interface/report.py",
+    }
     package, found = Path(parmap.__file__).parent, []
     for path in package.rglob("*.py"):
         name = path.relative_to(package).as_posix()

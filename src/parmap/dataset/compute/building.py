@@ -107,7 +107,7 @@ class _PartProcessor(TableProcessor):
     def step(self, task: Task, result: Commit, deadline: float) -> tuple[()]:
         """Read one part. The warnings of a worker go to the caller with the commit."""
         work, worker = self._work, self._worker
-        with contextlib.nullcontext([]) if worker.rank is None else warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) if worker.owns_process else contextlib.nullcontext([]) as caught:
             worker.mark[0] = result.stop
             for chunk in work.read(work.parts[result.stop]):
                 count = _row_count(chunk)

@@ -70,7 +70,7 @@ class Computed:
 
 def workers_sharing(work: Work, options: RunOptions) -> int:
     """Return how many copies of the function's state a run would have."""
-    return max(1, min(options.workers(), work.units())) if work.resumes else 1
+    return 1 if options.is_one_sequence() or not work.resumes else max(1, min(max(options.workers(), 2), work.units()))
 
 
 @dataclass
@@ -194,7 +194,7 @@ class Computation:
     def _rounds(self, draft: "Draft", bar: Progress) -> Iterator[Iterator[Task]]:
         """Yield tasks for the units that are not known: all at once, or gap by gap where the calls come in order."""
         gaps = deque(draft.gaps())
-        if self.options.workers() > 1 or self.work.pauses:
+        if not self.options.is_one_sequence() or self.work.pauses:
             yield _tasks(list(gaps), self.work)
             return
         while gaps:

@@ -7,6 +7,7 @@ from functools import cached_property
 from time import monotonic, thread_time
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from parmap.cache.records import Commit
@@ -22,7 +23,7 @@ from parmap.files.scratch import Scratch
 from parmap.introspect import function_name
 from parmap.table.arrow.mapped import pickling_for_workers, read_ipc, write_ipc
 from parmap.table.features import Features, Json, Value, contains
-from parmap.table.storage.stores import Rows
+from parmap.table.storage.stores import Rows, as_positions
 from parmap.table.table import Table
 from parmap.transform.access import row_access
 from parmap.transform.chunks import ColumnReader
@@ -102,6 +103,22 @@ class MapWork(Work):
     def answer(self, question: tuple[str, Rows]) -> bytes:
         name, rows = question
         return bytes(write_ipc(pa.Table.from_arrays([self.table.read(name, rows)], [name])))
+
+    def input_of(self, task: Task) -> tuple[Any, bytes]:
+        """All columns, since nothing tells for certain which ones the calls will touch."""
+        batches, units = self.config.batches, task.items
+        if units is None:
+            rows: Rows = batches.rows_of(task.start, task.stop)
+        else:
+            rows = np.unique(np.concatenate([as_positions(batches.rows_of(unit, unit + 1)) for unit in units]))
+        return rows, bytes(write_ipc(self.table.to_arrow(rows)))
+
+    def answer_from(self, input: tuple[Any, bytes], question: tuple[str, Rows]) -> bytes:
+        (sent, data), (name, rows) = input, question
+        column = read_ipc(data).select([name])
+        if isinstance(sent, range) and isinstance(rows, range) and rows.step == 1:
+            return bytes(write_ipc(column.slice(rows.start - sent.start, len(rows))))
+        return bytes(write_ipc(column.take(np.searchsorted(as_positions(sent), as_positions(rows)))))
 
     def shortcut(self, source: ColumnReader) -> Shortcut | None:
         return find_shortcut(self.config, source) if self.config.shortcuts else None

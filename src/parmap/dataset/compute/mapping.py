@@ -15,7 +15,7 @@ from parmap.dataset.compute.map_work import MapWork
 from parmap.dataset.compute.unasked import UnaskedComputation, WatchedWork, staying, unasked_workers, why_no_workers
 from parmap.execution import Report, RunOptions
 from parmap.execution.worker.environment import changed_settings
-from parmap.introspect import Findings, function_name, state_warning, walk
+from parmap.introspect import Findings, StateWatch, function_name, state_warning, walk
 from parmap.introspect.usage import Recorder
 from parmap.table.formatting import Format
 from parmap.table.storage.stores import digest_of
@@ -84,9 +84,9 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
     findings, key = None, None
     if why_not is None:
         findings = None if caching.new_fingerprint else walk(spec.roots(format), digest=True)
-        key = _key(table, map_config, findings, caching, workers)
+        key = _key(table, map_config, findings, caching, options)
         # Workers refuse an open file or connection with an error of their own, which says the same.
-        if key is None and not (workers and findings and findings.resources):
+        if key is None and not (workers and not options.trait("uses_threads") and findings and findings.resources):
             why_not = _warn_unhashable(spec, findings)
     if spec.is_filter and not spec.batched and spec.input_columns is None and row_access(spec.function) is None:
         findings = findings or walk(spec.roots(format))
@@ -120,13 +120,18 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
     return Mapped(result, report, exports)
 
 
-def _key(table: Table, map_config: MapConfig, findings: Findings | None, caching: Caching, workers: int) -> Key | None:
+def _key(
+    table: Table, map_config: MapConfig, findings: Findings | None, caching: Caching, options: RunOptions
+) -> Key | None:
     if findings is not None and findings.digest is None:
         return None
     spec, format = map_config.spec, map_config.format
     keywords = spec.keywords() | {"format": None if format.is_plain else format.type}
     if spec.with_rank:
-        keywords["num_proc"] = workers
+        keywords["num_proc"] = options.workers()
+    # Threads can get in each other's way and leave no trace, so their rows then serve only runs on threads.
+    if options.workers() > 1 and options.trait("uses_threads") and StateWatch(spec.roots(format)).changed(failed=True):
+        keywords["backend"] = "one with threads"
     parts = {f"the keyword {name}": json.dumps(value, default=repr) for name, value in keywords.items()}
     parts["the input dataset"] = table.fingerprint
     if findings is None:

@@ -58,8 +58,9 @@ class TableProcessor(Processor, ABC):
     """Writes a worker's outputs to its segment. The result of a task is the commit that names those bytes."""
 
     def __init__(self, work: Work, worker: Worker) -> None:
-        self._lacks_disk = not worker.shares_disk
-        self._writer = ChunkWriter(Destination(None) if self._lacks_disk else work.destination)
+        # Threads hand their bytes to the caller as well, or hundreds of them would each hold a file open.
+        self._hands_back = not worker.shares_disk or worker.is_thread
+        self._writer = ChunkWriter(Destination(None) if self._hands_back else work.destination)
         self._is_unfinished = False
 
     def begin(self, task: Task) -> Commit:
@@ -67,7 +68,7 @@ class TableProcessor(Processor, ABC):
         if self._is_unfinished:
             self._writer = self._writer.restarted()
         self._task, self._is_unfinished, self.is_full = task, True, False
-        return Commit(task.start, task.start, carries_bytes=self._lacks_disk)
+        return Commit(task.start, task.start, carries_bytes=self._hands_back)
 
     def store(self, output: Output) -> None:
         self.is_full = not self._writer.add(output)

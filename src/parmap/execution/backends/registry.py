@@ -8,6 +8,7 @@ from parmap.execution.interface.executor import Executor
 _ENTRY_POINT_GROUP = "parmap.backends"
 _BUILT_IN = {
     "serial": "SerialExecutor",
+    "threads": "ThreadsExecutor",
     "multiprocessing": "MultiprocessingExecutor",
     "multiprocess": "MultiprocessExecutor",
     "pathos": "PathosExecutor",
@@ -54,6 +55,13 @@ def get_executor(name: str, /, **options: Any) -> Executor:
     return cls(**options)
 
 
+def executor_of_pool(pool: object) -> Executor:
+    """Return the executor that works through a pool of the user's, or raise `TypeError` if it is no pool."""
+    from parmap.execution.backends.pool import as_executor
+
+    return as_executor(pool)
+
+
 def backend_names() -> list[str]:
     """Return the names of all backends, whether or not their libraries are installed."""
     return list(dict.fromkeys([*_BUILT_IN, *_registered, *_entry_points()]))
@@ -82,7 +90,7 @@ def backend_class(name: str, origin: str) -> type[Executor]:
 def backend_name(executor: Executor) -> str:
     """Return the name under which an executor's class is known, else the name of the class."""
     cls = type(executor)
-    for name in _BUILT_IN:
+    for name in (*_BUILT_IN, "pool"):
         if cls.__module__ == f"parmap.execution.backends.{name}":
             return name
     return next((name for name, known in _registered.items() if known is cls), cls.__name__)

@@ -116,8 +116,8 @@ def is_harmless(name: str, stack: Sequence[StackFrame], *, timer: bool = False) 
         return all(
             _within(module, (*_POOLS, "multiprocess", "multiprocessing", "queue", "selectors")) for module in modules
         )
-    runs_a_cell = "IPython.core.interactiveshell" in modules
-    return _within(modules[-1], _HOUSEKEEPING) and not runs_a_cell
+    runs_users_code = "IPython.core.interactiveshell" in modules or "parmap.execution.worker.thread_handler" in modules
+    return _within(modules[-1], _HOUSEKEEPING) and not runs_users_code
 
 
 def _within(module: str, packages: Sequence[str]) -> bool:

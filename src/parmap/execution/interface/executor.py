@@ -13,6 +13,8 @@ T = TypeVar("T")
 # None stands for a default that `trait` works out.
 _DEFAULT_TRAITS: dict[str, Any] = {
     "in_process": False,
+    "uses_threads": False,
+    "is_addressable": True,
     "can_kill": None,
     "prefers_dill": False,
     "is_local": None,
@@ -43,7 +45,10 @@ class Executor(ABC):
         class SlurmExecutor(parmap.Executor, prefers_dill=True, capacity=lambda self: 64 * self.nodes): ...
 
     - `in_process`: the worker is in this process, so nothing is serialized. Default: False.
-    - `can_kill`: `kill` stops a running call, which `timeout=` needs. Default: True, unless `in_process`.
+    - `uses_threads`: workers are threads of this process. Bootstraps and messages are plain objects. Default: False.
+    - `is_addressable`: all messages of a slot reach one worker. If not, a slot has one message under way at a time,
+      and whichever worker takes it replies `bootstrap()(message)`. Default: True.
+    - `can_kill`: `kill` stops a running call, which `timeout=` needs. Default: True for addressable processes.
     - `prefers_dill`: the function is serialized with dill where dill can carry it. Default: False.
     - `is_local`: workers share this machine's CPUs and environment. Default: True, unless `beside` is overridden.
     - `ends_with_parent`: the backend itself ends its workers when this process is killed. Default: False.
@@ -87,7 +92,8 @@ class Executor(ABC):
         """Wait up to `timeout` seconds for news of these slots, and return what there is.
 
         News is `(slot, reply)` or, after the last reply of a worker that died, `(slot, exit_code)`. The code is
-        negative for a signal, and None if unknown. For example: `[(first, b"..."), (second, -9)]`.
+        negative for a signal, and None if unknown. For example: `[(first, b"..."), (second, -9)]`. If no worker
+        can go on, raise `WorkerDiedError`: the map ends, and keeps its finished rows.
         """
 
     @abstractmethod
@@ -137,7 +143,7 @@ def trait(backend: Executor | type[Executor], name: str) -> Any:
                 return declared[name]
             return declared[name](backend() if isinstance(backend, type) else backend)
     if name == "can_kill":
-        return not trait(backend, "in_process")
+        return trait(backend, "is_addressable") and not (trait(backend, "in_process") or trait(backend, "uses_threads"))
     if name == "is_local":
         return cls.beside is Executor.beside
     return usable_cpus() if name == "capacity" else _DEFAULT_TRAITS[name]

@@ -12,7 +12,7 @@ from parmap.execution.interface.shortcut import CallShortcut
 from parmap.execution.protocol.failures import add_note
 from parmap.execution.protocol.status_file import BEAT
 from parmap.execution.protocol.status_file import NO_CALL as NO_CALL
-from parmap.introspect import Findings, function_name, usage, walk
+from parmap.introspect import Findings, StateWatch, function_name, usage, walk
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Stopped:
 
 
 class Worker:
-    """What a job sees of the process that runs it."""
+    """What a job sees of the process or thread that runs it."""
 
     def __init__(
         self,
@@ -80,6 +80,12 @@ class Worker:
     ) -> None:
         self.rank = rank
         """From 0 to n-1, and kept by a replacement. None in the caller's own process."""
+        self.owns_process = rank is not None
+        """The process is parmap's, so the job may change or end it."""
+        self.is_thread = False
+        """It is a thread of the caller's process, beside others."""
+        self.idle_peers = 0
+        """The further processes of a user's pool, which take turns with the job's workers."""
         self.count = 1
         """How many workers share the job."""
         self.retries = 0
@@ -100,6 +106,10 @@ class Worker:
         if self._ask is None:
             raise RuntimeError("a worker that shares the parent's disk cannot ask the parent")
         return self._ask(question)
+
+    def watch(self, roots: Mapping[str, object], prepared: dict[str, Any], *, global_generators: bool) -> Any:
+        """Return what tells, as a `StateWatch` does, whether calls change the roots or what `setup` prepared."""
+        return StateWatch({**roots, "setup": prepared}, global_generators=global_generators)
 
     def setup(self, function: Callable[..., Any] | None) -> dict[str, Any]:
         """Run the user's `setup` and return the keywords that it made. A warm worker runs each `setup` once."""
@@ -217,6 +227,14 @@ class Job(ABC):
     def answer(self, question: Any) -> Any:
         """Serve `Worker.ask`, in the parent."""
         raise NotImplementedError(f"{type(self).__name__} answers no questions")
+
+    def input_of(self, task: Task) -> Any:
+        """In the parent, return all that a task may ask for. It goes with the task where no answer could follow it."""
+        return None
+
+    def answer_from(self, input: Any, question: Any) -> Any:
+        """Serve `Worker.ask` in the worker, from what `input_of` returned."""
+        return self.answer(question)
 
     def async_limit(self) -> int | None:
         """Return the parent's setting. A forked worker has inherited it, and another gets it with the job."""

@@ -2,14 +2,15 @@
 
 import os
 import re
-import signal
 from pathlib import Path
 
 from parmap.alerts import warn
 from parmap.errors import ParmapError, TaskTimeoutError, WorkerDiedError
 from parmap.execution.guards import cuda
+from parmap.execution.interface.executor import trait
 from parmap.execution.interface.job import NO_CALL, Job
 from parmap.execution.options import RunOptions
+from parmap.execution.protocol.failures import fate_of, signal_name
 from parmap.execution.protocol.status_file import Position, StatusFile
 from parmap.execution.scheduler.task_queue import Future, TaskQueue
 from parmap.execution.scheduler.worker_pool import WorkerPool
@@ -65,20 +66,21 @@ class Faults:
         repeated = f", {times} times" if times > 1 else ""
         if mark < 0:
             where = "in" if position is None else "outside the function, while it read or wrote"
-            text = f"the worker {_fate(code)} {where} {self._job.span(future.task())}{repeated}{_hint(code)}."
+            text = f"the worker {fate_of(code)} {where} {self._job.span(future.task())}{repeated}{_hint(code)}."
             advice = "Lower num_proc or batch_size, or raise retries."
             self._queue.finish(future, error=WorkerDiedError(f"{text}{stack}\n{advice}"))
             return
         where = self._job.locate(future.task(), mark)
-        text = f"the worker {_fate(code)} at {where}{repeated}{_hint(code)}"
-        advice = "Lower num_proc, or pass" if _signal_name(code) == "SIGKILL" else "Pass"
+        text = f"the worker {fate_of(code)} at {where}{repeated}{_hint(code)}"
+        advice = "Lower num_proc, or pass" if signal_name(code) == "SIGKILL" else "Pass"
         self._give_up(future, mark, WorkerDiedError, text, f"{stack}\n{advice} {_how_to_drop(where)}.")
 
     def check(self, worker: WorkerHandle, now: float) -> None:
         """Look at a quiet worker. A call is timed by how long its mark stays the same."""
         if self._warned and self._options.timeout is None:
             return
-        position = self._pool.read_status(worker, StatusFile.position)
+        # A worker that is not ready is in no call. On another machine, the look would cost a process and a wait for it.
+        position = self._pool.read_status(worker, StatusFile.position) if worker.ready else None
         worker.checked_at = now
         if worker.last_position is None or worker.last_position[0] != position:
             worker.last_position = position, now
@@ -110,10 +112,14 @@ class Faults:
     def _warn(self, worker: WorkerHandle, running: Future | None, mark: int, seconds: float) -> None:
         stack = _tidy(self._pool.read_status(worker, StatusFile.stack))
         if running is not None and mark >= 0:
+            advice = "; pass timeout= to put a limit on one call" if trait(self._pool.executor, "can_kill") else ""
             text = (
                 f"a worker has been at {self._job.locate(running.task(), mark)} for {seconds:.0f} s, far longer than "
-                f"usual. The work goes on; pass timeout= to put a limit on one call.{stack}"
+                f"usual. The work goes on{advice}.{stack}"
             )
+        elif worker.assigned and worker.status_file is None:
+            span = self._job.span(worker.assigned[0].task())
+            text = f"no result for {span} after {seconds:.0f} s. The map keeps waiting. {self._pool.why_waiting()}"
         elif running is not None:
             span = self._job.span(running.task())
             text = f"a worker has been reading or writing {span} for {seconds:.0f} s. The work goes on.{stack}"
@@ -157,11 +163,11 @@ class Faults:
     def _died_at_start(self, worker: WorkerHandle, code: int | None, stack: str) -> None:
         times = self._failed_starts[worker.rank] = self._failed_starts.get(worker.rank, 0) + 1
         # A kill comes from outside and may not come again. A crash or an exit would.
-        if (code is None or _signal_name(code) in _KILLS) and times <= self._options.retries:
+        if (code is None or signal_name(code) in _KILLS) and times <= self._options.retries:
             return
         repeated = f", {times} times" if times > 1 else ""
         raise WorkerDiedError(
-            f"a worker {_fate(code)} as it started{repeated}{_hint(code)}, before any call of the function.{stack}\n"
+            f"a worker {fate_of(code)} as it started{repeated}{_hint(code)}, before any call of the function.{stack}\n"
             "Look at setup and at what the function's modules do on import. The worker's own output may say more."
         )
 
@@ -177,21 +183,6 @@ def _how_to_drop(where: str) -> str:
     return f'on_error="skip" to drop the {unit}'
 
 
-def _signal_name(code: int | None) -> str | None:
-    if code is None or code >= 0:
-        return None
-    try:
-        return signal.Signals(-code).name
-    except ValueError:
-        return f"signal {-code}"
-
-
-def _fate(code: int | None) -> str:
-    if code is None:
-        return "died"
-    return f"exited with code {code}" if code >= 0 else f"was killed by {_signal_name(code)}"
-
-
 def _hint(code: int | None) -> str:
     if code == cuda.BROKEN_EXIT_CODE:
         return " (as it does after an error that leaves CUDA unusable; its output has the error)"
@@ -201,7 +192,7 @@ def _hint(code: int | None) -> str:
         "SIGABRT": " (native code gave up)",
         "SIGBUS": " (often a mapped file that shrank, or a full disk)",
     }
-    return hints.get(_signal_name(code) or "", "")
+    return hints.get(signal_name(code) or "", "")
 
 
 def _tidy(dump: str | None) -> str:

@@ -62,7 +62,7 @@ def make_plan(options: RunOptions, units: int | None = None) -> RunPlan:
             executor, name = _by_name(WITHOUT_FORK), WITHOUT_FORK
     if method is None:
         method = _fresh_method(executor)
-    warm = isinstance(options.backend, Executor)
+    warm = isinstance(options.backend, Executor) and trait(executor, "is_addressable")
     return RunPlan(executor, name, method, workers, warm, (*reasons, *trait(executor, "notes")), warning, is_free)
 
 
@@ -102,7 +102,8 @@ def _in_process(passed: Executor | None, name: str, reason: str) -> RunPlan:
 
 def _named_executor(options: RunOptions, reasons: list[str]) -> tuple[Executor | None, str]:
     if isinstance(options.backend, Executor):
-        reasons.append("the executor that was passed keeps its workers warm")
+        if options.trait("is_addressable"):
+            reasons.append("the executor that was passed keeps its workers warm")
         return options.backend, backend_name(options.backend)
     name, origin, _ = options.setting("backend")
     if name == "auto":

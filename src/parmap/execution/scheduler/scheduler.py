@@ -28,15 +28,18 @@ from typing import Any, Self
 
 from parmap.alerts import warn
 from parmap.errors import SerializationError
+from parmap.execution.interface.executor import trait
 from parmap.execution.interface.job import Job, Partial, Stopped, Task
 from parmap.execution.interface.report import Report
 from parmap.execution.options import RunOptions
 from parmap.execution.protocol import messages
 from parmap.execution.protocol.failures import Failure
 from parmap.execution.scheduler.faults import Faults
-from parmap.execution.scheduler.planning import make_plan
+from parmap.execution.scheduler.planning import RunPlan, make_plan
+from parmap.execution.scheduler.pooled_workers import PooledWorkers
 from parmap.execution.scheduler.task_queue import Future, TaskQueue
 from parmap.execution.scheduler.task_sizer import TaskSizer
+from parmap.execution.scheduler.thread_workers import ThreadWorkers
 from parmap.execution.scheduler.worker_pool import InProcessPool, WorkerPool
 from parmap.execution.scheduler.workers import WorkerHandle
 
@@ -44,6 +47,15 @@ _TICK_SECONDS = 0.25
 # How long a task that is kept for one worker waits for it to start after another is ready, at least.
 _LATE_SECONDS = 2.0
 _FIRST_UNITS = 32
+
+
+def workers_for(job: Job, options: RunOptions, plan: RunPlan) -> WorkerPool:
+    """Return what gets the job to the kind of worker that the backend has."""
+    if not plan.workers:
+        return InProcessPool(job, options, plan)
+    if trait(plan.executor, "uses_threads"):
+        return ThreadWorkers(job, options, plan)
+    return (WorkerPool if trait(plan.executor, "is_addressable") else PooledWorkers)(job, options, plan)
 
 
 class Scheduler:
@@ -75,7 +87,7 @@ class Scheduler:
         job.num_workers, job.retries = len(ranks), options.retries
         self._is_stopping = False
         self._queue = TaskQueue()
-        self._pool = (WorkerPool if plan.workers else InProcessPool)(job, options, plan)
+        self._pool = workers_for(job, options, plan)
         self._faults = Faults(job, options, self._pool, self._queue)
         self._task_numbers, self._attempt_ids = count(), count(1)
         self._has_begun = False

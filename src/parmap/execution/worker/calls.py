@@ -23,7 +23,6 @@ from parmap.execution.interface.job import NO_CALL, Worker
 from parmap.execution.interface.policy import MAX_CONCURRENT_CALLS, CallPolicy, share
 from parmap.execution.protocol.failures import add_note, message_of
 from parmap.execution.worker.pacing import KnownFailureError, Pacing
-from parmap.introspect import StateWatch
 
 if TYPE_CHECKING:
     from parmap.execution.worker.async_calls import AsyncRun, EventLoop
@@ -116,6 +115,11 @@ class Caller:
         watched: Mapping[str, object] | None = None,
         saves: bool = False,
     ) -> None:
+        if seed is not None and worker.is_thread:
+            raise ValueError(
+                "seed= cannot be honoured on threads, which share one set of global random generators. Use a backend "
+                "with processes, or drop seed= and make a generator for each row: np.random.default_rng([0, index])."
+            )
         self.is_async = is_async(function)
         keywords, prepared = keywords or {}, worker.setup(setup)
         if twice := sorted(keywords.keys() & prepared.keys()):
@@ -124,16 +128,17 @@ class Caller:
             function = partial(function, **keywords, **prepared)
         self._function = adapt(function) if adapt else function
         self._worker, self._mark, self._policy = worker, worker.mark, policy
-        self.pacing = Pacing(policy, worker.retries, worker.rank or 0, worker.count) if policy else None
+        sharers = worker.count + worker.idle_peers
+        self.pacing = Pacing(policy, worker.retries, worker.rank or 0, sharers) if policy else None
         self._seeder = None if seed is None else Seeder(seed, epoch)
-        self._in_callers_process = worker.rank is None
+        self._in_users_process = not worker.owns_process
         self._skips_errors = on_error == "skip"
         self._timeout, self._saves = timeout, saves
         self._loop: EventLoop | None = None
         # After setup, which may fill a captured container once and for all.
         # A service's client draws the jitter of its own waits, which is no state of the function.
-        draws_on = self._in_callers_process and seed is None and not (policy or self.is_async)
-        self.watch = None if watched is None else StateWatch({**watched, "setup": prepared}, global_generators=draws_on)
+        draws_on = worker.rank is None and seed is None and not (policy or self.is_async)
+        self.watch = None if watched is None else worker.watch(watched, prepared, global_generators=draws_on)
 
     def run(self, calls: Calls) -> None:
         """Make the calls, and fill in what they gave."""
@@ -144,7 +149,7 @@ class Caller:
             function = partial(_checked_call, function, seeder, calls.skip)
             columns = [marks, marks if calls.positions is None else calls.positions, *columns]
         try:
-            with preserved_generators() if seeder and self._in_callers_process else nullcontext():
+            with preserved_generators() if seeder and self._in_users_process else nullcontext():
                 if self.is_async:
                     self._run_async(function, columns, calls)
                     return
@@ -203,7 +208,7 @@ class Caller:
 
     def _refuse_to_skip(self, mark: int, error: BaseException) -> None:
         """Every later call here would fail and be dropped too. A worker ends, so that the row counts as a crash."""
-        if self._in_callers_process:
+        if self._in_users_process:
             add_note(error, "It is not skipped: CUDA is now unusable in this process. Pass num_proc=1 to get past it.")
             return
         self._mark[0] = mark
@@ -231,8 +236,8 @@ class Caller:
             renew=calls.renew,
         )
         calls.outputs, calls.failures, calls.scattered, calls.paused = [], {}, [], None
-        # The collector's settings in the caller's own process are not ours to change.
-        with nullcontext() if self._in_callers_process else fewer_collections():
+        # The collector's settings in the user's own process are not ours to change.
+        with nullcontext() if self._in_users_process else fewer_collections():
             calls.paused = run if self._loop.run(run.advance(_PAUSE_SECONDS if calls.pauses else None)) else None
         ended, run.ended = run.ended, {}
         offsets = calls.scattered = sorted(ended) if calls.pauses else list(takewhile(ended.__contains__, count()))

@@ -9,7 +9,7 @@ import os
 import pickle
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -136,6 +136,8 @@ _DEFAULTS: dict[str, Any] = {
     **{f"torch's autocast on {device}": None for device in ("cpu", "cuda")},
     "Pillow's truncated images": "False",
 }
+# Those that each thread has for itself, and that no context variable carries.
+_OF_THREAD = {"torch's grad mode", "torch's autocast on cpu", "torch's autocast on cuda"}
 _late_modules = ImportWatch()
 
 
@@ -155,11 +157,11 @@ def changed_settings() -> dict[str, str]:
     return changed
 
 
-def read_settings() -> dict[str, bytes]:
+def read_settings(*, of_thread: bool = False) -> dict[str, bytes]:
     """Return the settings of the libraries that are imported. Each is serialized, since loading may import it."""
     values = {}
     for name, accessor in _SETTINGS.items():
-        if (module := sys.modules.get(accessor.module)) is not None:
+        if (name in _OF_THREAD or not of_thread) and (module := sys.modules.get(accessor.module)) is not None:
             with contextlib.suppress(Exception):  # The module is half imported, or this version lacks the setting.
                 values[name] = dumps_value(accessor.get(module))
     return values
@@ -173,6 +175,18 @@ def apply_settings(values: dict[str, bytes], earlier: dict[str, bytes]) -> None:
             _write({name: value for name, value in own.items() if value != earlier.get(name)})
         else:
             _late_modules.after(module, partial(_write, own))
+
+
+@contextlib.contextmanager
+def settings_swapped(values: dict[str, bytes], *, of_thread: bool = False) -> Iterator[None]:
+    """Use a job's settings for a while, in a thread or process that is not ours. `values` takes in what it changes."""
+    theirs = read_settings(of_thread=of_thread)
+    apply_settings(values, theirs)
+    try:
+        yield
+    finally:
+        values |= read_settings(of_thread=of_thread)
+        apply_settings(theirs, values)
 
 
 def _write(values: dict[str, bytes]) -> None:

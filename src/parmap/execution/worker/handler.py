@@ -54,7 +54,7 @@ def is_importing_in_worker() -> bool:
 def _frames_of_this_job() -> Iterator[FrameType]:
     """A forked worker also has its parent's frames, below ours."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return takewhile(lambda frame: frame.f_code is not _guarded.__code__, frames)
+    return takewhile(lambda frame: frame.f_code is not guarded.__code__, frames)
 
 
 def load_message(job: bytes, paths: list[str], environment: Environment) -> bytes:
@@ -100,11 +100,11 @@ class Handler:
     def __call__(self, message: bytes) -> bytes:
         tag = message[:1]
         if tag == LOAD:
-            reply = _guarded(self._load, message)
+            reply = guarded(self._load, message)
         else:
             action = self._release if tag in (RELEASE, STOP) else self._run_task
             if self._shares_disk or self._job_thread is None:
-                reply = _guarded(action, message)
+                reply = guarded(action, message)
             elif tag == ANSWER:
                 reply = self._job_thread.resume(message)
             else:
@@ -173,28 +173,32 @@ class Handler:
 
     def _run_task(self, message: bytes) -> bytes:
         assert self._status is not None and self._run is not None
-        cells, run = self._status.cells, self._run
-        try:
-            attempt_id, *fields = decode(message)
-        except Exception as error:
-            raise SerializationError(f"the input cannot be unpickled in a worker: {error!r}") from error
-        cells[TASK] = attempt_id
-        began = time.perf_counter()
-        try:
-            reached, result = run(Task(*fields))
-        finally:
-            cells[MARK] = NO_CALL
-        if isinstance(result, Stopped):
-            result = Stopped(result.result, Failure.of(result.error))
-        try:
-            reply = encode(DONE, (reached, result, time.perf_counter() - began))
-        except Exception as error:
-            raise SerializationError(f"a result cannot be sent from the worker: {error!r}") from error
-        cells[TASK] = NO_TASK
-        return reply
+        return run_task(self._run, self._status.cells, message)
 
 
-def _guarded(action: Callable[..., bytes], *args: Any) -> bytes:
+def run_task(run: Callable[[Task], tuple[int, Any]], cells: memoryview, message: bytes) -> bytes:
+    """Return the reply to RUN, and keep the position in `cells` meanwhile."""
+    try:
+        attempt_id, *fields = decode(message)
+    except Exception as error:
+        raise SerializationError(f"the input cannot be unpickled in a worker: {error!r}") from error
+    cells[TASK] = attempt_id
+    began = time.perf_counter()
+    try:
+        reached, result = run(Task(*fields))
+    finally:
+        cells[MARK] = NO_CALL
+    if isinstance(result, Stopped):
+        result = Stopped(result.result, Failure.of(result.error))
+    try:
+        reply = encode(DONE, (reached, result, time.perf_counter() - began))
+    except Exception as error:
+        raise SerializationError(f"a result cannot be sent from the worker: {error!r}") from error
+    cells[TASK] = NO_TASK
+    return reply
+
+
+def guarded(action: Callable[..., bytes], *args: Any) -> bytes:
     """Return the action's reply, or its failure as a reply."""
     process = os.getpid()
     try:
@@ -234,4 +238,4 @@ class _JobThread:
 
     def _serve(self) -> None:
         while True:
-            self._replies.put(_guarded(*self._inbox.get()))
+            self._replies.put(guarded(*self._inbox.get()))

@@ -55,7 +55,7 @@ class ItemJob(Job):
 
 class _ItemProcessor(Processor):
     def __init__(self, job: ItemJob, worker: Worker) -> None:
-        self._skips_errors, self._sends = job.on_error == "skip", worker.rank is not None
+        self._skips_errors, self._sends = job.on_error == "skip", worker.rank is not None and not worker.is_thread
         self._pauses = job.pauses
         caller = Caller(
             job.function,

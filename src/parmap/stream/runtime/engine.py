@@ -170,7 +170,7 @@ class PlanEngine(Engine):
             outcome.error = processed.failure.rebuild() if processed.failure else None
             self._workers_reasons.update(dict.fromkeys(future.result().reasons))
             state = self._workers_state = future.result().state or self._workers_state
-            if self.num_workers > 1 and state and (warning := state_warning(state)):
+            if state and not self._options.is_one_sequence() and (warning := state_warning(state)):
                 self._warn("state", warning)
         for index, message in outcome.skipped:
             self._log.errors.append(RowError(index, message))
@@ -191,7 +191,8 @@ class PlanEngine(Engine):
             warn(message, RuntimeWarning)
 
     def open_block(self, reader: BlockReader, block: int, start: int, epoch: int) -> OpenBlock:
-        if not (self.num_workers and reader.runs_on_workers):
+        # A block stays open in the worker that reads it, so each request must reach that one.
+        if not (self.num_workers and reader.runs_on_workers and self._options.trait("is_addressable")):
             return LocalBlock(reader, block, start, epoch)
         scheduler, handle = self._workers(), next(self._handles)
         request = ReadRequest(
