@@ -14,6 +14,8 @@ _NAMES = (
     "cache",
     "access",
     "streams",
+    "imap",
+    "paid",
     "growth",
     "cluster",
     "simulation",

@@ -97,6 +97,8 @@ def test_a_good_round_does_not_hide_a_bad_one():
         (["cache", "--systems", "parmap"], 6),
         (["access", "--systems", "parmap"], 7),
         (["streams", "--systems", "parmap"], 9),
+        (["imap", "--systems", "parmap"], 3),
+        (["paid"], 2),
         (["formulas"], 24),
         (["limit", "--workloads", "image"], 2),
         (["growth", "--workloads", "filter"], 4),

@@ -9,6 +9,7 @@ import pytest
 from parmap import Dataset
 from parmap.cache.assembly import BlobReader, assemble
 from parmap.cache.entry import FORMAT, Entry
+from parmap.cache.records import Commit
 from parmap.cache.segments import Destination, Segment
 from parmap.cache.unifying import SchemaUnifier, TypeOptions
 from parmap.table.table import Lineage
@@ -192,6 +193,13 @@ def test_a_partial_entry_of_each_format_opens(tmp_path, version):
         features, chunks = unifier.unify([chunk for commit in entry.commits() for chunk in commit.outputs])
     segment.close()
     assert fixture_rows(Result(features, chunks), entry) == FIXTURE_ROWS
+
+
+def test_a_journal_line_of_format_2_may_name_runs_of_rows():
+    line = {"units": [0, 6], "spans": [], "errors": [[4, "why"]], "state": None, "runs": [[0, 1], [3, 6]]}
+    commit = Commit.from_json(line)
+    assert commit.to_json().items() >= {"runs": line["runs"], "units": line["units"]}.items()
+    assert commit.without_skipped(1).known() == [range(1), range(3, 4), range(5, 6)]
 
 
 def test_a_cache_file_of_format_1_opens():

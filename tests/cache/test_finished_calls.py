@@ -1,10 +1,12 @@
 """No finished call is made again: after a failure, a dead worker, or a run that skipped rows."""
 
 import asyncio
+import multiprocessing
 import os
 import random
 import signal
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -72,6 +74,22 @@ def test_a_call_in_flight_in_another_worker_is_saved_before_the_error_is_raised(
     os.unlink(outage)
     source.select(range(2)).map(work)
     assert count.take() == [0, 1]
+
+
+def test_a_pool_that_cannot_pause_saves_limited_async_calls_in_short_tasks(source, count):
+    async def work(row):
+        if row["n"] == 40 and os.path.exists(outage):
+            os.unlink(outage)
+            os.kill(os.getpid(), signal.SIGKILL)
+        await asyncio.sleep(0.02)
+        count(row["n"])
+        return {"m": 1}
+
+    open(outage := f"{count.path}.outage", "w").close()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool, pytest.raises(parmap.WorkerDiedError):
+        source.map(work, backend=pool, max_concurrency=2)
+    source.map(work)
+    assert 200 <= len(count.take()) <= 200 + 16
 
 
 @pytest.mark.parametrize("blocks", [False, True])

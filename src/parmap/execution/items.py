@@ -1,14 +1,16 @@
 """`imap` and `explain`: the engine for plain objects."""
 
 import pickle
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, Literal, Self
+from itertools import chain
+from typing import Any, Literal, Self, cast
 
 from parmap.alerts import warn
 from parmap.errors import SerializationError
-from parmap.execution.interface.job import TaskResult
+from parmap.execution.interface.job import Task, TaskResult
 from parmap.execution.interface.policy import CallPolicy, RetryOn
 from parmap.execution.interface.report import Report, RowError
 from parmap.execution.options import Backend, RunOptions
@@ -19,18 +21,25 @@ from parmap.execution.worker.item_job import ItemJob, describe_item
 from parmap.introspect import state_warning
 from parmap.progress import Progress
 
+# Iterating these takes no time and no new memory, so their tasks can be large.
+_IN_MEMORY, _MOST_ITEMS = (list, tuple, range), 16_384
 
-class Results(Iterator[Any]):
+
+class Results(chain[Any]):
     """What `imap` returns. The workers end when it is exhausted, closed or dropped."""
 
-    def __init__(self, job: ItemJob, scheduler: Scheduler, items: Iterator[Any], bar: Callable[[], Any]) -> None:
-        self._scheduler = scheduler
-        self._errors: list[RowError] = []
-        # The generator holds no reference to this object, so dropping it ends the workers without a collection.
-        self._outputs = _outputs(job, scheduler, items, self._errors, bar)
+    _scheduler: Scheduler
+    _errors: list[RowError]
+    _outputs: Generator[list[Any], None, None]
 
-    def __next__(self) -> Any:
-        return next(self._outputs)
+    def __new__(cls, job: ItemJob, scheduler: Scheduler, tasks: Iterator[Task], bar: Callable[[], Any]) -> Self:
+        errors: list[RowError] = []
+        # The generator holds no reference to this object, so dropping it ends the workers without a collection.
+        outputs = _outputs(job, scheduler, tasks, errors, bar)
+        # A `__next__` in Python would cost more than a light function does.
+        self = cast(Self, cls.from_iterable(outputs))
+        self._scheduler, self._errors, self._outputs = scheduler, errors, outputs
+        return self
 
     @property
     def report(self) -> Report:
@@ -40,6 +49,7 @@ class Results(Iterator[Any]):
     def close(self) -> None:
         """End the workers now, as in `first = next(results); results.close()`. A `with` block does the same."""
         self._outputs.close()
+        deque(self, 0)  # The rest of the last task's results.
 
     def __enter__(self) -> Self:
         return self
@@ -49,12 +59,12 @@ class Results(Iterator[Any]):
 
 
 def _outputs(
-    job: ItemJob, scheduler: Scheduler, items: Iterator[Any], errors: list[RowError], open_bar: Callable[[], Any]
-) -> Generator[Any, None, None]:
+    job: ItemJob, scheduler: Scheduler, tasks: Iterator[Task], errors: list[RowError], open_bar: Callable[[], Any]
+) -> Generator[list[Any], None, None]:
     warned_of_state = False
     in_order = _InOrder() if job.pauses and job.ordered else None
     with scheduler, open_bar() as bar:
-        tasks, tick = item_tasks(items, scheduler.task_size), bar and (lambda: bar.update(0))
+        tick = bar and (lambda: bar.update(0))
         for task, result in completed(scheduler, tasks, ordered=job.ordered, tick=tick):
             outputs, skipped = result.outputs, [RowError(*error) for error in result.errors]
             if skipped and not errors:
@@ -71,7 +81,7 @@ def _outputs(
                     raise SerializationError(f"a result for {job.span(task)} cannot be unpickled: {error!r}") from error
             if bar is not None:
                 bar.update(len(outputs) + len(skipped))
-            yield from outputs if in_order is None else in_order.add(result, outputs)
+            yield outputs if in_order is None else list(in_order.add(result, outputs))
 
 
 class _InOrder:
@@ -121,9 +131,11 @@ def imap(
     policy = CallPolicy.of(retry_on, max_concurrency, rate_limit)
     options = RunOptions(num_proc, backend, start_method, serializer, retries, timeout, on_error, policy=policy)
     job = ItemJob(function, setup, seed, on_error, timeout, not options.is_one_sequence(), policy, ordered)
-    units, items = _length(iterable), iter(iterable)
+    units, items, is_slow = _length(iterable), iter(iterable), type(iterable) not in _IN_MEMORY
+    job.max_units = job.max_units if is_slow else max(job.max_units, _MOST_ITEMS)
     bar = nullcontext if desc is None else lambda: Progress(units, desc, unit="items")
-    return Results(job, Scheduler(job, options, units, eager=True), items, bar)
+    scheduler = Scheduler(job, options, units, eager=True)
+    return Results(job, scheduler, item_tasks(items, scheduler.task_size, may_be_slow=is_slow), bar)
 
 
 def _length(iterable: Any) -> int | None:

@@ -1,5 +1,6 @@
 """Ray's own promises: the embedded Ray, and a cluster of three nodes. Its other promises are in the contract."""
 
+import asyncio
 import contextlib
 import ctypes
 import importlib.util
@@ -221,6 +222,20 @@ def keeps_the_promises(dataset, executor, folder, shout, sees):
     assert kept.to_list() == [
         {"id": row, "text": f"row {row}", "inverse": 1 / (row - 7)} for row in range(3000) if row not in (7, 2000)
     ]
+
+    async def paid(row):
+        support.log(folder / "starts", time.time_ns())
+        await asyncio.sleep(0.3 * (row["id"] % 7 == 0))
+        if row["id"] % 10 == 3 and support.first_time(folder / f"refused {row['id']}"):
+            raise ConnectionError
+        return {"loud": shout(row["text"])}
+
+    few = dataset.select(range(30))
+    with pytest.warns(UserWarning, match="Skipped 3 rows"):
+        few.map(paid, backend=executor, rate_limit=20, max_concurrency=4, on_error="skip")
+    assert few.map(paid, backend=executor)["loud"] == [f"ROW {row}" for row in range(30)]
+    starts = sorted(support.logged(folder / "starts"))
+    assert len(starts) == 33 and starts[29] - starts[0] > 1e9
     with pytest.raises(parmap.TaskTimeoutError, match=r"(?s)row 77\b.*in stall_in_c"):
         dataset.filter(lambda row: row["id"] != 77 or support.stall_in_c(), backend=executor, timeout=1)
 

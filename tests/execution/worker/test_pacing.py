@@ -153,6 +153,7 @@ def test_max_concurrency_holds_over_all_workers(way, kind, num_proc, most, tmp_p
         ("map", "async", {"num_proc": 2, "start_method": "spawn"}),
         ("filter", "sync", {"num_proc": 2}),
         ("stream", "sync", {}),
+        ("map", "sync", {"backend": "threads", "num_proc": 8}),
         ("imap", "async", {}),
     ],
 )

@@ -4,6 +4,7 @@ import copy
 import gzip
 import json
 import os
+import time
 from itertools import islice
 from unittest import mock
 
@@ -199,3 +200,10 @@ def test_a_generator_that_each_worker_runs_in_full_is_warned_of():
         pytest.warns(RuntimeWarning, match=r"runs generator\(count_up, 1 shards\) on all rows"),
     ):
         assert ns(generated(4)) == [0, 2]
+
+
+def test_a_loaders_workers_divide_a_functions_rate_limit():
+    stream = parmap.Dataset.from_dict({"n": range(24)}).to_iterable_dataset(4)
+    batches = list(loader(stream.map(lambda row: {"start": time.time_ns()}, rate_limit=20), 2))
+    starts = sorted(start for batch in batches for start in batch["start"].tolist())
+    assert sorted(values(batches)) == list(range(24)) and starts[-1] - starts[0] > 1e9

@@ -24,18 +24,19 @@ READY, DONE, FAILED, UNLOADABLE, QUESTION, LOGGED = b"R", b"D", b"F", b"U", b"Q"
 
 def encode(tag: bytes, body: object = None) -> bytes:
     """Return a message: one of the tags above, and then its body."""
-    return tag + dumps_value(body)
+    return dumps_value(body, tag)
 
 
 def decode(message: bytes) -> Any:
     """Return the body of a message."""
-    return pickle.loads(message[1:])
+    return pickle.loads(memoryview(message)[1:])
 
 
-def dumps_value(value: object) -> bytes:
+def dumps_value(value: object, prefix: bytes = b"") -> bytes:
     """Serialize an item, a result or an exception with the first serializer that takes it, for `pickle.loads`."""
     for serializer in SERIALIZERS:
         file, packing = io.BytesIO(), Packing()
+        file.write(prefix)
         try:
             dump(serializer, value, file, packing)
         except Exception as error:

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from parmap.execution.interface.job import Task
@@ -163,7 +164,7 @@ def _size(future: Future) -> int:
     return future.nbytes + 128 * future.units + 2048
 
 
-def item_tasks(items: Iterator[Any], size: Callable[[], int]) -> Iterator[Task]:
+def item_tasks(items: Iterator[Any], size: Callable[[], int], *, may_be_slow: bool = True) -> Iterator[Task]:
     """Gather items into tasks of `size()` items. If the iterator raises, the items before that come first."""
     start, has_more, error = 0, True, None
     while has_more:
@@ -171,6 +172,8 @@ def item_tasks(items: Iterator[Any], size: Callable[[], int]) -> Iterator[Task]:
         try:
             for item in items:
                 taken.append(item)
+                if not may_be_slow:
+                    taken += islice(items, wanted - 1)
                 if len(taken) == wanted or time.monotonic() > deadline:
                     has_more = True
                     break

@@ -47,6 +47,7 @@ _TICK_SECONDS = 0.25
 # How long a task that is kept for one worker waits for it to start after another is ready, at least.
 _LATE_SECONDS = 2.0
 _FIRST_UNITS = 32
+_ROUNDS = 8
 
 
 def workers_for(job: Job, options: RunOptions, plan: RunPlan) -> WorkerPool:
@@ -74,6 +75,9 @@ class Scheduler:
         self.unsubmitted_units = units
         self.prefetches = False
         """The caller will be away between its waits, so each worker should hold a second task, even a slow one."""
+        if (most := options.policy.max_concurrency) and not trait(plan.executor, "is_addressable"):
+            # Such a worker cannot pause, so all that it has finished of a task is at risk until the task ends.
+            job.min_units = min(job.min_units, _ROUNDS * -(-most // len(ranks)))
         self.sizer = TaskSizer(
             job.pace,
             max_units=job.max_units,
