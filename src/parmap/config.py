@@ -83,6 +83,14 @@ def default_num_proc() -> int | Literal["auto"] | None:
     return "auto" if value else None
 
 
+def idle_seconds() -> float:
+    """Return how long the process that keeps the imports of workers waits for another map. With 0 there is none."""
+    value = os.environ.get("PARMAP_IDLE_SECONDS", "").strip() or "300"
+    if not value.replace(".", "", 1).isdecimal():
+        raise ValueError(f"PARMAP_IDLE_SECONDS must be a number of seconds from 0 up, not {value!r}")
+    return min(float(value), 1e6)  # The system's longest wait is 24 days.
+
+
 def cache_dir() -> Path:
     """Return the cache folder, which may not exist yet."""
     for variable, parts in (("PARMAP_CACHE_DIR", ()), ("HF_DATASETS_CACHE", ("parmap",)), ("HF_HOME", ("parmap",))):

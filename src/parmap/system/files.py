@@ -20,6 +20,11 @@ def read_at(descriptor: int, size: int, position: int) -> bytes:
     return os.pread(descriptor, size, position)
 
 
+def write_at(descriptor: int, data: bytes, position: int) -> None:
+    """Write without moving the file's position."""
+    os.pwrite(descriptor, data, position)
+
+
 def read_kernel_file(path: str) -> bytes:
     """Return the start of a file under /proc or /sys, or nothing if it cannot be read."""
     try:

@@ -5,27 +5,67 @@ it. Spawn and forkserver also import `__main__` again, and fix the global start 
 private names of these libraries, so every such use is in this module.
 """
 
+import io
 import os
+import pickle
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
+Fork = Callable[[bytes, list[int]], Any]
+"""Has another process fork and call `run_forked`. It returns a `Popen`, or None if that process is gone."""
 
-def start(process: Any, library: str, method: str) -> None:
+_handed_over: list[int] = []
+
+
+def start(process: Any, library: str, method: str, fork: Fork | None = None) -> None:
     """Start a process object. `library` is "multiprocessing" or its fork, "multiprocess"."""
     # The user's function may start processes of its own.
     process._config["daemon"] = False
     popen = process._Popen if method == "loky" else _popen_class(library, method, os.getpid())
     with _fork_warning_silenced():
-        process._popen = popen(process)
+        process._popen = (fork and fork(*_pickled(process, library))) or popen(process)
     process._sentinel = process._popen.sentinel
     del process._target, process._args, process._kwargs
+
+
+def run_forked(data: bytes, descriptors: list[int], parent_sentinel: int) -> int:
+    """In the new process, run the process object as its library would, and return the exit code."""
+    _handed_over[:] = descriptors
+    code: int = pickle.loads(data)._bootstrap(parent_sentinel=parent_sentinel)
+    return code
+
+
+class _HandedOver:
+    """Stands for a descriptor in a pickled process object."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def detach(self) -> int:
+        return _handed_over[self.index]
+
+
+def _pickled(process: Any, library: str) -> tuple[bytes, list[int]]:
+    descriptors: list[int] = []
+
+    def duplicate_for_child(descriptor: int) -> int:
+        descriptors.append(descriptor)
+        return len(descriptors) - 1
+
+    file, context = io.BytesIO(), import_module(f"{library}.context")
+    context.set_spawning_popen(SimpleNamespace(duplicate_for_child=duplicate_for_child, DupFd=_HandedOver))
+    try:
+        import_module(f"{library}.reduction").dump(process, file)
+    finally:
+        context.set_spawning_popen(None)
+    return file.getvalue(), descriptors
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, BinaryIO, ClassVar
 
-from parmap.execution.backends import launching
+from parmap.execution.backends import launching, template, templates
 from parmap.execution.interface.executor import Executor
 from parmap.execution.protocol.messages import STOP
 from parmap.execution.worker.environment import Environment
@@ -82,6 +82,7 @@ def serve(arguments: WorkerArguments) -> None:
             if message != STOP:
                 end.send(reply)
                 continue
+            template.note_imports()
             launching.run_exit_handlers(arguments.library)
             sys.stdout.flush()
             end.send(reply)
@@ -101,10 +102,10 @@ class LocalExecutor(Executor, ends_with_parent=True):
     def _process_class(self) -> Any:
         return import_module(self._library).Process
 
-    def _launch(self, slot: ProcessSlot, arguments: WorkerArguments, method: str) -> None:
+    def _launch(self, slot: ProcessSlot, arguments: WorkerArguments, method: str, fork: launching.Fork | None) -> None:
         """Set `slot.process` to a started process that runs `serve(arguments)`."""
         process = self._process_class()(target=serve, args=(arguments,), name=f"parmap-{arguments.bootstrap.rank}")
-        launching.start(process, self._library, method)
+        launching.start(process, self._library, method, fork)
         slot.process = process
 
     def _method(self, start_method: str | None) -> str:
@@ -115,7 +116,8 @@ class LocalExecutor(Executor, ends_with_parent=True):
         processes.check_local_workers()
         method = self._method(start_method)
         launching.prepare(self._library, method)
-        with lifeline.launch_lock(), contextlib.ExitStack() as after:
+        forker = templates.forker(self._process_class(), self._library, method, bootstrap)
+        with forker as fork, lifeline.launch_lock(), contextlib.ExitStack() as after:
             after.enter_context(processes.ctrl_c_blocked())  # So that none reaches the child before it has its handler.
             ours, theirs = socket_pair()
             after.enter_context(theirs)
@@ -125,7 +127,7 @@ class LocalExecutor(Executor, ends_with_parent=True):
             lifeline.keep_private(ours, slot.lifeline)
             try:
                 descriptors = theirs.fileno(), reader, bootstrap.status_file.open_unnamed()
-                self._launch(slot, WorkerArguments(self._library, bootstrap, descriptors), method)
+                self._launch(slot, WorkerArguments(self._library, bootstrap, descriptors), method, fork)
                 after.close()
             except BaseException:
                 self.kill(slot)

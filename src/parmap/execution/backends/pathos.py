@@ -32,11 +32,11 @@ class _ProcessProxy:
 class _Context:
     """multiprocess's context, but its one process starts through `launching` and belongs to the slot."""
 
-    def __init__(self, slot: ProcessSlot, method: str) -> None:
+    def __init__(self, slot: ProcessSlot, start: Callable[[Any], None], method: str) -> None:
         import multiprocess
 
         self._slot = slot
-        self._method = method
+        self._start = start
         self._real = multiprocess.get_context(method)
 
     def __getattr__(self, name: str) -> Any:
@@ -48,7 +48,7 @@ class _Context:
         process = multiprocess.Process(**keywords)
 
         def start() -> None:
-            launching.start(process, "multiprocess", self._method)
+            self._start(process)
             self._slot.process = process
 
         return _ProcessProxy(start)
@@ -60,12 +60,13 @@ class PathosExecutor(LocalExecutor, prefers_dill=True):
     def __init__(self) -> None:
         require("pathos")
 
-    def _launch(self, slot: ProcessSlot, arguments: WorkerArguments, method: str) -> None:
+    def _launch(self, slot: ProcessSlot, arguments: WorkerArguments, method: str, fork: launching.Fork | None) -> None:
         from pathos.pools import ProcessPool
 
         # pathos shares a pool among all who use the same id.
         name = f"parmap-{os.urandom(8).hex()}"
-        slot.pool = ProcessPool(1, id=name, context=_Context(slot, method), initializer=serve, initargs=(arguments,))
+        context = _Context(slot, lambda process: launching.start(process, self._library, method, fork), method)
+        slot.pool = ProcessPool(1, id=name, context=context, initializer=serve, initargs=(arguments,))
 
     def _release(self, slot: ProcessSlot) -> None:
         if slot.pool is not None:

@@ -18,6 +18,7 @@ from parmap.execution.protocol.status_file import StatusFile
 from parmap.execution.scheduler.planning import RunPlan, revise_plan
 from parmap.execution.scheduler.workers import WarmWorkers, WorkerGroup, WorkerHandle
 from parmap.execution.serialization import serializers
+from parmap.execution.serialization.imports import Imports
 from parmap.execution.serialization.replicas import ModulesDiffer
 from parmap.execution.worker.environment import Environment
 from parmap.execution.worker.handler import Bootstrap, load_message
@@ -63,6 +64,7 @@ class WorkerPool(WorkerGroup):
         self._environment: Environment | None = None
         self._probe: serializers.Probe | None = None
         self._repair: Repair | None = None
+        self._imports: Imports | None = None
         if plan.workers:
             self._probe = probe_job(job, options, plan)
             self._repair = self._plan_repair()
@@ -75,7 +77,8 @@ class WorkerPool(WorkerGroup):
 
     @property
     def reasons(self) -> list[str]:
-        return [reason for part in (self.plan, self._repair, self._probe) if part for reason in part.reasons]
+        parts = self.plan, self._imports, self._repair, self._probe
+        return [reason for part in parts if part for reason in part.reasons]
 
     def serializer_warning(self) -> str | None:
         return None if self._probe is None else self._probe.warning()
@@ -169,6 +172,8 @@ class WorkerPool(WorkerGroup):
         self._environment = Environment.here(with_variables=trait(self.executor, "is_local"))
         paths = list(map(os.fspath, self._job.paths()))
         self._load = load_message(self._probe.dumps(self._job), paths, self._environment)
+        if self._imports is None and not self.plan.warm:
+            self._imports = self._probe.imports()
 
     def _send_job(self, worker: WorkerHandle) -> None:
         worker.job_version = self._job_version
@@ -180,7 +185,9 @@ class WorkerPool(WorkerGroup):
         job = self._job if plan.inherited else None
         parent = self._process if trait(executor, "is_local") and not trait(executor, "ends_with_parent") else None
         forked = plan.start_method == "fork"
-        bootstrap = Bootstrap(rank, self._repair, status_file, forked, plan.warm, self._environment, job, parent)
+        bootstrap = Bootstrap(
+            rank, self._repair, status_file, forked, plan.warm, self._environment, job, parent, self._imports
+        )
         try:
             with self._repair.starting():
                 return WorkerHandle(rank, executor.start(bootstrap, plan.start_method), status_file, plan.start_method)

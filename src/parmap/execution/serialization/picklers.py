@@ -16,6 +16,7 @@ from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 from parmap.execution.serialization import identity, replicas
+from parmap.execution.serialization.imports import home_of
 from parmap.introspect.definitions import is_single_dispatch
 from parmap.introspect.findings import Global
 from parmap.introspect.origins import find_by_name, is_importable, namespace_of
@@ -47,6 +48,8 @@ class Packing:
     is_job: bool = False
     recent: deque[object] = field(default_factory=lambda: deque(maxlen=200))
     """The objects last begun. After a failure, the culprit is the last of them."""
+    modules: dict[str, None] = field(default_factory=dict)
+    """For a job, the modules that its objects come from."""
 
 
 def dump(serializer: str, value: object, file: Any, packing: Packing) -> None:
@@ -125,6 +128,8 @@ def _pickler_class(serializer: str) -> Any:
 def _reduce_for_all(value: Any, packing: Packing) -> Any:
     cls: type = type(value)
     packing.recent.append(value)
+    if packing.is_job:
+        packing.modules[home_of(value)] = None
     if id(value) in packing.by_name:
         return _global, tuple(packing.by_name[id(value)])
     if resource_kind(cls) or hasattr(cls, "flush"):

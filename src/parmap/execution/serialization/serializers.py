@@ -18,6 +18,7 @@ from typing import Any
 
 from parmap.errors import SerializationError
 from parmap.execution.serialization import identity, replicas
+from parmap.execution.serialization.imports import Imports, predict_imports
 from parmap.execution.serialization.picklers import CACHED_FUNCTION, SERIALIZERS, Packing, Refused, dump
 from parmap.execution.serialization.replicas import Expectation, ModulesDiffer
 from parmap.introspect import Findings, walk
@@ -86,6 +87,7 @@ class Probe:
     by_value: tuple[str, ...] = ()
     """The modules that the worker must not import."""
     _expectation: Expectation | None = field(default=None, init=False)
+    _modules: dict[str, None] = field(default_factory=dict, init=False)
 
     @property
     def serializer(self) -> str:
@@ -105,6 +107,10 @@ class Probe:
             )
         data: bytes = self._write(job, io.BytesIO).getvalue()
         return data
+
+    def imports(self) -> Imports:
+        """Return what a worker will import for the last object that was serialized."""
+        return predict_imports(self._modules, self.findings, self.by_value)
 
     def warning(self) -> str | None:
         """Return a warning if workers use their own import of a library's object that is compared only in part."""
@@ -168,6 +174,7 @@ class Probe:
                 self.reasons.append(f"{self.serializer} cannot carry {culprit}")
                 self.candidates = self.candidates[1:]
             else:
+                self._modules = packing.modules
                 return file
 
     def _pack(self, job: object) -> tuple[Packing, object]:

@@ -35,12 +35,18 @@ from parmap.execution.protocol.messages import (
 )
 from parmap.execution.protocol.status_file import MARK, NO_TASK, TASK, StatusFile, StatusWriter
 from parmap.execution.serialization import serializers
+from parmap.execution.serialization.imports import Imports
 from parmap.execution.worker.environment import Environment, apply_settings, read_settings
 from parmap.execution.worker.logs import LogForwarding, LogSetup
 from parmap.system import lifeline
 
 _REUSED_BLOCK_BYTES = 1 << 24
 _is_worker = False
+
+
+def become_worker() -> None:
+    global _is_worker
+    _is_worker = True
 
 
 def is_importing_in_worker() -> bool:
@@ -76,6 +82,8 @@ class Bootstrap:
     """The job itself, where it is inherited."""
     parent: int | None = None
     """The process to die with, where the backend does not see to that."""
+    imports: Imports | None = None
+    """What a backend may import ahead, for a worker that serves one job."""
 
     def __call__(self) -> "Handler":
         return Handler(self)
@@ -85,8 +93,7 @@ class Handler:
     """A worker's whole life: it is called with each message, and returns the reply."""
 
     def __init__(self, bootstrap: Bootstrap) -> None:
-        global _is_worker
-        _is_worker = True
+        become_worker()
         self._bootstrap = bootstrap
         self._environment = bootstrap.environment
         self._settings: dict[str, bytes] = {}
