@@ -19,6 +19,7 @@ nav:
       - types.md
       - caching.md
       - backends.md
+      - starting.md
       - scaling.md
       - streaming.md
       - hub.md
