@@ -25,12 +25,12 @@ class _WithIdleWorkers(Bench):
     def time(self, *arguments: Any, **keywords: Any) -> tuple[float, Any]:
         import ray
 
-        @ray.remote
         def process() -> int:
             time.sleep(0.3)
             return os.getpid()
 
-        while len(set(ray.get([process.remote() for _ in range(self.workers)]))) < self.workers:
+        task = ray.remote(process)
+        while len(set(ray.get([task.remote() for _ in range(self.workers)]))) < self.workers:
             pass
         return super().time(*arguments, **keywords)
 

@@ -14,7 +14,11 @@ from bench.settings import Settings, Trial
 from bench.suites import pipelines
 from bench.trial import Bench
 
-_STARTS = {"fork": {"start_method": "fork"}, "spawn": {"start_method": "spawn"}, "loky": {"backend": "loky"}}
+_STARTS: dict[str, Any] = {
+    "fork": {"start_method": "fork"},
+    "spawn": {"start_method": "spawn"},
+    "loky": {"backend": "loky"},
+}
 _ROWS = 200
 
 

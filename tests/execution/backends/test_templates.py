@@ -333,5 +333,6 @@ def test_an_idle_template_ends_with_its_caller_though_a_forked_child_lives_on_wi
         check=False,
     )
     support.wait_for(lambda: len(support.logged(tmp_path / "pids")) == 3)
-    assert (tmp_path / "done").exists() and len(set(pids := support.logged(tmp_path / "pids"))) == 3
+    pids = support.logged(tmp_path / "pids")
+    assert (tmp_path / "done").exists() and len(set(pids)) == 3
     support.wait_until_gone(pids)

@@ -193,10 +193,10 @@ def test_a_function_with_state_is_warned_of():
 
 
 def test_ctrl_c_in_the_consumer_ends_the_workers():
-    before = set(psutil.Process().children())
+    before = set(psutil.Process().children(recursive=True))
     with pytest.raises(KeyboardInterrupt):
-        for _ in numbers(10_000).map(lambda row: time.sleep(0.01), num_proc=2):
-            workers = {child.pid for child in set(psutil.Process().children()) - before}
+        for row in numbers(10_000).map(lambda row: time.sleep(0.01) or {"parent": os.getppid()}, num_proc=2):
+            workers = {child.pid for child in set(psutil.Process(row["parent"]).children()) - before}
             signal.raise_signal(signal.SIGINT)
     wait_until_gone(workers)
 

@@ -1,7 +1,7 @@
 """Which libraries a worker will import for a job, so that a backend can have that done before the worker starts."""
 
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 
@@ -29,12 +29,15 @@ def home_of(value: object) -> str:
     return str(getattr(value if issubclass(type(value), (type, FunctionType)) else type(value), "__module__", None))
 
 
-def predict_imports(pickled: Iterable[str], findings: Findings, by_value: Collection[str]) -> Imports:
-    """`pickled` are the homes of the job's objects. A module of the user's stands for the homes of its globals."""
-    names = list(dict.fromkeys([*pickled, *findings.modules]))
+def predict_imports(pickled: Iterable[str], own: Iterable[str], findings: Findings) -> Imports:
+    """`pickled` are the homes of the job's objects, and `own` the user's modules that a worker imports.
+
+    Each of the user's modules stands for the homes of its globals.
+    """
+    names = list(dict.fromkeys([*(name for name in pickled if origin_of(name) is not Origin.USER), *own]))
     seen = {*names, "__main__"}
     for name in names:
-        if name != "__main__" and name not in by_value and name in sys.modules and origin_of(name) is Origin.USER:
+        if name in sys.modules and origin_of(name) is Origin.USER:
             # A package's attributes include every submodule that anyone has imported.
             values = [value for key, value in list(namespace_of(sys.modules[name]).items()) if key[:2] != "__"]
             homes = [home_of(value) for value in values if not _is_submodule(value, name)]

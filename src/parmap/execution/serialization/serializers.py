@@ -110,7 +110,8 @@ class Probe:
 
     def imports(self) -> Imports:
         """Return what a worker will import for the last object that was serialized."""
-        return predict_imports(self._modules, self.findings, self.by_value)
+        assert self._expectation is not None
+        return predict_imports(self._modules, self._expectation.modules, self.findings)
 
     def warning(self) -> str | None:
         """Return a warning if workers use their own import of a library's object that is compared only in part."""
