@@ -41,6 +41,27 @@ def test_a_module_runs_as_under_python_m(parmap_run, tmp_path):
     assert (json.loads(done.stdout), done.returncode) == (expected, 3)
 
 
+@pytest.mark.parametrize("program", [["code/__main__.py"], ["code"], ["-m", "pool"]])
+def test_a_program_prints_and_fails_just_as_under_python(parmap_run, tmp_path, program):
+    source = """
+        import atexit, multiprocessing, os, pickle, sys
+        def double(n):
+            return 2 * n
+        if __name__ == "__main__":
+            print(__file__, __package__, type(__builtins__), sys.argv, sys.path[0])
+            atexit.register(lambda: print(pickle.loads(pickle.dumps(double))(4), sys.argv))
+            with multiprocessing.get_context("spawn" if "pool" in __file__ else "fork").Pool(1) as pool:
+                print(pool.map(double, [1, 2]))
+            os.chdir("/")
+            double(None)
+    """
+    (tmp_path / "pool.py").write_text(textwrap.dedent(source))
+    ours = parmap_run(*program, __main__=source)
+    plain = subprocess.run([sys.executable, "-B", *program], cwd=tmp_path, capture_output=True, text=True)
+    assert (ours.stdout, ours.stderr, ours.returncode) == (plain.stdout, plain.stderr, 1)
+    assert "[2, 4]\n8" in ours.stdout
+
+
 def test_a_module_of_the_users_that_is_called_datasets_is_left_alone(parmap_run):
     done = parmap_run("code/main.py", datasets="NAME = 'mine'", main="import datasets; raise KeyError(datasets.NAME)")
     assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "KeyError: 'mine'")

@@ -1,11 +1,15 @@
 """`parmap run`: an unedited program under `parmap.install()`."""
 
 import argparse
+import builtins
 import logging
 import os
+import pkgutil
 import runpy
 import sys
+from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
+from types import ModuleType
 
 from parmap import config
 from parmap.execution import RunOptions
@@ -22,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
-    """Run the program. Its `SystemExit`, or any other exception, passes through and so sets the exit code."""
+    """Run the program as `python` would. Its `SystemExit` passes through, and so sets the exit code."""
     program = arguments.program[arguments.program[:1] == ["--"] :]
     if not program:
         parser.error("name a script, or a module after -m")
@@ -40,15 +44,31 @@ def run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
         reports.addHandler(logging.StreamHandler())
         reports.propagate = False
 
-    target = program[0]
-    if not sys.flags.safe_path:
-        sys.path[0] = os.getcwd() if arguments.is_module else os.path.dirname(os.path.realpath(target))
-    if not (find_spec(target.partition(".")[0]) if arguments.is_module else os.path.exists(target)):
-        parser.error(f"there is no {'module' if arguments.is_module else 'file'} {target!r}")
+    target, is_module = program[0], arguments.is_module
+    if not (is_module or os.path.exists(target)):
+        parser.error(f"there is no file {target!r}")
+    # A folder or a zip file is run by the `__main__.py` in it.
+    is_script = not is_module and pkgutil.get_importer(os.path.abspath(target)) is None
+    if not (is_module or is_script):
+        sys.path[: not sys.flags.safe_path] = [os.path.abspath(target)]
+    elif not sys.flags.safe_path:
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
+    if is_module and not find_spec(target.partition(".")[0]):
+        parser.error(f"there is no module {target!r}")
     sys.argv = program
     install()
-    if arguments.is_module:
-        runpy.run_module(target, run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(target, run_name="__main__")
+    # `runpy`'s public functions take `__main__` away at the last line, though threads and exit handlers still need it.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    try:
+        if is_script:
+            path = main.__file__ = os.path.abspath(target)
+            main.__loader__ = loader = SourceFileLoader("__main__", path)
+            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+        else:
+            runpy._run_module_as_main(target if is_module else "__main__", is_module)  # type: ignore[attr-defined]
+    except Exception as error:
+        error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+        sys.excepthook(type(error), error, error.__traceback__)
+        return 1
     return 0
