@@ -7,10 +7,12 @@ import sys
 import datasets
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import parmap
+from parmap.hf import reading
+from parmap.system.files import mapped_files
 
 ROWS = 60
 FEATURES = {
@@ -109,25 +111,59 @@ def test_the_result_is_what_hf_gives(name, where, ds):
     assert ours._fingerprint == STEPS[name](ds)._fingerprint
 
 
-@settings(max_examples=15)
-@given(st.lists(st.sampled_from(["map", "filter", "shuffle", "skip", "twice", "flatten"]), min_size=2, max_size=5))
-def test_any_chain_with_hfs_other_methods_gives_hfs_rows(tmp_path_factory, names):
-    steps = {
-        "map": lambda ds: ds.map(lambda row: {"n": row["n"] + 1, "last": str(row["n"])}),
-        "filter": lambda ds: ds.filter(lambda row: row["n"] % 5),
-        "shuffle": lambda ds: ds.shuffle(seed=1),
-        "skip": lambda ds: ds.skip(3),
-        "twice": lambda ds: datasets.concatenate_datasets([ds, ds.take(4)]),
-        "flatten": lambda ds: ds.flatten_indices(),
-    }
+def last(ds):
+    return ds.column_names[-1]
 
+
+LINKS = {
+    "map": lambda ds: ds.map(lambda row, i: {f"c{len(row)}": str(i * len(row))}, with_indices=True),
+    "overwrite": lambda ds: ds.map(lambda row, name: {name: None}, fn_kwargs={"name": ds.column_names[0]}),
+    "same rows": lambda ds: ds.map(lambda row: row),
+    "filter": lambda ds: ds.filter(lambda _, i: i % 5, with_indices=True),
+    "shuffle": lambda ds: ds.shuffle(seed=1),
+    "skip": lambda ds: ds.skip(3),
+    "twice": lambda ds: datasets.concatenate_datasets([ds, ds.take(4)]),
+    "flatten_indices": lambda ds: ds.flatten_indices(),
+    "flatten": lambda ds: ds.flatten(),
+    "reverse": lambda ds: ds.select_columns(ds.column_names[::-1]),
+    "only the last": lambda ds: ds.remove_columns(ds.column_names[:-1]),
+    "rename": lambda ds: ds.rename_column(last(ds), last(ds) + "x"),
+    "pickle": lambda ds: pickle.loads(pickle.dumps(ds)),
+}
+
+
+@settings(max_examples=25)
+@given(st.lists(st.sampled_from(list(LINKS)), min_size=2, max_size=6))
+@example(["reverse", "twice"])
+@example(["only the last", "rename", "skip", "twice"])
+@example(["flatten", "map", "flatten", "map", "pickle", "map"])
+@example(["filter", "same rows"])
+def test_any_chain_with_hfs_other_methods_gives_hfs_rows(tmp_path_factory, names):
     def chain(ds):
-        for name in names:
-            ds = steps[name](ds)
+        for name in ["map", *names]:
+            ds = LINKS[name](ds)
         return ds
 
     in_memory().save_to_disk(folder := tmp_path_factory.mktemp("chain"), num_shards=2)
-    assert_same(chain(datasets.load_from_disk(folder)), on_hf(chain, datasets.load_from_disk(folder)))
+    ours, theirs = chain(datasets.load_from_disk(folder)), on_hf(chain, datasets.load_from_disk(folder))
+    assert_same(ours, theirs)
+    if names[-1] in ("map", "same rows"):
+        assert ours.data.to_pylist() == theirs.data.to_pylist()
+
+
+def test_saving_over_the_second_of_two_joined_datasets_loses_no_row(ds, tmp_path):
+    datasets.Dataset.from_dict({"k": range(ROWS)}).save_to_disk(tmp_path / "other")
+    joined = datasets.concatenate_datasets([ds, datasets.load_from_disk(tmp_path / "other")], axis=1).map(upper)
+    rows = joined.to_list()
+    joined.save_to_disk(tmp_path / "other")
+    assert datasets.load_from_disk(tmp_path / "other").to_list() == rows
+    with pytest.raises(PermissionError, match="overwrite itself"):
+        joined.save_to_disk(tmp_path / "saved")
+
+
+def test_a_program_can_still_give_a_dataset_a_report_of_its_own(ds):
+    ds.report = "mine"
+    assert ds.report == "mine"
 
 
 def test_it_takes_our_keywords_shares_the_old_columns_and_hits_our_cache(ds):
@@ -146,7 +182,7 @@ def test_a_file_whose_columns_were_all_dropped_is_no_reason_to_leave_a_call_to_h
     ds = datasets.load_from_disk(tmp_path).map(upper).select_columns("upper")
     gc.collect()
     result = ds.map(lambda row: {"k": row["upper"]})
-    assert (result.report.backend, result[-1]["k"], len(result.cache_files)) == ("serial", "Row 59", 2)
+    assert (result.report.backend, result[-1]["k"], bool(result.cache_files)) == ("serial", "Row 59", True)
 
 
 def test_the_file_of_a_result_opens_by_itself(ds):
@@ -166,6 +202,19 @@ def test_a_dict_passes_our_keywords_to_each_split_and_no_further(ds):
     assert type(done) is datasets.DatasetDict
     assert {name: list(part["split"]) for name, part in done.items()} == {"a": ["a", "a"], "b": ["b"]}
     assert splits.filter(lambda row: str(row).count("0"), backend="multiprocessing")["b"].report.num_proc > 0
+
+
+def test_a_dict_of_our_own_datasets_drops_no_keyword_in_silence(ds):
+    with pytest.raises(TypeError, match="seed"):
+        datasets.DatasetDict(a=parmap.Dataset.from_hf(ds)).map(upper, seed=0)
+
+
+def test_a_chain_of_maps_stores_each_new_column_once_and_reads_the_list_of_mappings_once(ds, cache_dir, monkeypatch):
+    reads = []
+    monkeypatch.setattr(reading, "mapped_files", lambda: reads.append(1) or mapped_files())
+    result = ds.cast_column("text", datasets.Image(decode=False)).map(doubled).map(lambda r: {"k": 1})
+    assert (result.report.backend, result[-1]["twice"], len(reads)) == ("serial", 118, 2)
+    assert not list(cache_dir.rglob("rows-*"))
 
 
 def test_cache_file_name_and_new_fingerprint_mean_what_they_mean_in_hf(ds, tmp_path):

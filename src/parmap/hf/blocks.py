@@ -1,19 +1,23 @@
 """Makes one of HF's file-backed tables from ours. Its pickle is small, and opens where parmap is not installed.
 
-HF maps the first Arrow stream of a file. So each column reaches it in one of three ways:
+HF maps the first Arrow stream of a file. So a stretch of rows reaches it in one of three ways:
 
-    as it is       the column lies in such streams: HF's own files, and saved datasets
-    by a recipe    it lies further inside lasting files, as in the cache's segments
-    as a copy      it lies in memory, in temporary files or in another form, or its rows are out of order
+    as it is       all columns lie in one such stream: HF's own files, and saved datasets
+    by a recipe    the columns lie in several files, or further inside one, as in the cache's segments
+    as a copy      a column lies in memory, in temporary files or in another form, or its rows are out of order
+
+Each block has all the columns. HF can also put blocks side by side, but then its pickles and `concatenate_datasets`
+undo the order of a `select_columns`, and fail once the first block has no column left.
 """
 
 import contextlib
+import os
 import pickle
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial, reduce
-from itertools import accumulate, groupby, pairwise
+from functools import cache, partial, reduce
+from itertools import groupby
 from operator import getitem, iadd, methodcaller
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,10 +31,9 @@ from parmap.cache.exports import Export
 from parmap.cache.lookup import KeyFolder
 from parmap.cache.records import Result
 from parmap.files.scratch import Lease, Scratch
-from parmap.hf.reading import ReplayedRegion
+from parmap.hf.reading import ReplayedRegion, is_recipe
 from parmap.table.arrow.mapped import MappedFile, Region, write_ipc
 from parmap.table.features import Features
-from parmap.table.formatting import with_hf_schema
 from parmap.table.storage.stores import Chain, InFile, Picked, Store, digest_of
 from parmap.table.table import TEMPORARY, Table
 
@@ -60,38 +63,41 @@ def stable_digest(table: Table) -> str:
     return digest_of([hasher.hexdigest(), *("" if name in unnamed else it.token for name, it in table.stores.items())])
 
 
-def to_hf_table(table: Table, digest: str, *, recipes: bool) -> Any:
-    """Return HF's table of these rows, whose `stable_digest` is given. Without `recipes` those columns are copied."""
+def to_hf_table(table: Table, digest: str, *, flat: bool) -> Any:
+    """Return HF's table of these rows, whose `stable_digest` is given.
+
+    If it is `flat` and no column lies as HF would have written it, all go into one file, which opens by itself.
+    """
     from datasets.table import ConcatenationTable
 
-    schema = table.features.arrow_schema
-    pieces = {name: _lasting_pieces(store, schema.field(name)) for name, store in table.stores.items()}
-    plain = {name: found for name, found in pieces.items() if found and all(map(_starts_a_stream, found))}
-    starts = {name: [0, *accumulate(len(piece.rows) for piece in found)] for name, found in plain.items()}
-    edges = sorted({0, len(table)}.union(*starts.values()))
-    if len(edges) > _MOST_STRETCHES:
-        plain, edges = {}, [0, len(table)]
-    by_recipe = {name for name, found in pieces.items() if recipes and _suit_a_recipe(found)}
-    copies = _Copies(digest, table)
+    schema, ours = table.features.arrow_schema, os.path.join(os.path.abspath(config.cache_dir()), "entries", "")
+    lasting = {name: it for name, store in table.stores.items() if (it := _lasting_pieces(store, schema.field(name)))}
+    if flat and not any(all(piece.region.offset == 0 for piece in pieces) for pieces in lasting.values()):
+        lasting = {}
 
-    def source(name: str, rows: range) -> tuple[Region, range] | str:
-        if name in plain:
-            index = bisect_right(starts[name], rows.start) - 1
-            piece = plain[name][index]
-            return piece.region, piece.rows[rows.start - starts[name][index] :][: len(rows)]
-        return "recipe" if name in by_recipe else "copy"
+    def outside(piece: _Piece) -> str | None:
+        file = piece.region.file
+        # HF writes files of its own beside the first one of a dataset, and so into our entries too.
+        is_ours = file.path.startswith(ours) and not os.path.basename(file.path).startswith("cache-")
+        return None if is_ours or file.keeper is not None else file.path
 
-    def blocks(rows: range) -> Iterator[Any]:
-        # Only neighbours share a block, since HF's pickle keeps no other order of columns than that of the blocks.
-        for way, names in groupby(table.column_names, partial(source, rows=rows)):
-            part = table.project(names).select(rows)
-            if way == "copy":
-                yield copies.block(part, rows)
-            else:
-                yield _recipe_block(part) if way == "recipe" else _plain_block(part)
-
-    grid = [list(blocks(range(start, stop))) for start, stop in pairwise(edges)]
-    return grid[0][0] if len(grid) == len(grid[0]) == 1 else ConcatenationTable.from_blocks(grid)
+    # HF takes care not to delete or overwrite the one file that a block names. Only the cache's may go unnamed.
+    lead = next((pieces for pieces in lasting.values() if any(map(outside, pieces))), [])
+    stretches = [(path, sum(len(piece.rows) for piece in pieces)) for path, pieces in groupby(lead, outside)]
+    if not 0 < len(stretches) <= _MOST_STRETCHES:
+        stretches = [(None, len(table))]
+    blocks, start, copies = [], 0, _Copies(digest, table)
+    for named, count in stretches:
+        rows, start = range(start, start + count), start + count
+        found = {name: list(_pieces(table.stores[name], rows)) for name in lasting}
+        shared = {name: it for name, it in found.items() if all(outside(piece) in (None, named) for piece in it)}
+        if len(shared) < len(schema) or not _is_one_stream(shared):
+            shared = {name: it for name, it in shared.items() if not any(_holds_a_recipe(piece) for piece in it)}
+        if missing := [name for name in table.column_names if name not in shared]:
+            copy = Region(MappedFile(copies.write(missing, rows)))
+            shared |= {name: [_Piece(copy, column, range(count))] for column, name in enumerate(missing)}
+        blocks.append(_block({name: shared[name] for name in table.column_names}, schema, named))
+    return blocks[0] if len(blocks) == 1 else ConcatenationTable.from_blocks(blocks)
 
 
 def _pieces(store: Store, rows: range) -> Iterator[_Piece]:
@@ -116,7 +122,8 @@ def _lasting_pieces(store: Store, field: Any) -> list[_Piece]:
         return []
     fields = (piece.region.table.field(piece.column) for piece in pieces)
     fits = all(stored.type == field.type and stored.nullable for stored in fields)
-    return pieces if fits and _all_last(piece.region.file for piece in pieces) else []
+    regions = {piece.region for piece in pieces}
+    return pieces if fits and _all_last(it.file for it in regions) and not any(map(_has_file_form, regions)) else []
 
 
 def _all_last(files: Iterable[MappedFile]) -> bool:
@@ -126,36 +133,44 @@ def _all_last(files: Iterable[MappedFile]) -> bool:
     return bool(files) and not is_temporary and all(file.is_current() for file in files)
 
 
-def _starts_a_stream(piece: _Piece) -> bool:
-    return piece.region.offset == 0 and not _has_file_form(piece.region)
-
-
 def _has_file_form(region: Region) -> bool:
     return bool(region.file.map().slice(region.offset, 6).to_pybytes() == b"ARROW1")
 
 
-def _suit_a_recipe(pieces: list[_Piece]) -> bool:
-    """Even under a recipe HF opens a file, which must begin with a stream."""
-    regions = {piece.region for piece in pieces}
-    return bool(regions) and not any(isinstance(it, ReplayedRegion) or _has_file_form(it) for it in regions)
+def _is_one_stream(columns: dict[str, list[_Piece]]) -> bool:
+    places = {(piece.region, piece.rows) for pieces in columns.values() for piece in pieces}
+    return all(len(pieces) == 1 for pieces in columns.values()) and [it.offset for it, _ in places] == [0]
 
 
-def _block(table: Table, file: MappedFile, replays: list[Any]) -> Any:
+def _replays(region: Region) -> list[Any]:
+    return region.replays if isinstance(region, ReplayedRegion) else []
+
+
+def _holds_a_recipe(piece: _Piece) -> bool:
+    """A recipe inside a recipe would double the pickle at each step of a chain."""
+    return is_recipe(_replays(piece.region))
+
+
+def _block(columns: dict[str, list[_Piece]], schema: Any, named: str | None) -> Any:
     from datasets.table import MemoryMappedTable
 
-    _leases.update({file.path: file.keeper for file in table.mapped_files if file.keeper is not None})
-    rows = with_hf_schema(table.to_arrow(), table.features)
-    replays += [("rename_columns", (table.column_names,), {}), ("replace_schema_metadata", (rows.schema.metadata,), {})]
-    return MemoryMappedTable(rows, file.path, replays)
-
-
-def _plain_block(table: Table) -> Any:
-    pieces = [next(_pieces(store, range(len(table)))) for store in table.stores.values()]
-    region, _, rows = pieces[0]
-    # Positions would do, but names are what `reading` follows. A file that has a name twice is never opened.
-    names = [region.table.column_names[piece.column] for piece in pieces]
-    earlier = region.replays if isinstance(region, ReplayedRegion) else []
-    return _block(table, region.file, [*earlier, ("select", (names,), {}), ("slice", (rows.start, len(rows)), {})])
+    pieces = [piece for pieces in columns.values() for piece in pieces]
+    _leases.update({it.region.file.path: it.region.file.keeper for it in pieces if it.region.file.keeper is not None})
+    replays: list[Any]
+    if _is_one_stream(columns):
+        region, _, rows = pieces[0]
+        # Positions would do, but names are what `reading` follows. A file that has a name twice is never opened.
+        names = [region.table.field(piece.column).name for piece in pieces]
+        replays = [*_replays(region), ("select", (names,), {}), ("slice", (rows.start, len(rows)), {})]
+    else:
+        replays = _recipe(columns, schema)
+    replays += [("rename_columns", (list(columns),), {}), ("replace_schema_metadata", (schema.metadata,), {})]
+    arrays = [
+        pa.chunked_array([chunk for it, n, rows in each for chunk in it.table[n][rows.start : rows.stop].chunks])
+        for each in columns.values()
+    ]
+    path = next((it.region.file.path for it in pieces if it.region.file.path == named), pieces[0].region.file.path)
+    return MemoryMappedTable(pa.Table.from_arrays(arrays, schema=schema), path, replays)
 
 
 class _Call:
@@ -168,25 +183,34 @@ class _Call:
         return self._call
 
 
-def _recipe_block(table: Table) -> Any:
-    """A recipe is a pickle of the pyarrow calls that map the files and put the columns together."""
-    maps = {file: _Call(methodcaller("read_buffer"), _Call(pa.memory_map, file.path)) for file in table.mapped_files}
-    tables: dict[Region, _Call] = {}
+def _recipe(columns: dict[str, list[_Piece]], schema: Any) -> list[Any]:
+    """Return replays that hold a pickle of the calls that map the files and put the columns together."""
+    from datasets.table import MemoryMappedTable
+
+    @cache
+    def mapped(path: str) -> _Call:
+        return _Call(methodcaller("read_buffer"), _Call(pa.memory_map, path))
+
+    @cache
+    def opened(region: Region) -> _Call:
+        data = _Call(methodcaller("slice", region.offset, region.length), mapped(region.file.path))
+        table = _Call(methodcaller("read_all"), _Call(pa.ipc.open_stream, data))
+        return _Call(MemoryMappedTable._apply_replays, table, _replays(region)) if _replays(region) else table
 
     def read(piece: _Piece) -> _Call:
-        region = piece.region
-        if region not in tables:
-            data = _Call(methodcaller("slice", region.offset, region.length), maps[region.file])
-            tables[region] = _Call(methodcaller("read_all"), _Call(pa.ipc.open_stream, data))
-        column = _Call(getitem, tables[region], piece.column)
+        column = _Call(getitem, opened(piece.region), piece.column)
         return _Call(getattr, _Call(getitem, column, slice(piece.rows.start, piece.rows.stop)), "chunks")
 
-    columns = {name: list(_pieces(store, range(len(table)))) for name, store in table.stores.items()}
     arrays = {name: _Call(pa.chunked_array, _Call(reduce, iadd, [*map(read, it)])) for name, it in columns.items()}
     load = partial(pickle.loads, pickle.dumps(_Call(pa.table, arrays)))
-    # A replay can only call a method of what the last one gave. These four go from any table to `{}.get(0, load)()`.
-    calls: Any = ("select", ([],)), ("to_pydict", ()), ("get", (0, load)), ("__call__", ())
-    return _block(table, next(iter(columns.values()))[0].region.file, [(*call, {}) for call in calls])
+    # A replay can only call a method of what the last one gave. These go from any table to `{}.get(key, load)()`.
+    # Any key will do, so it carries the places of the columns, for `reading`.
+    places = [
+        [(it.file.path, it.offset, it.length, _replays(it), len(it.table), n, rows) for it, n, rows in pieces]
+        for pieces in columns.values()
+    ]
+    calls: Any = ("select", ([],)), ("to_pydict", ()), ("get", (pickle.dumps((schema, places)), load)), ("__call__", ())
+    return [(*call, {}) for call in calls]
 
 
 @dataclass
@@ -196,16 +220,15 @@ class _Copies:
     digest: str
     table: Table
 
-    def block(self, part: Table, rows: range) -> Any:
+    def write(self, names: list[str], rows: range) -> str:
         from datasets.fingerprint import get_temporary_cache_files_directory
-        from datasets.table import MemoryMappedTable
 
-        name = f"rows-{digest_of([self.digest, rows, *part.column_names])}.arrow"
+        part, name = self.table.project(names).select(rows), f"rows-{digest_of([self.digest, rows, *names])}.arrow"
         if config.is_caching_enabled():
             with contextlib.suppress(OSError), self._entry() as folder:
-                return MemoryMappedTable.from_file(*Export(str(folder / name)).write(part, 1, folder))
+                return Export(str(folder / name)).write(part, 1, folder)[0]
         folder = Path(get_temporary_cache_files_directory())
-        return MemoryMappedTable.from_file(*Export(str(folder / name)).write(part, 1, folder))
+        return Export(str(folder / name)).write(part, 1, folder)[0]
 
     @contextlib.contextmanager
     def _entry(self) -> Iterator[Path]:

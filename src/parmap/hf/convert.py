@@ -38,14 +38,14 @@ def to_hf_dataset(table: Table, info: DatasetInfo, split: str | None, format: Fo
 def bare_hf_dataset(table: Table, info: Any, split: Any, *, flat: bool = False) -> Any:
     """Return HF's dataset with HF's `info`, and no format.
 
-    A `flat` one is as HF's `map` leaves it: it has no row order of its own, and each of its files opens by itself.
+    A `flat` one is as HF's `map` leaves it: it has no row order of its own.
     """
     from parmap.hf.blocks import stable_digest, to_hf_table
 
     def convert(rows: Table, in_files: bool) -> tuple[Any, str]:
         digest = stable_digest(rows)
         if in_files and len(rows):
-            return to_hf_table(rows, digest, recipes=not flat), digest
+            return to_hf_table(rows, digest, flat=flat), digest
         return with_hf_schema(rows.to_arrow(), rows.features), digest
 
     # HF has one row order for all columns. Where ours differ, the rows are copied in order.

@@ -4,15 +4,17 @@ HF keeps a file's name with the "replays": the calls that turn the file's table 
 columns of such blocks.
 """
 
+import os
+import pickle
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 from parmap.errors import DataFileError, SchemaError
-from parmap.system.files import is_still_mapped
+from parmap.system.files import mapped_files
 from parmap.table.arrow.mapped import MappedFile, Region, read_ipc
 from parmap.table.features import Features, arrow_type
-from parmap.table.storage.stores import InFile
+from parmap.table.storage.stores import Chain, InFile, Picked, RowOrder, Store
 from parmap.table.table import Lineage, Table, concat_tables
 
 _FOLLOWED = ("replace_schema_metadata", "slice", "drop", "select", "rename_columns")
@@ -40,34 +42,44 @@ def read_hf_table(theirs: Any, features: Features) -> Table:
     """Return the same rows without a copy: by their files where those are known to hold them, else by their memory."""
     table = Table.from_arrow(theirs.table, features)
     try:
-        mapped = _in_files(theirs)
-    except (DataFileError, SchemaError, OSError):
+        mapped = _in_files(theirs, mapped_files())
+    except (DataFileError, SchemaError, OSError, LookupError, ValueError):  # A replaced file may hold anything.
         return table
     if mapped is None or len(mapped) != len(table) or _types(mapped) != _types(table):
         return table
     return mapped.with_features(features)
 
 
-def _in_files(theirs: Any) -> Table | None:
+def is_recipe(replays: list[Any]) -> bool:
+    """Tell whether a block was made by `blocks._recipe`."""
+    return [step for step, _, _ in replays[:4]] == ["select", "to_pydict", "get", "__call__"]
+
+
+def _in_files(theirs: Any, mapped: set[str]) -> Table | None:
     if hasattr(theirs, "blocks"):
         # A block that has lost all its rows or columns stays in the table, though its file may be mapped no more.
-        rows = [[_in_files(block) for block in row if block.num_columns] for row in theirs.blocks if len(row[0])]
+        rows = [[_in_files(it, mapped) for it in row if it.num_columns] for row in theirs.blocks if len(row[0])]
         if not (rows and all(rows)) or any(block is None for row in rows for block in row):
             return None
         tables = [reduce(Table.with_columns, (block for block in row if block is not None)) for row in rows]
         return concat_tables(tables) if all(_types(table) == _types(tables[0]) for table in tables) else None
     if not hasattr(theirs, "replays"):
         return Table.from_arrow(theirs.table)
-    if not is_still_mapped(theirs.path):  # HF's rows may come from an older file of this name.
-        return None
-    return _followed(theirs.path, theirs.replays) or _replayed(theirs)
+    table = _followed(theirs.path, theirs.replays) or _replayed(theirs)
+    for file in table.mapped_files:
+        path = os.path.realpath(file.path)
+        if path not in mapped or f"{path} (deleted)" in mapped:  # HF's rows may come from an older file of this name.
+            return None
+        file.map()
+    return table
 
 
 def _followed(path: str, replays: list[Any]) -> Table | None:
     """Do the replays ourselves, if they only pick rows and columns. Workers then have no need to import HF."""
+    recipe, replays = (replays[2][1][0], replays[4:]) if is_recipe(replays) else (None, replays)
     if any(step not in _FOLLOWED or keywords for step, _, keywords in replays):
         return None
-    table = Table.from_files([path])
+    table = Table.from_files([path]) if recipe is None else _from_places(*pickle.loads(recipe))
     for step, arguments, _ in replays:
         if step == "replace_schema_metadata":
             continue
@@ -84,17 +96,39 @@ def _followed(path: str, replays: list[Any]) -> Table | None:
     return table
 
 
-def _replayed(theirs: Any) -> Table:
+def _from_places(schema: Any, places: list[list[tuple[Any, ...]]]) -> Table:
+    open_file = cache(MappedFile)
+    regions: dict[object, Region] = {}
+
+    def piece(storage: Any, path: str, offset: int, length: int | None, replays: Any, *place: Any) -> Store:
+        count, column, rows = place
+        if (key := (path, offset, id(replays) if replays else None)) not in regions:
+            regions[key] = _replayed_region(path, replays) if replays else Region(open_file(path), offset, length)
+        store = InFile(regions[key], column, count, storage)
+        return store if len(rows) == count else Picked(store, RowOrder(rows))
+
+    features = Features.from_arrow_schema(schema)
+    stores = {
+        name: Chain(piece(arrow_type(features[name]), *place) for place in column)
+        for name, column in zip(features, places, strict=True)
+    }
+    return Table(stores, features, Lineage(origins=frozenset(region.file.path for region in regions.values())))
+
+
+def _replayed_region(path: str, replays: list[Any]) -> ReplayedRegion:
     from datasets.fingerprint import Hasher
 
-    file = MappedFile(theirs.path)
-    file.token = f"{file.token}{Hasher.hash(theirs.replays)}"
-    file.map()
-    region = ReplayedRegion(file, replays=theirs.replays)
+    file = MappedFile(path)
+    file.token = f"{file.token}{Hasher.hash(replays)}"
+    return ReplayedRegion(file, replays=replays)
+
+
+def _replayed(theirs: Any) -> Table:
+    region = _replayed_region(theirs.path, theirs.replays)
     region._table = theirs.table
     features = Features.from_arrow_schema(theirs.table.schema)
     stores = {name: InFile(region, i, len(theirs), arrow_type(features[name])) for i, name in enumerate(features)}
-    return Table(stores, features, Lineage(origins=frozenset([file.path])))
+    return Table(stores, features, Lineage(origins=frozenset([region.file.path])))
 
 
 def _types(table: Table) -> dict[str, Any]:

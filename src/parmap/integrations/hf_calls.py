@@ -96,6 +96,9 @@ class HfCall:
             shards = min(RunOptions(self.given.get("num_proc")).workers(), len(table))
             table = Table.from_files(export.write(table, shards, None), table.features)
         is_same = table.stores == source._table.stores and list(table.features.items()) == list(source.features.items())
+        # A map that returns anything leaves no row order behind, and programs read `data` on that account.
+        if self.dataset._indices is not None and table.lineage.steps:
+            is_same = False
         fingerprint = self.given.get("new_fingerprint")
         return patching.hf_result(
             self.dataset, None if is_same else table, is_filter=self.operation == "filter", fingerprint=fingerprint

@@ -22,6 +22,13 @@ _reports: "weakref.WeakKeyDictionary[Any, Report]" = weakref.WeakKeyDictionary()
 _for_each_split: ContextVar[Mapping[str, Any] | None] = ContextVar("for_each_split", default=None)
 
 
+class _ReportOf:
+    """Unlike a property, it gives way to an attribute that the program sets."""
+
+    def __get__(self, dataset: Any, owner: type) -> Report | None:
+        return None if dataset is None else _reports.get(dataset)
+
+
 def install() -> None:
     """Make `map` and `filter` of `datasets.Dataset` and `datasets.DatasetDict` run on parmap, wherever they are called.
 
@@ -58,7 +65,7 @@ def _patch() -> None:
     if _replaced or "datasets.dataset_dict" not in sys.modules:
         return
     datasets = sys.modules["datasets"]
-    changes: list[tuple[type, str, object]] = [(datasets.Dataset, "report", property(lambda self: _reports.get(self)))]
+    changes: list[tuple[type, str, object]] = [(datasets.Dataset, "report", _ReportOf())]
     for name in ("map", "filter"):
         changes.append((datasets.Dataset, name, _for_dataset(getattr(datasets.Dataset, name), name)))
         changes.append((datasets.DatasetDict, name, _for_splits(getattr(datasets.DatasetDict, name), name)))
@@ -103,7 +110,9 @@ def _for_splits(original: Callable[..., Any], name: str) -> Callable[..., Any]:
 
     @functools.wraps(original)
     def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        token = _for_each_split.set(_take_ours(keywords, name))
+        # A split that is parmap's would never see them, so then HF does refuse them.
+        is_patched = all(issubclass(type(split), sys.modules["datasets"].Dataset) for split in self.values())
+        token = _for_each_split.set(_take_ours(keywords, name) if is_patched else None)
         try:
             return original(self, *arguments, **keywords)
         finally:
