@@ -9,6 +9,7 @@ _NAMES = (
     "limit",
     "formulas",
     "matrix",
+    "starts",
     "torch",
     "guards",
     "cache",
