@@ -20,6 +20,7 @@ nav:
       - caching.md
       - backends.md
       - starting.md
+      - paid-calls.md
       - scaling.md
       - streaming.md
       - hub.md

@@ -6,13 +6,14 @@ Scripts also reach this module as `datasets.config`, so its names in capitals ar
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
+
+from parmap.contexts import contextmanager
 
 _TRUE = {"1", "on", "true", "yes"}
 

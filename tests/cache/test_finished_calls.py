@@ -1,6 +1,7 @@
 """No finished call is made again: after a failure, a dead worker, or a run that skipped rows."""
 
 import asyncio
+import gc
 import multiprocessing
 import os
 import random
@@ -90,6 +91,23 @@ def test_a_pool_that_cannot_pause_saves_limited_async_calls_in_short_tasks(sourc
         source.map(work, backend=pool, max_concurrency=2)
     source.map(work)
     assert 200 <= len(count.take()) <= 200 + 16
+
+
+def test_ctrl_c_ends_async_calls_quietly_and_keeps_those_that_finished(source, count, outage, caplog):
+    async def work(row):
+        if row["n"] == 0 and os.path.exists(outage):
+            await asyncio.sleep(1)
+            os.unlink(outage)
+            raise KeyboardInterrupt
+        await asyncio.sleep(60 * (row["n"] == 1 and os.path.exists(outage)))
+        count(row["n"])
+        return {"m": 1}
+
+    with pytest.raises(KeyboardInterrupt):
+        source.map(work)
+    gc.collect()
+    source.map(work)
+    assert count.take() == ALL and not caplog.records
 
 
 @pytest.mark.parametrize("blocks", [False, True])

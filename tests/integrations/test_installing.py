@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import inspect
 import pickle
@@ -183,6 +184,19 @@ def test_a_file_whose_columns_were_all_dropped_is_no_reason_to_leave_a_call_to_h
     gc.collect()
     result = ds.map(lambda row: {"k": row["upper"]})
     assert (result.report.backend, result[-1]["k"], bool(result.cache_files)) == ("serial", "Row 59", True)
+
+
+def test_a_call_is_retried_and_its_frozen_exception_arrives_as_itself():
+    @dataclasses.dataclass(frozen=True)
+    class Refusal(Exception):
+        code: int
+
+    def refuse(row):
+        raise Refusal(503)
+
+    with pytest.raises(Refusal) as caught:
+        in_memory(1).map(refuse, retry_on=Refusal, retries=1)
+    assert "The call failed 2 times, with retries=1." in caught.value.__notes__
 
 
 def test_the_file_of_a_result_opens_by_itself(ds):

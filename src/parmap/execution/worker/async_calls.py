@@ -146,7 +146,8 @@ class AsyncRun:
                 self._pause_at = math.inf if seconds is None else perf_counter() + seconds
                 await asyncio.wait([self._all], timeout=seconds)
         except asyncio.CancelledError:
-            self._all.cancel()
+            for task in self._tasks:
+                task.cancel()
             await asyncio.wait([self._all])
             raise
         if self._all.done() and self.error is None:
