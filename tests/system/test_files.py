@@ -34,13 +34,13 @@ def test_a_file_is_locked_until_its_descriptor_closes(tmp_path):
         files.is_locked(tmp_path / "other")
 
 
-def test_a_mapped_file_that_was_replaced_is_not_still_mapped(tmp_path):
+def test_a_mapped_file_that_was_replaced_is_listed_as_deleted(tmp_path):
     path = tmp_path / "a file é"
     path.write_bytes(b"old")
-    assert not files.is_still_mapped(str(path))
+    assert str(path) not in files.mapped_files()
     with open(path, "r+b") as old, mmap.mmap(old.fileno(), 0):
-        assert files.is_still_mapped(str(path))
+        assert str(path) in files.mapped_files()
         path.unlink()
         path.write_bytes(b"new")
         with open(path, "r+b") as new, mmap.mmap(new.fileno(), 0):
-            assert not files.is_still_mapped(str(path))
+            assert {str(path), f"{path} (deleted)"} <= files.mapped_files()

@@ -149,6 +149,8 @@ class Uses:
     imports: list[Import] = field(default_factory=list)
     names: set[str] = field(default_factory=set)
     strings: dict[str, None] = field(default_factory=dict)
+    rebound: set[str] = field(default_factory=set)
+    """The globals and captured variables that it assigns to."""
 
 
 _uses: WeakKeyDictionary[CodeType, Uses] = WeakKeyDictionary()
@@ -160,7 +162,7 @@ def uses_of(code: CodeType) -> Uses:
     if uses is None:
         uses = Uses()
         for block in blocks(code):
-            _scan(block, uses)
+            _scan(block, uses, code.co_freevars)
         _uses[code] = uses
     return uses
 
@@ -203,7 +205,7 @@ def blocks(code: CodeType) -> Iterator[CodeType]:
         pending.extend(value for value in block.co_consts if isinstance(value, CodeType))
 
 
-def _scan(code: CodeType, uses: Uses) -> None:
+def _scan(code: CodeType, uses: Uses, captured: tuple[str, ...]) -> None:
     uses.names.update(code.co_names)
     for value in code.co_consts:
         for item in value if isinstance(value, tuple) else (value,):
@@ -215,6 +217,8 @@ def _scan(code: CodeType, uses: Uses) -> None:
             uses.globals.setdefault(step.argument, {})[_chain(steps, at)] = None
         elif step.is_variable and step.name.startswith("LOAD"):
             uses.variables.setdefault(step.argument, {})[_chain(steps, at)] = None
+        elif step.name == "STORE_GLOBAL" or (step.name == "STORE_DEREF" and step.argument in captured):
+            uses.rebound.add(step.argument)
         elif step.name == "IMPORT_NAME":
             uses.imports.extend(_imports(steps, at))
 

@@ -127,6 +127,7 @@ def read_global(visit: Visit, namespace: dict[str, Any], name: str, chains: Iter
 def _function(visit: Visit, fn: FunctionType) -> Sequence[Edge]:
     uses = uses_of(fn.__code__)
     visit.findings.names |= uses.names
+    visit.findings.rebound |= uses.rebound
     visit.note(str(fn.__name__))
     code_rule(visit, fn.__code__)
     for name, chains in uses.globals.items():

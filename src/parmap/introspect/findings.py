@@ -46,6 +46,8 @@ class Findings:
     """The top-level names of the installed packages that were reached, apart from the standard library."""
     names: set[str] = field(default_factory=set)
     """Every global and attribute that the user's code names."""
+    rebound: set[str] = field(default_factory=set)
+    """The globals and captured variables that the user's code assigns to."""
     globals: dict[Global, None] = field(default_factory=dict)
     """The names reached in modules that a worker would import for itself, in the order of the walk."""
     modules: dict[str, None] = field(default_factory=dict)

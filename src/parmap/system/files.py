@@ -124,9 +124,3 @@ def mapped_libraries(name: str) -> list[ctypes.CDLL]:
             with contextlib.suppress(OSError):  # The file was replaced after it was loaded.
                 libraries.append(ctypes.CDLL(path, mode=os.RTLD_NOLOAD))
     return libraries
-
-
-def is_still_mapped(path: str) -> bool:
-    """Tell that this process maps the file, and no older file of the same name. False if the system does not tell."""
-    path, mapped = os.path.realpath(path), mapped_files()
-    return path in mapped and f"{path} (deleted)" not in mapped

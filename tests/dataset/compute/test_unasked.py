@@ -71,6 +71,34 @@ def test_a_change_to_what_the_function_captured_is_kept_however_late_it_comes(ds
     assert "changes count → closure 'seen'" in reason(result)
 
 
+def test_a_late_flag_that_only_the_script_reads_is_set(ds, monkeypatch):
+    warned = False
+
+    def note(row):
+        global LAST_BAD
+        if row["n"] == ROWS - 2:
+            LAST_BAD = row["n"]
+        return slow(row)
+
+    def warn_once(row):
+        nonlocal warned
+        if row["n"] == ROWS - 2:  # noqa: SIM102
+            if not warned:
+                warned = True
+        return slow(row)
+
+    monkeypatch.setitem(globals(), "LAST_BAD", None)
+    assert "assigns to 'LAST_BAD'" in reason(ds.map(note))
+    ds.map(warn_once)
+    assert (LAST_BAD, warned) == (ROWS - 2, True)
+
+
+def test_a_folder_that_a_late_row_makes_is_made_once(ds, tmp_path):
+    made = []
+    ds.map(lambda row: made.append((tmp_path / "late").mkdir()) if row["n"] == ROWS - 2 else time.sleep(0.005))
+    assert len(made) == 1
+
+
 @pytest.mark.parametrize(("module", "first"), [(random, 0), (np.random, ROWS - 20)])
 def test_draws_from_a_seeded_global_generator_are_those_of_a_plain_loop(ds, module, first):
     def draw(row):

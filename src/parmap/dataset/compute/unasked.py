@@ -42,6 +42,8 @@ _EFFECTS = frozenset(
     {
         *("print", "input", "breakpoint", "write", "writelines", "writerow", "writerows", "write_text", "write_bytes"),
         *("dump", "save", "unlink", "connect", "urlopen", "subprocess", "getpid", "cuda"),
+        *("mkdir", "makedirs", "rmdir", "rmtree", "touch", "imwrite", "move", "copyfile", "copy2", "symlink"),
+        *("system", "popen", "Popen", "execute", "executemany", "sendall", "to_csv", "to_parquet", "savefig"),
     }
 )
 
@@ -72,6 +74,9 @@ def why_no_workers(spec: Spec, findings: Findings, workers: int) -> str | None:
         return "the function is async, so its calls overlap already"
     if findings.resources:
         return f"the function reaches {findings.resources[0]}"
+    # The watch lets pass what cannot change a row, such as a flag that only the script reads afterwards.
+    if findings.rebound:
+        return f"the function assigns to {min(findings.rebound)!r}, a variable outside it"
     if found := findings.packages & _MODELS:
         return f"the function uses {min(found)}, and so perhaps a GPU"
     if found := findings.packages & _CLIENTS or findings.names & _EFFECTS:
