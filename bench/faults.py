@@ -1,13 +1,15 @@
 """The fault campaign: `python -m bench faults --faults 10000 --jobs 2`.
 
 Seeded trials inject kills, crashes, exits, stalls and exceptions, at chosen rows and at random moments. Each trial
-must end in the plain loop's rows or in the right error, in time, and leave no worker behind.
+must end in the plain loop's rows or in the right error, in time, and leave no worker behind. Threads get only
+exceptions. A user's pool that loses a process may raise `WorkerDiedError`, and a new pool must then finish the map.
 """
 
 import argparse
 import contextlib
 import ctypes
 import functools
+import itertools
 import json
 import multiprocessing
 import os
@@ -26,9 +28,11 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 
+from bench.user_pools import POOLS
 from parmap import config, errors, execution
 from parmap.dataset.dataset import Dataset
 
@@ -45,9 +49,13 @@ SHARES = {
     "pathos:spawn": 3,
     "loky": 5,
     "serial": 2,
+    "threads": 20,
+    # MPI ends the whole job when a rank dies, so it cannot be in a campaign.
+    **{name: 3 if name in ("dask", "loky.get_reusable_executor") else 10 for name in POOLS if name != "mpi"},
     # Last, since Ray leaves threads that make a fork unsafe.
     "ray": 10,
 }
+IN_THIS_PROCESS = ("serial", "threads", "ThreadPoolExecutor")
 DEATHS = ("kill", "segfault", "abort", "exit")
 ERRORS: dict[str, type[BaseException]] = {
     **dict.fromkeys(DEATHS, errors.WorkerDiedError),
@@ -136,6 +144,7 @@ class Trial:
     always: dict[int, str] = field(default_factory=dict)
     kills: int = 0
     """Workers to kill from outside, at random moments."""
+    may_break_pool: bool = False
 
     @property
     def size(self) -> int:
@@ -165,6 +174,47 @@ def draw_trial(rng: random.Random, most: int, *, in_process: bool, stall_seconds
             trial.always[rows[0]] = "stall"
             trial.keywords["timeout"] = stall_seconds
     return trial
+
+
+def draw_pool_trial(rng: random.Random, most: int) -> Trial:
+    """No pool tells which row killed a process, so no row does that always."""
+    trial = draw_trial(rng, min(most, 6), in_process=True, stall_seconds=0)
+    if rng.random() < 0.6:
+        trial.once, trial.always = {row: rng.choice(DEATHS) for row in list(trial.always)[:2]}, {}
+        trial.kills, trial.may_break_pool = rng.randint(0, 1), True
+        trial.keywords |= {"on_error": "skip"} | ({} if trial.api == "imap" else {"load_from_cache_file": True})
+    return trial
+
+
+class UsersPool:
+    """A pool that is made anew after it may have broken."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._exits = name, contextlib.ExitStack()
+        self._pool: Any = None
+
+    def compute(self, trial: Trial, saboteur: Saboteur, rng: random.Random) -> tuple[list[int], list[int]]:
+        for attempt in itertools.count():
+            self._pool = self._pool or self._exits.enter_context(POOLS[self._name](2))
+            try:
+                with random_kills(saboteur, 0 if attempt else trial.kills, rng):
+                    return compute(trial, saboteur, backend=self._pool, setup=saboteur.setup)
+            except errors.WorkerDiedError:
+                if not trial.may_break_pool or attempt >= len(saboteur.logged("faults")):
+                    raise
+            finally:
+                if trial.may_break_pool and self._name != "dask":  # Dask mends itself.
+                    self.close()
+        raise AssertionError
+
+    def close(self) -> None:
+        """`Pool.terminate` waits for ever for a lock that a killed process held, so it gets a thread and a limit."""
+        pool = self._pool._serve() if hasattr(self._pool, "_serve") else self._pool
+        closing, self._pool = threading.Thread(target=self._exits.pop_all().close, daemon=True), None
+        closing.start()
+        closing.join(2 if hasattr(pool, "apply_async") else None)
+        for process in pool._pool if closing.is_alive() else ():
+            process.kill()
 
 
 class Hang(BaseException):
@@ -273,9 +323,13 @@ def run_trial(name: str, trial: Trial, rng: random.Random, tally: Tally, backend
     with tempfile.TemporaryDirectory(prefix="faults-") as folder:
         saboteur = Saboteur(folder, trial.once, trial.always)
         try:
-            with deadline(), random_kills(saboteur, trial.kills, rng):
-                method = name.partition(":")[2] or None
-                outcome = compute(trial, saboteur, backend=backend, start_method=method, setup=saboteur.setup)
+            with deadline(), mock.patch.dict(os.environ, PARMAP_CACHE_DIR=f"{folder}/cache"):
+                if isinstance(backend, UsersPool):
+                    outcome = backend.compute(trial, saboteur, rng)
+                else:
+                    with random_kills(saboteur, trial.kills, rng):
+                        method = name.partition(":")[2] or None
+                        outcome = compute(trial, saboteur, backend=backend, start_method=method, setup=saboteur.setup)
             problem = judge(trial, outcome)
         except Hang:
             problem = "hangs", f"no end after {HANG_SECONDS} s"
@@ -296,12 +350,17 @@ def run_backend(name: str, quota: int, seed: int, stall_seconds: float) -> Tally
     tally, began = Tally(), time.monotonic()
     backend = name.partition(":")[0]
     warm_workers: set[psutil.Process] = set()
-    with execution.get_executor(backend) as executor:
+    with contextlib.closing(UsersPool(name) if name in POOLS else execution.get_executor(backend)) as executor:
         while (missing := quota - tally.faults.total()) > 0 and tally.problems.total() < 10:
             rng = random.Random(f"{seed} {name} {tally.trials}")
-            trial = draw_trial(rng, min(missing, 16), in_process=backend == "serial", stall_seconds=stall_seconds)
+            if name in POOLS and name not in IN_THIS_PROCESS:
+                trial = draw_pool_trial(rng, missing)
+            else:
+                trial = draw_trial(
+                    rng, min(missing, 16), in_process=name in IN_THIS_PROCESS, stall_seconds=stall_seconds
+                )
             # Each Ray would take seconds to start, so there all trials share one.
-            warm = backend == "ray" or rng.random() < 0.2
+            warm = backend in ("ray", *POOLS) or rng.random() < 0.2
             alive = run_trial(name, trial, rng, tally, executor if warm else backend)
             if warm:
                 warm_workers.update(alive)
