@@ -192,6 +192,7 @@ class UsersPool:
     def __init__(self, name: str) -> None:
         self._name, self._exits = name, contextlib.ExitStack()
         self._pool: Any = None
+        multiprocessing.set_start_method("fork", force=True)  # Else each pool would be spawned, as a campaign is.
 
     def compute(self, trial: Trial, saboteur: Saboteur, rng: random.Random) -> tuple[list[int], list[int]]:
         for attempt in itertools.count():

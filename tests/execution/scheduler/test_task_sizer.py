@@ -50,3 +50,10 @@ def test_growth_is_bounded_and_a_reset_starts_small_again():
         sizer.record(sizes[-1], 1.0)
     sizer.reset()
     assert [*sizes, sizer.units()] == [3, 6, 12, 24, 48, 50, 3]
+
+
+def test_the_tail_is_cut_no_finer_than_the_least_seconds():
+    sizers = [TaskSizer(0.1, max_units=1024, workers=200, least_seconds=least) for least in (0, 0.25)]
+    for sizer in sizers:
+        sizer.record(8, 0.5)
+    assert [sizer.units(300) for sizer in sizers] == [1, 4]

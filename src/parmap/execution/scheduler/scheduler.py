@@ -39,7 +39,7 @@ from parmap.execution.scheduler.planning import RunPlan, make_plan
 from parmap.execution.scheduler.pooled_workers import PooledWorkers
 from parmap.execution.scheduler.task_queue import Future, TaskQueue
 from parmap.execution.scheduler.task_sizer import TaskSizer
-from parmap.execution.scheduler.thread_workers import ThreadWorkers
+from parmap.execution.scheduler.thread_workers import ThreadWorkers, least_seconds
 from parmap.execution.scheduler.worker_pool import InProcessPool, WorkerPool
 from parmap.execution.scheduler.workers import WorkerHandle
 
@@ -85,6 +85,7 @@ class Scheduler:
             first=1 if eager or units is None else _FIRST_UNITS,
             workers=len(ranks),
             total=units,
+            least_seconds=least_seconds(options, plan.workers) if trait(plan.executor, "uses_threads") else 0,
         )
         self._first_units = self.sizer.units(units)
         self._job = job

@@ -12,7 +12,8 @@ class TaskSizer:
     """Starts at `first` units, grows to tasks of `seconds`, and shrinks again as the work runs out.
 
     A task is at most `growth` times as large as one that was measured. `min_units` is for calls that overlap; where
-    the `total` is known, it yields to an even share for each of the `workers`.
+    the `total` is known, it yields to an even share for each of the `workers`. `least_seconds` is for workers whose
+    tasks have a high fixed cost: no task is planned shorter.
     """
 
     def __init__(
@@ -25,8 +26,11 @@ class TaskSizer:
         growth: int = 8,
         workers: int = 1,
         total: int | None = None,
+        least_seconds: float = 0.0,
     ) -> None:
-        self._seconds, self._max_units = seconds, max_units
+        self._seconds, self._max_units = max(seconds, 2 * least_seconds), max_units
+        self._least_seconds = max(least_seconds, _LEAST_SECONDS)
+        self._least_budget = max(2 * least_seconds, _LEAST_BUDGET)
         self._first, self._growth, self._workers = min(first, max_units), growth, workers
         self._overlapping = min(min_units, max_units)
         # Calls that overlap take as long in a small task as in a full one, so the tail is not cut finer.
@@ -62,12 +66,12 @@ class TaskSizer:
         if self._bytes_per_unit:
             units = min(units, _MOST_BYTES / self._bytes_per_unit)
         if remaining is not None and self._workers > 1:
-            units = min(units, max(remaining / (2 * self._workers), _LEAST_SECONDS / self._cost))
+            units = min(units, max(remaining / (2 * self._workers), self._least_seconds / self._cost))
         return int(units)
 
     def budget(self, units: int) -> float:
         """Return the seconds after which a task should give the rest of its units back, as they proved slow."""
-        return min(max(2 * units * (self._cost or 0), _LEAST_BUDGET), 2 * self._seconds)
+        return min(max(2 * units * (self._cost or 0), self._least_budget), 2 * self._seconds)
 
     def worth_queueing(self, remaining: int | None) -> bool:
         """Tell whether a busy worker should get its next task now. Near the end, another may be free sooner.
