@@ -203,8 +203,9 @@ class UsersPool:
             except errors.WorkerDiedError:
                 if not trial.may_break_pool or attempt >= len(saboteur.logged("faults")):
                     raise
+                self.close()
             finally:
-                if trial.may_break_pool and self._name != "dask":  # Dask mends itself.
+                if trial.may_break_pool and self._name != "dask":  # Dask mostly mends itself.
                     self.close()
         raise AssertionError
 

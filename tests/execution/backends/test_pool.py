@@ -1,6 +1,7 @@
 """The user's own pools of processes, each a real one."""
 
 import asyncio
+import itertools
 import multiprocessing
 import os
 import random
@@ -127,6 +128,19 @@ def test_what_setup_made_is_dropped_when_the_map_ends(pool, tmp_path):
     with mock.patch("parmap.execution.scheduler.pooled_workers._RELEASE_SECONDS", 60):
         assert list(imap(lambda item, held: item, range(50), setup=setup, backend=pool)) == list(range(50))
     assert sorted(logged(tmp_path / "dropped")) == sorted(logged(tmp_path / "made")) != []
+
+
+def test_a_pool_that_has_no_workers_left_is_an_error(pool, monkeypatch):
+    """It is the last to use the pool."""
+    monkeypatch.setattr(adapter, "_NO_WORKERS_SECONDS", 0.5)
+    results = imap(str, itertools.count(), backend=pool)
+    assert next(results) == "0"
+    if hasattr(pool, "_client"):
+        pool._client.cluster.scale(0)
+    else:
+        pool.shutdown() if hasattr(pool, "shutdown") else pool.terminate()
+    with pytest.raises(WorkerDiedError, match=r"^your "):
+        list(results)
 
 
 def test_all_of_the_above_hold_on_a_dask_cluster_with_several_threads_in_each_process():

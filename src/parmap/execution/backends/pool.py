@@ -23,6 +23,7 @@ _LIBRARIES = ("multiprocessing", "multiprocess")
 # A process that has done its last task ends at once, and its result may still be on the way.
 _LAST_RESULT_SECONDS = 3.0
 _LOOK_SECONDS = 0.2
+_NO_WORKERS_SECONDS = 60.0
 _ADVICE = 'Make a new pool. A backend of parmap\'s own, such as "loky", replaces a worker that dies and names the row.'
 
 
@@ -92,9 +93,29 @@ class PoolExecutor(
         return future
 
     def _size(self) -> int:
-        if (client := getattr(self._pool, "_client", None)) is not None and hasattr(client, "nthreads"):
-            return len(client.nthreads()) or usable_cpus()  # Dask's. One that scales up may have no worker yet.
         return getattr(self._pool, "_max_workers", None) or usable_cpus()
+
+
+class DaskPoolExecutor(PoolExecutor):
+    """For `client.get_executor()`, whose tasks would wait for ever on a cluster that has lost all its workers."""
+
+    _seen_workers_at: float | None = None
+    """Until there are any, the cluster may be waiting in a queue for its machines."""
+
+    def wait(self, slots: Sequence[PoolSlot], timeout: float) -> Iterable[tuple[PoolSlot, Any]]:
+        news, now = super().wait(slots, timeout), time.monotonic()
+        is_quiet = self._seen_workers_at is not None and now > self._seen_workers_at + _NO_WORKERS_SECONDS / 10
+        if news or (is_quiet and self._pool._client.nthreads()):
+            self._seen_workers_at = now
+        elif self._seen_workers_at is not None and now > self._seen_workers_at + _NO_WORKERS_SECONDS:
+            raise WorkerDiedError(f"your Dask cluster has had no worker for {_NO_WORKERS_SECONDS:g} s.\n{_ADVICE}")
+        return news
+
+    def kill(self, slot: PoolSlot) -> None:
+        """Its task is not cancelled: Dask logs an error if one that was cancelled ends at that moment."""
+
+    def _size(self) -> int:
+        return len(self._pool._client.nthreads()) or usable_cpus()
 
 
 class AsyncPoolExecutor(PoolExecutor):
@@ -192,7 +213,7 @@ def _noted_task(bootstrap: Callable[[], Callable[[Any], Any]], message: Any, fil
 def as_executor(backend: object) -> Executor:
     """Return the executor for a pool that was passed as `backend=`."""
     if isinstance(backend, futures.Executor):
-        return PoolExecutor(backend)
+        return (DaskPoolExecutor if type(backend).__module__ == "distributed.cfexecutor" else PoolExecutor)(backend)
     # A pool of pathos is a name for one of multiprocess.
     pool = backend._serve() if _is_of_pathos(backend) else backend  # type: ignore[attr-defined]
     if _is_of(pool, "Pool"):
