@@ -33,23 +33,23 @@ def trials(settings: Settings) -> Iterator[Trial]:
         yield Trial("pretraining", "parmap", whole_job, arguments, {"PARMAP_START_METHOD": method})
 
 
-def _one_import(model: str) -> tuple[Any, dict[str, str]]:
+def _one_import(*libraries: str) -> dict[str, str]:
     """Make the imports that a script pays for before its first map, and a worker that starts afresh pays for again."""
     began = time.perf_counter()
-    for name in ("parmap.loading", "torch"):
+    for name in (*libraries, "parmap.loading", "transformers.models.auto.tokenization_auto"):
         import_module(name)
-    tokenizer = import_module("transformers").AutoTokenizer.from_pretrained(model)
-    return tokenizer, {"one import": duration(time.perf_counter() - began)}
+    return {"one import": duration(time.perf_counter() - began)}
 
 
 def maps(bench: Bench, model: str) -> None:
     """The rows are so few that nearly all of a map is its start."""
-    tokenizer, notes = _one_import(model)
+    notes = _one_import("torch")
     import torch
-    from transformers import BatchEncoding
+    from transformers import AutoTokenizer, BatchEncoding
 
     import parmap
 
+    tokenizer = AutoTokenizer.from_pretrained(model)
     dataset = parmap.Dataset.from_dict({"text": [f"row number {number}" for number in range(_ROWS)]})
     functions = {
         "a function that uses torch and transformers": lambda row: dict(
@@ -84,5 +84,5 @@ class _Renamed(Bench):
 
 def whole_job(bench: Bench, path: str, sample: str, model: str, method: str) -> None:
     renamed = _Renamed(**vars(bench))
-    renamed.label, renamed.notes = method, _one_import(model)[1]
+    renamed.label, renamed.notes = method, _one_import()
     pipelines.run(renamed, path, sample, model)

@@ -284,13 +284,38 @@ def test_a_killed_template_costs_a_retry_and_no_row(tmp_path):
 def test_an_import_that_ends_the_template_leaves_the_start_to_the_backend(install):
     source = """
         import multiprocessing, os
+        from tests.execution import support
         if multiprocessing.current_process().name == "parmap-template":
+            support.log("templates", os.getpid())
             os._exit(1)
         parent = lambda: os.getppid()
     """
     library = install("library", source)
-    parent, reasons = called(lambda: library.parent())
-    assert parent == os.getpid() and "did not get through its imports" in reasons
+    results = parmap.imap(lambda _: library.parent(), range(2), num_proc=2, start_method="spawn")
+    assert list(results) == [os.getpid()] * 2 and len(support.logged("templates")) == 1
+    assert "did not get through its imports" in " ".join(results.report.reasons)
+
+
+def test_ctrl_c_ends_the_wait_for_a_templates_import_and_the_next_map_works(install):
+    source = f"""
+        import os, signal
+        from tests.execution import support
+        if os.getpid() != {os.getpid()} and support.first_time("interrupted"):
+            support.log("templates", os.getpid())
+            os.kill({os.getpid()}, signal.SIGINT)
+            support.wait_for(lambda: os.path.exists("go on"))
+        parent = lambda: os.getppid()
+    """
+    library = install("library", source)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            there(lambda: library.parent())
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert there(lambda: library.parent()) not in (os.getpid(), *support.logged("templates"))
+    support.first_time("go on")
+    support.wait_until_gone(support.logged("templates"))
 
 
 def test_with_no_idle_time_or_no_safe_fork_each_worker_is_a_new_interpreter(monkeypatch):

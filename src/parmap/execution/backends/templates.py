@@ -28,6 +28,7 @@ MOST_IDLE_BYTES = 1 << 30
 _ANSWER_SECONDS = 300.0
 _FORKED = "workers are forked from a clean process, which was started by {} and keeps its imports for later maps"
 _AFRESH = "each worker starts a new interpreter: {}"
+_FAILED = "the clean process that would fork it did not get through its imports"
 
 
 class Template:
@@ -138,7 +139,7 @@ def forker(process_class: Any, library: str, method: str, bootstrap: Bootstrap) 
             try:
                 ready = _ready(process_class, library, method, environment, imports)
             except (OSError, EOFError):
-                why_not = "the clean process that would fork it did not get through its imports"
+                why_not = _FAILED
 
         def fork(data: bytes, descriptors: list[int]) -> fork_server.Forked | None:
             with contextlib.suppress(OSError, EOFError):
@@ -155,6 +156,8 @@ def forker(process_class: Any, library: str, method: str, bootstrap: Bootstrap) 
 def _why_no_template(imports: Imports) -> str | None:
     if not config.idle_seconds():
         return "PARMAP_IDLE_SECONDS is 0"
+    if _AFRESH.format(_FAILED) in imports.reasons:
+        return _FAILED  # It would fail again for each worker of this map.
     if not threading.main_thread().is_alive():
         return "the program is ending"
     if imports.awaiting_variables:
