@@ -1,6 +1,5 @@
 """parmap beside Ray Data on one Ray cluster of three nodes on loopback"""
 
-import os
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -17,22 +16,6 @@ def trials(settings: Settings) -> Iterator[Trial]:
     names = settings.workloads or DEFAULT_WORKLOADS
     arguments = {"data": [inputs(settings, name) for name in names]}
     yield Trial("the cluster", "three nodes", run, arguments, services(*names) | {"TOKENIZERS_PARALLELISM": "false"})
-
-
-class _WithIdleWorkers(Bench):
-    """Each timed run finds Ray as Ray Data always does: with an idle worker process for each CPU, which ran a task."""
-
-    def time(self, *arguments: Any, **keywords: Any) -> tuple[float, Any]:
-        import ray
-
-        def process() -> int:
-            time.sleep(0.3)
-            return os.getpid()
-
-        task = ray.remote(process)
-        while len(set(ray.get([task.remote() for _ in range(self.workers)]))) < self.workers:
-            pass
-        return super().time(*arguments, **keywords)
 
 
 def run(bench: Bench, data: list[dict[str, Any]]) -> None:
@@ -53,17 +36,14 @@ def run(bench: Bench, data: list[dict[str, Any]]) -> None:
         bench.report([time.perf_counter() - began], case="start of the cluster")
         bench.budget /= 2
 
-        def measure(system: str, library: str, arguments: dict[str, Any], on: Bench = bench, **options: Any) -> None:
-            measure_workload(on, library, options=options, case=arguments["name"], system=system, **arguments)
+        def measure(system: str, library: str, arguments: dict[str, Any], **options: Any) -> None:
+            measure_workload(bench, library, options=options, case=arguments["name"], system=system, **arguments)
 
         with get_executor("ray") as executor:
             for arguments in data:
                 measure("parmap, warm actors", "parmap", arguments, backend=executor)
         for arguments in data:
             measure("parmap, new actors", "parmap", arguments, backend="ray")
-        with_idle = _WithIdleWorkers(**vars(bench))
-        for arguments in data:
-            measure("parmap, new actors in idle processes", "parmap", arguments, with_idle, backend="ray")
         for arguments in data:
             measure("ray-data", "ray-data", arguments)
     finally:
