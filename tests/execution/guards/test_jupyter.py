@@ -6,7 +6,7 @@ from pathlib import Path
 from jupyter_client.manager import KernelManager
 
 CELL = """
-    import json, sys, threading
+    import json, os, sys, threading
     from forking import bare_fork, held, mapped, plan
     from parmap.execution.guards import plan_repair
 
@@ -16,6 +16,8 @@ CELL = """
 
     seen = dict(threads=threading.active_count(), start=plan().start_method, reasons=" ".join(plan().reasons))
     seen["rows"] = mapped(speak)
+    parents = {parent for _ in range(2) for parent in mapped(os.getppid, backend="loky")}
+    assert len(parents) == 1 and os.getpid() not in parents, "one template forks the workers of both maps"
     repair = plan_repair(2)
     with held(sys.stdout._buffer_lock, "writer"):
         seen.update(bare=bare_fork(speak), guarded=bare_fork(lambda: repair.apply(True) or speak()))
