@@ -114,7 +114,7 @@ def test_a_library_that_workers_import_late_is_kept_only_if_the_caller_has_it_to
     def late():
         had = [name in sys.modules for name in ("library", "stranger")]
         for name in ("library", "stranger"):
-            importlib.import_module(name[::-1][::-1])
+            importlib.import_module(name)
         return had
 
     assert [there(late) for _ in range(2)][1] == [True, False]
