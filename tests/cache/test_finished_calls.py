@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import parmap
 from parmap import Dataset
+from tests.http_server import serve
 
 ALL = list(range(200))
 WORKERS = pytest.mark.parametrize("num_proc", [None, 2])
@@ -229,8 +230,52 @@ def test_a_client_that_may_have_changed_does_not_keep_paid_calls_from_resuming(c
     with pytest.raises(ConnectionError):
         data.map(work, setup=connect, max_concurrency=4)
     os.unlink(outage)
-    data.map(work, setup=connect, max_concurrency=4)
+    with pytest.warns(UserWarning, match="not made again, although the function may change .*client"):
+        data.map(work, setup=connect, max_concurrency=4)
     assert count.take() == ALL[:10]
+
+
+def test_an_async_function_that_may_have_state_starts_from_the_first_row(source, outage):
+    def make():
+        rng = None
+
+        async def work(row):
+            nonlocal rng
+            if rng is None:
+                rng = random.Random(0)
+            if row["n"] == 150 and os.path.exists(outage):
+                raise ConnectionError("503")
+            return {"m": rng.random()}
+
+        return work
+
+    with pytest.raises(ConnectionError):
+        source.map(make())
+    os.unlink(outage)
+    plain = random.Random(0)
+    assert list(source.map(make())["m"]) == [plain.random() for _ in ALL]
+
+
+def test_async_calls_through_a_real_client_resume(source, count, outage, tmp_path):
+    import httpx2
+
+    headers = {"x-key": "1"}
+
+    async def work(row, client):
+        answer = await client.get(url, headers=headers)
+        if row["n"] == 15 and os.path.exists(outage):
+            raise ConnectionError("503")
+        count(row["n"])
+        return {"m": answer.text}
+
+    (tmp_path / "answer").write_text("yes")
+    with serve(tmp_path) as server:
+        url, data = server.url("answer"), source.select(range(20))
+        with pytest.raises(ConnectionError):
+            data.map(work, setup=lambda: {"client": httpx2.AsyncClient(trust_env=False)})
+        os.unlink(outage)
+        result = data.map(work, setup=lambda: {"client": httpx2.AsyncClient(trust_env=False)})
+    assert (sorted(count.take()), list(result["m"])) == (ALL[:20], ["yes"] * 20)
 
 
 def test_paid_calls_that_cannot_resume_say_so_at_once(source):

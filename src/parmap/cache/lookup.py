@@ -19,9 +19,11 @@ from parmap.cache.records import REVISION, Commit, Conditions, Result
 from parmap.contexts import contextmanager
 from parmap.files.scratch import Lease, leased_entries
 from parmap.introspect import UNCHECKED, state_reason, usage
-from parmap.introspect.state import is_doubt
 
 logger = logging.getLogger("parmap")
+
+Heeded = Callable[[str | None], str | None]
+"""Takes what is known of a function's state, and returns it, or None if this run overlooks it."""
 
 
 @dataclass
@@ -87,8 +89,7 @@ class Lookup:
     """Says why a result of an earlier revision may be wrong, if it may."""
     rows_per_unit: int = 1
     retries_skipped: bool = False
-    overlooks_doubts: bool = False
-    """Only a change that was seen counts as the function's state."""
+    heeded: Heeded = lambda state: state
     reasons: list[str] = field(default_factory=list)
     """Why each entry that was passed over does not serve this run, newest first."""
     _refused: set[Entry] = field(default_factory=set)
@@ -158,7 +159,7 @@ class Lookup:
                 return f"the cached result is from parmap {entry.about().release}, which {correction}"
             with contextlib.suppress(OSError):
                 mark.touch()
-        if (state := self._heeded(result.state)) is not None and not result.conditions.has_workers_of(self.conditions):
+        if (state := self.heeded(result.state)) is not None and not result.conditions.has_workers_of(self.conditions):
             return f"the cached result is from another number of workers, and {state_reason(state)}"
         for used in entry.used(result):
             if changed := list(usage.changes(used)):
@@ -173,12 +174,14 @@ class Lookup:
             return f"the cached result skipped rows{why}"
         return None
 
-    def _heeded(self, state: str | None) -> str | None:
-        return None if self.overlooks_doubts and is_doubt(state) else state
-
     def _usable(self, commits: list[Commit]) -> list[Commit]:
-        commits = [replace(commit, state=self._heeded(commit.state)) for commit in commits]
+        doubt, commits = state_of(commits), heeding(commits, self.heeded)
         if (reason := self._why_not_resumed(commits)) is None:
+            if doubt and doubt != UNCHECKED:
+                warn(
+                    f"Saved calls are not made again, although {state_reason(doubt)}. If its results depend on that, "
+                    "pass load_from_cache_file=False to start from the first row."
+                )
             # The repair of a file that stopped the map costs only the rows of its task.
             changed = [self.media.changed(commit.used) for commit in commits]
             files = [file for files in changed for file in files]
@@ -203,6 +206,10 @@ class Lookup:
     def _discard(self, entry: Entry, error: DamagedEntryError) -> None:
         warn(f"The cache entry {entry.path} is damaged ({error}), so it is computed again.")
         self.folder.drop(entry)
+
+
+def heeding(commits: list[Commit], heeded: Heeded) -> list[Commit]:
+    return [replace(commit, state=heeded(commit.state)) for commit in commits]
 
 
 def state_of(commits: list[Commit]) -> str | None:

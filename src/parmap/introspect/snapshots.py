@@ -42,7 +42,7 @@ _REPEATABLE = frozenset(
     {
         *("tokenizers", "sentencepiece", "tiktoken", "spacy", "sacremoses", "jieba", "fastokens", "re", "regex"),
         *("onnxruntime", "fasttext", "fasttext_pybind", "kenlm", "ctranslate2", "pyarrow", "datasets", "jinja2"),
-        *("requests", "urllib3", "httpx", "aiohttp", "botocore", "boto3", "fsspec", "openai", "anthropic"),
+        *("requests", "urllib3", "httpx", "httpx2", "aiohttp", "botocore", "boto3", "fsspec", "openai", "anthropic"),
         *("asyncio", "concurrent", "_csv", "pathlib", "pydantic_core", "tenacity", "parmap"),
         *("transformers.pipelines.base", "torch.autograd.grad_mode"),
     }

@@ -15,7 +15,7 @@ from parmap.alerts import warn
 from parmap.cache.assembly import BlobReader, assemble
 from parmap.cache.entry import About, DamagedEntryError, Entry
 from parmap.cache.keys import Key
-from parmap.cache.lookup import KeyFolder, LeasedEntry, Lookup, resumable, state_of
+from parmap.cache.lookup import KeyFolder, LeasedEntry, Lookup, heeding, resumable, state_of
 from parmap.cache.media import MediaCheck, without_secrets
 from parmap.cache.records import Commit, Conditions, Result, StoredChunk
 from parmap.cache.segments import Destination, Segment, naming_folder
@@ -28,7 +28,7 @@ from parmap.execution.interface.shortcut import ShortcutError
 from parmap.execution.protocol.failures import add_note
 from parmap.files.scratch import Scratch, unique_name
 from parmap.introspect import state_reason
-from parmap.introspect.state import is_doubt
+from parmap.introspect.state import UNCHECKED, is_doubt
 from parmap.introspect.usage import Recorder, as_seen_from, is_recording, replay
 from parmap.progress import Progress
 from parmap.table.features import Features
@@ -96,7 +96,7 @@ class Computation:
             self.store.correction,
             work.rows_per_unit,
             self.store.retry_skipped,
-            self._overlooks_doubts,
+            self._heeded,
         )
         if hit := self._hit(lookup, repair=False):
             return hit
@@ -127,10 +127,11 @@ class Computation:
 
     # Look up
 
-    @property
-    def _overlooks_doubts(self) -> bool:
-        """A service's client always may have changed. Its calls cost too much to be made again on that account."""
-        return bool(self.options.policy) or self.work.pauses or self.store.retry_skipped
+    def _heeded(self, state: str | None) -> str | None:
+        """Return the function's state, unless it is a doubt for which paid calls should not be made again."""
+        if self.options.policy or self.store.retry_skipped:
+            return None if is_doubt(state) else state  # A service's client always may have changed.
+        return None if self.work.pauses and state == UNCHECKED else state
 
     def _conditions(self) -> Conditions:
         options = self.options
@@ -206,11 +207,12 @@ class Computation:
                 gaps = deque(draft.gaps())
 
     def _add(self, draft: "Draft", commit: Commit) -> int:
-        if self._overlooks_doubts and is_doubt(commit.state):
-            commit.state = None
-        if commit.state and self.options.policy and draft.entry and not any(it.state for it in reversed(draft.commits)):
-            warn(f"If this {self.work.operation} stops, it cannot resume: {state_reason(commit.state)}.")
-        return draft.add(commit)
+        state = self._heeded(commit.state)
+        if state and self.options.policy and draft.entry and not any(it.state for it in reversed(draft.commits)):
+            warn(f"If this {self.work.operation} stops, it cannot resume: {state_reason(state)}.")
+        amount = draft.add(commit)
+        commit.state = state  # The journal keeps a doubt, for the run that resumes to decide on.
+        return amount
 
     def _start_over(self, draft: "Draft", error: ShortcutError) -> tuple[Result, Report]:
         assert self.work.call_shortcut is not None
@@ -282,7 +284,9 @@ class Computation:
             if state := state_of(commits):
                 entry.abandon(state)
                 line = f"The next run starts from the first row, because {state_reason(state)}."
-            elif saved := _amount(work, resumable(entry.commits(verify=False), work.rows_per_unit)):
+            elif saved := _amount(
+                work, resumable(heeding(entry.commits(verify=False), self._heeded), work.rows_per_unit)
+            ):
                 total = work.amount(0, work.units())
                 line = f"{saved:,} of {total:,} {work.unit} are saved and will not be computed again."
             else:

@@ -36,7 +36,7 @@ _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRAN
 
 # On a CPU too, a model's sums depend on the number of its threads.
 _MODELS = frozenset({"torch", "jax", "jaxlib", "tensorflow", "cupy", "mlx", "onnxruntime", "ctranslate2", "vllm"})
-_CLIENTS = frozenset({"requests", "urllib3", "httpx", "aiohttp", "boto3", "botocore", "openai", "anthropic"})
+_CLIENTS = frozenset({"requests", "urllib3", "httpx", "httpx2", "aiohttp", "boto3", "botocore", "openai", "anthropic"})
 # Workers would do these in another order, or twice.
 _EFFECTS = frozenset(
     {
