@@ -273,7 +273,9 @@ def test_a_setup_that_raises_or_exits_is_not_tried_again(name, tmp_path):
 
 
 @with_workers
-def test_an_abandoned_imap_has_drawn_a_bounded_part_of_its_input_and_ends_its_workers(name, tmp_path):
+def test_an_abandoned_imap_has_drawn_a_bounded_part_of_its_input_and_ends_its_workers(name, tmp_path, monkeypatch):
+    # While one worker is still starting, the other goes on until the results that wait have this size: 1,024 items.
+    monkeypatch.setattr("parmap.execution.scheduler.results._WAITING_BYTES", 1 << 17)
     counter = itertools.count()
     results = imap(str, counter, setup=lambda: log(tmp_path / "pids", os.getpid()), **keywords(name))
     assert next(counter) == 0
