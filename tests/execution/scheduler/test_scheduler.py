@@ -145,7 +145,8 @@ def test_the_last_unit_of_a_dead_worker_does_not_wait_for_one_that_never_gets_re
 
 
 @pytest.mark.parametrize("ordered", [True, False])
-def test_an_endless_series_of_tasks_is_drawn_only_as_fast_as_its_results_are_used(ordered):
+def test_an_endless_series_of_tasks_is_drawn_only_as_fast_as_its_results_are_used(ordered, monkeypatch):
+    monkeypatch.setattr("parmap.execution.scheduler.results._WAITING_BYTES", 0)  # None may wait behind a slow task.
     drawn = itertools.count()
     with Scheduler(Units(), RunOptions(**FORK)) as scheduler:
         results = completed(scheduler, (Task(unit, unit + 1) for unit in drawn), ordered=ordered)
