@@ -158,7 +158,7 @@ def test_the_function_travels_about_once_to_each_process_and_not_with_each_task(
         time.sleep(0.002)
         return table[item]
 
-    with CountingPool(3) as pool, mock.patch("parmap.execution.worker.item_job.ItemJob.pace", 0.002):
+    with CountingPool(3) as pool, mock.patch("parmap.execution.scheduler.task_sizer.TaskSizer.units", lambda *_: 2):
         assert bytes(imap(slow, range(200), backend=pool, num_proc=num_proc)) == table[:200]
     assert len(pool.sizes) > 80
     assert 1 <= sum(size > len(table) for size in pool.sizes) <= 20

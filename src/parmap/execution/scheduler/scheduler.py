@@ -39,7 +39,7 @@ from parmap.execution.scheduler.planning import RunPlan, make_plan
 from parmap.execution.scheduler.pooled_workers import PooledWorkers
 from parmap.execution.scheduler.task_queue import Future, TaskQueue
 from parmap.execution.scheduler.task_sizer import TaskSizer
-from parmap.execution.scheduler.thread_workers import ThreadWorkers, least_seconds
+from parmap.execution.scheduler.thread_workers import ThreadWorkers
 from parmap.execution.scheduler.worker_pool import InProcessPool, WorkerPool
 from parmap.execution.scheduler.workers import WorkerHandle
 
@@ -47,6 +47,8 @@ _TICK_SECONDS = 0.25
 # How long a task that is kept for one worker waits for it to start after another is ready, at least.
 _LATE_SECONDS = 2.0
 _FIRST_UNITS = 32
+# The fixed cost of all threads' tasks falls on one GIL, and a user's pool is idle during each task's round trip.
+_SECONDS_PER_THREAD, _POOL_SECONDS = 0.002, 0.05
 _ROUNDS = 8
 
 
@@ -57,6 +59,15 @@ def workers_for(job: Job, options: RunOptions, plan: RunPlan) -> WorkerPool:
     if trait(plan.executor, "uses_threads"):
         return ThreadWorkers(job, options, plan)
     return (WorkerPool if trait(plan.executor, "is_addressable") else PooledWorkers)(job, options, plan)
+
+
+def _least_seconds(options: RunOptions, plan: RunPlan) -> float:
+    """Return how long a task should take at least. Paid calls keep short ones, of which a kill loses less."""
+    if options.policy:
+        return 0
+    if trait(plan.executor, "uses_threads"):
+        return plan.workers * _SECONDS_PER_THREAD
+    return 0 if trait(plan.executor, "is_addressable") else _POOL_SECONDS
 
 
 class Scheduler:
@@ -85,7 +96,7 @@ class Scheduler:
             first=1 if eager or units is None else _FIRST_UNITS,
             workers=len(ranks),
             total=units,
-            least_seconds=least_seconds(options, plan.workers) if trait(plan.executor, "uses_threads") else 0,
+            least_seconds=_least_seconds(options, plan),
         )
         self._first_units = self.sizer.units(units)
         self._job = job

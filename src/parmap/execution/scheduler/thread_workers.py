@@ -25,16 +25,6 @@ T = TypeVar("T")
 _FINISH_SECONDS = 1.0
 # What an output counts for at least, since nobody looks inside it.
 _LEAST_BYTES = 4096
-_SECONDS_PER_THREAD = 0.002
-
-
-def least_seconds(options: RunOptions, threads: int) -> float:
-    """Return how long a task should take at least.
-
-    The fixed cost of all threads' tasks falls on one GIL, so more threads get longer tasks. Calls that cost money keep
-    their short ones, of which a kill loses less.
-    """
-    return 0 if options.policy else threads * _SECONDS_PER_THREAD
 
 
 class ThreadWorkers(WorkerPool):
