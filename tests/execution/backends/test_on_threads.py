@@ -208,14 +208,16 @@ def test_each_thread_notes_only_its_own_media():
     assert noted == {"a": ["a", "a again"], "b": ["b", "b again"]}
 
 
-def test_a_shared_tokenizer_gives_each_call_its_own_lengths(tokenizer_dir):
+@pytest.mark.parametrize("is_bound_early", [False, True])
+def test_a_shared_tokenizer_gives_each_call_its_own_lengths(tokenizer_dir, is_bound_early):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_dir)
     tokenizer.pad_token, plain = tokenizer.eos_token, type(tokenizer).__call__
+    encode = tokenizer.encode if is_bound_early else lambda text, **keywords: tokenizer(text, **keywords)["input_ids"]
 
     def length(row):
-        return {"length": len(tokenizer("a b c " * 9, truncation=True, max_length=1 + row["n"] % 20)["input_ids"])}
+        return {"length": len(encode("a b c " * 9, truncation=True, max_length=1 + row["n"] % 20))}
 
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)

@@ -21,7 +21,9 @@ _CLASSES = {
     "transformers.tokenization_utils_fast": "PreTrainedTokenizerFast",
 }
 # Older versions of `tokenizers` raise if a setting is written during a decode.
-_METHODS = ("__call__", "encode", "encode_plus", "batch_encode_plus", "tokenize", "decode")
+_METHODS = ["__call__", "encode", "encode_plus", "batch_encode_plus", "tokenize", "decode"]
+# A method that was bound earlier, as in `encode = tokenizer.encode`, is not wrapped, but it calls one of these.
+_METHODS += ["_encode_plus", "_batch_encode_plus", "_decode"]
 
 _lock = threading.RLock()
 _holders: list[None] = []

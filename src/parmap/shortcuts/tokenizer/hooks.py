@@ -39,7 +39,9 @@ def install() -> None:
         (module, "render_jinja_template", _handing_to("render_chat")),
     ):
         if (original := vars(owner).get(name)) is not None:
-            hook = wraps(original)(wrap(original))
+            # The guard for threads wraps methods too, and may have put back a hook that was meant to be removed.
+            is_left = getattr(getattr(original, "__code__", None), "co_filename", None) == __file__
+            hook = original if is_left else wraps(original)(wrap(original))
             if _installed.setdefault((owner, name), hook) is hook:  # Another thread may be here too.
                 setattr(owner, name, hook)
 
