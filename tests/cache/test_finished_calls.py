@@ -9,6 +9,8 @@ import signal
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from urllib.request import Request
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -313,3 +315,72 @@ def test_an_exception_that_is_a_frozen_dataclass_arrives_as_itself(source, tmp_p
     ):
         with pytest.raises(FrozenError):
             run()
+
+
+@pytest.mark.parametrize("width", [1, 10_000], ids=["in memory", "in a temporary file"])
+def test_paid_steps_after_a_temporary_one_resume_and_follow_its_values(count, outage, width):
+    def ask(row):
+        if row["n"] == 150 and os.path.exists(outage):
+            raise ConnectionError("503")
+        count(row["n"])
+        return {"answer": row["prompt"][-3:]}
+
+    def judge(row):
+        count(row["n"])
+        return row["answer"] != row["prompt"][:3]
+
+    def run(ending):
+        prompts = Dataset.from_dict({"n": ALL}).map(lambda row: {"prompt": f"{'?' * width}{row['n']:02}{ending}"})
+        return prompts.map(ask, max_concurrency=4).filter(judge, max_concurrency=4)["answer"]
+
+    with pytest.raises(ConnectionError):
+        run("a")
+    os.unlink(outage)
+    assert run("a") == run("a") == [f"{n % 100:02}a" for n in ALL]
+    assert sorted(count.take()) == sorted(ALL * 2)
+    assert run("b") == [f"{n % 100:02}b" for n in ALL]
+
+
+def test_retry_skipped_repeats_no_call_that_was_made_for_its_side_effect(source, count, outage):
+    def upload(row):
+        if row["n"] % 10 == 3 and os.path.exists(outage):
+            raise ConnectionError("503")
+        count(row["n"])
+
+    assert len(source.map(upload, on_error="skip")) == 180
+    os.unlink(outage)
+    assert source.map(upload, on_error="skip", retry_skipped=True).to_dict() == source.to_dict()
+    assert sorted(count.take()) == ALL
+    assert len(source.map(upload, on_error="skip")) == 200
+
+
+def test_retry_skipped_warns_where_state_makes_it_call_all_rows(source, outage):
+    def run(**keywords):
+        seen = []
+
+        def number(row):
+            if row["n"] == 3 and os.path.exists(outage):
+                raise ConnectionError("503")
+            seen.append(row["n"])
+            return {"m": len(seen)}
+
+        return source.map(number, on_error="skip", **keywords)
+
+    run()
+    os.unlink(outage)
+    with pytest.warns(UserWarning, match="Despite retry_skipped=True, all rows are called again: .*seen"):
+        assert run(retry_skipped=True)["m"] == [n + 1 for n in ALL]
+
+
+def test_the_use_of_a_sessions_cookie_jar_leaves_the_key_as_it_was(source, count):
+    jar = CookieJar()
+
+    def work(row):
+        count(row["n"])
+        jar.add_cookie_header(Request("http://127.0.0.1/"))
+        return {"m": len(jar)}
+
+    assert source.map(work, max_concurrency=1)["m"] == source.map(work, max_concurrency=1)["m"] == [0] * 200
+    assert count.take() == ALL
+    jar.set_policy(DefaultCookiePolicy(blocked_domains=["127.0.0.1"]))
+    assert not source.map(work, max_concurrency=1).report.cached

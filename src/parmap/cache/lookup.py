@@ -141,7 +141,7 @@ class Lookup:
         if resume and self._with_skipped is not None:
             # An earlier release kept no journal.
             with contextlib.suppress(DamagedEntryError):
-                commits = self._usable(self._with_skipped.commits())
+                commits = self._usable(self._with_skipped.commits(), warns=self.retries_skipped)
             entry.take_from(self._with_skipped, commits)
         return LeasedEntry(entry, lease), commits
 
@@ -174,7 +174,7 @@ class Lookup:
             return f"the cached result skipped rows{why}"
         return None
 
-    def _usable(self, commits: list[Commit]) -> list[Commit]:
+    def _usable(self, commits: list[Commit], *, warns: bool = False) -> list[Commit]:
         doubt, commits = state_of(commits), heeding(commits, self.heeded)
         if (reason := self._why_not_resumed(commits)) is None:
             if doubt and doubt != UNCHECKED:
@@ -187,9 +187,11 @@ class Lookup:
             files = [file for files in changed for file in files]
             if self.media.are_inputs(files):
                 intact = [commit for commit, files in zip(commits, changed, strict=True) if not files]
-                return resumable(intact, self.rows_per_unit)
+                return resumable(intact, self.rows_per_unit, trusts_effects=self.retries_skipped)
             reason = f"changed since the unfinished run: {listed(self.media.describe(files))}"
         self.reasons.insert(0, f"started from the first row: {reason}")
+        if warns:
+            warn(f"Despite retry_skipped=True, all rows are called again: {reason}.")
         return []
 
     def _why_not_resumed(self, commits: list[Commit]) -> str | None:
@@ -220,9 +222,12 @@ def state_of(commits: list[Commit]) -> str | None:
     return next((state for state in states if state not in (None, UNCHECKED)), doubt)
 
 
-def resumable(commits: list[Commit], rows_per_unit: int) -> list[Commit]:
-    """Saved rows cannot stand in for calls that built up state, or that were made only for their side effects."""
-    if state_of(commits) or not any(chunk.returned for commit in commits for chunk in commit.outputs):
+def resumable(commits: list[Commit], rows_per_unit: int, *, trusts_effects: bool) -> list[Commit]:
+    """Saved rows cannot stand in for calls that built up state, or that were made only for their side effects.
+
+    Whoever asks for just the skipped rows `trusts_effects` of the others to have lasted.
+    """
+    if state_of(commits) or not (trusts_effects or any(it.returned for commit in commits for it in commit.outputs)):
         return []
     # Rows that were skipped get another chance: the reason may have passed, or they may no longer be skipped.
     kept = (commit.without_skipped(rows_per_unit) for commit in commits if commit.state is None)

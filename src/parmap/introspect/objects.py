@@ -151,7 +151,9 @@ def is_process_wide(value: object) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _lazy_attributes(kind: type) -> list[str]:
     bases = type.mro(kind)
-    return [name for base in bases for name, entry in vars(base).items() if type(entry) is functools.cached_property]
+    names = [name for base in bases for name, entry in vars(base).items() if type(entry) is functools.cached_property]
+    # The cookie jar of an HTTP session, and its policy, note the time of each request.
+    return [*names, "_now"] if any(base.__module__ == "http.cookiejar" for base in bases) else names
 
 
 def _is_costly(visit: Visit, kind: type) -> bool:

@@ -285,7 +285,12 @@ class Computation:
                 entry.abandon(state)
                 line = f"The next run starts from the first row, because {state_reason(state)}."
             elif saved := _amount(
-                work, resumable(heeding(entry.commits(verify=False), self._heeded), work.rows_per_unit)
+                work,
+                resumable(
+                    heeding(entry.commits(verify=False), self._heeded),
+                    work.rows_per_unit,
+                    trusts_effects=self.store.retry_skipped,
+                ),
             ):
                 total = work.amount(0, work.units())
                 line = f"{saved:,} of {total:,} {work.unit} are saved and will not be computed again."
@@ -304,6 +309,7 @@ class Computation:
             # The function is called for its side effects, which a hit would leave out.
             computed = self._assemble(result, report, draft.reader)
             leased.lease.release()
+            lookup.drop_others(leased.entry)  # One that skipped rows is now out of date.
             lookup.folder.drop(leased.entry)
             return replace(computed, table=Table(computed.table.stores, computed.table.features, self.lineage))
         leased.entry.finish(result, has_record=draft.has_record)

@@ -15,6 +15,7 @@ from parmap.dataset.compute.map_work import MapWork
 from parmap.dataset.compute.unasked import UnaskedComputation, WatchedWork, staying, unasked_workers, why_no_workers
 from parmap.execution import Report, RunOptions
 from parmap.execution.worker.environment import changed_settings
+from parmap.hf.blocks import stable_digest
 from parmap.introspect import Findings, StateWatch, function_name, state_warning, walk
 from parmap.introspect.usage import Recorder
 from parmap.table.formatting import Format
@@ -54,9 +55,9 @@ class Caching:
             return None
         if not config.is_caching_enabled():
             return "caching is disabled"
-        if self.export is not None:
+        if self.export is not None or is_paid:
             return None
-        if not table.files and not table.lineage.keepers and not (is_paid or self.retry_skipped):
+        if not table.files and not table.lineage.keepers:
             return "the dataset is in memory (load_from_cache_file=True would cache it)"
         return "an earlier step is not cached" if table.is_temporary else None
 
@@ -80,11 +81,14 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
         shortcuts=options.allows_shortcuts(),
         policy=options.policy,
     )
-    why_not = caching.why_not(table, is_paid=bool(options.policy)) if table.num_rows else "the dataset is empty"
+    is_paid = bool(options.policy) or caching.retry_skipped
+    why_not = caching.why_not(table, is_paid=is_paid) if table.num_rows else "the dataset is empty"
+    # A temporary step has another id in each run. So that paid calls on its result resume, that counts by its values.
+    by_values = is_paid and why_not is None and table.is_temporary
     findings, key = None, None
     if why_not is None:
         findings = None if caching.new_fingerprint else walk(spec.roots(format), digest=True)
-        key = _key(table, map_config, findings, caching, options)
+        key = _key(table, map_config, findings, caching, options, by_values=by_values)
         # Workers refuse an open file or connection with an error of their own, which says the same.
         if key is None and not (workers and not options.trait("uses_threads") and findings and findings.resources):
             why_not = _warn_unhashable(spec, findings)
@@ -110,10 +114,13 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
         retry_skipped=caching.retry_skipped,
     )
     desc += f" (num_proc={workers})" if workers else ""
-    parts = work, options, store, desc, table.lineage
+    parts = work, options, store, desc, replace(table.lineage, steps=frozenset()) if by_values else table.lineage
     computed = (UnaskedComputation(*parts, workers=offered) if offered else Computation(*parts)).compute()
     _warn_of_result(spec, computed)
     report, result = replace(computed.report, reasons=[*computed.report.reasons, *notes]), computed.table
+    if by_values:
+        # It shares columns with its input, so it is as temporary to the steps that follow.
+        result = Table(result.stores, result.features, result.lineage | table.lineage)
     if caching.keep_in_memory and not spec.is_filter:
         result = result.in_memory()
     exports = [] if caching.export is None else caching.export.write(result, min(workers, len(table)), computed.entry)
@@ -121,7 +128,13 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
 
 
 def _key(
-    table: Table, map_config: MapConfig, findings: Findings | None, caching: Caching, options: RunOptions
+    table: Table,
+    map_config: MapConfig,
+    findings: Findings | None,
+    caching: Caching,
+    options: RunOptions,
+    *,
+    by_values: bool,
 ) -> Key | None:
     if findings is not None and findings.digest is None:
         return None
@@ -133,7 +146,7 @@ def _key(
     if options.workers() > 1 and options.trait("uses_threads") and StateWatch(spec.roots(format)).changed(failed=True):
         keywords["backend"] = "one with threads"
     parts = {f"the keyword {name}": json.dumps(value, default=repr) for name, value in keywords.items()}
-    parts["the input dataset"] = table.fingerprint
+    parts["the input dataset"] = stable_digest(table) if by_values else table.fingerprint
     if findings is None:
         parts["new_fingerprint"] = str(caching.new_fingerprint)
     else:
