@@ -1,7 +1,5 @@
 """Calls a map's or a filter's function on a range of a table, a small chunk at a time."""
 
-import gc
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -95,9 +93,9 @@ class Mapper:
         self._chunk_rows = max(self._chunk_rows, at_once if self._pauses else 1)
         self._chunk_batches = max(at_once, _CONCURRENT_BATCH_ROWS // config.batches.size) if self._pauses else 1
         self._width = len(inputs.names)
-        # The collector's settings in the caller's own process are not ours to change.
-        if spec.batched and worker.rank is not None and threading.current_thread() is threading.main_thread():
-            _spare_young_objects(min(_OBJECTS_FOR_A_ROW * config.batches.size, _MOST_YOUNG_OBJECTS))
+        if spec.batched:
+            # A batch's lists are then freed before the collector, which would visit each of their tokens, comes round.
+            self.caller.spare_young_objects(min(_OBJECTS_FOR_A_ROW * config.batches.size, _MOST_YOUNG_OBJECTS))
 
     def step(self, task: Task, result: TaskResult, deadline: float, store: Callable[[Output], None]) -> Iterator[Calls]:
         """Do the next chunk of a task's rows, or its next batches. A task's `items`, if any, say which those are."""
@@ -283,12 +281,6 @@ class _FormattedCall:
                 chunk.shown[view._index] = before
         arguments = [given] if spec.input_columns is None else [given[name] for name in spec.input_columns]
         return self.function(*arguments, *others)
-
-
-def _spare_young_objects(count: int) -> None:
-    """Let a batch's lists be freed before the cycle collector, which would visit each of their tokens, comes round."""
-    young, *older = gc.get_threshold()
-    gc.set_threshold(young and max(young, count), *older)
 
 
 def _needed(spec: Spec, format: Format, inputs: InputColumns) -> list[str]:

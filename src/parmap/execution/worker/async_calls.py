@@ -1,13 +1,11 @@
 """Calls of an `async` function: many at once, each blamed for its own crash, stall or exception."""
 
 import asyncio
-import gc
 import math
 import traceback
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from time import perf_counter
@@ -19,7 +17,6 @@ from parmap.execution.worker.pacing import Pacing
 
 T = TypeVar("T")
 _TIDY_SECONDS = 5.0
-_YOUNG_OBJECTS = 100_000
 
 
 class EventLoop:
@@ -75,17 +72,6 @@ def _loop_is_running() -> bool:
     except RuntimeError:
         return False
     return True
-
-
-@contextmanager
-def fewer_collections() -> Iterator[None]:
-    """Spare the collector from searching a thousand waiting calls, again and again, for garbage that they lack."""
-    young, *older = gc.get_threshold()
-    gc.set_threshold(young and max(young, _YOUNG_OBJECTS), *older)
-    try:
-        yield
-    finally:
-        gc.set_threshold(young, *older)
 
 
 @types.coroutine

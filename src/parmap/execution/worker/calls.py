@@ -5,6 +5,7 @@ stops at a deadline.
 Only a stream without workers has another, for unseeded row-wise maps at its end: `FunctionKernel.each`.
 """
 
+import gc
 import inspect
 import math
 import os
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 # How often async calls that may pause hand over what has finished.
 _PAUSE_SECONDS = 0.1
+_YOUNG_OBJECTS_OF_WAITING_CALLS = 100_000
 # Reading the clock costs as much as a cheap call, so it is read after at most this many calls.
 _STRIDE = 32
 # Calls that are slower than this each get a look at the clock.
@@ -135,6 +137,7 @@ class Caller:
         self._skips_errors = on_error == "skip"
         self._timeout, self._saves = timeout, saves
         self._loop: EventLoop | None = None
+        self._thresholds: tuple[int, ...] | None = None
         # After setup, which may fill a captured container once and for all.
         # A service's client draws the jitter of its own waits, which is no state of the function.
         draws_on = worker.rank is None and seed is None and not (policy or self.is_async)
@@ -168,7 +171,16 @@ class Caller:
         finally:
             self._mark[0] = NO_CALL
 
+    def spare_young_objects(self, count: int) -> None:
+        """Until `close`, keep the cycle collector from searching this many objects, again and again, for garbage."""
+        # The collector's settings in the user's own process are not ours to change.
+        if not self._in_users_process:
+            young, *older = self._thresholds = self._thresholds or gc.get_threshold()
+            gc.set_threshold(young and max(young, count), *older)
+
     def close(self) -> None:
+        if self._thresholds is not None:
+            gc.set_threshold(*self._thresholds)
         if self._loop is not None:
             self._loop.close()
             self._loop = None
@@ -216,7 +228,7 @@ class Caller:
         os._exit(cuda.BROKEN_EXIT_CODE)
 
     def _run_async(self, function: Callable[..., Any], columns: list[Sequence[Any]], calls: Calls) -> None:
-        from parmap.execution.worker.async_calls import AsyncRun, EventLoop, fewer_collections
+        from parmap.execution.worker.async_calls import AsyncRun, EventLoop
 
         self._loop = self._loop or EventLoop()
         worker, most = self._worker, self._policy.max_concurrency
@@ -236,9 +248,8 @@ class Caller:
             renew=calls.renew,
         )
         calls.outputs, calls.failures, calls.scattered, calls.paused = [], {}, [], None
-        # The collector's settings in the user's own process are not ours to change.
-        with nullcontext() if self._in_users_process else fewer_collections():
-            calls.paused = run if self._loop.run(run.advance(_PAUSE_SECONDS if calls.pauses else None)) else None
+        self.spare_young_objects(_YOUNG_OBJECTS_OF_WAITING_CALLS)
+        calls.paused = run if self._loop.run(run.advance(_PAUSE_SECONDS if calls.pauses else None)) else None
         ended, run.ended = run.ended, {}
         offsets = calls.scattered = sorted(ended) if calls.pauses else list(takewhile(ended.__contains__, count()))
         calls.outputs = list(map(ended.__getitem__, offsets))
