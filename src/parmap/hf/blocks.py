@@ -173,7 +173,7 @@ def _block(columns: dict[str, list[_Piece]], schema: Any, named: str | None) -> 
     return MemoryMappedTable(pa.Table.from_arrays(arrays, schema=schema), path, replays)
 
 
-class _Call:
+class _Lazy:
     """Unpickles as what the call returns."""
 
     def __init__(self, function: Any, *arguments: Any) -> None:
@@ -188,21 +188,21 @@ def _recipe(columns: dict[str, list[_Piece]], schema: Any) -> list[Any]:
     from datasets.table import MemoryMappedTable
 
     @cache
-    def mapped(path: str) -> _Call:
-        return _Call(methodcaller("read_buffer"), _Call(pa.memory_map, path))
+    def mapped(path: str) -> _Lazy:
+        return _Lazy(methodcaller("read_buffer"), _Lazy(pa.memory_map, path))
 
     @cache
-    def opened(region: Region) -> _Call:
-        data = _Call(methodcaller("slice", region.offset, region.length), mapped(region.file.path))
-        table = _Call(methodcaller("read_all"), _Call(pa.ipc.open_stream, data))
-        return _Call(MemoryMappedTable._apply_replays, table, _replays(region)) if _replays(region) else table
+    def opened(region: Region) -> _Lazy:
+        data = _Lazy(methodcaller("slice", region.offset, region.length), mapped(region.file.path))
+        table = _Lazy(methodcaller("read_all"), _Lazy(pa.ipc.open_stream, data))
+        return _Lazy(MemoryMappedTable._apply_replays, table, _replays(region)) if _replays(region) else table
 
-    def read(piece: _Piece) -> _Call:
-        column = _Call(getitem, opened(piece.region), piece.column)
-        return _Call(getattr, _Call(getitem, column, slice(piece.rows.start, piece.rows.stop)), "chunks")
+    def read(piece: _Piece) -> _Lazy:
+        column = _Lazy(getitem, opened(piece.region), piece.column)
+        return _Lazy(getattr, _Lazy(getitem, column, slice(piece.rows.start, piece.rows.stop)), "chunks")
 
-    arrays = {name: _Call(pa.chunked_array, _Call(reduce, iadd, [*map(read, it)])) for name, it in columns.items()}
-    load = partial(pickle.loads, pickle.dumps(_Call(pa.table, arrays)))
+    arrays = {name: _Lazy(pa.chunked_array, _Lazy(reduce, iadd, [*map(read, it)])) for name, it in columns.items()}
+    load = partial(pickle.loads, pickle.dumps(_Lazy(pa.table, arrays)))
     # A replay can only call a method of what the last one gave. These go from any table to `{}.get(key, load)()`.
     # Any key will do, so it carries the places of the columns, for `reading`.
     places = [

@@ -69,7 +69,7 @@ class Watched:
     before: Any = None
 
 
-class Finder(Walker):
+class StateFinder(Walker):
     """A walk that lists what to watch."""
 
     def __init__(self, roots: Mapping[str, object]) -> None:

@@ -20,7 +20,7 @@ from parmap.introspect.effects import names_of
 from parmap.introspect.findings import render
 from parmap.introspect.origins import Origin, namespace_of, origin_of
 from parmap.introspect.plain import ATOMS, CONTAINERS, encode, is_plain
-from parmap.introspect.snapshots import Finder, Watched
+from parmap.introspect.snapshots import StateFinder, Watched
 
 # Comparing may take this long, and this share of the time since. Past that the watch gives up.
 _FREE_SECONDS, _SHARE_OF_TIME = 0.25, 0.03
@@ -95,7 +95,7 @@ class StateWatch:
         return UNCHECKED if failed and any(map(self._may_change, self._watched)) else None
 
     def _find(self) -> None:
-        self._finder = Finder(self._roots)
+        self._finder = StateFinder(self._roots)
         if self._global_generators:
             self._finder.watch_global_generators()
         self._watched = []

@@ -360,7 +360,7 @@ def _fields(*names: str) -> dict[str, Any]:
     return {setting.name: setting for setting in dataclasses.fields(dataclasses.make_dataclass("Fields", settings))}
 
 
-class _Array(Foreign):
+class _ArrayND(Foreign):
     __dataclass_fields__ = _fields("shape", "dtype")
 
     def __init__(self, shape: Iterable[int | None], dtype: str, id: str | None = None) -> None:
@@ -370,7 +370,7 @@ class _Array(Foreign):
         super().__init__({"shape": shape, "dtype": dtype, "id": id, "_type": name})
 
 
-class Array2D(_Array):
+class Array2D(_ArrayND):
     """Arrays with two axes. The first size may be None, and then differs from row to row.
 
     >>> Array2D(shape=(None, 80), dtype="float32")
@@ -378,15 +378,15 @@ class Array2D(_Array):
     """
 
 
-class Array3D(_Array):
+class Array3D(_ArrayND):
     """Like `Array2D`, with three axes: `Array3D((3, 224, 224), "uint8")`."""
 
 
-class Array4D(_Array):
+class Array4D(_ArrayND):
     """Like `Array2D`, with four axes: `Array4D((16, 3, 224, 224), "uint8")`."""
 
 
-class Array5D(_Array):
+class Array5D(_ArrayND):
     """Like `Array2D`, with five axes: `Array5D((2, 16, 3, 224, 224), "uint8")`."""
 
 
