@@ -47,7 +47,8 @@ def trials(settings: Settings) -> Iterator[Trial]:
 
 
 def _check(dataset: Any) -> str:
-    return digest(to_arrow(dataset))
+    # After a filter, HF gives a chunk for each row.
+    return digest(to_arrow(dataset).combine_chunks())
 
 
 def run(bench: Bench, path: str) -> None:
