@@ -8,7 +8,10 @@ from pathlib import Path
 
 from parmap.cache.entry import About, DamagedEntryError, Entry, NewerFormatError
 from parmap.cache.lookup import KeyFolder
+from parmap.files.digests import forget_digests
 from parmap.files.scratch import leased_entries, sweep
+
+_DIGESTS_KEPT_SECONDS = 90 * 86400
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ def clean(
 
     if not dry_run:
         sweep(cache / "tmp")
+        forget_digests(cache, _DIGESTS_KEPT_SECONDS if older_than is None else older_than)
     return _remove_where(cache, unwanted, dry_run=dry_run)
 
 

@@ -1,0 +1,132 @@
+"""Knows a local file by its content, and reads it for that only if it was touched since it was last read.
+
+The cache has one log for each folder whose files were read. A record is 32 bytes: a hash of the file's name, the
+digest, and a checksum of the path, the identity and the digest. So a record that is torn, altered or about an earlier
+version of the file fits nothing, and costs only a read. That is why processes can append without a lock.
+"""
+
+import contextlib
+import functools
+import os
+import time
+from pathlib import Path
+
+import xxhash
+
+from parmap import config
+from parmap.files.scratch import drafting
+from parmap.system.identity import Identity, file_identity
+
+_FOLDER = "digests"
+_SUFFIX = ".v1"
+_NAME_BYTES, _DIGEST_BYTES, _RECORD_BYTES = 8, 16, 32
+_READ_BYTES = 1 << 18
+_FOLDERS_IN_MEMORY = 1 << 14
+# Two writes within one tick of the file system's clock leave the same times. FAT and HFS+ count whole seconds.
+_FINE_TICK_NS, _COARSE_TICK_NS, _SECOND_NS = 20_000_000, 2_000_000_000, 1_000_000_000
+# Looking at a record costs about as much as reading this many bytes of a file.
+_BYTES_LIKE_A_RECORD = 4096
+
+
+def content_digest(path: str, identity: Identity | None = None, cache: Path | None = None) -> str | None:
+    """Return 128 bits, in hex, that stand for a file's bytes as they were when it had `identity`, by default now.
+
+    It is None if that cannot be known: the file has been touched since, changes while it is read, or is no regular
+    file. A file that cannot be read raises `OSError`.
+    """
+    path, identity = os.path.abspath(path), identity or file_identity(path)
+    log = _log_of(cache or config.cache_dir(), os.path.dirname(path))
+    digest = log.find(path, identity)
+    if digest is None and identity[0] > _BYTES_LIKE_A_RECORD * len(log.records):
+        log.load()  # Another process may have read the file by now.
+        digest = log.find(path, identity)
+    if digest is None:
+        is_settled = _settle(identity)
+        if (digest := _read(path, identity)) is None:
+            return None
+        if is_settled:
+            log.add(path, identity, digest)
+    return digest.hex()
+
+
+def forget_digests(cache: Path, unused_for: float) -> None:
+    """Remove the logs that no process has opened for this many seconds."""
+    for path in (cache / _FOLDER).glob("*"):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime >= unused_for:
+                path.unlink()
+
+
+def _settle(identity: Identity) -> bool:
+    """Tell whether any further write would change the identity. Wait for that, if a second read would take longer."""
+    size, _, changed, _ = identity
+    tick, age = _FINE_TICK_NS if changed % _SECOND_NS else _COARSE_TICK_NS, time.time_ns() - changed
+    if abs(age) >= tick:
+        return True
+    # A byte takes about a nanosecond.
+    if is_worth_waiting := size > tick - age:
+        time.sleep((tick - age) / _SECOND_NS)
+    return is_worth_waiting
+
+
+def _read(path: str, identity: Identity) -> bytes | None:
+    if not os.path.isfile(path):
+        return None  # Opening a pipe would wait for a writer, and reading it would take the user's data.
+    hasher, left = xxhash.xxh3_128(), identity[0]
+    with open(path, "rb", buffering=0) as file:
+        while left >= 0 and (data := file.read(min(left + 1, _READ_BYTES))):
+            hasher.update(data)
+            left -= len(data)
+        return hasher.digest() if left == 0 and file_identity(file.fileno()) == identity else None
+
+
+class _DigestLog:
+    """The digests of one folder's files. If the cache cannot be written, they last as long as this process."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.records: dict[bytes, bytes] = {}
+        self.load()
+
+    def find(self, path: str, identity: Identity) -> bytes | None:
+        record = self.records.get(_name(path), b"")
+        digest = record[_NAME_BYTES : _NAME_BYTES + _DIGEST_BYTES]
+        return digest if record == _record(path, identity, digest) else None
+
+    def add(self, path: str, identity: Identity, digest: bytes) -> None:
+        record = self.records[_name(path)] = _record(path, identity, digest)
+        with contextlib.suppress(OSError):
+            try:
+                self._append(record)
+            except FileNotFoundError:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._append(record)
+
+    def load(self) -> None:
+        """Read the log, and shorten it if most of it is about earlier versions."""
+        with contextlib.suppress(OSError):
+            data = self._path.read_bytes()
+            starts = range(0, len(data) - _RECORD_BYTES + 1, _RECORD_BYTES)
+            latest = {data[at : at + _NAME_BYTES]: data[at : at + _RECORD_BYTES] for at in starts}
+            self.records |= latest
+            if len(data) % _RECORD_BYTES or len(starts) > 2 * len(latest):
+                with drafting(self._path) as draft:
+                    draft.write_bytes(b"".join(latest.values()))
+            os.utime(self._path)
+
+    def _append(self, record: bytes) -> None:
+        with open(self._path, "ab", buffering=0) as file:
+            file.write(record)
+
+
+@functools.lru_cache(_FOLDERS_IN_MEMORY)
+def _log_of(cache: Path, folder: str) -> _DigestLog:
+    return _DigestLog(cache / _FOLDER / f"{_name(folder).hex()}{_SUFFIX}")
+
+
+def _name(path: str) -> bytes:
+    return xxhash.xxh3_64_digest(os.fsencode(path))
+
+
+def _record(path: str, identity: Identity, digest: bytes) -> bytes:
+    return _name(path) + digest + xxhash.xxh3_64_digest(os.fsencode(f"{path}{identity}") + digest)
