@@ -1,6 +1,7 @@
 import mmap
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,7 @@ def test_no_other_package_makes_a_call_that_differs_between_systems():
         f"{path.relative_to(package)}: {match[0]}"
         for path in package.rglob("*.py")
         if path.parent != package / "system"
-        for match in ONLY_IN_SYSTEM.finditer(path.read_text())
+        for match in ONLY_IN_SYSTEM.finditer(path.read_text(encoding="utf-8"))
     ]
     assert found == []
 
@@ -34,6 +35,31 @@ def test_a_file_is_locked_until_its_descriptor_closes(tmp_path):
         files.is_locked(tmp_path / "other")
 
 
+def test_bytes_are_read_and_written_at_a_position_unchanged_and_without_moving(tmp_path):
+    data = b"one\r\ntwo\n\x1athree"
+    for descriptor in files.anonymous_file("test"), files.open_descriptor(tmp_path / "a", os.O_RDWR | os.O_CREAT):
+        os.write(descriptor, b"head")
+        files.write_at(descriptor, data, 4)
+        assert files.read_at(descriptor, 100, 2) == b"ad" + data
+        assert os.lseek(descriptor, 0, os.SEEK_CUR) == 4
+        os.close(descriptor)
+    assert (tmp_path / "a").read_bytes() == b"head" + data
+
+
+def test_path_and_descriptor_agree_on_a_change_whose_time_of_writing_was_set_back(tmp_path):
+    path = tmp_path / "é 数.txt"
+    path.write_bytes(b"old")
+    before = files.status_of(path)
+    while files.status_of(path).st_ctime_ns == before.st_ctime_ns:  # The system's clock moves in steps.
+        path.write_bytes(b"new")
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with open(path, "rb") as file:
+        for now in files.status_of(file.fileno()), files.status_of(path):
+            assert (now.st_size, now.st_mtime_ns, now.st_ino) == (3, before.st_mtime_ns, before.st_ino)
+            assert now.st_ctime_ns == files.status_of(path).st_ctime_ns > before.st_ctime_ns
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists the files that a process has mapped")
 def test_a_mapped_file_that_was_replaced_is_listed_as_deleted(tmp_path):
     path = tmp_path / "a file é"
     path.write_bytes(b"old")

@@ -11,6 +11,7 @@ from parmap.files.datafile import DataFile
 from parmap.files.hub_urls import endpoint, hub_path
 from parmap.files.threads import concurrently
 from parmap.files.urls import is_http, is_url
+from parmap.system.files import status_of
 
 OnVersion = Callable[[str, str], None]
 
@@ -35,7 +36,7 @@ def has_version(location: str, version: str) -> bool:
     """Tell whether a file is as `fetch_many` found it. A server that cannot be asked is an error."""
     try:
         if not is_url(location):
-            return version == _local_version(os.stat(os.path.expanduser(location)))
+            return version == _local_version(status_of(os.path.expanduser(location)))
         if version == _PINNED:
             return True
         if version.startswith(_CONTENT):
@@ -67,7 +68,7 @@ def _download(location: str, *, versioned: bool) -> tuple[bytes, str]:
     """The version is taken before the bytes, so that a change between the two is noticed later."""
     if not is_url(location):
         with open(os.path.expanduser(location), "rb") as opened:
-            version = _local_version(os.fstat(opened.fileno())) if versioned else ""
+            version = _local_version(status_of(opened.fileno())) if versioned else ""
             return opened.read(), version
     is_pinned = (path := hub_path(location)) is not None and path.is_pinned
     if is_http(location := _as_http(location)):

@@ -5,17 +5,18 @@ import stat
 
 from parmap.errors import DataFileError
 from parmap.files.datafile import DataFile, PositionedReader
-from parmap.system.files import read_at
+from parmap.system.files import open_descriptor, read_at, status_of
 
 
 def describe(path: str) -> DataFile:
-    status = os.stat(path)
+    status = status_of(path)
     if not stat.S_ISREG(status.st_mode):
         raise DataFileError(f"{path} is a pipe or a device, which cannot be read twice. Save its content to a file.")
     return DataFile(path, status.st_size, _version(status), status.st_ino)
 
 
-def check_unchanged(file: DataFile, status: os.stat_result) -> None:
+def check_unchanged(file: DataFile, descriptor_or_path: int | str) -> None:
+    status = status_of(descriptor_or_path)
     file.check(status.st_size)
     if _version(status) != file.version:
         raise file.changed("it was written to, replaced, or given other attributes")
@@ -30,11 +31,10 @@ class LocalReader(PositionedReader):
     """Holds no descriptor between reads, so any number of files can be half read at once."""
 
     def _read_some(self, size: int) -> bytes:
-        descriptor = os.open(self.file.url, os.O_RDONLY)
+        descriptor = open_descriptor(self.file.url)
         try:
             data = read_at(descriptor, size, self._position)
-            status = os.fstat(descriptor)
+            check_unchanged(self.file, descriptor)
         finally:
             os.close(descriptor)
-        check_unchanged(self.file, status)
         return data

@@ -1,7 +1,6 @@
 """Parquet. A block is a row group."""
 
 import copy
-import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -236,7 +235,7 @@ class ParquetFormat(FileFormat):
                 yield parquet, runs
             finally:
                 if native:
-                    check_unchanged(file, os.fstat(source.fileno()))
+                    check_unchanged(file, source.fileno())
 
     @contextmanager
     def _minding_bad_files(self, file: DataFile) -> Iterator[None]:

@@ -6,27 +6,69 @@ import getpass
 import os
 import sys
 import tempfile
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    from parmap.system import windows_files
+else:
     import fcntl
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+# Without this flag, Windows changes line ends and takes the byte 26 for the end of the file.
+_BINARY: int = getattr(os, "O_BINARY", 0)
+_seeking = threading.Lock()
+
+
+def open_descriptor(path: str | os.PathLike[str], flags: int = os.O_RDONLY, mode: int = 0o666) -> int:
+    """Like `os.open`, for bytes."""
+    return os.open(path, flags | _BINARY, mode)
+
+
+def status_of(file: int | str | os.PathLike[str]) -> os.stat_result:
+    """Like `os.stat`, but `st_ctime_ns` is the time of the last change on every system, for paths and descriptors."""
+    if sys.platform == "win32":
+        return windows_files.status_of(file)
+    return os.stat(file)
 
 
 def read_at(descriptor: int, size: int, position: int) -> bytes:
-    """Read up to `size` bytes without moving the file's position, which a forked process may share."""
-    return os.pread(descriptor, size, position)
+    """Read up to `size` bytes without moving the file's position, which a forked process may share.
+
+    Windows has no such call. There the position moves and comes back, so each process must open the file itself.
+    """
+    if hasattr(os, "pread"):
+        return os.pread(descriptor, size, position)
+    with _moved_to(descriptor, position):
+        return os.read(descriptor, size)
 
 
 def write_at(descriptor: int, data: bytes, position: int) -> None:
     """Write without moving the file's position."""
-    os.pwrite(descriptor, data, position)
+    if hasattr(os, "pwrite"):
+        os.pwrite(descriptor, data, position)
+        return
+    with _moved_to(descriptor, position):
+        os.write(descriptor, data)
+
+
+@contextlib.contextmanager
+def _moved_to(descriptor: int, position: int) -> Iterator[None]:
+    with _seeking:
+        before = os.lseek(descriptor, 0, os.SEEK_CUR)
+        os.lseek(descriptor, position, os.SEEK_SET)
+        try:
+            yield
+        finally:
+            os.lseek(descriptor, before, os.SEEK_SET)
 
 
 def read_kernel_file(path: str) -> bytes:
     """Return the start of a file under /proc or /sys, or nothing if it cannot be read."""
+    if sys.platform != "linux":
+        return b""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError:
@@ -42,7 +84,7 @@ def read_kernel_file(path: str) -> bytes:
 def create_locked(path: Path, mode: int = 0o666) -> int:
     """Create a file that `is_locked` until the returned descriptor is closed, as it is when this process dies."""
     if sys.platform == "win32":
-        return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+        return open_descriptor(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
     # The file gets its name only once it is locked, or another process could take it for a dead one's.
     unlocked = path.with_name(f".{path.name}.new")
     descriptor = os.open(unlocked, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
@@ -78,14 +120,18 @@ def anonymous_file(label: str) -> int:
     """Open a new file that has no name, so that nothing is left of it after any kill."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create(label)
-    descriptor, path = tempfile.mkstemp(prefix=label)
-    os.unlink(path)
-    return descriptor
+    with tempfile.TemporaryFile(prefix=label) as file:
+        return os.dup(file.fileno())
 
 
 def machine_temp_folder() -> Path:
     """Return a temporary folder that all processes of this machine agree on. TMPDIR is only the fallback."""
-    return Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir())
+    return Path("/dev/shm" if sys.platform == "linux" and has_shared_memory() else tempfile.gettempdir())
+
+
+def has_shared_memory() -> bool:
+    """Tell whether semaphores and shared memory can be made. Linux keeps them in /dev/shm, which may be read-only."""
+    return sys.platform != "linux" or os.access("/dev/shm", os.W_OK)
 
 
 def user_id() -> str:
@@ -99,8 +145,12 @@ def is_own(path: Path) -> bool:
 
 
 def boot_id() -> str:
-    """Return an id that changes when the machine restarts, or "" if the system has none."""
-    return read_kernel_file("/proc/sys/kernel/random/boot_id").decode().strip()
+    """Return an id that changes when the machine restarts. Outside Linux it may also change when the clock is set."""
+    if known := read_kernel_file("/proc/sys/kernel/random/boot_id").decode().strip():
+        return known
+    import psutil
+
+    return str(round(psutil.boot_time()))
 
 
 def mapped_files() -> set[str]:
@@ -108,6 +158,8 @@ def mapped_files() -> set[str]:
 
     The path of a file that has since been replaced ends in " (deleted)".
     """
+    if sys.platform != "linux":
+        return set()
     try:
         with open("/proc/self/maps", "rb") as maps:
             lines = maps.read().split(b"\n")

@@ -1,6 +1,5 @@
 """Rows from one of HF's streams."""
 
-import os
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any
@@ -75,4 +74,4 @@ class HfReader(BlockReader):
 
 def _check(files: Sequence[DataFile]) -> None:
     for file in files:
-        check_unchanged(file, os.stat(file.url))
+        check_unchanged(file, file.url)

@@ -1,6 +1,5 @@
 """What a state remembers of data files. It survives a copy to another machine. States hold it, so it cannot change."""
 
-import os
 import posixpath
 import re
 from collections.abc import Sequence
@@ -63,5 +62,5 @@ def _sampled(file: DataFile, samples: int) -> str:
     with open(file.url, "rb", buffering=0) as opened:
         for start in starts:
             hasher.update(read_at(opened.fileno(), _SAMPLE_BYTES, start))
-        check_unchanged(file, os.fstat(opened.fileno()))
+        check_unchanged(file, opened.fileno())
     return hasher.hexdigest()

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from parmap.errors import DataFileError
+from parmap.system.files import status_of
 
 _for_workers: ContextVar[bool] = ContextVar("for_workers", default=False)
 
@@ -32,7 +33,7 @@ def is_pickling_for_workers() -> bool:
 
 def file_identity(path: str | os.PathLike[str]) -> tuple[int, ...]:
     """Size, modification time, change time and inode. A program can set the second, but not the third."""
-    stat = os.stat(path)
+    stat = status_of(path)
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
 
 
