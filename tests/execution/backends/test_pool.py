@@ -69,17 +69,19 @@ def test_any_function_gives_the_rows_of_a_plain_loop_and_setup_runs_once_in_each
     assert (mapped.report.backend, mapped.report.num_proc) == ("pool", 2)
 
 
-def test_seeds_async_functions_filters_and_streams_give_what_they_give_in_this_process(pool):
+def test_seeds_async_functions_filters_and_streams_give_what_they_give_on_parmaps_own_workers(pool):
+    """Not what they give in this process: here, Dask's scheduler is a thread that draws from `random` too."""
+
     async def draw(row):
         await asyncio.sleep(0)
         return {"m": random.random()}
 
     for source in (numbers(60), numbers(60).to_iterable_dataset(num_shards=3)):
-        here, there = (
+        ours, theirs = (
             list(source.map(draw, seed=1, **options).filter(lambda row: bool(round(row["m"])), **options))
-            for options in ({}, {"backend": pool})
+            for options in ({"backend": "multiprocessing", "num_proc": 2}, {"backend": pool})
         )
-        assert there == here and 10 < len(here) < 50
+        assert theirs == ours and 10 < len(ours) < 50
 
 
 def test_a_failed_map_leaves_the_pool_usable_resumes_and_is_cached(pool, tmp_path):
