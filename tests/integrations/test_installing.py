@@ -4,6 +4,7 @@ import inspect
 import pickle
 import subprocess
 import sys
+import weakref
 
 import datasets
 import numpy as np
@@ -12,7 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import parmap
-from parmap.hf import reading
+from parmap.hf import mappings, reading
 from parmap.system.files import mapped_files
 
 ROWS = 60
@@ -229,6 +230,23 @@ def test_a_chain_of_maps_stores_each_new_column_once_and_reads_the_list_of_mappi
     result = ds.cast_column("text", datasets.Image(decode=False)).map(doubled).map(lambda r: {"k": 1})
     assert (result.report.backend, result[-1]["twice"], len(reads)) == ("serial", 118, 2)
     assert not list(cache_dir.rglob("rows-*"))
+
+
+def test_without_a_list_of_mappings_a_chain_of_maps_is_cached_and_compares_each_file_once(ds, monkeypatch):
+    class Counting(weakref.WeakValueDictionary):
+        def __contains__(self, key):
+            known.append(super().__contains__(key))
+            return known[-1]
+
+    monkeypatch.setattr(reading, "mapped_files", set)
+    monkeypatch.setattr(mappings, "_compared", Counting())
+    known = []
+    first = ds.map(upper)
+    known.clear()
+    second = first.map(lambda row: {"k": row["upper"]})
+    assert (second.report.backend, second[-1]["k"]) == ("serial", "Row 59")
+    assert sum(known) == 3 * 2  # For each shard: its own file, and the one of the new column.
+    assert ds.map(upper).map(lambda row: {"k": row["upper"]}).report.cached
 
 
 def test_cache_file_name_and_new_fingerprint_mean_what_they_mean_in_hf(ds, tmp_path):

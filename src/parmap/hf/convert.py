@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from parmap.hf.disguise import is_hf
 from parmap.hf.info import DatasetInfo, info_to_json
+from parmap.hf.mappings import note_own
 from parmap.hf.reading import read_hf_table
 from parmap.table.arrow.arrays import arrow_to_numpy, numpy_to_arrow
 from parmap.table.features import as_features
@@ -55,7 +56,9 @@ def bare_hf_dataset(table: Table, info: Any, split: Any, *, flat: bool = False) 
     if order is not None:
         positions = Table.from_arrow(pa.table({"indices": numpy_to_arrow(order.view(np.uint64))}))
         indices, order_digest = convert(positions, bool(table.files) and order.nbytes > _ORDER_BYTES)
-    return import_hf().Dataset(data, info, split, indices, fingerprint=digest_of([digest, order_digest])[:16])
+    dataset = import_hf().Dataset(data, info, split, indices, fingerprint=digest_of([digest, order_digest])[:16])
+    note_own(dataset.data.table, table)
+    return dataset
 
 
 def hf_split(name: str | None) -> Any:

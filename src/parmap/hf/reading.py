@@ -4,13 +4,13 @@ HF keeps a file's name with the "replays": the calls that turn the file's table 
 columns of such blocks.
 """
 
-import os
 import pickle
 from dataclasses import dataclass, field
 from functools import cache, reduce
 from typing import Any
 
 from parmap.errors import DataFileError, SchemaError
+from parmap.hf.mappings import shows
 from parmap.system.files import mapped_files
 from parmap.table.arrow.mapped import MappedFile, Region, read_ipc
 from parmap.table.features import Features, arrow_type
@@ -66,12 +66,7 @@ def _in_files(theirs: Any, mapped: set[str]) -> Table | None:
     if not hasattr(theirs, "replays"):
         return Table.from_arrow(theirs.table)
     table = _followed(theirs.path, theirs.replays) or _replayed(theirs)
-    for file in table.mapped_files:
-        path = os.path.realpath(file.path)
-        if path not in mapped or f"{path} (deleted)" in mapped:  # HF's rows may come from an older file of this name.
-            return None
-        file.map()
-    return table
+    return table if shows(theirs.table, table.mapped_files, mapped) else None
 
 
 def _followed(path: str, replays: list[Any]) -> Table | None:
