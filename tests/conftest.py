@@ -22,7 +22,8 @@ os.environ.update(
 )
 for name in ("BACKEND", "START_METHOD", "SERIALIZER", "SHORTCUTS", "NUM_PROC"):
     os.environ.pop(f"PARMAP_{name}", None)
-os.environ.pop("RAY_ADDRESS", None)
+for name in ["RAY_ADDRESS", *(name for name in os.environ if name.startswith("SLURM_"))]:
+    os.environ.pop(name, None)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

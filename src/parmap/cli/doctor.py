@@ -56,7 +56,8 @@ def examine(imports: Sequence[str], backends: Sequence[str] | None) -> dict[str,
 
     from parmap.execution import backend_names, explain
     from parmap.execution.guards import cpus, find_hazards
-    from parmap.system.cpus import cgroup_quota, current_mask
+    from parmap.system.allocation import cgroup_quota
+    from parmap.system.cpus import current_mask
 
     findings: dict[str, Any] = {
         "parmap": __version__,

@@ -56,29 +56,3 @@ def thread_name(thread: int) -> bytes:
 def libraries_stamp() -> bytes:
     """Return a cheap value that changes whenever a native library is loaded. It is empty if the system has none."""
     return read_kernel_file("/proc/self/status").partition(b"VmLib:")[2].partition(b"\n")[0]
-
-
-def cgroup_quota(membership: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup") -> float | None:
-    """Return the tightest CPU quota on this process's cgroup or any above it, in CPUs.
-
-    `loky.cpu_count` reads only the top of the hierarchy, and so misses the quota of a SLURM job or a systemd unit.
-    tests/system/test_cpus.py shows that.
-    """
-    quotas = []
-    for line in os.fsdecode(read_kernel_file(membership)).splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # In a container the path may be the host's, and only the top of the hierarchy exists.
-        parts = [part for part in path.split("/") if part]
-        for depth in range(len(parts) + 1):
-            if controllers:
-                folder = "/".join([root, "cpu", *parts[:depth]])
-                fields = read_kernel_file(f"{folder}/cpu.cfs_quota_us").split()
-                if fields and fields[0].isdigit():
-                    fields += read_kernel_file(f"{folder}/cpu.cfs_period_us").split()
-            else:
-                fields = read_kernel_file("/".join([root, *parts[:depth], "cpu.max"])).split()
-            if len(fields) == 2 and fields[0].isdigit():
-                quotas.append(int(fields[0]) / int(fields[1]))
-    return min(quotas, default=None)

@@ -9,7 +9,8 @@ import math
 import os
 
 from parmap.execution.guards.libraries import Libraries, loaded_libraries
-from parmap.system.cpus import cgroup_quota, current_mask, set_process_mask, thread_mask
+from parmap.system.allocation import cgroup_quota, slurm_cpus
+from parmap.system.cpus import current_mask, set_process_mask, thread_mask
 from parmap.system.processes import remove_openmp_file
 
 _PINNING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
@@ -17,14 +18,13 @@ _NOT_PINNING = {"", "false", "none", "disabled"}
 
 
 def usable_cpus() -> int:
-    """Count the CPUs that workers can keep busy, given the user's mask and the cgroup's quota."""
+    """Count the CPUs that workers can keep busy, given the user's mask, the cgroup's quota and SLURM's allocation."""
     return count_cpus(usable_mask())
 
 
 def count_cpus(mask: frozenset[int] | None) -> int:
     count = len(mask) if mask else os.cpu_count() or 1
-    quota = cgroup_quota()
-    return count if quota is None else max(1, min(count, math.ceil(quota)))
+    return math.ceil(min(count, cgroup_quota() or count, slurm_cpus() or count))
 
 
 def pinning_variables() -> list[str]:

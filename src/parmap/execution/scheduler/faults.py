@@ -15,6 +15,7 @@ from parmap.execution.protocol.status_file import Position, StatusFile
 from parmap.execution.scheduler.task_queue import Future, TaskQueue
 from parmap.execution.scheduler.worker_pool import WorkerPool
 from parmap.execution.scheduler.workers import WorkerHandle
+from parmap.system.allocation import MemoryKill, MemoryWatch
 
 PATIENCE = 30.0
 """The seconds in one place after which a worker may be called stuck."""
@@ -22,6 +23,10 @@ _FAR_LONGER = 20
 _SPLIT = 8
 _PACKAGE = os.path.join(Path(__file__).parents[2], "")
 _KILLS = {"SIGKILL", "SIGTERM"}
+_MORE_MEMORY = (
+    "All workers and this process share that memory. Lower num_proc or batch_size, or ask for more, as with SLURM's "
+    "--mem or Docker's --memory."
+)
 
 
 class Faults:
@@ -33,7 +38,8 @@ class Faults:
         self._pool = pool
         self._queue = queue
         self._failed_starts: dict[int, int] = {}
-        self._warned = False
+        self._warned = self._warned_of_memory = False
+        self._memory = MemoryWatch() if pool.plan.workers and trait(pool.executor, "is_local") else None
         self._usual_seconds: float | None = None
         self.retries = self.call_retries = 0
         self.interval = max(min(options.timeout or PATIENCE, PATIENCE) / 10, 0.01)
@@ -45,6 +51,15 @@ class Faults:
         self._usual_seconds = seconds if self._usual_seconds is None else 0.9 * self._usual_seconds + 0.1 * seconds
 
     def died(self, worker: WorkerHandle, code: int | None) -> None:
+        kill = self._memory.take_kill() if self._memory and (code is None or signal_name(code) == "SIGKILL") else None
+        hint = _hint(code, kill)
+        self._replace(worker, code, hint, "" if kill is None else f"\n{_MORE_MEMORY}")
+        # A second attempt may succeed, and the user would never learn why the map is slow.
+        if kill is not None and not self._warned_of_memory:
+            self._warned_of_memory = True
+            warn(f"a worker {fate_of(code)}{hint}. {_MORE_MEMORY}", RuntimeWarning)
+
+    def _replace(self, worker: WorkerHandle, code: int | None, hint: str, remedy: str) -> None:
         position = self._pool.read_status(worker, StatusFile.position)
         stack = _tidy(self._pool.read_status(worker, StatusFile.crash_stack))
         lost_work = bool(worker.assigned) or (not worker.ready and not worker.reused)
@@ -52,7 +67,7 @@ class Faults:
         if future is None:
             if lost_work:
                 self.retries += 1
-                self._died_at_start(worker, code, stack)
+                self._died_at_start(worker, code, hint, stack + remedy)
             return
         mark = position.mark if position is not None and _running(worker, position) is future else NO_CALL
         # With no mark to go by, the task is narrowed down until it is one unit.
@@ -66,14 +81,15 @@ class Faults:
         repeated = f", {times} times" if times > 1 else ""
         if mark < 0:
             where = "in" if position is None else "outside the function, while it read or wrote"
-            text = f"the worker {fate_of(code)} {where} {self._job.span(future.task())}{repeated}{_hint(code)}."
-            advice = "Lower num_proc or batch_size, or raise retries."
-            self._queue.finish(future, error=WorkerDiedError(f"{text}{stack}\n{advice}"))
+            text = f"the worker {fate_of(code)} {where} {self._job.span(future.task())}{repeated}{hint}."
+            advice = remedy or "\nLower num_proc or batch_size, or raise retries."
+            self._queue.finish(future, error=WorkerDiedError(f"{text}{stack}{advice}"))
             return
         where = self._job.locate(future.task(), mark)
-        text = f"the worker {fate_of(code)} at {where}{repeated}{_hint(code)}"
-        advice = "Lower num_proc, or pass" if signal_name(code) == "SIGKILL" else "Pass"
-        self._give_up(future, mark, WorkerDiedError, text, f"{stack}\n{advice} {_how_to_drop(where)}.")
+        text = f"the worker {fate_of(code)} at {where}{repeated}{hint}"
+        advice = "\nLower num_proc, or pass" if signal_name(code) == "SIGKILL" else "\nPass"
+        advice = f"{remedy} Or pass" if remedy else advice
+        self._give_up(future, mark, WorkerDiedError, text, f"{stack}{advice} {_how_to_drop(where)}.")
 
     def check(self, worker: WorkerHandle, now: float) -> None:
         """Look at a quiet worker. A call is timed by how long its mark stays the same."""
@@ -160,14 +176,14 @@ class Faults:
             future.history.skip[mark] = f"{error_type.__name__}: {text}"
             self._retry(future)
 
-    def _died_at_start(self, worker: WorkerHandle, code: int | None, stack: str) -> None:
+    def _died_at_start(self, worker: WorkerHandle, code: int | None, hint: str, stack: str) -> None:
         times = self._failed_starts[worker.rank] = self._failed_starts.get(worker.rank, 0) + 1
         # A kill comes from outside and may not come again. A crash or an exit would.
         if (code is None or signal_name(code) in _KILLS) and times <= self._options.retries:
             return
         repeated = f", {times} times" if times > 1 else ""
         raise WorkerDiedError(
-            f"a worker {fate_of(code)} as it started{repeated}{_hint(code)}, before any call of the function.{stack}\n"
+            f"a worker {fate_of(code)} as it started{repeated}{hint}, before any call of the function.{stack}\n"
             "Look at setup and at what the function's modules do on import. The worker's own output may say more."
         )
 
@@ -183,7 +199,11 @@ def _how_to_drop(where: str) -> str:
     return f'on_error="skip" to drop the {unit}'
 
 
-def _hint(code: int | None) -> str:
+def _hint(code: int | None, kill: MemoryKill | None) -> str:
+    if kill is not None and kill.limit is not None:
+        return f" (the cgroup reached its memory limit of {kill.limit >> 20:,} MiB)"
+    if kill is not None:
+        return " (the out-of-memory killer)"
     if code == cuda.BROKEN_EXIT_CODE:
         return " (as it does after an error that leaves CUDA unusable; its output has the error)"
     hints = {
