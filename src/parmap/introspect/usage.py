@@ -28,7 +28,7 @@ from parmap.introspect.definitions import own_globals
 from parmap.introspect.findings import Findings
 from parmap.introspect.origins import Origin, namespace_of, origin_of_file
 from parmap.introspect.walker import walk
-from parmap.system.processes import after_fork
+from parmap.system.processes import release_after_fork
 
 Used: TypeAlias = dict[str, dict[str, str]]
 
@@ -121,7 +121,7 @@ _replaced: list[tuple[Any, str, Any, Any]] = []
 # What was used in making things that outlive a job: a module, with its spec, and the results of a function by its name.
 _loaded: "WeakKeyDictionary[ModuleType, tuple[object, Used]]" = WeakKeyDictionary()
 _memoized: dict[str, Used] = {}
-after_fork(_lock._at_fork_reinit)  # type: ignore[attr-defined]
+release_after_fork(_lock)
 
 
 def is_recording() -> bool:

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 PLATFORM = sys.platform
 
@@ -35,6 +36,11 @@ def after_fork(function: Callable[[], object]) -> None:
     """Call a function in every child that this process forks from now on."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=function)
+
+
+def release_after_fork(lock: Any) -> None:
+    """Free a lock in every forked child, which lacks the thread that may hold it."""
+    after_fork(lambda: lock._at_fork_reinit())  # A system without fork lacks the method too.
 
 
 def pid_namespace() -> int:

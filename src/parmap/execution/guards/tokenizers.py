@@ -13,7 +13,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from parmap.execution.guards.imports import ImportWatch
-from parmap.system.processes import after_fork
+from parmap.system.processes import after_fork, release_after_fork
 
 _CLASSES = {
     "transformers.tokenization_utils_base": "PreTrainedTokenizerBase",
@@ -30,7 +30,7 @@ _holders: list[None] = []
 _originals: dict[tuple[type, str], Any] = {}
 _turns: "WeakKeyDictionary[Any, threading.RLock]" = WeakKeyDictionary()
 _late_modules = ImportWatch()
-after_fork(_lock._at_fork_reinit)  # type: ignore[attr-defined]
+release_after_fork(_lock)
 after_fork(_turns.clear)
 
 

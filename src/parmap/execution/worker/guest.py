@@ -24,7 +24,7 @@ from parmap.execution.serialization import replicas, serializers
 from parmap.execution.worker.environment import settings_swapped
 from parmap.execution.worker.handler import guarded, run_task
 from parmap.introspect.usage import steady_variables
-from parmap.system.processes import after_fork, set_variables
+from parmap.system.processes import release_after_fork, set_variables
 
 # A job of a caller that was killed is dropped at the first request after it has been idle for this long.
 _IDLE_SECONDS = 3600.0
@@ -63,7 +63,7 @@ class Reply:
 
 _lock = threading.RLock()
 _visits: dict[tuple[str, int], "_Visit"] = {}
-after_fork(_lock._at_fork_reinit)  # type: ignore[attr-defined]
+release_after_fork(_lock)
 
 
 def process_name() -> str:
