@@ -58,7 +58,8 @@ def _parser() -> argparse.ArgumentParser:
         epilog="commands:\n" + "\n".join(f"  {name:<14}{text}" for name, text in about.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    add, workloads, systems = parser.add_argument, [*WORKLOADS, *PIPELINES], [*SYSTEMS, "hf-engine", "parmap-10x"]
+    add, workloads = parser.add_argument, [*WORKLOADS, *PIPELINES]
+    systems = [*SYSTEMS, "hf-engine", "parmap-10x", "parmap-plain"]
     add("command", nargs="?", default="peers", choices=list(about), metavar="COMMAND", help="default: peers")
     add("--workloads", type=_names(workloads), default=[], help="some of: " + ", ".join(workloads))
     add("--systems", type=_names(systems), default=[], help="some of: " + ", ".join(systems))

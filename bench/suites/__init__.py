@@ -13,6 +13,7 @@ _NAMES = (
     "torch",
     "guards",
     "cache",
+    "incremental",
     "access",
     "streams",
     "imap",
