@@ -47,8 +47,7 @@ def trials(settings: Settings) -> Iterator[Trial]:
 
 
 def _check(dataset: Any) -> str:
-    # After a filter, HF gives a chunk for each row.
-    return digest(to_arrow(dataset).combine_chunks())
+    return digest(to_arrow(dataset))
 
 
 def run(bench: Bench, path: str) -> None:

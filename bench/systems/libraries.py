@@ -44,7 +44,8 @@ def apply(workload: Workload, dataset: Any, **keywords: Any) -> Any:
 
 
 def to_arrow(dataset: Any) -> Any:
-    return dataset.with_format("arrow")[:]
+    # After a filter, HF gives a chunk for each row.
+    return dataset.with_format("arrow")[:].combine_chunks()
 
 
 def prepare(name: str, workload: Workload, path: str, bench: Bench, **keywords: Any) -> Prepared:
