@@ -268,7 +268,7 @@ def test_a_lost_node_with_many_idle_workers_is_one_fault_for_a_task(name):
     family = psutil.Process(doomed.all_processes["raylet"][0].process.pid)
     executor = parmap.get_executor("ray", num_cpus=0, resources={"right": 1})
     with executor, Scheduler(NodeJob(), RunOptions(5, executor, retries=1)) as scheduler:
-        with mock.patch("parmap.execution.scheduler.scheduler._LATE_SECONDS", 100):
+        with mock.patch.object(scheduler, "_is_late", return_value=False):
             nodes = [
                 support.result_of(scheduler, future) for future in [scheduler.submit(ONE, rank) for rank in range(5)]
             ]
