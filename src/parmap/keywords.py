@@ -1,8 +1,11 @@
 """Checks on the arguments of public functions."""
 
 import operator
-from collections.abc import Mapping
-from typing import Any
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 
 
 def accept_defaults(where: str, given: Mapping[str, object], defaults: Mapping[str, object]) -> None:
@@ -26,3 +29,21 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
     if number < least:
         raise ValueError(f"{name} must be at least {least}, not {number}.")
     return number
+
+
+def as_paths(depends_on: Paths) -> tuple[str, ...]:
+    """Check `depends_on`. A misspelt path would never change, so each must exist."""
+    if depends_on is None:
+        return ()
+    is_list = isinstance(depends_on, Iterable) and not isinstance(depends_on, str | bytes)
+    paths = set()
+    for path in depends_on if is_list else [depends_on]:  # type: ignore[union-attr]
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"depends_on must be a path or a list of paths, but it holds {path!r}.")
+        paths.add(expanded := os.path.expanduser(os.fsdecode(path)))
+        if not os.path.exists(expanded):
+            raise FileNotFoundError(
+                f"depends_on names {expanded!r}, which does not exist. It takes local files and folders, not patterns "
+                "or URLs."
+            )
+    return tuple(sorted(paths))

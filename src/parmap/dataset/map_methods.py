@@ -11,7 +11,7 @@ from parmap.dataset.base import DatasetBase
 from parmap.dataset.compute.mapping import Caching, map_table
 from parmap.execution import Backend, Report, RunOptions
 from parmap.execution.interface.policy import CallPolicy, RetryOn
-from parmap.keywords import accept_defaults
+from parmap.keywords import Paths, accept_defaults, as_paths
 from parmap.table.features import Features, as_features
 from parmap.transform.spec import Spec, as_names
 
@@ -73,6 +73,7 @@ class MapMethods(DatasetBase):
         max_concurrency: int | None = None,
         rate_limit: float | None = None,
         retry_skipped: bool = False,
+        depends_on: Paths = None,
     ) -> Self:
         """Call a function on each row, or each batch, and return a dataset with the columns that it gave.
 
@@ -100,6 +101,7 @@ class MapMethods(DatasetBase):
             max_concurrency: The most calls in flight, over all workers.
             rate_limit: The most calls that start in a second, over all workers, retries included.
             retry_skipped: On a cached result, call again just the rows that `on_error="skip"` dropped.
+            depends_on: Files or folders whose content the result depends on, where the cache cannot see that itself.
 
         >>> from parmap import Dataset
         >>> Dataset.from_dict({"text": ["A", "B"]}).map(lambda row: {"low": row["text"].lower()}, num_proc=2)[1]
@@ -133,6 +135,7 @@ class MapMethods(DatasetBase):
             _export(cache_file_name, suffix_template),
             new_fingerprint,
             retry_skipped,
+            as_paths(depends_on),
         )
         return self._transform(spec, options, caching, desc or "Map")
 
@@ -167,6 +170,7 @@ class MapMethods(DatasetBase):
         max_concurrency: int | None = None,
         rate_limit: float | None = None,
         retry_skipped: bool = False,
+        depends_on: Paths = None,
     ) -> Self:
         """Keep the rows for which a function is true. Only their positions are stored; no value is copied.
 
@@ -196,6 +200,7 @@ class MapMethods(DatasetBase):
             _export(cache_file_name, suffix_template),
             new_fingerprint,
             retry_skipped,
+            as_paths(depends_on),
         )
         return self._transform(spec, options, caching, desc or "Filter")
 

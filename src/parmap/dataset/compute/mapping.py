@@ -40,6 +40,7 @@ class Caching:
     export: Export | None = None
     new_fingerprint: str | None = None
     retry_skipped: bool = False
+    depends_on: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.keep_in_memory and self.export is not None:
@@ -140,6 +141,8 @@ def _key(
         return None
     spec, format = map_config.spec, map_config.format
     keywords = spec.keywords() | {"format": None if format.is_plain else format.type}
+    if caching.depends_on:
+        keywords["depends_on"] = caching.depends_on  # Their contents are in the record.
     if spec.with_rank:
         keywords["num_proc"] = options.workers()
     # Threads can get in each other's way and leave no trace, so their rows then serve only runs on threads.
