@@ -6,10 +6,13 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from parmap.alerts import warn
 from parmap.cache.entry import About, DamagedEntryError, Entry, NewerFormatError
 from parmap.cache.lookup import KeyFolder
 from parmap.files.digests import forget_digests
+from parmap.files.owners import remove_owned
 from parmap.files.scratch import leased_entries, sweep
+from parmap.system.files import is_read_only
 
 _DIGESTS_KEPT_SECONDS = 90 * 86400
 
@@ -26,9 +29,9 @@ class ListedEntry:
     in_use: bool
 
 
-def list_entries(cache: Path) -> list[ListedEntry]:
-    """Return all entries, the one used last first."""
-    leased, listed = leased_entries(cache), []
+def list_entries(cache: Path, abandoned: Collection[Path] = ()) -> list[ListedEntry]:
+    """Return all entries, the one used last first. The leases in `abandoned` homes do not count."""
+    leased, listed = leased_entries(cache, abandoned), []
     for path in (cache / "entries").glob("*"):
         folder = KeyFolder(cache, path.name)
         for entry in folder.entries():
@@ -55,19 +58,42 @@ def _examine(entry: Entry) -> tuple[str, int | None]:
 
 
 def clean(
-    cache: Path, *, older_than: float | None = None, max_size: int | None = None, dry_run: bool = False
+    cache: Path,
+    *,
+    older_than: float | None = None,
+    max_size: int | None = None,
+    abandoned: Collection[Path] = (),
+    dry_run: bool = False,
 ) -> list[ListedEntry]:
-    """Remove unusable entries, those unused for `older_than` seconds, and the oldest until `max_size` bytes remain."""
+    """Remove unusable entries, those unused for `older_than` seconds, and the oldest until `max_size` bytes remain.
+
+    `abandoned` are homes of processes on other machines that the user takes for ended.
+    """
     now = time.time()
 
     def unwanted(item: ListedEntry, total: int) -> bool:
         too_old = older_than is not None and now - item.last_used >= older_than
-        return item.state in ("retired", "damaged") or too_old or (max_size is not None and total > max_size)
+        is_useless = item.state in ("retired", "damaged") or _is_overtaken(item)
+        return is_useless or too_old or (max_size is not None and total > max_size)
 
     if not dry_run:
+        _refuse_if_read_only(cache)
         sweep(cache / "tmp")
+        for home in abandoned:
+            remove_owned(home)
         forget_digests(cache, _DIGESTS_KEPT_SECONDS if older_than is None else older_than)
-    return _remove_where(cache, unwanted, dry_run=dry_run)
+    return _remove_where(list_entries(cache, abandoned), unwanted, dry_run=dry_run)
+
+
+def _is_overtaken(item: ListedEntry) -> bool:
+    """Tell whether this is the unfinished entry of a step that another machine has finished since."""
+    later = (entry for entry in item.folder.entries() if entry.id > item.entry.id) if item.state == "partial" else ()
+    return any(entry.state == "whole" for entry in later)
+
+
+def _refuse_if_read_only(cache: Path) -> None:
+    if cache.exists() and is_read_only(cache):
+        raise PermissionError("it is read-only here. Clean it as a user, and on a machine, that may write to it")
 
 
 def clean_family(cache: Path, origins: Collection[str]) -> list[ListedEntry]:
@@ -76,11 +102,18 @@ def clean_family(cache: Path, origins: Collection[str]) -> list[ListedEntry]:
     def unwanted(item: ListedEntry, _total: int) -> bool:
         return item.about.operation in ("map", "filter") and any(origin in origins for origin in item.about.origins)
 
-    return _remove_where(cache, unwanted, dry_run=False)
+    try:
+        _refuse_if_read_only(cache)
+        return _remove_where(list_entries(cache), unwanted, dry_run=False)
+    except OSError as error:
+        warn(f"Cannot clean the cache {cache}: {error}.")
+        return []
 
 
-def _remove_where(cache: Path, unwanted: Callable[[ListedEntry, int], bool], *, dry_run: bool) -> list[ListedEntry]:
-    left = list_entries(cache)[::-1]
+def _remove_where(
+    entries: list[ListedEntry], unwanted: Callable[[ListedEntry, int], bool], *, dry_run: bool
+) -> list[ListedEntry]:
+    left = entries[::-1]
     total, removed = sum(item.size for item in left), []
     children: dict[str, set[str]] = {}
     for item in left:
@@ -108,13 +141,14 @@ def _remove(item: ListedEntry) -> bool:
         if not held or not entry.path.exists():
             return False
         # Hidden first: a reader that takes its lease after our look then finds nothing, and waits for the lock.
-        if whole := entry.state == "whole":
-            entry.retire()
+        is_served = entry.state in ("whole", "partial")
+        entry.retire()
         if entry.id in leased_entries(folder.cache):
-            if whole:
+            if is_served:
                 entry.reinstate()
             return False
-        entry.remove()
+        if not entry.remove():
+            return False
         # The empty lock file stays: one process could lock the removed file, and another a new one of its name.
         with contextlib.suppress(OSError):
             folder.path.rmdir()

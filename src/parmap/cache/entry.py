@@ -24,6 +24,8 @@ from parmap.cache.segments import SUFFIX, naming_folder
 from parmap.files.scratch import unique_name, write_atomically
 from parmap.introspect.usage import MEDIA, Used, merged
 from parmap.system.files import boot_id
+from parmap.system.removing import remove_folder
+from parmap.system.removing import replace as replace_file
 from parmap.table.arrow.mapped import file_identity
 
 FORMAT = 2
@@ -75,6 +77,12 @@ def _unseal(text: bytes, name: str) -> Any:
     raise DamagedEntryError(f"{name} is cut short or altered")
 
 
+def _discard_file(path: Path) -> None:
+    # On Windows a file that is open or mapped stays until its entry goes. It costs only room.
+    with contextlib.suppress(PermissionError, FileNotFoundError):
+        path.unlink()
+
+
 @dataclass(frozen=True)
 class Entry:
     path: Path
@@ -82,7 +90,10 @@ class Entry:
     @classmethod
     def create(cls, key_folder: Path, entry_id: str, about: About) -> "Entry":
         entry = cls(key_folder / entry_id)
-        entry.path.mkdir(parents=True)
+        # Another machine, which our lock does not reach, may remove the key's folder while that is empty.
+        with contextlib.suppress(FileNotFoundError):
+            entry.path.mkdir(parents=True)
+        entry.path.mkdir(parents=True, exist_ok=True)
         (entry.path / _JOURNAL).touch()
         write_atomically(entry.path / _ABOUT, _seal(asdict(replace(about, release=sys.modules["parmap"].__version__))))
         return entry
@@ -163,9 +174,9 @@ class Entry:
 
     def record(self, commit: Commit) -> None:
         # Not mode "a", which would put a new journal in place of one that was deleted.
-        with naming_folder(self.path), (self.path / _JOURNAL).open("r+", encoding="utf-8") as journal:
+        with naming_folder(self.path), (self.path / _JOURNAL).open("r+b") as journal:
             journal.seek(0, os.SEEK_END)
-            journal.write(_seal(commit.to_json()))
+            journal.write(_seal(commit.to_json()).encode())
 
     def finish(self, result: Result, *, has_record: bool) -> None:
         files = {blob.file for blob in result.blobs()}
@@ -177,21 +188,26 @@ class Entry:
                 raise FileNotFoundError(errno.ENOENT, str(error)) from None
             write_atomically(self.path / _MANIFEST, _seal(result.to_json()))
         if not result.errors:
-            (self.path / _JOURNAL).unlink()
+            _discard_file(self.path / _JOURNAL)
         self._remove_segments(but=files)
 
     def retire(self) -> None:
         """Stop serving this entry. Its segments stay, for the datasets that have them open."""
         if (self.path / _MANIFEST).exists():
-            os.replace(self.path / _MANIFEST, self.path / _RETIRED)
+            replace_file(self.path / _MANIFEST, self.path / _RETIRED)
         else:
             (self.path / _RETIRED).touch()
 
     def reinstate(self) -> None:
-        os.replace(self.path / _RETIRED, self.path / _MANIFEST)
+        """Undo `retire`."""
+        if (self.path / _RETIRED).stat().st_size:
+            replace_file(self.path / _RETIRED, self.path / _MANIFEST)
+        else:
+            (self.path / _RETIRED).unlink()
 
-    def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+    def remove(self) -> bool:
+        """Delete a retired entry, and tell whether it is gone. If a file of it is open, it may stay retired."""
+        return remove_folder(self.path, last=(_ABOUT, _RETIRED))
 
     def touch(self) -> None:
         with contextlib.suppress(OSError):
@@ -209,16 +225,16 @@ class Entry:
         first = merged(line["used"] for line in self._lines(_JOURNAL))
         media = ({MEDIA: line["used"][MEDIA]} for line in self._lines(_JOURNAL) if MEDIA in line["used"])
         count = 0
-        with (self.path / _USED).open("w", encoding="utf-8") as file:
+        with (self.path / _USED).open("wb") as file:
             for used in filter(None, chain([first], media)):
-                file.write(_seal(used))
+                file.write(_seal(used).encode())
                 count += 1
         return count
 
     def _remove_segments(self, but: set[str]) -> None:
         for path in self.path.glob(f"*{SUFFIX}"):
             if path.name not in but:
-                path.unlink()
+                _discard_file(path)
 
     def _lines(self, name: str) -> Iterator[Any]:
         try:

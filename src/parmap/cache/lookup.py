@@ -2,6 +2,9 @@
 
 A key can have several whole entries, since the key does not hold what the calls turned out to use. Each has a record of
 that, and the newest entry whose record still holds is the hit.
+
+The lock only spares work, since it may not reach other machines. What keeps two writers apart is the lease: each has an
+entry of its own, and copies the saved rows of one that another may still be filling.
 """
 
 import contextlib
@@ -17,8 +20,9 @@ from parmap.cache.keys import listed
 from parmap.cache.media import MediaCheck
 from parmap.cache.records import REVISION, Commit, Conditions, Result
 from parmap.contexts import contextmanager
-from parmap.files.scratch import Lease, leased_entries
+from parmap.files.scratch import Lease, has_locks, leased_entries
 from parmap.introspect import UNCHECKED, state_reason, usage
+from parmap.system.locks import NO_LOCKS
 
 logger = logging.getLogger("parmap")
 
@@ -54,24 +58,33 @@ class KeyFolder:
 
     @contextmanager
     def locked(self, waiting_for: str | None) -> Iterator[bool]:
-        """Hold the lock, which dies with its holder. With no `waiting_for`, yield False in place of waiting."""
+        """Hold the lock, if there are locks. It dies with its holder. With no `waiting_for`, yield False if taken."""
         from filelock import FileLock, Timeout
 
         (self.cache / "locks").mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.cache / "locks" / f"{self.key}.lock")
-        with contextlib.suppress(Timeout):
-            lock.acquire(blocking=False)
+        lock, may_go_on = FileLock(self.cache / "locks" / f"{self.key}.lock"), True
         try:
-            if not lock.is_locked and waiting_for is not None:
-                logger.warning("Another process is computing %s. Waiting for its result.", waiting_for)
-                lock.acquire()
-            yield lock.is_locked
+            try:
+                # filelock would fall back on a file whose existence is the lock, and which a dead machine leaves.
+                if has_locks(self.cache):
+                    with contextlib.suppress(Timeout):
+                        lock.acquire(blocking=False)
+                    if not lock.is_locked and waiting_for is not None:
+                        logger.warning("Another process is computing %s. Waiting for its result.", waiting_for)
+                        lock.acquire()
+                    may_go_on = lock.is_locked
+            except OSError as error:
+                if error.errno not in NO_LOCKS:
+                    raise
+            yield may_go_on
         finally:
             lock.release()
 
     def drop(self, entry: Entry) -> None:
         """Under the lock: stop serving an entry, and remove it unless it is open somewhere."""
         with contextlib.suppress(OSError):
+            if entry.state in ("partial", "retired") and entry.id in leased_entries(self.cache):
+                return
             entry.retire()
             if entry.id not in leased_entries(self.cache):
                 entry.remove()
@@ -95,13 +108,17 @@ class Lookup:
     _refused: set[Entry] = field(default_factory=set)
     _for_other_runs: set[Entry] = field(default_factory=set)
     _with_skipped: Entry | None = None
+    _outdated: set[Entry] = field(default_factory=set)
 
     def find(self, *, repair: bool) -> tuple[LeasedEntry, Result] | None:
         """Return the whole result, if there is one. With `repair`, under the lock, report and drop damage."""
         for entry in self.folder.entries():
+            # A lease on an unfinished entry would look like a writer's.
+            if entry in self._refused or entry.state == "partial":
+                continue
             # The lease comes before the look, as cleaning hides an entry before it looks for leases.
             lease = Lease(self.folder.cache, entry.id)
-            if entry in self._refused or entry.state not in ("whole", "damaged"):
+            if entry.state not in ("whole", "damaged"):
                 continue
             try:
                 result = entry.result()
@@ -115,40 +132,53 @@ class Lookup:
             except DamagedEntryError as error:
                 lease.release()
                 if repair:
-                    self._discard(entry, error)
+                    _warn_of_damage(entry, error)
+                    self.folder.drop(entry)
         return None
 
     def begin(self, about: About, *, resume: bool) -> tuple[LeasedEntry, list[Commit]]:
         """Under the lock: return the entry to fill, with the commits that are known already.
 
-        Those come from an unfinished run, whose entry is taken over, or from a whole result that skipped rows.
+        Those come from an unfinished run, whose entry is taken over or copied, or from a whole one that skipped rows.
         """
-        for entry in self.folder.entries():
-            if entry.state != "partial":
+        states = {entry: entry.state for entry in self.folder.entries()}
+        self._outdated = {entry for entry, state in states.items() if state != "partial"}
+        sources = [self._with_skipped] if self._with_skipped else []
+        for entry in (entry for entry in states if entry not in self._outdated):
+            lease = Lease(self.folder.cache, entry.id)
+            if not lease.is_alone() or entry.state != "partial":
+                lease.release()
+                sources.append(entry)
                 continue
             try:
                 if resume and (commits := self._usable(entry.commits())):
                     entry.restart(commits)
-                    return LeasedEntry(entry, Lease(self.folder.cache, entry.id)), commits
+                    return LeasedEntry(entry, lease), commits
             except DamagedEntryError as error:
-                self._discard(entry, error)
+                _warn_of_damage(entry, error)
             except NewerFormatError:
                 pass
+            lease.release()
             self.folder.drop(entry)
         entry_id = Entry.new_id()
         lease = Lease(self.folder.cache, entry_id)
-        entry, commits = Entry.create(self.folder.path, entry_id, about), []
-        if resume and self._with_skipped is not None:
-            # An earlier release kept no journal.
-            with contextlib.suppress(DamagedEntryError):
-                commits = self._usable(self._with_skipped.commits(), warns=self.retries_skipped)
-            entry.take_from(self._with_skipped, commits)
-        return LeasedEntry(entry, lease), commits
+        entry = Entry.create(self.folder.path, entry_id, about)
+        for source in sorted(sources, key=lambda it: (it != self._with_skipped, it.id), reverse=True) if resume else ():
+            # An earlier release kept no journal, and another machine may finish or drop its entry meanwhile.
+            with contextlib.suppress(DamagedEntryError, NewerFormatError, FileNotFoundError):
+                if commits := self._usable(source.commits(), warns=self.retries_skipped):
+                    entry.take_from(source, commits)
+                    return LeasedEntry(entry, lease), commits
+        return LeasedEntry(entry, lease), []
 
     def drop_others(self, latest: Entry) -> None:
-        """Keep those made with other variables or modules, or else two ranks would replace each other's for ever."""
-        for entry in self.folder.entries():
-            if entry != latest and entry not in self._for_other_runs and entry.state != "newer":
+        """Keep those made with other variables or modules, or else two ranks would replace each other's for ever.
+
+        Two machines that finish side by side keep both results, too.
+        """
+        others = [entry for entry in self.folder.entries() if entry != latest and entry not in self._for_other_runs]
+        for entry in others:
+            if (state := entry.state) != "newer" and (state != "whole" or entry in self._outdated):
                 self.folder.drop(entry)
 
     def _why_not_whole(self, entry: Entry, result: Result) -> str | None:
@@ -205,9 +235,9 @@ class Lookup:
         changed = list(usage.changes(usage.merged(commit.used for commit in commits)))
         return f"changed since the unfinished run: {listed(changed)}" if changed else None
 
-    def _discard(self, entry: Entry, error: DamagedEntryError) -> None:
-        warn(f"The cache entry {entry.path} is damaged ({error}), so it is computed again.")
-        self.folder.drop(entry)
+
+def _warn_of_damage(entry: Entry, error: DamagedEntryError) -> None:
+    warn(f"The cache entry {entry.path} is damaged ({error}), so it is computed again.")
 
 
 def heeding(commits: list[Commit], heeded: Heeded) -> list[Commit]:

@@ -29,6 +29,7 @@ _BATCH_TABLES = 512
 _TASK_BYTES = 1 << 28
 _TASK_BYTES_IN_MEMORY = 1 << 24
 _ALIGNMENT = 64
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,11 @@ def naming_folder(folder: Path | None) -> Iterator[None]:
                 errno.ENOENT,
                 f"Cannot write the result to {folder}, which was deleted while in use. Run this step again.",
             ) from None
+        room = "Make room there (`parmap cache clean` removes old results), or set" if error.errno in _FULL else "Set"
         raise type(error)(
             error.errno,
-            f"Cannot write the result to {folder}: {error.strerror}. Make room there (`parmap cache clean` removes "
-            "old results), or set PARMAP_CACHE_DIR to a folder on another disk.",
+            f"Cannot write the result to {folder}: {error.strerror}. {room} PARMAP_CACHE_DIR to a folder on another "
+            "disk.",
         ) from None
 
 

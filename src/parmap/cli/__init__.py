@@ -45,6 +45,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     size = partial(_quantity, units=_BYTES, example="50GB or 500MB")
     clean.add_argument("--older-than", type=age, metavar="AGE", help="remove what was not used for this long: 30d, 12h")
     clean.add_argument("--max-size", type=size, metavar="SIZE", help="remove the oldest until this much is left: 50GB")
+    clean.add_argument(
+        "--abandoned-after",
+        type=age,
+        metavar="AGE",
+        help="take processes on other machines for ended if they began no step for this long: your longest job's time",
+    )
     clean.add_argument("--dry-run", action="store_true", help="show what would be removed, and remove nothing")
     clean.set_defaults(run=_clean)
 
@@ -103,6 +109,10 @@ def _total(entries: "Sequence[ListedEntry]") -> str:
     return f"{len(entries):,} {'entry' if len(entries) == 1 else 'entries'} ({size})"
 
 
+def _processes(homes: Sequence[object]) -> str:
+    return f"{len(homes):,} {'process' if len(homes) == 1 else 'processes'}"
+
+
 def _list(_: argparse.Namespace) -> int:
     from parmap.cache.cleaning import list_entries
 
@@ -114,19 +124,32 @@ def _list(_: argparse.Namespace) -> int:
 
 def _clean(arguments: argparse.Namespace) -> int:
     from parmap.cache.cleaning import clean, list_entries
+    from parmap.cache.keys import listed
+    from parmap.files.owners import Owner
+    from parmap.files.scratch import unknown_homes
 
-    cache, age, size = config.cache_dir(), arguments.older_than, arguments.max_size
-    before = list_entries(cache)
+    cache, age, size, idle = config.cache_dir(), arguments.older_than, arguments.max_size, arguments.abandoned_after
+    abandoned = [] if idle is None else unknown_homes(cache, idle)
+    before = list_entries(cache, abandoned)
     try:
-        removed = clean(cache, older_than=age, max_size=size, dry_run=arguments.dry_run)
+        removed = clean(cache, older_than=age, max_size=size, abandoned=abandoned, dry_run=arguments.dry_run)
     except OSError as error:
         raise SystemExit(f"Cannot clean {cache}: {error}") from None
     _print_entries(removed)
     gone = {item.entry for item in removed}
     left = [item for item in before if item.entry not in gone]
-    print(f"{'Would remove' if arguments.dry_run else 'Removed'} {_total(removed)}, which leaves {_total(left)}.")
+    verb = "Would remove" if arguments.dry_run else "Removed"
+    print(f"{verb} {_total(removed)}, which leaves {_total(left)}.")
+    if abandoned:
+        print(f"{verb} the temporary files of {_processes(abandoned)} on other machines.")
     if busy := [item for item in left if item.in_use]:
         print(f"In use by running processes: {_total(busy)}.")
+    if unknown := [home for home in unknown_homes(cache) if home not in abandoned]:
+        hosts = sorted({owner.host if (owner := Owner.of(home)) else "an unknown host" for home in unknown})
+        print(
+            f"Kept what belongs to {_processes(unknown)} on {listed(hosts)}: from here nothing tells whether they "
+            "still run. Clean there, or pass --abandoned-after with the longest time that a job can run, such as 7d."
+        )
     if age is None and size is None and left:
         print("To remove usable results too, pass --older-than or --max-size.")
     return 0

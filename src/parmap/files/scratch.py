@@ -1,26 +1,26 @@
 """Drafts of files; and temporary folders and leases on cache entries, which end with the process that owns them.
 
-Each process has one home under `<cache>/tmp`, and holds a lock on a file in it for as long as it lives. So a home
-whose lock is free belongs to a dead process, and any later process may remove it.
+Each process has one home under `<cache>/tmp`, an `OwnedFolder`. A later process removes the homes of those that are
+known to have ended.
 """
 
 import contextlib
 import os
 import shutil
 import tempfile
-import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from parmap import config
 from parmap.contexts import contextmanager
-from parmap.system.files import create_locked, is_locked, is_own, user_id
+from parmap.files.owners import Life, OwnedFolder, Owner, idle_seconds, life_of, remove_owned
+from parmap.system.files import is_own, user_id
+from parmap.system.locks import Reach
+from parmap.system.removing import may_be_in_use, remove_folder, replace
 
-_LOCK = "owner.lock"
 _LEASE = "lease-"
-_UNCLAIMED_SECONDS = 3600
 
 
 def unique_name() -> str:
@@ -38,68 +38,95 @@ def drafting(path: Path) -> Iterator[Path]:
         yield draft
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(path, draft)
-        os.replace(draft, path)
+        with naming_use(path):
+            replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
 
+@contextmanager
+def naming_use(path: Path) -> Iterator[None]:
+    """Say what to do where Windows refuses to replace a file."""
+    try:
+        yield
+    except PermissionError as error:
+        if not may_be_in_use(error):
+            raise
+        raise PermissionError(
+            error.errno,
+            f"Cannot replace {path}: Windows refuses while a program or a dataset has it open, or if it is read-only. "
+            "It is unchanged. Close what uses it, or write to another place.",
+        ) from None
+
+
 def write_atomically(path: Path, text: str) -> None:
     with drafting(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(text.encode())
 
 
-def _remove(path: Path, owner: int, descriptor: int | None = None) -> None:
+# A folder is dropped a moment before the mappings of its files, which on Windows keep it.
+_undeleted: set[Path] = set()
+
+
+def _remove(path: Path, owner: int) -> None:
     # A forked child inherits the finalizers, but owns nothing.
     if os.getpid() != owner:
         return
-    if descriptor is not None:
-        os.close(descriptor)
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
+    if not path.is_dir():
         with contextlib.suppress(OSError):
             path.unlink()
+    elif not remove_folder(path):
+        _undeleted.add(path)
 
 
-def _is_alive(home: Path) -> bool:
+def _homes(root: Path) -> list[Path]:
     try:
-        return is_locked(home / _LOCK)
-    except FileNotFoundError:
-        with contextlib.suppress(OSError):
-            return time.time() - home.stat().st_mtime < _UNCLAIMED_SECONDS
-    return False
+        return list(root.iterdir())
+    except OSError:
+        return []
 
 
-def _homes(root: Path) -> Iterator[Path]:
+def _viewer(root: Path) -> Owner | None:
+    """Return this process as it sees a folder of homes, or None if it cannot write there."""
     with contextlib.suppress(OSError):
-        yield from list(root.iterdir())
+        home = _open_homes.get((os.getpid(), root))
+        return Owner.here(root) if home is None else home.owner
+    return None
+
+
+def _with_life(root: Path, life: Life) -> list[Path]:
+    homes = _homes(root)
+    viewer = _viewer(root) if homes else None
+    return [home for home in homes if life_of(home, viewer) is life]
 
 
 def sweep(root: Path) -> None:
-    """Remove what dead processes left in a folder of homes."""
-    for home in _homes(root):
-        if not _is_alive(home):
-            shutil.rmtree(home, ignore_errors=True)
+    """Remove what ended processes left in a folder of homes."""
+    for home in _with_life(root, Life.ENDED):
+        remove_owned(home)
 
 
-class _Home:
-    def __init__(self, root: Path) -> None:
-        sweep(root)
-        self.path = root / f"{os.getpid()}-{unique_name()}"
-        self.path.mkdir(parents=True)
-        weakref.finalize(self, _remove, self.path, os.getpid(), create_locked(self.path / _LOCK))
+def unknown_homes(cache: Path, idle_for: float = 0) -> list[Path]:
+    """List the homes whose processes may still run on another machine, and have not written there for so long."""
+    return [home for home in _with_life(cache / "tmp", Life.UNKNOWN) if idle_seconds(home) >= idle_for]
 
 
-_latest: list[_Home] = []
-_open_homes: "weakref.WeakValueDictionary[tuple[int, Path], _Home]" = weakref.WeakValueDictionary()
+_latest: list[OwnedFolder] = []
+_open_homes: "weakref.WeakValueDictionary[tuple[int, Path], OwnedFolder]" = weakref.WeakValueDictionary()
 
 
-def _home(root: Path) -> _Home:
+def _home(root: Path) -> OwnedFolder:
     home = _open_homes.get((os.getpid(), root))
     if home is None or not home.path.is_dir():
-        home = _open_homes[os.getpid(), root] = _Home(root)
+        sweep(root)
+        home = _open_homes[os.getpid(), root] = OwnedFolder(root / f"{os.getpid()}-{unique_name()}")
     _latest[:] = [home]
     return home
+
+
+def has_locks(cache: Path) -> bool:
+    """Raises `OSError` if the cache cannot be written."""
+    return _home(cache / "tmp").owner.reach != Reach.NONE
 
 
 def _system_root() -> Path:
@@ -117,6 +144,7 @@ class Scratch:
     """
 
     def __init__(self) -> None:
+        _undeleted.difference_update([path for path in list(_undeleted) if remove_folder(path)])
         try:
             self._make(config.cache_dir() / "tmp")
         except OSError:
@@ -138,12 +166,18 @@ class Lease:
 
     def __init__(self, cache: Path, entry_id: str) -> None:
         self._arguments = cache, entry_id
+        self._name = f"{_LEASE}{entry_id}.{unique_name()}"
         # A cache that we cannot write to is one that we cannot announce ourselves in. It still serves hits.
         with contextlib.suppress(OSError):
             self._home = _home(cache / "tmp")
-            marker = self._home.path / f"{_LEASE}{entry_id}.{unique_name()}"
+            marker = self._home.path / self._name
             os.close(os.open(marker, os.O_WRONLY | os.O_CREAT, 0o666))
             self._release = weakref.finalize(self, _remove, marker, os.getpid())
+
+    def is_alone(self) -> bool:
+        """Tell whether this is the entry's only lease. Of two that are taken at once, at least one sees the other."""
+        cache, entry_id = self._arguments
+        return [marker.name for marker in _markers(cache, f"{entry_id}.*")] == [self._name]
 
     def release(self) -> None:
         if hasattr(self, "_release"):
@@ -153,11 +187,16 @@ class Lease:
         return Lease, self._arguments
 
 
-def leased_entries(cache: Path) -> set[str]:
-    """Return the ids of the entries that living processes use."""
-    return {
-        marker.stem.removeprefix(_LEASE)
-        for home in _homes(cache / "tmp")
-        if _is_alive(home)
-        for marker in home.glob(f"{_LEASE}*")
-    }
+def leased_entries(cache: Path, ended: Collection[Path] = ()) -> set[str]:
+    """Return the ids of the entries that processes may be using, apart from those whose homes count as `ended`."""
+    return {marker.stem.removeprefix(_LEASE) for marker in _markers(cache, "*") if marker.parent not in ended}
+
+
+def _markers(cache: Path, pattern: str) -> Iterator[Path]:
+    viewer = _viewer(cache / "tmp")
+    for home in _homes(cache / "tmp"):
+        markers = []
+        with contextlib.suppress(FileNotFoundError):
+            markers = list(home.glob(_LEASE + pattern))
+        if markers and life_of(home, viewer) is not Life.ENDED:
+            yield from markers

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import getpass
 import os
 import sys
@@ -110,6 +111,16 @@ def is_locked(path: Path) -> bool:
     return False
 
 
+def flush_to_disk(path: Path) -> None:
+    """Wait until a file's bytes would survive a power cut."""
+    with path.open("r+b") as file:
+        if sys.platform != "win32" and hasattr(fcntl, "F_FULLFSYNC"):
+            # On macOS `fsync` leaves them in the drive's own cache. Not every file system has the stronger call.
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(file, fcntl.F_FULLFSYNC)
+        os.fsync(file.fileno())
+
+
 def exchange(one: Path, other: Path) -> bool:
     """Swap two files or folders in one step. Return False if the system or the file system cannot."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
@@ -132,6 +143,19 @@ def machine_temp_folder() -> Path:
 def has_shared_memory() -> bool:
     """Tell whether semaphores and shared memory can be made. Linux keeps them in /dev/shm, which may be read-only."""
     return sys.platform != "linux" or os.access("/dev/shm", os.W_OK)
+
+
+def is_read_only(folder: Path) -> bool:
+    """Tell whether this user cannot make files in a folder, or where it would be made."""
+    nearest = next((path for path in (folder, *folder.parents) if os.path.exists(path)), folder)
+    # `os.access` knows nothing of Windows' access lists, nor of what a server will refuse.
+    probe = nearest / f".parmap-{os.urandom(8).hex()}"
+    try:
+        probe.touch(exist_ok=False)
+        probe.unlink()
+    except OSError as error:
+        return error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
+    return False
 
 
 def user_id() -> str:

@@ -272,8 +272,9 @@ class Computation:
             with contextlib.closing(Draft(work, reader, entry, saved, self._first_commit(saved))) as draft:
                 yield draft
         except BaseException as error:
+            is_kept = work.resumes and self._keep_for_resume(entry, saved, error)
             leased.lease.release()
-            if not work.resumes or not self._keep_for_resume(entry, saved, error):
+            if not is_kept:
                 folder.drop(entry)
             raise
 

@@ -3,16 +3,19 @@
 import contextlib
 import os
 import shutil
-import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from parmap.contexts import contextmanager
-from parmap.system.files import exchange
-from parmap.system.processes import pid_namespace
+from parmap.files.owners import Life, OwnedFolder, Owner, life_of, remove_owned
+from parmap.files.scratch import naming_use, unique_name
+from parmap.system.files import exchange, flush_to_disk
+from parmap.system.removing import replace
 from parmap.table.arrow.mapped import file_identity
 
 _PREFIX = ".parmap-saving-"
+# A work folder with this file in it may hold the only copy of some files.
+_MOVING = "moving"
 _LOOKS = 50
 
 
@@ -31,20 +34,19 @@ def replacing(folder: Path, files_of: Callable[[Path], list[str]]) -> Iterator[P
         _sweep(place)
     is_replacing = folder.exists() and any(folder.iterdir())
     beside = not folder.exists() or _can_be_swapped(folder, files_of)
-    work = (folder.parent if beside else folder) / f"{_owner()}{os.getpid()}-{os.urandom(4).hex()}"
-    new = work / "new"
-    new.mkdir(parents=True)
+    work = OwnedFolder((folder.parent if beside else folder) / f"{_PREFIX}{unique_name()}")
+    new = work.path / "new"
+    new.mkdir()
     try:
         yield new
         if is_replacing:
             # A power cut must not find the old files gone while the new ones are only in memory.
             for name in files_of(new):
-                with (new / name).open("r+b") as file:
-                    os.fsync(file.fileno())
+                flush_to_disk(new / name)
         if not (beside and _swap(new, folder, files_of)):
-            _move_files(new, folder, work / "old", files_of)
+            _move_files(new, folder, work.path, files_of)
     finally:
-        shutil.rmtree(work, ignore_errors=True)
+        work.keep() if (work.path / _MOVING).exists() else work.remove()
 
 
 def _can_be_swapped(folder: Path, files_of: Callable[[Path], list[str]]) -> bool:
@@ -75,44 +77,41 @@ def _swap(new: Path, folder: Path, files_of: Callable[[Path], list[str]]) -> boo
             new.rename(folder)
             return True
     # The user may have put files there while we wrote.
-    if not _can_be_swapped(folder, files_of):
+    if not folder.exists() or not _can_be_swapped(folder, files_of):
         return False
     shutil.copymode(folder, new)
     return exchange(new, folder)
 
 
-def _move_files(new: Path, folder: Path, old: Path, files_of: Callable[[Path], list[str]]) -> None:
+def _move_files(new: Path, folder: Path, work: Path, files_of: Callable[[Path], list[str]]) -> None:
     """Move the old files out and the new ones in. A reader in between finds no dataset, never a mixed one."""
-    arriving = files_of(new)
+    arriving, old = files_of(new), work / "replaced"
     leaving = [name for name in dict.fromkeys([*reversed(files_of(folder)), *arriving]) if (folder / name).is_file()]
     moves = [(folder / name, old / name) for name in leaving] + [(new / name, folder / name) for name in arriving]
     done = []
+    (work / _MOVING).touch()
     try:
         for source, target in moves:
             target.parent.mkdir(parents=True, exist_ok=True)
-            source.rename(target)
+            with naming_use(folder):
+                replace(source, target)
             done.append((source, target))
     except BaseException:
         for source, target in reversed(done):
-            target.rename(source)
+            replace(target, source)
+        (work / _MOVING).unlink()
         raise
+    (work / _MOVING).unlink()
     for emptied in {(folder / name).parent for name in leaving} - {folder}:
         with contextlib.suppress(OSError):
             emptied.rmdir()
 
 
-def _owner() -> str:
-    # A process id means something only on its own host, and in its own container.
-    return f"{_PREFIX}{socket.gethostname()[:64]}-{pid_namespace()}-"
-
-
 def _sweep(place: Path) -> None:
-    """Remove the half-written files of saves that were killed."""
-    owner = _owner()
+    """Remove the half-written files of saves that are known to have been killed."""
     for work in place.glob(f"{_PREFIX}*") if place.is_dir() else ():
-        import psutil
-
-        pid = work.name.removeprefix(owner).partition("-")[0]
-        # One that was killed while it moved files holds the only copy of some.
-        if pid.isdigit() and not psutil.pid_exists(int(pid)) and not (work / "old").exists():
-            shutil.rmtree(work, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            is_over = life_of(work, Owner.here(place)) is Life.ENDED
+            # Release 0.1 set no mark, and moved the files to "old".
+            if is_over and not any((work / name).exists() for name in (_MOVING, "old")):
+                remove_owned(work)

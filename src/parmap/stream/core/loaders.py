@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
@@ -55,7 +55,10 @@ class Epoch:
     def __init__(self, value: int) -> None:
         self._owner = os.getpid()
         # The epoch, and how often it has been set.
-        self._shared: Any = RawArray("q", [value, 0])
+        self._shared: Any = [value, 0]
+        # Where /dev/shm is read-only there is no shared memory, and a loader can have no workers either.
+        with suppress(OSError):
+            self._shared = RawArray("q", self._shared)
         self._own: tuple[int, int] | None = None
 
     @property
