@@ -126,3 +126,10 @@ def test_only_a_worker_s_collector_waits_for_a_whole_batch(num_proc):
     ds = Dataset.from_dict({"n": [1]}).map(lambda _: {"n": gc.get_threshold()[:1]}, batched=True, num_proc=num_proc)
     assert (ds[0]["n"] > before[0]) == bool(num_proc)
     assert gc.get_threshold() == before
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_column_that_was_left_alone_and_does_not_fit_features_names_its_own_row(batched):
+    ds = Dataset.from_dict({"n": [1] * 1500 + [300], "text": ["a"] * 1501})
+    with pytest.raises(SchemaError, match="Column 'n', row 1,500: 300 does not fit"):
+        ds.map(lambda row: {"text": row["text"]}, batched=batched, features=ds.features | {"n": Value("int8")})

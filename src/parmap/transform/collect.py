@@ -288,7 +288,8 @@ class Collector:
                 feature = self._declared_feature(name, f"row {start:,}")
                 array = chunk.arrow(name)
                 kept = InMemory(array, array.type).read(np.array(offsets, dtype=np.int64))
-                array = cast_array(pa.chunked_array(kept), self._features[name], feature, column=name)
+                row_of = self._row_of(chunk, offsets, len(offsets))
+                array = cast_array(pa.chunked_array(kept), self._features[name], feature, column=name, row_of=row_of)
                 arrays[name] = declared_array(array, feature)
         return Output(start, stop, count, arrays, frozenset(dropped), rows)
 
