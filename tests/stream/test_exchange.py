@@ -23,6 +23,22 @@ def test_types_and_columns_that_appear_late_are_kept():
     assert IterableDataset.from_generator(lambda: iter(rows)).to_dict() == Dataset.from_list(rows).to_dict()
 
 
+def test_values_of_mixed_types_read_back_as_they_were_and_the_warning_names_their_rows():
+    values = [1, 2.5] * 600 + ["a"]
+    with pytest.warns(UserWarning, match=r"int \(row 0\) and float \(row 1\) and str \(row 1,200\)"):
+        written = IterableDataset.from_generator(lambda: ({"x": value} for value in values)).to_dict()
+    assert repr(written["x"]) == repr(values)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_workers_do_not_fetch_or_encode_the_media_that_are_written(batched):
+    sounds = Dataset.from_dict(COLUMNS, FEATURES).select_columns("audio")
+    stream = sounds.to_iterable_dataset().map(lambda row: {"n": 0})
+    written = stream.with_workers(2, backend="threads").to_dict(batched=batched)
+    paths = [{"bytes": None, "path": "a.wav"}, {"bytes": None, "path": "b.wav"}, None]
+    assert (next(written) if batched else written)["audio"] == paths
+
+
 def test_batches_of_an_endless_stream_come_one_by_one():
     batches = IterableDataset.from_dict({"n": [1, 2]}).repeat(None).to_dict(batch_size=3, batched=True)
     assert [next(batches), next(batches)] == [{"n": [1, 2, 1]}, {"n": [2, 1, 2]}]

@@ -113,11 +113,11 @@ class Dataset(DatasetMethods, FromFiles):
         return load_files(format, paths, split, **keywords)
 
     @classmethod
-    def _from_tables(cls, tables: Iterable[Any]) -> Self:
-        """Store Arrow tables, whose types may differ, in temporary files."""
+    def _from_chunks(cls, chunks: Iterable[Any]) -> Self:
+        """Store runs of rows, whose types may differ, in temporary files."""
         from parmap.dataset.compute.building import build_table
 
-        return cls._from_table(build_table([tables], iter, key=None, name="the stream"))
+        return cls._from_table(build_table([chunks], iter, key=None, name="the stream"))
 
     @classmethod
     def from_file(

@@ -1,6 +1,6 @@
 """What a stream holds, and all that concerns iterating over it: epoch, position, pickling."""
 
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -184,16 +184,15 @@ class StreamBase(Disguised):
             self._loaded = None
         return self._loaded if self._loaded and self._loaded.epoch == self.epoch else Checkpoint(self.epoch)
 
-    def _stored_rows(self, *, peeked: int = 0) -> Generator[Row, None, None]:
-        """Iterate over the whole epoch with media still encoded, and leave the stream's position alone."""
-        iteration = Iteration(self._recipe.plan, self._recipe.options, StreamPosition(Checkpoint(self.epoch)), None)
-        return iteration.rows(decodes=False, peeked=peeked)
+    def _whole_epoch(self) -> Iteration:
+        """Return an iteration that leaves the stream's position alone."""
+        return Iteration(self._recipe.plan, self._recipe.options, StreamPosition(Checkpoint(self.epoch)), None)
 
     def _first_rows(self) -> list[Row]:
         """Return a few rows that show the columns of a stream without features: five, as in HF."""
         # A second row may never come out of a filter.
         count = 1 if any(step.drops_rows for step in walk(self._recipe.plan)) else 5
-        with closing(self._stored_rows(peeked=count)) as rows:
+        with closing(self._whole_epoch().rows(decodes=False, peeked=count)) as rows:
             first = list(islice(rows, 1))
             # The error of a later row belongs to the loop that reaches it, after the rows before it.
             with suppress(Exception):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import count
 from typing import Any
 
 import pyarrow as pa
@@ -13,10 +14,8 @@ from parmap.keywords import whole_number
 from parmap.stream.base import StreamBase
 from parmap.stream.core.media import Encoded
 from parmap.stream.core.rows import Rows, Stored, as_columns
-from parmap.stream.runtime.iteration import Iteration, StreamPosition
-from parmap.stream.runtime.state import Checkpoint
-from parmap.table.convert.encode import infer
-from parmap.table.convert.unify import conform, resolve
+from parmap.table.convert.encode import infer, stored
+from parmap.table.convert.unify import TypedArray, conform, resolve
 from parmap.table.features import Features
 from parmap.table.formatting import with_hf_schema
 
@@ -101,32 +100,40 @@ class StreamExchangeMethods(StreamBase, FromFiles):
     def _converted(self, method: str, batch_size: int | None, batched: bool, **keywords: Any) -> Any:
         if not batched:
             return getattr(self._collected(), method)(**keywords)
-        tables = self._tables(whole_number("batch_size", batch_size or _BATCH_ROWS, least=1))
-        return (getattr(parmap.Dataset(table), method)(**keywords) for table in tables)
+        chunks = self._chunks(whole_number("batch_size", batch_size or _BATCH_ROWS, least=1))
+        return (getattr(parmap.Dataset(_as_table(chunk)), method)(**keywords) for chunk in chunks)
 
     def _collected(self) -> Any:
         """Store the epoch in temporary files. A column's type is then known from all rows, in bounded memory."""
-        dataset = parmap.Dataset._from_tables(self._tables(_BATCH_ROWS))
+        dataset = parmap.Dataset._from_chunks(self._chunks(_BATCH_ROWS))
         return dataset if len(dataset) else parmap.Dataset.from_dict({}, self.features)
 
-    def _tables(self, size: int) -> Iterator[pa.Table]:
-        """Iterate over the whole epoch, in no format, and leave the stream's position alone."""
-        recipe = self._recipe
-        iteration = Iteration(recipe.plan, recipe.options, StreamPosition(Checkpoint(self.epoch)), None)
-        return iteration.batches(size, False, partial(_as_table, recipe.plan.features(peek=False) or {}))
+    def _chunks(self, size: int) -> Iterator[pa.Table | dict[str, TypedArray]]:
+        """Iterate over the whole epoch, in no format and with media as they are stored."""
+        known, firsts = self._recipe.plan.features(peek=False) or Features(), count(0, size)
+        return self._whole_epoch().batches(size, False, lambda rows: _chunk(rows, next(firsts), known), decodes=False)
 
 
-def _as_table(known: Mapping[str, Any], rows: Rows) -> pa.Table:
+def _chunk(rows: Rows, first: int, known: Mapping[str, Any]) -> pa.Table | dict[str, TypedArray]:
     if isinstance(rows, Stored):
         return with_hf_schema(rows.table, rows.features)
-    arrays, features = {}, Features()
+    columns = {}
     for name, cells in as_columns(rows).items():
         previous = known.get(name) or next((cell.feature for cell in cells if type(cell) is Encoded), None)
         values = [cell.stored if type(cell) is Encoded else cell for cell in cells]
-        typed = infer(values, column=name, previous=previous)
-        features[name] = resolve(typed.stats, column=name, previous=previous)
-        arrays[name] = conform(typed, features[name])
-    return with_hf_schema(pa.table(arrays), features)
+        typed = columns[name] = infer(values, column=name, row_of=first.__add__, previous=previous)
+        # Any other column waits for all rows: an int that this chunk had made a float could not become an int again.
+        if previous is not None:
+            feature = resolve(typed.stats, column=name, previous=previous)
+            columns[name] = stored(conform(typed, feature), feature, column=name, row_of=first.__add__)
+    return columns
+
+
+def _as_table(chunk: pa.Table | dict[str, TypedArray]) -> pa.Table:
+    if isinstance(chunk, pa.Table):
+        return chunk
+    features = Features({name: resolve(typed.stats, column=name) for name, typed in chunk.items()})
+    return with_hf_schema(pa.table({name: conform(typed, features[name]) for name, typed in chunk.items()}), features)
 
 
 def _lazy_rows(frame: Any) -> Iterator[dict[str, Any]]:

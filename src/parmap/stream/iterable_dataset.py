@@ -188,7 +188,7 @@ class IterableDataset(FunctionMethods, StreamExchangeMethods):
 
 def _rows_for_hf(stream: IterableDataset, has_features: bool) -> Iterator[tuple[int, Row]]:
     """HF decodes the media that its features name. It knows of no others."""
-    for index, row in enumerate(stream._stored_rows()):
+    for index, row in enumerate(stream._whole_epoch().rows(decodes=False)):
         values = [cell.stored if has_features and type(cell) is Encoded else cell for cell in row.values()]
         yield index, dict(zip(row, decoded_column(values), strict=True))
 

@@ -146,10 +146,12 @@ class Iteration:
                     # Freed now, the values' memory is still in the processor's cache when the next ones need it.
                     del rows, pulled
 
-    def batches(self, size: int, drops_last: bool, present: Callable[[Rows], Any]) -> Generator[Any, None, None]:
+    def batches(
+        self, size: int, drops_last: bool, present: Callable[[Rows], Any], *, decodes: bool = True
+    ) -> Generator[Any, None, None]:
         progress = self._progress
         # Without workers, `present` decodes the media, and so fetches those of a whole batch together.
-        decodes = self._options.workers() > 0
+        decodes = decodes and self._options.workers() > 0
         while not progress.is_finished:
             with self._opened(lambda plan, context, state: plan.open(context, state), decodes) as (engine, cursor):
                 while (run := engine.run(cursor.pull(size, unit=size))) and not (drops_last and len(run.rows) < size):
