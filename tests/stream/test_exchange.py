@@ -39,6 +39,11 @@ def test_workers_do_not_fetch_or_encode_the_media_that_are_written(batched):
     assert (next(written) if batched else written)["audio"] == paths
 
 
+def test_hf_gets_the_rows_that_a_transform_gives():
+    ds = Dataset.from_dict({"n": [1, 2]}).with_transform(lambda batch: {"text": list(map(str, batch["n"]))})
+    assert list(ds.to_iterable_dataset().to_hf()) == [{"text": "1"}, {"text": "2"}]
+
+
 def test_batches_of_an_endless_stream_come_one_by_one():
     batches = IterableDataset.from_dict({"n": [1, 2]}).repeat(None).to_dict(batch_size=3, batched=True)
     assert [next(batches), next(batches)] == [{"n": [1, 2, 1]}, {"n": [2, 1, 2]}]

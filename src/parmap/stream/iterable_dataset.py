@@ -73,7 +73,7 @@ class IterableDataset(FunctionMethods, StreamExchangeMethods):
         """Return a `datasets.IterableDataset` that reads this stream, as in `library.train(stream.to_hf())`."""
         datasets = import_hf()
         # HF casts every row to the features that it is given.
-        features = None if has_guessed_features(self._recipe.plan) else self.features
+        features = None if self._recipe.format.transform or has_guessed_features(self._recipe.plan) else self.features
         info = datasets.DatasetInfo.from_dict(info_to_json(replace(self.info, features=features)))
         rows = datasets.iterable_dataset.ExamplesIterable(partial(_rows_for_hf, self, info.features is not None), {})
         stream = datasets.IterableDataset(rows, info=info, split=hf_split(str(self.split) if self.split else None))
@@ -187,10 +187,11 @@ class IterableDataset(FunctionMethods, StreamExchangeMethods):
 
 
 def _rows_for_hf(stream: IterableDataset, has_features: bool) -> Iterator[tuple[int, Row]]:
-    """HF decodes the media that its features name. It knows of no others."""
+    """HF decodes the media that its features name. It knows of no others, and its streams have no transform."""
+    present = stream._recipe.presenter().row if stream._recipe.format.transform else dict
     for index, row in enumerate(stream._whole_epoch().rows(decodes=False)):
         values = [cell.stored if has_features and type(cell) is Encoded else cell for cell in row.values()]
-        yield index, dict(zip(row, decoded_column(values), strict=True))
+        yield index, present(dict(zip(row, decoded_column(values), strict=True)))
 
 
 def stream_from_files(
