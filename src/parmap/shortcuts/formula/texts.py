@@ -1,6 +1,6 @@
 """Operations on vectors of text.
 
-Most apply Python's own method to each text. Lengths, equality and case work on the UTF-8 bytes, where that is exact.
+Most apply Python's own method to each text. Lengths, equality and case work on the stored bytes, where that is exact.
 """
 
 import operator
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from parmap.shortcuts.formula.numbers import COMPARISONS
 from parmap.shortcuts.formula.values import ArrowVector, Captured, Flags, NeedsCallsError, each, flags_of, is_vector
+from parmap.table.arrow.arrays import raw_values, text_array
 
 _GIVE_TEXT = frozenset(
     {"capitalize", "casefold", "lower", "lstrip", "removeprefix", "removesuffix", "replace", "rstrip", "strip"}
@@ -81,22 +82,12 @@ def compare(symbol: str, left: Any, right: Any) -> Any:
     if type(left) is str and type(right) is str:
         return COMPARISONS[symbol](left, right)
     cells, text = (right, left) if type(left) is str else (left, right)
-    if symbol in ("==", "!=") and type(cells) is ArrowVector and type(text) is str and len(text) <= _SHORT_TEXT:
-        equal = _equal(cells, text.encode())
+    if symbol in ("==", "!=") and type(cells) is ArrowVector and type(text) is str:
+        import pyarrow.compute as pc  # Late, since every fresh worker imports this module.
+
+        equal = cells.pick(raw_values(pc.equal(cells.array, text_array([text])[0])))
         return equal if symbol == "==" else ~equal
     return flags_of(_apply(COMPARISONS[symbol], left, right))
-
-
-def _equal(cells: ArrowVector, wanted: bytes) -> Flags:
-    offsets, data = cells.once(_utf8)
-    equal: Flags = cells.pick(cells.once(_sizes)) == len(wanted)
-    rows = np.flatnonzero(equal)
-    starts = cells.pick(offsets[:-1])[rows]
-    same = np.ones(len(rows), np.bool_)
-    for index, byte in enumerate(wanted):
-        same &= data[index:].take(starts) == byte
-    equal[rows] = same
-    return equal
 
 
 def lengths(text: Any) -> Any:
@@ -136,19 +127,13 @@ def _characters(array: Any) -> NDArray[np.int64]:
     continues = _continues(data)
     extra = np.count_nonzero(continues)
     if extra > len(array) // 8:
-        return _steps(offsets - _flags_before(continues, offsets))
+        import pyarrow.compute as pc
+
+        return raw_values(pc.utf8_length(array)).astype(np.int64)
     counts = _steps(offsets)
     if extra:
         np.subtract.at(counts, offsets.searchsorted(np.flatnonzero(continues).astype(offsets.dtype), "right") - 1, 1)
     return counts
-
-
-def _flags_before(flags: Flags, places: NDArray[Any]) -> NDArray[np.int64]:
-    """Count the flags before each place, 64 at a time."""
-    words = np.zeros(len(flags) // 64 + 1, "<u8")
-    words.view(np.uint8)[: (len(flags) + 7) // 8] = np.packbits(flags, bitorder="little")
-    through, word = np.bitwise_count(words).cumsum(dtype=np.int64), places >> 6
-    return through[word] - np.bitwise_count(words[word] >> (places & 63).astype(np.uint64))  # type: ignore[no-any-return]
 
 
 def _with_case(array: Any, method: str) -> ArrowVector | None:
