@@ -126,6 +126,15 @@ class Cursor(ABC):
         return RowRun(run.rows[start : start + count], shifted(run.after, start))
 
 
+class OneInputCursor(Cursor):
+    def __init__(self, source: Cursor, state: State) -> None:
+        super().__init__(state)
+        self._input = source
+
+    def close(self) -> None:
+        self._input.close()
+
+
 def shifted(after: Callable[[int], State], offset: int) -> Callable[[int], State]:
     return (lambda count: after(offset + count)) if offset else after
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 
-from parmap.stream.core.cursor import Cursor, RowRun, State, shorter_than_before
+from parmap.stream.core.cursor import Cursor, OneInputCursor, RowRun, State, shorter_than_before
 from parmap.stream.core.plan import Context, Step, rewrite, walk
 from parmap.stream.core.rows import as_dicts
 from parmap.stream.sources.step import SourcePart, SourceStep
@@ -74,10 +74,10 @@ async def _pass_over(source: Cursor, count: int) -> None:
         count -= passed
 
 
-class _PartCursor(Cursor):
+class _PartCursor(OneInputCursor):
     def __init__(self, source: Cursor, step: RankPart, used: int, unwanted: int, state: State) -> None:
-        super().__init__(state)
-        self._input, self._step, self._used, self._unwanted = source, step, used, unwanted
+        super().__init__(source, state)
+        self._step, self._used, self._unwanted = step, used, unwanted
 
     def expect_at_most(self, count: int) -> None:
         self._input.expect_at_most(self._unwanted + count)
@@ -90,9 +90,6 @@ class _PartCursor(Cursor):
         parts, part, used, after = self._step.num_shards, self._step.index, self._used, run.after
         self._used += parts * len(run.rows)
         return RowRun(run.rows, lambda n: {"parts": parts, "rows": used + parts * n, "part": part, "input": after(n)})
-
-    def close(self) -> None:
-        self._input.close()
 
 
 @dataclass(frozen=True, eq=False)

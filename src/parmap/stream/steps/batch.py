@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from parmap.execution import Worker
-from parmap.stream.core.cursor import MOST_ROWS, Bookmark, Cursor, Pause, RowRun, State
+from parmap.stream.core.cursor import MOST_ROWS, Bookmark, Cursor, OneInputCursor, Pause, RowRun, State
 from parmap.stream.core.media import Encoded, decoded_column
 from parmap.stream.core.operation import Kernel, Operation, OperationResult, RunInfo
 from parmap.stream.core.plan import Context, Step
@@ -91,11 +91,10 @@ class Group(Step):
         return _GroupCursor(self, context, state)
 
 
-class _GroupCursor(Cursor):
+class _GroupCursor(OneInputCursor):
     def __init__(self, step: Group, context: Context, state: State) -> None:
-        super().__init__(state)
+        super().__init__(step.inputs[0].open(context.in_file_order(), state), state)
         self._columns, self._has_media = step.columns, step.has_media
-        self._input = step.inputs[0].open(context.in_file_order(), state)
         self._group: list[Row] = []
 
     def _key(self, row: Row) -> list[object]:
@@ -126,6 +125,3 @@ class _GroupCursor(Cursor):
             if not groups:
                 await Pause.NO_ROWS_YET
         return RowRun([_as_one_row(group, self._has_media) for group in groups], lambda count: ends[count - 1]())
-
-    def close(self) -> None:
-        self._input.close()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from parmap.stream.core.cursor import Cursor, RowRun, State
+from parmap.stream.core.cursor import Cursor, OneInputCursor, RowRun, State
 from parmap.stream.core.plan import Context, Step
 
 
@@ -26,12 +26,11 @@ class Repeat(Step):
         return _RepeatCursor(self, context, state)
 
 
-class _RepeatCursor(Cursor):
+class _RepeatCursor(OneInputCursor):
     def __init__(self, step: Repeat, context: Context, state: State) -> None:
-        super().__init__(state)
+        super().__init__(step.inputs[0].open(context, state and state["input"]), state)
         self._step, self._context = step, context
         self._round: int = state["round"] if state else 0
-        self._input = step.inputs[0].open(context, state and state["input"])
         self._has_rows = state is not None
 
     async def _produce(self, want: int) -> RowRun | None:
@@ -49,6 +48,3 @@ class _RepeatCursor(Cursor):
     def _labelled(self, run: RowRun) -> RowRun:
         number, after = self._round, run.after
         return RowRun(run.rows, lambda count: {"round": number, "input": after(count)})
-
-    def close(self) -> None:
-        self._input.close()

@@ -5,7 +5,7 @@ Windows do not overlap, unlike HF's rolling buffer. That is what lets a state be
 
 from dataclasses import dataclass, replace
 
-from parmap.stream.core.cursor import Cursor, RowRun, State, shorter_than_before
+from parmap.stream.core.cursor import Cursor, OneInputCursor, RowRun, State, shorter_than_before
 from parmap.stream.core.plan import BlockOrder, Context, Step
 from parmap.stream.core.randomness import Seed, permutation
 from parmap.stream.core.rows import as_dicts
@@ -34,10 +34,10 @@ class Shuffle(Step):
         return _ShuffleCursor(self, source, context.epoch, state)
 
 
-class _ShuffleCursor(Cursor):
+class _ShuffleCursor(OneInputCursor):
     def __init__(self, step: Shuffle, source: Cursor, epoch: int, state: State) -> None:
-        super().__init__(state)
-        self._step, self._input, self._epoch = step, source, epoch
+        super().__init__(source, state)
+        self._step, self._epoch = step, epoch
         self._number: int = state["window"] if state else 0
         self._offset: int = state["offset"] if state else 0
 
@@ -58,6 +58,3 @@ class _ShuffleCursor(Cursor):
             return {"window": number, "offset": offset + count, "input": start()}
 
         return RowRun([rows[index] for index in order[offset:]], after)
-
-    def close(self) -> None:
-        self._input.close()

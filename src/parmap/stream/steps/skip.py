@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from parmap.stream.core.cursor import Cursor, RowRun, State
+from parmap.stream.core.cursor import Cursor, OneInputCursor, RowRun, State
 from parmap.stream.core.plan import Context, Step
 
 
@@ -18,10 +18,9 @@ class Skip(Step):
         return _SkipCursor(self.inputs[0].open(context.pinned(), state), unwanted, state)
 
 
-class _SkipCursor(Cursor):
+class _SkipCursor(OneInputCursor):
     def __init__(self, source: Cursor, unwanted: int, state: State) -> None:
-        super().__init__(state)
-        self._input = source
+        super().__init__(source, state)
         self._unwanted = unwanted
 
     def expect_at_most(self, count: int) -> None:
@@ -33,6 +32,3 @@ class _SkipCursor(Cursor):
                 return None
             self._unwanted -= passed
         return await self._input.pull(want)
-
-    def close(self) -> None:
-        self._input.close()

@@ -6,7 +6,7 @@ Its state is its input's at the end of a round, which is the same for all shards
 from dataclasses import dataclass
 
 from parmap.alerts import warn
-from parmap.stream.core.cursor import Cursor, RowRun, State
+from parmap.stream.core.cursor import Cursor, OneInputCursor, RowRun, State
 from parmap.stream.core.plan import Context, Step, walk
 
 
@@ -42,10 +42,10 @@ def unequal_ranks(step: str) -> str:
     )
 
 
-class _StrideShardCursor(Cursor):
+class _StrideShardCursor(OneInputCursor):
     def __init__(self, step: StrideShard, source: Cursor, state: State) -> None:
-        super().__init__(state)
-        self._step, self._input = step, source
+        super().__init__(source, state)
+        self._step = step
 
     def expect_at_most(self, count: int) -> None:
         self._input.expect_at_most(count * self._step.num_shards)
@@ -58,6 +58,3 @@ class _StrideShardCursor(Cursor):
         if size <= index or (size < num_shards and self._step.to_nodes):
             return None
         return RowRun(run.rows[index::num_shards], lambda count: after(min(count * num_shards, size)))
-
-    def close(self) -> None:
-        self._input.close()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from parmap.stream.core.cursor import Cursor, RowRun, State
+from parmap.stream.core.cursor import Cursor, OneInputCursor, RowRun, State
 from parmap.stream.core.plan import Context, Step
 
 
@@ -17,12 +17,11 @@ class Take(Step):
         return _TakeCursor(self, context, state)
 
 
-class _TakeCursor(Cursor):
+class _TakeCursor(OneInputCursor):
     def __init__(self, step: Take, context: Context, state: State) -> None:
-        super().__init__(state)
+        super().__init__(step.inputs[0].open(context.pinned(), state and state["input"]), state)
         self._count = step.count
         self._taken: int = state["taken"] if state else 0
-        self._input = step.inputs[0].open(context.pinned(), state and state["input"])
         self._input.expect_at_most(self._count - self._taken)
 
     async def _produce(self, want: int) -> RowRun | None:
@@ -32,6 +31,3 @@ class _TakeCursor(Cursor):
         self._taken += len(run.rows)
         after = run.after
         return RowRun(run.rows, lambda count: {"taken": taken + count, "input": after(count)})
-
-    def close(self) -> None:
-        self._input.close()
