@@ -39,6 +39,10 @@ class Batch(Operation, Kernel):
     drops_last: bool
     sees_media: bool
 
+    is_one_to_one = False
+    uses_position = True
+    holds_state = False  # Each of its states lies between two batches.
+
     def describe(self) -> str:
         return f"batch({self.size}{', drop_last_batch=True' if self.drops_last else ''})"
 
@@ -48,19 +52,6 @@ class Batch(Operation, Kernel):
     @property
     def unit(self) -> int:
         return self.size
-
-    @property
-    def is_one_to_one(self) -> bool:
-        return False
-
-    @property
-    def uses_position(self) -> bool:
-        return True
-
-    @property
-    def holds_state(self) -> bool:
-        # Each of its states lies between two batches.
-        return False
 
     def bind(self, worker: Worker, epoch: int, timeout: float | None) -> Kernel:
         return self
@@ -77,15 +68,13 @@ class Group(Step):
 
     columns: tuple[str, ...]
 
+    drops_rows = True
+
     def describe(self) -> str:
         return f"batch(by_column={list(self.columns)})"
 
     def features(self, peek: bool) -> Features | None:
         return _listed(self.inputs[0].features(peek))
-
-    @property
-    def drops_rows(self) -> bool:
-        return True
 
     def open(self, context: Context, state: State) -> Cursor:
         return _GroupCursor(self, context, state)

@@ -20,6 +20,8 @@ COLUMN = "batch"
 class Collate(FunctionOperation):
     """Each batch becomes one row, so all states lie between batches and hold for any collator and batch size."""
 
+    holds_state = False
+
     def describe(self) -> str:
         return "collate"
 
@@ -27,10 +29,6 @@ class Collate(FunctionOperation):
         return None
 
     def has_media(self, before: bool) -> bool:
-        return False
-
-    @property
-    def holds_state(self) -> bool:
         return False
 
     def show(self, source: Any, position: int) -> CallInput:

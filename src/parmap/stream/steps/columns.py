@@ -82,6 +82,8 @@ class AddColumn(RowOperation):
     name: str
     values: Sequence[Any]
 
+    uses_position = True
+
     def describe(self) -> str:
         return f"add_column({self.name!r}, {len(self.values)} values)"
 
@@ -90,10 +92,6 @@ class AddColumn(RowOperation):
 
     def roots(self) -> dict[str, object]:
         return {"column": self.values}
-
-    @property
-    def uses_position(self) -> bool:
-        return True
 
     def on_row(self, row: Row, position: int) -> Row:
         if self.name in row:

@@ -12,12 +12,10 @@ from parmap.stream.core.rows import Row, as_dicts
 
 @dataclass(frozen=True, eq=False)
 class Concatenate(Combination):
+    is_separable = True
+
     def describe(self) -> str:
         return f"concatenate({len(self.inputs)} streams)"
-
-    @property
-    def is_separable(self) -> bool:
-        return True
 
     def open(self, context: Context, state: State) -> Cursor:
         def open_input(index: int, state: State) -> Cursor:
@@ -39,12 +37,10 @@ class Zip(Combination):
 
     columns: tuple[tuple[str, ...], ...]
 
+    num_blocks = 1
+
     def describe(self) -> str:
         return f"concatenate({len(self.inputs)} streams, axis=1)"
-
-    @property
-    def num_blocks(self) -> int:
-        return 1
 
     def open(self, context: Context, state: State) -> Cursor:
         return _ZipCursor(self, context, state)

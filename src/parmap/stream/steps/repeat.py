@@ -10,6 +10,8 @@ from parmap.stream.core.plan import Context, Step
 class Repeat(Step):
     times: int | None
 
+    shards_by_block = True
+
     def describe(self) -> str:
         return f"repeat({self.times})"
 
@@ -17,10 +19,6 @@ class Repeat(Step):
     def is_separable(self) -> bool:
         # Without an end, the rows of a small part would come round more often than those of a large one.
         return self.times is not None
-
-    @property
-    def shards_by_block(self) -> bool:
-        return True
 
     def open(self, context: Context, state: State) -> Cursor:
         return _RepeatCursor(self, context, state)

@@ -19,12 +19,10 @@ class Shuffle(Step):
     window: int
     max_open: int
 
+    is_separable = True
+
     def describe(self) -> str:
         return f"shuffle(seed={self.seed}, buffer_size={self.window}, max_buffer_input_shards={self.max_open})"
-
-    @property
-    def is_separable(self) -> bool:
-        return True
 
     def open(self, context: Context, state: State) -> Cursor:
         if context.is_peek:
