@@ -69,9 +69,7 @@ def interleave_datasets(
     if not isinstance(sources[0], Dataset):
         from parmap.stream import interleave_streams
 
-        return interleave_streams(
-            sources, probabilities=probabilities, seed=seed, info=info, split=split, stopping_strategy=stopping_strategy
-        )
+        return interleave_streams(sources, probabilities, seed, info, split, stopping_strategy)
     rows = interleaved_rows([len(source) for source in sources], probabilities, seed, stopping_strategy)
     return concatenate_datasets(sources, info, split).select(rows)
 

@@ -1,4 +1,4 @@
-"""Several streams into one, and one among several ranks."""
+"""Several streams into one, and one among several ranks. `dataset/combining.py` calls these, after its own checks."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from parmap.stream.runtime.stage import applied
 from parmap.stream.runtime.state import drawn_seeds
 from parmap.stream.steps.columns import FillColumns
 from parmap.stream.steps.concatenate import Concatenate, Zip
-from parmap.stream.steps.interleave import STRATEGIES, Interleave
+from parmap.stream.steps.interleave import Interleave
 from parmap.table.convert.encode import infer
 from parmap.table.convert.rules import FeatureChooser
 from parmap.table.convert.unify import common_feature
@@ -32,14 +32,12 @@ _NULL = Value("null")
 
 def interleave_streams(
     streams: Sequence[IterableDataset],
-    probabilities: Sequence[float] | None = None,
-    seed: int | None = None,
-    info: Any = None,
-    split: Any = None,
-    stopping_strategy: str = "first_exhausted",
+    probabilities: Sequence[float] | None,
+    seed: int | None,
+    info: Any,
+    split: Any,
+    stopping_strategy: str,
 ) -> IterableDataset:
-    if stopping_strategy not in STRATEGIES:
-        raise ValueError(f"stopping_strategy must be one of {list(STRATEGIES)}, not {stopping_strategy!r}.")
     weights = None if probabilities is None else tuple(map(float, probabilities))
     if weights is not None:
         if len(weights) != len(streams):
@@ -52,9 +50,7 @@ def interleave_streams(
     return _combined(plan, streams, info, split)
 
 
-def concatenate_streams(
-    streams: Sequence[IterableDataset], info: Any = None, split: Any = None, axis: int = 0
-) -> IterableDataset:
+def concatenate_streams(streams: Sequence[IterableDataset], info: Any, split: Any, axis: int) -> IterableDataset:
     columns = _Columns(streams)
     if axis == 0:
         return _combined(Concatenate(columns.aligned(), **columns.features()), streams, info, split)
@@ -65,12 +61,8 @@ def concatenate_streams(
     return _combined(plan, streams, info, split)
 
 
-def split_stream_by_node(
-    stream: IterableDataset, rank: int, world_size: int, strategy: str = "auto"
-) -> IterableDataset:
+def split_stream_by_node(stream: IterableDataset, rank: int, world_size: int, strategy: str) -> IterableDataset:
     plan, count, rank = stream._recipe.plan, whole_number("world_size", world_size, least=1), whole_number("rank", rank)
-    if rank >= count:
-        raise ValueError(f"rank must be in [0, world_size-1], but is {rank} with world_size={count}.")
     if strategy not in ("auto", "examples", "shards"):
         raise ValueError(f'strategy must be "auto", "examples" or "shards", not {strategy!r}.')
     if count > 1 and drawn_seeds(plan):

@@ -11,7 +11,7 @@ from parmap.stream.core.plan import Combination, Context
 from parmap.stream.core.randomness import Seed, choices
 from parmap.stream.core.rows import Row, as_dicts
 
-FIRST, ALL, EACH_ONCE = STRATEGIES = ("first_exhausted", "all_exhausted", "all_exhausted_without_replacement")
+FIRST, EACH_ONCE = "first_exhausted", "all_exhausted_without_replacement"
 _WORTH_A_PULL = 16
 
 
