@@ -158,7 +158,8 @@ class IterableDataset(FunctionMethods, StreamExchangeMethods):
 
     def rename_columns(self, column_mapping: Mapping[str, str]) -> Self:
         """Rename several columns, as in `stream.rename_columns({"q": "question", "a": "answer"})`."""
-        return self._apply(RenameColumns(dict(column_mapping)))
+        plan = applied(self._recipe.plan, RenameColumns(dict(column_mapping)))
+        return self._derive(plan, format=self._recipe.format.renamed(column_mapping))
 
     def remove_columns(self, column_names: str | Sequence[str]) -> Self:
         """Drop columns, as in `stream.remove_columns(["url", "date"])`. A name that a row lacks is ignored."""
@@ -180,10 +181,7 @@ class IterableDataset(FunctionMethods, StreamExchangeMethods):
         return self._apply(Cast(as_features(features).copy(), is_whole=True, keeps_others=False))
 
     def _apply(self, operation: Operation) -> Self:
-        format = self._recipe.format
-        if isinstance(operation, RenameColumns):
-            format = format.renamed(operation.mapping)
-        return self._derive(applied(self._recipe.plan, operation), format=format)
+        return self._derive(applied(self._recipe.plan, operation))
 
 
 def _rows_for_hf(stream: IterableDataset, has_features: bool) -> Iterator[tuple[int, Row]]:

@@ -1,6 +1,5 @@
 """Checks on the shape of what a function returned, each with an error that says where."""
 
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from operator import truth
 from typing import Any
@@ -10,24 +9,23 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from parmap.errors import SchemaError
+from parmap.table.codecs.plain import is_instance
 from parmap.table.convert.encode import check_frame_keys
 from parmap.table.output import Output
 
 _AWAITABLE_HINT = " Pass the async function itself, not a lambda that calls it."
 
 
-def as_table(output: object) -> Any:
+def as_table(output: Any) -> Any:
     """Return an Arrow table for a table of Arrow, pandas or polars, and None for anything else."""
     if isinstance(output, pa.Table):
         return output
     if isinstance(output, pa.RecordBatch):
         return pa.Table.from_batches([output])
-    if (pandas := sys.modules.get("pandas")) and isinstance(output, pandas.DataFrame):
+    if is_instance(output, "pandas", "DataFrame"):
         check_frame_keys(output)
         return pa.Table.from_pandas(output)
-    if (polars := sys.modules.get("polars")) and isinstance(output, polars.DataFrame):
-        return output.to_arrow()
-    return None
+    return output.to_arrow() if is_instance(output, "polars", "DataFrame") else None
 
 
 def not_a_row(output: object, where: str) -> SchemaError:

@@ -106,7 +106,6 @@ class TableRowReader:
         self._media = {name: self._features[name] for name in self._names if has_media(self._features[name])}
 
     def row(self, row: int) -> Any:
-        """Return one row."""
         if self.format.type is not None:
             return self.format.row(self._arrow(range(row, row + 1)), self._features)
         values = self._cells.row(row)

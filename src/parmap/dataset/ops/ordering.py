@@ -41,7 +41,6 @@ def choose_generator(seed: Any, generator: np.random.Generator | None) -> np.ran
 
 
 def shuffled_rows(size: int, seed: int | None, generator: np.random.Generator | None) -> Rows:
-    """Return a permutation."""
     if seed is not None and generator is not None:
         raise ValueError("Both `seed` and `generator` were provided. Please specify just one of them.")
     return choose_generator(seed, generator).permutation(size) if size else range(0)

@@ -79,8 +79,6 @@ class ChunkConverter:
 
 
 class OpenBlock(ABC):
-    """One open block."""
-
     @abstractmethod
     async def pull(self, want: int) -> Any:
         """Return the next chunk, or None at the end."""

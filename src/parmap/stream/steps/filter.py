@@ -17,13 +17,9 @@ class Filter(FunctionOperation):
 
         def call(row: Row, position: int) -> Any:
             answer = function(row.copy())
-            return (
-                row
-                if answer is True
-                else None
-                if answer is False
-                else finish(CallInput(row, row, (), position), answer)
-            )
+            if type(answer) is bool:
+                return row if answer else None
+            return finish(CallInput(row, row, (), position), answer)
 
         return call
 

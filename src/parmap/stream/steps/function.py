@@ -24,8 +24,6 @@ Call = Callable[[Any, int], Any]
 
 
 class CallInput(NamedTuple):
-    """One call's input."""
-
     source: Any
     """The row, or the batch's rows."""
     cells: dict[str, Any]

@@ -42,11 +42,7 @@ def decode_media(values: list[Any], feature: Feature) -> list[Any]:
             data = _contents([stored])[0] if stored["bytes"] is None else stored["bytes"]
             return [_decode((stored, data, feature))]
     wanted: list[tuple[dict[str, Any], Audio | Image]] = []
-
-    def collect(stored: dict[str, Any], media: Audio | Image) -> None:
-        wanted.append((stored, media))
-
-    _replace_files(values, feature, collect)
+    _replace_files(values, feature, lambda stored, media: wanted.append((stored, media)))
     contents = _contents([stored for stored, _ in wanted])
     jobs = [(stored, data, media) for (stored, media), data in zip(wanted, contents, strict=True)]
     # Pillow decodes without the GIL.

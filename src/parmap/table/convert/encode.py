@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from parmap.errors import SchemaError
 from parmap.table.arrow import arrays
-from parmap.table.arrow.arrays import chunks_of
 from parmap.table.arrow.location import Location
 from parmap.table.codecs.media import with_local_bytes
 from parmap.table.codecs.media_encoding import file_array
@@ -79,7 +78,7 @@ def stored(
     """Make a typed array of values that have a feature already. Extension types and dictionaries are accepted."""
     array = cast_array(array, feature, feature, column=column, row_of=row_of)
     nodes, start = [], 0
-    for chunk in chunks_of(array):
+    for chunk in arrays.chunks_of(array):
         nodes.append(survey(chunk, feature, Location(column, row_of).subset(range(start, start + len(chunk)))))
         start += len(chunk)
     return TypedArray(array, TypeStats(reduce(merge_nodes, nodes, EMPTY), (feature,), (feature,)))
@@ -121,7 +120,7 @@ def encode_column(
     else:
         feature = as_feature(feature)
         array = encode(values, feature, column=column)
-    return pa.chunked_array(chunks_of(array), arrow_type(feature)), feature
+    return pa.chunked_array(arrays.chunks_of(array), arrow_type(feature)), feature
 
 
 def columns_of_rows(rows: Iterable[Any], first: int = 0, seen: set[str] | None = None) -> dict[str, list[Any]]:
@@ -181,7 +180,7 @@ def embed_media(array: pa.Array | pa.ChunkedArray, feature: Feature) -> pa.Array
     for chunk in arrays.chunks_of(array):
         for start in range(0, len(chunk), _EMBED_ROWS):
             embedded, form = _embed(chunk.slice(start, _EMBED_ROWS), feature)
-            parts += arrays.chunks_of(Caster(exact=True).cast_column(embedded, form, feature, Location("", int)))
+            parts += arrays.chunks_of(_EXACT.cast_column(embedded, form, feature, Location("", int)))
     return pa.chunked_array(parts, arrow_type(feature))
 
 

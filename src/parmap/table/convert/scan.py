@@ -277,7 +277,6 @@ def _from_arrays(values: Sequence[Any], valid: Mask, location: Location) -> Scan
 
 
 def _from_nulls(count: int) -> Scanned:
-    """Store values that are all None."""
     return Scanned(EMPTY, pa.nulls(count), value_of(pa.null()))
 
 

@@ -71,12 +71,10 @@ def media_name(feature: Feature) -> str:
 
 
 def list_node(stats: ValueStats, item: Node) -> Node:
-    """Return the node for lists."""
     return Node({"list": stats}, item=item, opaque=item.opaque)
 
 
 def dict_node(row: int, fields: dict[str, Node], *, ragged: bool = False) -> Node:
-    """Return the node for dicts."""
     opaque = min((node.opaque for node in fields.values() if node.opaque), default=None)
     too_many = ragged and len(fields) > MAX_FIELDS
     return Node({"dict": ValueStats(row)}, fields=None if too_many else fields, ragged=ragged, opaque=opaque)
@@ -154,7 +152,6 @@ class TypeStats:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> TypeStats:
-        """Undo `to_json`."""
         forms, declared = (tuple(map(feature_from_dict, data[name])) for name in ("forms", "declared"))
         return cls(_node_from_json(data["node"]), forms, declared, data["inferred"])
 
