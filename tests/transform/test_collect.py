@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parmap import Dataset, Features, SchemaError, Value
+from parmap import ClassLabel, Dataset, Features, SchemaError, Value
 from parmap.execution import TaskSizer
 
 NUMBERS = Dataset.from_dict({"a": range(60), "b": range(60)})
@@ -133,3 +133,10 @@ def test_a_column_that_was_left_alone_and_does_not_fit_features_names_its_own_ro
     ds = Dataset.from_dict({"n": [1] * 1500 + [300], "text": ["a"] * 1501})
     with pytest.raises(SchemaError, match="Column 'n', row 1,500: 300 does not fit"):
         ds.map(lambda row: {"text": row["text"]}, batched=batched, features=ds.features | {"n": Value("int8")})
+
+
+def test_a_later_change_to_the_given_features_leaves_the_result_alone():
+    features = NUMBERS.features | {"label": ClassLabel(names=["no", "yes"])}
+    labelled = NUMBERS.map(lambda row: {"label": 0}, features=features)
+    features["label"].names = ["yes", "no"]
+    assert labelled.features["label"].names == ["no", "yes"]
