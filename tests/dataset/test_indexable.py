@@ -158,3 +158,8 @@ def test_a_key_that_the_first_item_lacks_outlives_dropping_and_renaming():
     assert ds.select_columns(["a", "b"]).remove_columns("b").to_dict() == {"a": [0, 1]}
     with pytest.raises(ValueError, match="Item 1 has the key 'late'"):
         ds.rename_column("a", "late")[1]
+
+
+def test_input_columns_may_name_a_column_that_the_format_hides():
+    ds = Dataset.from_indexable([{"a": 1, "b": 2}]).with_format("numpy", columns=["a"])
+    assert ds.map(lambda b: {"c": b + 1}, input_columns="b").to_list() == [{"a": 1, "b": 2, "c": 3}]

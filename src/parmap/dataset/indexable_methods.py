@@ -143,10 +143,13 @@ class IndexableMethods(DatasetMethods):
     def _transform(self, spec: Spec, options: RunOptions, caching: Caching, desc: str) -> Any:
         if spec.input_columns or spec.remove_columns:
             spec.check_columns(self._names())
+        format = self._format
+        if spec.input_columns is not None and format.columns is not None and not format.output_all_columns:
+            format = replace(format, columns=list(dict.fromkeys([*format.columns, *spec.input_columns])))
         call_type = _ReadAndAwait if is_async(spec.function) else _ReadAndCall
         call = call_type(
             self._items,
-            self._format,
+            format,
             spec.function,
             spec.batched,
             spec.is_filter,
