@@ -1,12 +1,13 @@
 """No worker outlives its parent, and none keeps another alive.
 
 Each worker holds the read end of a pipe whose write end only the parent holds. On Linux the kernel sends SIGKILL
-when that end closes, which needs neither the GIL nor a handler.
+when that end closes, which needs neither the GIL nor a handler. On Windows `link.py` uses a job object instead.
 """
 
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
 from functools import cache
@@ -62,6 +63,8 @@ def follow(pid: int) -> None:
 
     def watch(parent: psutil.Process) -> None:
         with contextlib.suppress(psutil.Error):
+            if sys.platform == "win32":
+                parent.wait()  # Each look at a status would list all of the machine's processes.
             while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(0.2)
         os._exit(1)

@@ -11,9 +11,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+if sys.platform == "win32":
+    from parmap.system import windows_processes
+
 PLATFORM = sys.platform
+START_METHODS = ("spawn",) if sys.platform == "win32" else ("fork", "forkserver", "spawn")
 
 _PR_SET_CHILD_SUBREAPER = 36
+_KILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # On Windows, `os.kill` ends a process with either.
 _NO_FORK = {
     "linux": None,
     "darwin": "macOS system libraries crash in a forked child",
@@ -26,10 +31,12 @@ def why_no_fork(platform: str) -> str | None:
     return _NO_FORK.get(platform, f"the guards cannot inspect a process on {platform}")
 
 
-def check_local_workers() -> None:
-    """Raise if this system lacks what workers on this machine need."""
-    if os.name != "posix":
-        raise NotImplementedError("parmap's local workers need Linux or macOS. Use WSL, or leave num_proc unset.")
+def check_ray() -> None:
+    """Raise where parmap cannot promise with Ray what it promises with other backends."""
+    if sys.platform == "win32":
+        raise NotImplementedError(
+            'the backend "ray" does not work on Windows. Leave backend unset for local workers, or use WSL.'
+        )
 
 
 def after_fork(function: Callable[[], object]) -> None:
@@ -45,19 +52,19 @@ def release_after_fork(lock: Any) -> None:
 
 def pid_namespace() -> int:
     """Return a number that differs between containers, in which one process id means different processes."""
-    return os.stat("/proc/self/ns/pid").st_ino if os.path.exists("/proc/self/ns/pid") else 0
+    return os.stat("/proc/self/ns/pid").st_ino if sys.platform == "linux" and os.path.exists("/proc/self/ns/pid") else 0
 
 
 def kill(pid: int, *, with_descendants: bool) -> None:
     """End a process at once, and if asked those that it started, such as a command that hangs."""
     for each in (pid, *(_descendants(pid) if with_descendants else ())):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(each, signal.SIGKILL)
+        with contextlib.suppress(OSError):  # It has ended, or is another user's.
+            os.kill(each, _KILL)
 
 
 def _descendants(pid: int) -> list[int]:
     # psutil reads every process of the machine for this, so it is only the fallback.
-    if os.path.exists(f"/proc/{pid}/task/{pid}/children"):
+    if sys.platform == "linux" and os.path.exists(f"/proc/{pid}/task/{pid}/children"):
         children: list[int] = []
         with contextlib.suppress(OSError):
             for thread in os.listdir(f"/proc/{pid}/task"):
@@ -110,6 +117,9 @@ def remove_openmp_file(pid: int) -> None:
 @contextlib.contextmanager
 def ctrl_c_blocked() -> Iterator[None]:
     """Hold Ctrl-C back in this thread. A child that starts in the block inherits that, until `ignore_ctrl_c`."""
+    if sys.platform == "win32":
+        yield  # There `launching.start` keeps Ctrl-C from the child, for good.
+        return
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
@@ -121,7 +131,8 @@ def ctrl_c_blocked() -> Iterator[None]:
 def ignore_ctrl_c() -> None:
     """In a worker: Ctrl-C reaches the whole process group, and the parent alone reports it."""
     signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass to the function's subprocesses.
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
 
 
 def reset_signals(*, forked: bool) -> None:
@@ -142,22 +153,37 @@ def reset_signals(*, forked: bool) -> None:
                 signal.signal(number, signal.SIG_DFL)
 
 
-def answer_stack_requests(descriptor: int, *, all_threads: bool) -> bool:
-    """Write this process's stack to a file at each `request_stack`. Return False if the system has no way to."""
-    if (number := _stack_signal()) is not None:
-        faulthandler.register(number, descriptor, all_threads=all_threads)
-    return number is not None
+def write_stacks_to(descriptor: int) -> None:
+    """Write this process's stack to a file when it crashes, and at each `request_stack`."""
+    if sys.platform == "win32":
+        faulthandler.enable(descriptor, all_threads=True)  # A request is answered by another thread.
+        windows_processes.crash_without_a_window()
+        windows_processes.answer_stack_requests(descriptor)
+    else:
+        faulthandler.enable(descriptor, all_threads=False)
+        faulthandler.register(_stack_signal(), descriptor, all_threads=False)
 
 
-def request_stack(pid: int) -> None:
-    """Make a process write its stack. It must have called `answer_stack_requests`, or this kills it."""
-    if (number := _stack_signal()) is not None:
-        os.kill(pid, number)
+def show_all_threads(descriptor: int) -> None:
+    """Answer `request_stack` with the stacks of all threads, as Windows always does."""
+    if sys.platform != "win32":
+        faulthandler.register(_stack_signal(), descriptor, all_threads=True)
 
 
-def _stack_signal() -> int | None:
+def request_stack(pid: int, *, may_kill: bool) -> None:
+    """Make a process write its stack. It must have called `write_stacks_to`, or this kills it.
+
+    On Windows, a process in which C code holds the GIL answers only if it `may_kill`, and then ends.
+    """
+    if sys.platform == "win32":
+        windows_processes.request_stack(pid, may_kill=may_kill)
+    else:
+        os.kill(pid, _stack_signal())
+
+
+def _stack_signal() -> int:
     # Programs that use the user signals are common, and those that use the real-time ones are rare.
-    return signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", None)
+    return signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 
 
 def set_variables(variables: Mapping[str, str | None]) -> None:

@@ -1,1 +1,1 @@
-"""One module for each backend, imported when it is first used. `local` and `launching` serve several."""
+"""One module for each backend, imported when it is first used. `local` serves several."""

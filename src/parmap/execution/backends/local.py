@@ -7,21 +7,21 @@ as a descriptor, so that no kill leaves it behind, and runs a worker's exit hand
 import contextlib
 import gc
 import os
-import socket
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, BinaryIO, ClassVar
+from typing import Any, ClassVar
 
-from parmap.execution.backends import launching, template, templates
+from parmap.execution.backends import template, templates
 from parmap.execution.interface.executor import Executor
 from parmap.execution.protocol.messages import STOP
 from parmap.execution.worker.environment import Environment
 from parmap.execution.worker.handler import Bootstrap
-from parmap.system import lifeline, processes
-from parmap.system.channel import ParentEnd, WorkerEnd, socket_pair, wait_for_any
+from parmap.system import launching, lifeline, processes
+from parmap.system.channel import ParentEnd, WorkerEnd, wait_for_any
+from parmap.system.link import ChildEnd, Link
 
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.2
@@ -29,8 +29,8 @@ _POLL_SECONDS = 0.2
 
 @dataclass(eq=False)
 class ProcessSlot:
+    link: Link
     channel: ParentEnd
-    lifeline: BinaryIO
     process: Any = None
     pool: Any = None
     polled: float = 0.0
@@ -41,41 +41,22 @@ class ProcessSlot:
 
 @dataclass(frozen=True)
 class WorkerArguments:
-    """What a worker is started with. Its descriptors follow it into a process that does not fork."""
-
-    library: str
     bootstrap: Bootstrap
-    descriptors: tuple[int, ...]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        duplicate = import_module(f"{self.library}.reduction").DupFd
-        return _rebuild_arguments, (
-            self.library,
-            self.bootstrap,
-            [duplicate(descriptor) for descriptor in self.descriptors],
-        )
-
-
-def _rebuild_arguments(library: str, bootstrap: Bootstrap, duplicates: list[Any]) -> WorkerArguments:
-    descriptors = tuple(duplicate.detach() for duplicate in duplicates)
-    bootstrap.status_file.descriptor = descriptors[-1]
-    return WorkerArguments(library, bootstrap, descriptors)
+    link: ChildEnd
 
 
 def serve(arguments: WorkerArguments) -> None:
     """Be a worker until it is stopped or the parent closes the socket. It never returns."""
     code = 1
     try:
-        channel, pipe, _ = arguments.descriptors
-        lifeline.die_with_parent(pipe)
-        for descriptor in arguments.descriptors:
-            os.set_inheritable(descriptor, False)
+        arguments.link.attach()
+        arguments.bootstrap.status_file.descriptor = arguments.link.file
         # The collector would copy each page of the parent's that it visits, and finalize the parent's garbage.
         gc.freeze()
         if (environment := arguments.bootstrap.environment) is not None:
             environment.enter(Environment.here(with_variables=True))  # A fork server's variables are old.
         handle = arguments.bootstrap()
-        end = WorkerEnd(socket.socket(fileno=channel))
+        end = WorkerEnd(arguments.link.connection)
         processes.ignore_ctrl_c()
         while (message := end.receive()) is not None:
             reply = handle(message)
@@ -83,8 +64,9 @@ def serve(arguments: WorkerArguments) -> None:
                 end.send(reply)
                 continue
             template.note_imports()
-            launching.run_exit_handlers(arguments.library)
-            sys.stdout.flush()
+            launching.run_exit_handlers(arguments.link.library)
+            if sys.stdout is not None:  # As under pythonw.
+                sys.stdout.flush()
             end.send(reply)
             end.flush()
             break  # The rest of the interpreter's shutdown is slow, and is skipped.
@@ -96,7 +78,7 @@ def serve(arguments: WorkerArguments) -> None:
 
 
 class LocalExecutor(Executor, ends_with_parent=True):
-    start_methods: ClassVar[tuple[str, ...]] = ("fork", "forkserver", "spawn")
+    start_methods: ClassVar[tuple[str, ...]] = processes.START_METHODS
     _library: ClassVar[str] = "multiprocessing"
 
     def _process_class(self) -> Any:
@@ -113,21 +95,16 @@ class LocalExecutor(Executor, ends_with_parent=True):
 
     def start(self, bootstrap: Callable[[], Callable[[bytes], bytes]], start_method: str | None) -> ProcessSlot:
         assert isinstance(bootstrap, Bootstrap)
-        processes.check_local_workers()
         method = self._method(start_method)
         launching.prepare(self._library, method)
         forker = templates.forker(self._process_class(), self._library, method, bootstrap)
         with forker as fork, lifeline.launch_lock(), contextlib.ExitStack() as after:
             after.enter_context(processes.ctrl_c_blocked())  # So that none reaches the child before it has its handler.
-            ours, theirs = socket_pair()
-            after.enter_context(theirs)
-            reader, writer = os.pipe()
-            after.callback(os.close, reader)
-            slot = ProcessSlot(ParentEnd(ours), open(writer, "wb", buffering=0), polled=time.monotonic())  # noqa: SIM115
-            lifeline.keep_private(ours, slot.lifeline)
+            link = Link(self._library, bootstrap.status_file.open_unnamed())
+            slot = ProcessSlot(link, ParentEnd(link.socket), polled=time.monotonic())
             try:
-                descriptors = theirs.fileno(), reader, bootstrap.status_file.open_unnamed()
-                self._launch(slot, WorkerArguments(self._library, bootstrap, descriptors), method, fork)
+                self._launch(slot, WorkerArguments(bootstrap, link.child_end), method, fork)
+                link.started(slot.process.pid)
                 after.close()
             except BaseException:
                 self.kill(slot)
@@ -146,7 +123,7 @@ class LocalExecutor(Executor, ends_with_parent=True):
         for slot in slots:
             channel, dead = slot.channel, False
             if now - slot.polled > _POLL_SECONDS:
-                # A child of the worker can hold the socket open, so that its end shows nothing.
+                # A death need not close the socket: a child of the worker can hold it open, and on Windows we do.
                 slot.polled, dead = now, slot.process.exitcode is not None
             if dead or channel in active:
                 channel.flush()
@@ -164,7 +141,7 @@ class LocalExecutor(Executor, ends_with_parent=True):
                 processes.kill(process.pid, with_descendants=not slot.stopped)
                 process.join()
         finally:
-            lifeline.close_private(slot.channel.socket, slot.lifeline)
+            slot.link.close(spare_descendants=slot.stopped)
             self._release(slot)
 
     def _release(self, slot: ProcessSlot) -> None:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from parmap.execution.backends import launching
 from parmap.execution.backends.local import LocalExecutor, ProcessSlot, WorkerArguments, serve
 from parmap.execution.interface.executor import require
+from parmap.system import launching
 
 
 @dataclass

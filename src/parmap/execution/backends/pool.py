@@ -16,8 +16,8 @@ from typing import Any
 from parmap.errors import WorkerDiedError
 from parmap.execution.guards import usable_cpus
 from parmap.execution.interface.executor import Executor
-from parmap.execution.protocol.failures import fate_of
 from parmap.system import files
+from parmap.system.exit_codes import fate_of
 
 _LIBRARIES = ("multiprocessing", "multiprocess")
 # A process that has done its last task ends at once, and its result may still be on the way.
@@ -195,7 +195,8 @@ class _AsyncTask:
 
     def end(self) -> None:
         if self.file is not None:
-            self.file.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # Windows refuses while the task's process writes to it.
+                self.file.unlink()
 
 
 def parmap_task(bootstrap: Callable[[], Callable[[Any], Any]], message: Any, unique: object) -> Any:

@@ -8,24 +8,23 @@ import gc
 import importlib
 import os
 import random
-import socket
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from parmap.execution.backends import launching
 from parmap.execution.guards import find_hazards
 from parmap.execution.guards.cpus import pinning_variables
 from parmap.execution.worker.environment import Environment
 from parmap.execution.worker.handler import become_worker
 from parmap.introspect.origins import Origin, namespace_of, origin_of_file
-from parmap.system import files, fork_server, lifeline
+from parmap.system import files, fork_server, launching
 from parmap.system.cpus import thread_ids, thread_name
+from parmap.system.link import ChildEnd
 from parmap.system.processes import ignore_ctrl_c, set_variables
 
 # The system lists a thread for a moment after it was joined, and before it has its name.
@@ -50,17 +49,12 @@ class Imported(NamedTuple):
 
 @dataclass(frozen=True)
 class TemplateArguments:
-    library: str
     environment: Environment
     idle_seconds: float
     most_bytes: int
     """With more memory than this, it ends with its last worker."""
-    descriptors: Sequence[Any]
-    """Its socket, its lifeline and the file for notes. In the template, each has to be detached."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        duplicates = list(map(importlib.import_module(f"{self.library}.reduction").DupFd, self.descriptors))
-        return type(self), (self.library, self.environment, self.idle_seconds, self.most_bytes, duplicates)
+    link: ChildEnd
+    """Its file is for notes."""
 
 
 def serve(arguments: TemplateArguments) -> None:
@@ -80,17 +74,15 @@ def note_imports() -> None:
 
 class _TemplateProcess:
     def __init__(self, arguments: TemplateArguments) -> None:
-        channel, pipe, self._notes = descriptors = [duplicate.detach() for duplicate in arguments.descriptors]
-        lifeline.die_with_parent(pipe)
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
+        arguments.link.attach()
+        self._notes = arguments.link.file
         ignore_ctrl_c()
         become_worker()
         gc.disable()  # Imports make few cycles, and collecting meanwhile would only slow them.
         arguments.environment.enter(Environment.here(with_variables=True))
         set_variables(dict.fromkeys(pinning_variables()))
         self._most_bytes = arguments.most_bytes
-        self._server = fork_server.ForkServer(socket.socket(fileno=channel), arguments.idle_seconds)
+        self._server = fork_server.ForkServer(arguments.link.connection, arguments.idle_seconds)
         self._modules: frozenset[str] = frozenset()
         self._unseeded: dict[int, Callable[[], object]] = {}
 

@@ -17,12 +17,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from parmap import config
-from parmap.execution.backends import launching, template
+from parmap.execution.backends import template
 from parmap.execution.serialization.imports import Imports
 from parmap.execution.worker.environment import Environment
 from parmap.execution.worker.handler import Bootstrap
 from parmap.introspect.origins import Origin, namespace_of, origin_of
-from parmap.system import files, fork_server, lifeline, processes
+from parmap.system import files, fork_server, launching, lifeline, processes
+from parmap.system.link import Link
 
 MOST_IDLE_BYTES = 1 << 30
 _ANSWER_SECONDS = 300.0
@@ -41,21 +42,18 @@ class Template:
         self._asked: set[str] = set()
         self._specs: dict[str, object] = {}
         self._stamps: dict[str, object] = {}
-        with lifeline.launch_lock(), processes.ctrl_c_blocked(), contextlib.ExitStack() as after:
-            self._socket, theirs = socket.socketpair()
-            after.enter_context(theirs)
-            reader, writer = os.pipe()
-            after.callback(os.close, reader)
-            self._lifeline = open(writer, "wb", buffering=0)  # noqa: SIM115
+        with lifeline.launch_lock(), processes.ctrl_c_blocked():
             self._notes = open(files.anonymous_file("parmap-imports"), "rb", buffering=0)  # noqa: SIM115
-            lifeline.keep_private(self._socket, self._lifeline, self._notes)
+            lifeline.keep_private(self._notes)
+            self._link = Link(library, self._notes.fileno())
+            self._socket = self._link.socket
             self._socket.settimeout(_ANSWER_SECONDS)
-            descriptors = theirs.fileno(), reader, self._notes.fileno()
             idle = config.idle_seconds()
-            arguments = template.TemplateArguments(library, environment, idle, MOST_IDLE_BYTES, descriptors)
+            arguments = template.TemplateArguments(environment, idle, MOST_IDLE_BYTES, self._link.child_end)
             self.process = process_class(target=template.serve, args=(arguments,), name="parmap-template")
             try:
                 launching.start(self.process, library, method)
+                self._link.started(self.process.pid)
             except BaseException:
                 self._close()
                 raise
@@ -106,7 +104,8 @@ class Template:
         _templates.remove(self)
 
     def _close(self) -> None:
-        lifeline.close_private(self._socket, self._lifeline, self._notes)
+        self._link.close()
+        lifeline.close_private(self._notes)
 
     @contextlib.contextmanager
     def _talking(self) -> Iterator[None]:
@@ -134,20 +133,22 @@ def forker(process_class: Any, library: str, method: str, bootstrap: Bootstrap) 
         yield None
         return
     with _lock:
-        ready = None
         if not (why_not := _why_no_template(imports)):
             try:
                 ready = _ready(process_class, library, method, environment, imports)
             except (OSError, EOFError):
                 why_not = _FAILED
+        if why_not:
+            imports.reasons[_AFRESH.format(why_not)] = None
+            yield None
+            return
 
         def fork(data: bytes, descriptors: list[int]) -> fork_server.Forked | None:
             with contextlib.suppress(OSError, EOFError):
-                if ready is not None:
-                    child = ready.fork(data, descriptors)
-                    imports.reasons[_FORKED.format(method)] = None
-                    return child
-            imports.reasons[_AFRESH.format(why_not or "the clean process that would fork it has ended")] = None
+                child = ready.fork(data, descriptors)
+                imports.reasons[_FORKED.format(method)] = None
+                return child
+            imports.reasons[_AFRESH.format("the clean process that would fork it has ended")] = None
             return None
 
         yield fork

@@ -2,7 +2,6 @@
 
 import contextlib
 import pickle
-import signal
 import traceback
 from dataclasses import dataclass
 from typing import Any
@@ -99,22 +98,6 @@ def message_of(error: BaseException) -> str:
         return str(error)
     except Exception:
         return "<its message cannot be printed>"
-
-
-def signal_name(code: int | None) -> str | None:
-    if code is None or code >= 0:
-        return None
-    try:
-        return signal.Signals(-code).name
-    except ValueError:
-        return f"signal {-code}"
-
-
-def fate_of(code: int | None) -> str:
-    """Say how a process with this exit code ended."""
-    if code is None:
-        return "died"
-    return f"exited with code {code}" if code >= 0 else f"was killed by {signal_name(code)}"
 
 
 def _try_dumps(value: object) -> bytes | None:

@@ -3,12 +3,12 @@
     the header    the row and the task that the worker is at. It is written through a memory map, in nanoseconds
     the rest      the log records since the worker's last reply, and the stacks that `faulthandler` writes
 
-`faulthandler` writes from a signal handler, so that works even while C code holds the GIL.
+`faulthandler` writes from a signal handler, so that works even while C code holds the GIL. Records that
+a reply has taken are overwritten with spaces, since Windows cannot shorten a file that is mapped.
 """
 
 import base64
 import contextlib
-import faulthandler
 import mmap
 import os
 import re
@@ -27,6 +27,7 @@ NO_CALL = NO_TASK = -1
 _HEADER = struct.Struct("4q")
 _EMPTY = _HEADER.pack(NO_CALL, NO_TASK, 0, 0)
 _RECORD = re.compile(rb"\0([A-Za-z0-9+/=]+)\n")
+_CRASH = re.compile("Fatal Python error|Windows fatal exception")
 _PREFIX = "parmap-status-"
 _STACK_SECONDS = 2.0
 _STALE_SECONDS = 60
@@ -70,18 +71,23 @@ class StatusFile:
     # The methods below run in another process on the worker's machine.
 
     def position(self) -> Position | None:
-        with contextlib.suppress(OSError, struct.error), self._opened() as descriptor:
-            return Position(*_HEADER.unpack(files.read_at(descriptor, _HEADER.size, 0)))
+        # Windows does not promise that a plain read sees what was written through a map.
+        with (
+            contextlib.suppress(OSError, ValueError),
+            self._opened() as descriptor,
+            mmap.mmap(descriptor, _HEADER.size, access=mmap.ACCESS_READ) as header,
+        ):
+            return Position(*_HEADER.unpack(header))
         return None
 
-    def stack(self) -> str:
+    def stack(self, *, may_kill: bool = False) -> str:
         """Ask a living worker for its stack."""
         position = self.position()
         if position is None or not position.pid:
             return ""
         with contextlib.suppress(OSError), self._opened() as descriptor:
-            start, stack = os.fstat(descriptor).st_size, ""
-            processes.request_stack(position.pid)
+            start, stack = _HEADER.size + len(_read_from(descriptor, _HEADER.size)), ""
+            processes.request_stack(position.pid, may_kill=may_kill)
             deadline = time.monotonic() + _STACK_SECONDS
             while time.monotonic() < deadline:
                 time.sleep(0.01)
@@ -91,9 +97,15 @@ class StatusFile:
             return stack
         return ""
 
+    def last_stack(self) -> str:
+        """Ask a worker that is about to be killed for its stack."""
+        return self.stack(may_kill=True)
+
     def crash_stack(self) -> str:
         """Return the stack that a crash left, if any."""
-        return _without_records(self._rest()).partition("Fatal Python error")[2]
+        # On Windows, an exception of native code leaves one even if it is then handled.
+        _, *stacks = _CRASH.split(_without_records(self._rest()))
+        return stacks[-1] if stacks else ""
 
     def records(self) -> list[bytes]:
         """Return the log records that no reply holds yet."""
@@ -103,7 +115,7 @@ class StatusFile:
         """Remove the file of a worker that has ended, and return its last `records`."""
         records = self.records()
         if self.descriptor is None:
-            self._path.unlink(missing_ok=True)
+            _unlink(self._path)
         elif self.descriptor >= 0:
             descriptor, self.descriptor = self.descriptor, -1
             os.close(descriptor)
@@ -136,14 +148,14 @@ class StatusWriter:
         self._lock = threading.RLock()
         self.cells = memoryview(mmap.mmap(descriptor, _HEADER.size)).cast("q")
         """The position, by the indices MARK and TASK."""
-        faulthandler.enable(descriptor, all_threads=False)
+        os.lseek(descriptor, _HEADER.size, os.SEEK_SET)
         processes.after_fork(self._renew_lock)
-        if processes.answer_stack_requests(descriptor, all_threads=False):
-            self.cells[PID] = os.getpid()  # Set last: before the handler is there, a request would kill the worker.
+        processes.write_stacks_to(descriptor)
+        self.cells[PID] = os.getpid()  # Set last: before the handler is there, a request would kill the worker.
 
     def show_all_threads(self) -> None:
         """For a job outside the main thread. It is not the default: a running thread can derail the dump."""
-        processes.answer_stack_requests(self._descriptor, all_threads=True)
+        processes.show_all_threads(self._descriptor)
 
     def add_record(self, record: bytes) -> None:
         with self._lock:
@@ -152,24 +164,30 @@ class StatusWriter:
     def take_records(self) -> list[bytes]:
         """Return the records and empty the file, for a reply that carries them."""
         with self._lock:
-            if not (rest := _read_from(self._descriptor, _HEADER.size)) or not (records := _records_in(rest)):
+            size = os.lseek(self._descriptor, 0, os.SEEK_CUR) - _HEADER.size
+            if not size or not (records := _records_in(files.read_at(self._descriptor, size, _HEADER.size))):
                 return []
-            os.ftruncate(self._descriptor, _HEADER.size)
+            files.write_at(self._descriptor, b" " * size, _HEADER.size)
             os.lseek(self._descriptor, _HEADER.size, os.SEEK_SET)
         return records
 
     def unlink(self) -> None:
         """Remove the file's name, which spares the parent a call on this machine."""
         if self._path is not None:
-            self._path.unlink(missing_ok=True)
+            _unlink(self._path)
 
     def _renew_lock(self) -> None:
         self._lock = threading.RLock()
 
 
+def _unlink(path: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows refuses while the file is open. A later worker removes it then.
+        path.unlink()
+
+
 def _read_from(descriptor: int, start: int) -> bytes:
     size = os.fstat(descriptor).st_size - start
-    return files.read_at(descriptor, size, start) if size > 0 else b""
+    return files.read_at(descriptor, size, start).rstrip(b" ") if size > 0 else b""
 
 
 def _records_in(data: bytes) -> list[bytes]:

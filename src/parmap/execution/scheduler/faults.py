@@ -10,19 +10,19 @@ from parmap.execution.guards import cuda
 from parmap.execution.interface.executor import trait
 from parmap.execution.interface.job import NO_CALL, Job
 from parmap.execution.options import RunOptions
-from parmap.execution.protocol.failures import fate_of, signal_name
 from parmap.execution.protocol.status_file import Position, StatusFile
 from parmap.execution.scheduler.task_queue import Future, TaskQueue
 from parmap.execution.scheduler.worker_pool import WorkerPool
 from parmap.execution.scheduler.workers import WorkerHandle
 from parmap.system.allocation import MemoryKill, MemoryWatch
+from parmap.system.exit_codes import fate_of, likely_cause, may_be_kill, signal_name
 
 PATIENCE = 30.0
 """The seconds in one place after which a worker may be called stuck."""
 _FAR_LONGER = 20
 _SPLIT = 8
-_PACKAGE = os.path.join(Path(__file__).parents[2], "")
-_KILLS = {"SIGKILL", "SIGTERM"}
+# As `faulthandler` writes it.
+_PACKAGE = os.path.join(Path(__file__).parents[2], "").encode("ascii", "backslashreplace").decode()
 _MORE_MEMORY = (
     "All workers and this process share that memory. Lower num_proc or batch_size, or ask for more, as with SLURM's "
     "--mem or Docker's --memory."
@@ -112,7 +112,7 @@ class Faults:
 
     def _timed_out(self, worker: WorkerHandle, position: Position | None, mark: int) -> None:
         skips = self._options.on_error == "skip"
-        stack = "" if skips else _tidy(self._pool.read_status(worker, StatusFile.stack))
+        stack = "" if skips else _tidy(self._pool.read_status(worker, StatusFile.last_stack))
         future = self._take_back(worker, position)
         assert future is not None
         times = future.history.deaths["timeout", mark] = future.history.deaths.get(("timeout", mark), 0) + 1
@@ -179,7 +179,7 @@ class Faults:
     def _died_at_start(self, worker: WorkerHandle, code: int | None, hint: str, stack: str) -> None:
         times = self._failed_starts[worker.rank] = self._failed_starts.get(worker.rank, 0) + 1
         # A kill comes from outside and may not come again. A crash or an exit would.
-        if (code is None or signal_name(code) in _KILLS) and times <= self._options.retries:
+        if may_be_kill(code) and times <= self._options.retries:
             return
         repeated = f", {times} times" if times > 1 else ""
         raise WorkerDiedError(
@@ -206,19 +206,14 @@ def _hint(code: int | None, kill: MemoryKill | None) -> str:
         return " (the out-of-memory killer)"
     if code == cuda.BROKEN_EXIT_CODE:
         return " (as it does after an error that leaves CUDA unusable; its output has the error)"
-    hints = {
-        "SIGKILL": " (often the out-of-memory killer)",
-        "SIGSEGV": " (a crash in native code)",
-        "SIGABRT": " (native code gave up)",
-        "SIGBUS": " (often a mapped file that shrank, or a full disk)",
-    }
-    return hints.get(signal_name(code) or "", "")
+    return f" ({cause})" if (cause := likely_cause(code)) else ""
 
 
 def _tidy(dump: str | None) -> str:
     """Turn faulthandler's dump into the frames above parmap's own, in the order of a traceback."""
-    threads = (dump or "").split("\n\n")
-    job = next((thread for thread in threads if " in _serve\n" in thread and _PACKAGE in thread), dump or "")
+    # The newest thread comes first, and the main one last.
+    threads = [thread for thread in (dump or "").split("\n\n") if "  File " in thread] or [""]
+    job = next((thread for thread in threads if " in guarded\n" in thread and _PACKAGE in thread), threads[-1])
     frames = re.findall(r'^  File "(.*)", line (\d+) in (.*)$', job, re.MULTILINE)
     ours = next((index for index, frame in enumerate(frames) if frame[0].startswith(_PACKAGE)), len(frames))
     lines = [f'  File "{file}", line {line}, in {name}' for file, line, name in reversed(frames[:ours] or frames[:8])]

@@ -7,6 +7,7 @@ from parmap.execution.guards import choose_start_method, find_hazards
 from parmap.execution.interface.executor import Executor, trait
 from parmap.execution.options import RunOptions
 from parmap.execution.worker.handler import is_importing_in_worker
+from parmap.system.processes import START_METHODS
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,8 @@ def _named_start_method(options: RunOptions, executor: Executor, name: str, reas
     if from_keyword:
         has = f"has only {', '.join(executor.start_methods)}" if executor.start_methods else "has no start methods"
         chosen = "" if options.backend is not None else f", from {options.setting('backend').origin},"
+        if method not in START_METHODS:
+            raise ValueError(f"start_method={method!r} cannot be honoured: this system has only spawn. Drop it.")
         raise ValueError(
             f"start_method={method!r} cannot be honoured: the backend {name!r}{chosen} {has}. "
             f'Drop start_method, or pass backend="{PREFERRED}".'

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from parmap.execution.interface.executor import Executor
+from parmap.execution.interface.executor import Executor, trait
 from parmap.execution.protocol import messages
 from parmap.execution.protocol.status_file import Position, StatusFile
 from parmap.execution.scheduler.task_queue import Future
@@ -90,8 +90,8 @@ class WorkerGroup:
         try:
             self._remove_all(lambda worker: worker.pending != 0)
             self._ask_all(messages.STOP)
-            for worker in self.workers.values():
-                if worker.status_file is not None and worker.status_file.descriptor is None:
+            if self.workers and not trait(self.executor, "is_local"):
+                for worker in self.workers.values():
                     worker.status_file = None  # The worker has removed it.
         finally:
             self._remove_all()

@@ -18,6 +18,7 @@ from parmap.execution.backends.ray.resources import Resources, describe
 from parmap.execution.guards import usable_cpus
 from parmap.execution.interface.executor import Executor, require
 from parmap.execution.protocol.messages import LOAD
+from parmap.system.processes import check_ray
 
 T = TypeVar("T")
 
@@ -40,6 +41,7 @@ class RayExecutor(
     """
 
     def __init__(self, *, wait_for_nodes: bool = False, **options: Any) -> None:
+        check_ray()
         require("ray")
         if ours := [name for name in _OURS if name in options]:
             raise ValueError(f"the Ray option {ours[0]} cannot be set: parmap starts and replaces its own actors")

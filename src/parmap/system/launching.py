@@ -18,6 +18,9 @@ from importlib import import_module
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
+if sys.platform == "win32":
+    from parmap.system.windows_processes import WINAPI_FOR_WORKERS
+
 Fork = Callable[[bytes, list[int]], Any]
 """Has another process fork and call `run_forked`. It returns a `Popen`, or None if that process is gone."""
 
@@ -28,7 +31,7 @@ def start(process: Any, library: str, method: str, fork: Fork | None = None) -> 
     """Start a process object. `library` is "multiprocessing" or its fork, "multiprocess"."""
     # The user's function may start processes of its own.
     process._config["daemon"] = False
-    popen = process._Popen if method == "loky" else _popen_class(library, method, os.getpid())
+    popen = _popen_class(library, method, os.getpid())
     with _fork_warning_silenced():
         process._popen = (fork and fork(*_pickled(process, library))) or popen(process)
     process._sentinel = process._popen.sentinel
@@ -86,6 +89,8 @@ def _fork_warning_silenced() -> Iterator[None]:
 
 def prepare(library: str, method: str) -> None:
     """Start the library's resource trackers now. Started later, they would unblock SIGINT for the new worker."""
+    if sys.platform == "win32":
+        return
     if method != "fork":
         import_module(f"{library}.resource_tracker").ensure_running()
     if method == "loky":
@@ -108,16 +113,20 @@ def run_exit_handlers(library: str) -> None:
 @cache
 def _popen_class(library: str, method: str, owner: int) -> Any:
     """`owner` is part of the key because a forked child cannot use its parent's fork server."""
-    base = import_module(f"{library}.popen_{'spawn_posix' if method == 'spawn' else method}").Popen
-    if method == "fork":
-        return base
     spawn, process = import_module(f"{library}.spawn"), import_module(f"{library}.process")
 
-    def preparation_data(name: str) -> dict[str, Any]:
+    def preparation_data(name: str, *_: object) -> dict[str, Any]:
         path = [entry or process.ORIGINAL_DIR for entry in sys.path]
         return {"name": name, "authkey": process.current_process().authkey, "sys_path": path, "sys_argv": sys.argv}
 
     names = {"spawn": SimpleNamespace(**{**vars(spawn), "get_preparation_data": preparation_data})}
+    system = "win32" if sys.platform == "win32" else "posix"
+    modules = {"loky": f"loky.backend.popen_loky_{system}", "spawn": f"{library}.popen_spawn_{system}"}
+    base = import_module(modules.get(method, f"{library}.popen_{method}")).Popen
+    if sys.platform == "win32":
+        return _with_globals(base, "__init__", {**names, "_winapi": WINAPI_FOR_WORKERS})
+    if method in ("fork", "loky"):
+        return base
     if method == "forkserver":
         module = import_module(f"{library}.forkserver")
         server = module.ForkServer()
@@ -125,6 +134,10 @@ def _popen_class(library: str, method: str, owner: int) -> Any:
         names["forkserver"] = SimpleNamespace(
             **{**vars(module), "connect_to_new_process": server.connect_to_new_process}
         )
-    # The library's own code, run with other globals. Patching its modules would affect other threads.
-    launch = FunctionType(base._launch.__code__, {**base._launch.__globals__, **names})
-    return type("Popen", (base,), {"_launch": launch})
+    return _with_globals(base, "_launch", names)
+
+
+def _with_globals(base: type, method: str, names: dict[str, Any]) -> type:
+    """Run the library's own code with other globals. Patching its modules would affect other threads."""
+    function = getattr(base, method)
+    return type("Popen", (base,), {method: FunctionType(function.__code__, {**function.__globals__, **names})})
