@@ -45,6 +45,32 @@ warnings.simplefilter = _then_ignoring_garbage(warnings.simplefilter)
 warnings.filterwarnings = _then_ignoring_garbage(warnings.filterwarnings)
 
 
+# What this system lacks, and why. A test needs one if it has the mark `needs`, or a parameter such as "pathos-fork".
+LACKING = {
+    "win32": {
+        "fork": "Windows has no fork",
+        "forkserver": "Windows has no fork",
+        "signals": "Windows has no such signal",
+        "ray": "parmap refuses Ray on Windows",
+        "subprocess": "the manual's example of a backend uses pass_fds, which Windows lacks",
+    },
+    "darwin": dict.fromkeys(["fork", "forkserver"], "macOS system libraries crash in a forked child"),
+}.get(sys.platform, {})
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*features): skip the test on a system that lacks one, such as 'fork'")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items if LACKING else ():
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        needs = [value.rpartition("-")[2] for value in values if isinstance(value, str)]
+        needs += [need for mark in item.iter_markers("needs") for need in mark.args]
+        if reason := next(filter(None, map(LACKING.get, needs)), None):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_caches(tmp_path_factory):
     os.environ["PARMAP_CACHE_DIR"] = str(tmp_path_factory.mktemp("parmap-cache"))
@@ -71,13 +97,13 @@ def run_script(tmp_path):
 
     def run(source, *args, name="script.py", env=None, check=True, timeout=150):
         path = tmp_path / name
-        path.write_text(textwrap.dedent(source))
+        path.write_text(textwrap.dedent(source), encoding="utf-8")
         done = subprocess.run(
             [sys.executable, str(path), *map(str, args)],
             cwd=tmp_path,
-            env={**os.environ, **(env or {})},
+            env={**os.environ, "PYTHONIOENCODING": "utf-8", **(env or {})},
             capture_output=True,
-            text=True,
+            encoding="utf-8",
             timeout=timeout,
         )
         assert not check or done.returncode == 0, done.stdout + done.stderr

@@ -12,7 +12,7 @@ from tests.execution.ray_driver import RayDriver
 def plugin_folder(tmp_path_factory):
     """The backend from docs/backends.md, laid out as pip would install it."""
     folder = tmp_path_factory.mktemp("plugin")
-    page = (Path(__file__).parents[2] / "docs" / "backends.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "backends.md").read_text(encoding="utf-8")
     (folder / "my_package.py").write_text(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1])
     info = folder / "my_package-1.0.dist-info"
     info.mkdir()

@@ -2,9 +2,10 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import os
-import resource
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -18,6 +19,10 @@ LOCAL = [
     "subprocess",  # The example in docs/backends.md, installed with an entry point.
 ]
 WITH_WORKERS = [*LOCAL, "ray"]
+ON_WINDOWS = sys.platform == "win32"
+# What an error says of a worker after `kill` and after `segfault`.
+KILLED = "exited with code 15" if ON_WINDOWS else "was killed by SIGKILL"
+CRASHED = "exited with code 0xC0000005" if ON_WINDOWS else "was killed by SIGSEGV"
 
 
 def keywords(name, **more):
@@ -26,8 +31,20 @@ def keywords(name, **more):
 
 
 def log(path, value):
-    with open(path, "a") as file:
+    with open(path, "a", opener=_open_to_append) as file:
         file.write(f"{value}\n")
+
+
+def _open_to_append(path, flags):
+    if not ON_WINDOWS:
+        return os.open(path, flags, 0o666)
+    import _winapi
+    import msvcrt
+
+    # O_APPEND is a seek and then a write there, so two processes would overwrite each other's lines.
+    append_only, share_all, open_always = 0x100084, 7, 4
+    handle = _winapi.CreateFile(os.fspath(path), append_only, share_all, 0, open_always, 0, 0)
+    return msvcrt.open_osfhandle(handle, os.O_WRONLY)
 
 
 def logged(path):
@@ -49,9 +66,11 @@ def wait_for(condition, seconds=90):
 
 
 def is_alive(pid):
+    import psutil
+
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
+        return psutil.pid_exists(pid) if ON_WINDOWS else psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
         return False
 
 
@@ -60,17 +79,27 @@ def wait_until_gone(pids):
     wait_for(lambda: not any(map(is_alive, pids)), 30)
 
 
+def kill(pid):
+    os.kill(pid, signal.SIGTERM if ON_WINDOWS else signal.SIGKILL)  # Neither can be caught.
+
+
 def kill_self():
-    os.kill(os.getpid(), signal.SIGKILL)
+    kill(os.getpid())
 
 
 def segfault():
+    if ON_WINDOWS:
+        faulthandler._read_null()  # ctypes would turn the crash into an exception.
+    import resource
+
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     ctypes.string_at(0)
 
 
 def stall_in_c():
     """Hold the GIL, and run no signal handler of Python's."""
+    if ON_WINDOWS:
+        ctypes.PyDLL("kernel32").Sleep(-1)
     mutex = ctypes.create_string_buffer(64)
     for _ in range(2):
         ctypes.PyDLL(None).pthread_mutex_lock(mutex)

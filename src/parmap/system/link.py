@@ -60,7 +60,7 @@ class Link:
             reader, writer = os.pipe()
             self._lifeline = open(writer, "wb", buffering=0)  # noqa: SIM115
         self.child_end = ChildEnd(library, theirs, file, reader)
-        self._reader = reader
+        self._reader: int | None = reader
         lifeline.keep_private(self.socket, self._lifeline)
 
     def started(self, pid: int) -> None:

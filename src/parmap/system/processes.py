@@ -8,7 +8,9 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 if sys.platform == "win32":
@@ -158,10 +160,20 @@ def write_stacks_to(descriptor: int) -> None:
     if sys.platform == "win32":
         faulthandler.enable(descriptor, all_threads=True)  # A request is answered by another thread.
         windows_processes.crash_without_a_window()
-        windows_processes.answer_stack_requests(descriptor)
+        # In one write. `faulthandler` makes many, and its reader could not tell a pause from the end.
+        windows_processes.answer_stack_requests(
+            lambda: os.write(descriptor, "\n".join(map(stack_text, sys._current_frames().values())).encode())
+        )
     else:
         faulthandler.enable(descriptor, all_threads=False)
         faulthandler.register(_stack_signal(), descriptor, all_threads=False)
+
+
+def stack_text(top: FrameType) -> str:
+    """Return a thread's stack as `faulthandler` would write it."""
+    frames = traceback.walk_stack(top)
+    text = "".join(f'  File "{it.f_code.co_filename}", line {line} in {it.f_code.co_name}\n' for it, line in frames)
+    return text.encode("ascii", "backslashreplace").decode()
 
 
 def show_all_threads(descriptor: int) -> None:

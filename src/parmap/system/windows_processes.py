@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
-import traceback
+from collections.abc import Callable
 from ctypes import wintypes
 from types import SimpleNamespace
 from typing import Any
@@ -104,17 +104,22 @@ def crash_without_a_window() -> None:
     _kernel.SetErrorMode(_kernel.GetErrorMode() | _NO_ERROR_WINDOWS)
 
 
-def answer_stack_requests(descriptor: int) -> None:
+def answer_stack_requests(answer: Callable[[], object]) -> None:
     """Wait for two named events, in place of a signal.
 
-    A Python thread answers the first, and so needs the GIL. At the second a thread of Windows calls C's
+    At the first a Python thread calls `answer`, and so needs the GIL. At the second a thread of Windows calls C's
     `raise(SIGABRT)`, whereupon `faulthandler` writes the stacks without the GIL, and the process ends.
     """
     gentle, fatal = (_kernel.CreateEventW(None, False, False, _event(os.getpid(), kill)) for kill in (False, True))
     abort, wait = getattr(ctypes.CDLL("ucrtbase"), "raise"), ctypes.byref(wintypes.HANDLE())
     number = ctypes.c_void_p(signal.SIGABRT)
     _kernel.RegisterWaitForSingleObject(wait, wintypes.HANDLE(fatal), abort, number, _winapi.INFINITE, _ONLY_ONCE)
-    threading.Thread(target=_write_stacks, args=(gentle, descriptor), name="parmap-stacks", daemon=True).start()
+
+    def serve() -> None:
+        while _winapi.WaitForSingleObject(gentle, _winapi.INFINITE) == _winapi.WAIT_OBJECT_0:
+            answer()
+
+    threading.Thread(target=serve, name="parmap-stacks", daemon=True).start()
 
 
 def request_stack(pid: int, *, may_kill: bool) -> None:
@@ -130,17 +135,3 @@ def request_stack(pid: int, *, may_kill: bool) -> None:
 
 def _event(pid: int, kills: bool) -> str:
     return f"Local\\parmap-{'last-' if kills else ''}stack-{pid}"
-
-
-def _write_stacks(event: int, descriptor: int) -> None:
-    """The form is that of `faulthandler`, which writes bit by bit, so that its reader cannot tell when it is done."""
-    while True:
-        _winapi.WaitForSingleObject(event, _winapi.INFINITE)
-        stacks = [
-            "".join(
-                f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}\n'
-                for frame, line in traceback.walk_stack(top)
-            )
-            for top in sys._current_frames().values()
-        ]
-        os.write(descriptor, "\n".join(stacks).encode("ascii", "backslashreplace"))

@@ -143,7 +143,7 @@ def test_an_item_that_always_crashes_is_named_with_the_signal_and_the_stack(name
     with pytest.raises(WorkerDiedError, match="at item 1,234, 2 times") as caught:
         list(imap(work, range(2000), **keywords(name, retries=1)))
 
-    assert name == "ray" or "SIGSEGV" in str(caught.value)
+    assert name == "ray" or support.CRASHED in str(caught.value)
     assert "in segfault" in str(caught.value)
     assert len(logged(tmp_path / "tries")) == 2
 
@@ -301,7 +301,7 @@ def test_warm_workers_keep_their_setup_follow_the_parent_and_end_with_their_exec
         assert late == [(first, None if name == "ray" else "set")]
         assert logged(tmp_path / "pids") == [first]
 
-        os.kill(first, 9)
+        support.kill(first)
         support.wait_until_gone([first])
         results = imap(lambda item, pid: pid, [0], retries=0, **options)
         (second,) = results

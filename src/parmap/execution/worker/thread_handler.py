@@ -7,7 +7,6 @@ import contextvars
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +17,7 @@ from parmap.execution.protocol.messages import DONE, FAILED, LOAD, READY, RUN, S
 from parmap.execution.protocol.status_file import MARK, NO_TASK, Position, StatusFile
 from parmap.execution.worker.environment import settings_swapped
 from parmap.introspect.state import SHARED, StateWatch, is_doubt
+from parmap.system.processes import stack_text
 
 # The pause between two comparisons: this many times the cost of the last, up to so many seconds.
 _REST, _LONGEST_REST = 50, 0.05
@@ -97,9 +97,8 @@ class ThreadHandler(StatusFile):
     def position(self) -> Position:
         return Position(*self._cells.tolist()[: len(Position._fields)])._replace(task=self._task)
 
-    def stack(self) -> str:
-        frames = traceback.walk_stack(frame) if (frame := sys._current_frames().get(self._thread)) else ()
-        return "".join(f'  File "{it.f_code.co_filename}", line {line} in {it.f_code.co_name}\n' for it, line in frames)
+    def stack(self, *, may_kill: bool = False) -> str:
+        return stack_text(frame) if (frame := sys._current_frames().get(self._thread)) else ""
 
     def records(self) -> list[bytes]:
         return []
