@@ -15,7 +15,8 @@ COLUMNS = {
     "score": [0.5, None, 2.0, -1.0, 0.5, 3.25, None, 0.0, 1.5, 2.0, 7.0, 0.25],
     "group": [0, 1, 2, 0, 1, 2, 0, 1, 0, 0, 2, 1],
     "tokens": [[1, 2], [], [3], [4, 5, 6], [7], [8, 9], None, [1], [2], [3, 4], [5], [6]],
-    "meta": [{"n": n, "inner": {"tag": f"t{n % 3}"}} for n in range(11)] + [None],
+    # The keys are in the order to which older versions of pyarrow sort them for HF.
+    "meta": [{"inner": {"tag": f"t{n % 3}"}, "n": n} for n in range(11)] + [None],
 }
 
 
@@ -35,9 +36,14 @@ def assert_same(ours, theirs):
             assert_same(ours[name], theirs[name])
         return
     assert ours.column_names == theirs.column_names
-    assert ours.features.to_dict() == theirs.features.to_dict()
+    assert ours.features.to_dict() == described_features(theirs.features)
     assert len(ours) == len(theirs)
     assert ours.to_list() == theirs.to_list()
+
+
+def described_features(theirs):
+    """HF's own description. That of version 3, which has other words for lists, is translated."""
+    return theirs.to_dict() if hasattr(datasets, "List") else parmap.Features.from_dict(theirs.to_dict()).to_dict()
 
 
 def described(value):

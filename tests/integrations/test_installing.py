@@ -1,6 +1,7 @@
 import dataclasses
 import gc
 import inspect
+import os
 import pickle
 import subprocess
 import sys
@@ -24,6 +25,8 @@ FEATURES = {
     "label": datasets.ClassLabel(names=["no", "yes"]),
     "meta": {"a": datasets.Value("int32"), "b": datasets.Sequence(datasets.Value("string"))},
 }
+OLD = {"spans": datasets.Sequence({"start": datasets.Value("int8")}), "tags": [datasets.Value("string")]}
+OLD_ROW = {"spans": {"start": [1]}, "tags": ["a"]}
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +63,7 @@ def assert_same(ours, theirs):
         assert type(copy) is datasets.Dataset
         assert (copy.info, copy.split, copy.format) == (theirs.info, theirs.split, theirs.format)
         assert (copy.column_names, copy.to_list()) == (theirs.column_names, theirs.to_list())
+        assert copy.features.type == theirs.features.type  # It has the order of a dict's keys.
         assert bool(copy.cache_files) == bool(theirs.cache_files and len(theirs))
 
 
@@ -85,6 +89,10 @@ STEPS = {
     "names over labels": lambda ds: ds.map(lambda row: {"label": "yes"}),
     "numbers over text": lambda ds: ds.map(lambda row: {"text": row["n"]}),
     "fewer keys": lambda ds: ds.map(lambda row: {"meta": {"a": 1}}),
+    "keys in another order": lambda ds: ds.map(lambda row: {"meta": {"b": [], "a": 1}, "new": {"z": 1, "y": 2}}),
+    "varying keys": lambda ds: ds.map(lambda row: {"turns": [{"role": "user"}, {"role": "tool", "id": row["n"]}]}),
+    "nested lists": lambda ds: ds.map(lambda row: {"grid": [[row["n"]]], "deep": [[{"a": [0.5]}]]}),
+    "lists declared in the old words": lambda ds: ds.map(lambda _: OLD_ROW, features=datasets.Features(FEATURES | OLD)),
     "a new type": lambda ds: ds.map(lambda b: {"n": [1.0] * len(b["n"])}, batched=True, try_original_type=False),
     "no result": lambda ds: ds.map(lambda row: None),
     "in memory": lambda ds: ds.map(upper, keep_in_memory=True),
@@ -318,6 +326,31 @@ def test_an_untested_version_gets_hfs_methods_and_no_keyword_is_dropped_in_silen
         ds.map(upper, seed=0)
     with pytest.raises(TypeError, match="sed"):
         ds.map(upper, sed=0)
+
+
+def test_a_version_whose_map_has_a_new_keyword_gets_hfs_methods(ds, monkeypatch):
+    parmap.uninstall()
+    original = datasets.Dataset.map
+    monkeypatch.setattr(datasets.Dataset, "map", lambda self, function, novel=True: original(self, function))
+    parmap.install()
+    assert "the keyword novel" in ds.map(upper).report.reasons[0]
+    parmap.uninstall()
+
+
+def test_one_process_is_the_callers_own_wherever_it_is_in_hf():
+    def step(ds):
+        return ds.map(lambda row: {"pid": os.getpid()}, num_proc=1)[0]["pid"] == os.getpid()
+
+    assert step(in_memory(2)) == on_hf(step, in_memory(2))
+
+
+def test_a_call_that_goes_to_hf_may_ask_for_no_workers(ds):
+    assert ds.map(upper, disable_nullable=True, num_proc=0)[0]["upper"] == "Row 0"
+
+
+def test_a_list_of_sounds_is_left_to_hfs_decoder_in_any_spelling():
+    ds = datasets.Dataset.from_dict({"clips": [[]]}, datasets.Features(clips=[datasets.Audio()]))
+    assert "feature Audio" in ds.map(lambda row: {"k": len(row["clips"])}).report.reasons[0]
 
 
 def test_uninstall_restores_all_after_any_number_of_installs():

@@ -1,6 +1,7 @@
 """The keywords about a text file's encoding, and chardet's name for it where they give none."""
 
 import codecs
+import inspect
 from dataclasses import dataclass
 
 _UNICODE = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
@@ -33,11 +34,15 @@ class Decoding:
 def name_encoding(sample: bytes) -> str:
     import chardet
 
+    if "include_encodings" not in inspect.signature(chardet.detect_all).parameters:
+        # Such an old chardet takes most European code pages for one. As UTF-8, the file is refused with advice.
+        name = chardet.detect(sample)["encoding"] or ""
+        return codecs.lookup(name).name if name.lower().startswith(("utf-16", "utf-32")) else "utf-8"
     # chardet takes all encodings to be equally common, so "città" would be Russian and "Muñoz" Polish.
     rare = min(sum(byte > 127 for byte in sample[:1000]) / 20, 0.5)
     weights = {"cp1252": 1, "cp1250": 0.5} | dict.fromkeys(_UNICODE, 1) | dict.fromkeys(_ALPHABETS + _EAST_ASIAN, rare)
-    found = chardet.detect_all(
+    guesses = chardet.detect_all(
         sample, ignore_threshold=True, include_encodings=weights, no_match_encoding="utf-8", compat_names=False
     )
-    scores = {codecs.lookup(each["encoding"] or "utf-8").name: each["confidence"] + 0.001 for each in found}
+    scores = {codecs.lookup(each["encoding"] or "utf-8").name: each["confidence"] + 0.001 for each in guesses}
     return max(scores, key=lambda name: scores[name] * weights.get(name, rare))

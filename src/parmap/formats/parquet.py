@@ -235,7 +235,7 @@ class ParquetFormat(FileFormat):
                 yield parquet, runs
             finally:
                 if native:
-                    check_unchanged(file, source.fileno())
+                    check_unchanged(file, file.url)
 
     @contextmanager
     def _minding_bad_files(self, file: DataFile) -> Iterator[None]:

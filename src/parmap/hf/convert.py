@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from parmap.hf.disguise import is_hf
-from parmap.hf.info import DatasetInfo, info_to_json
+from parmap.hf.info import DatasetInfo
 from parmap.hf.mappings import note_own
 from parmap.hf.reading import read_hf_table
 from parmap.table.arrow.arrays import arrow_to_numpy, numpy_to_arrow
@@ -30,8 +30,8 @@ def import_hf() -> Any:
 
 def to_hf_dataset(table: Table, info: DatasetInfo, split: str | None, format: Format) -> Any:
     """Return HF's dataset of these rows. It is file-backed if they are, and needs nothing of ours but the files."""
-    theirs = import_hf().DatasetInfo.from_dict(info_to_json(replace(info, features=table.features)))
-    dataset = bare_hf_dataset(table, theirs, hf_split(split))
+    import_hf()
+    dataset = bare_hf_dataset(table, replace(info, features=table.features)._as_hf(), hf_split(split))
     dataset.set_format(**format.as_keywords())
     return dataset
 

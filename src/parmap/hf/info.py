@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from parmap.table.features import Features, as_features
+from parmap.table.features import Features, as_features, portable_dict
 
 _TEXTS = ("description", "citation", "homepage", "license")
 
@@ -68,7 +68,9 @@ class DatasetInfo:
     def _as_hf(self) -> Any:
         import datasets
 
-        return datasets.DatasetInfo.from_dict(info_to_json(self))
+        theirs = datasets.DatasetInfo.from_dict(info_to_json(dataclasses.replace(self, features=None)))
+        theirs.features = None if self.features is None else as_features(self.features)._as_hf()
+        return theirs
 
     def __repr__(self) -> str:
         return f"DatasetInfo({', '.join(f'{name}={value!r}' for name, value in vars(self).items() if value)})"
@@ -100,7 +102,11 @@ def info_to_json(info: DatasetInfo) -> dict[str, Any]:
     """Return the content of a `dataset_info.json`."""
     fields = {name: _plain(value) for name, value in vars(info).items() if name != "features" and value is not None}
     if info.features is not None:
-        fields["features"] = info.features.to_dict()
+        fields["features"] = portable_dict(as_features(info.features))
+    if isinstance(info.splits, Mapping):  # Older versions of HF refuse the fields that later ones added.
+        fields["splits"] = {
+            name: {key: it for key, it in split.items() if it is not None} for name, split in fields["splits"].items()
+        }
     return dict(sorted(fields.items()))
 
 

@@ -6,28 +6,35 @@
 import copy
 import glob
 import os
+import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from parmap.hf.convert import bare_hf_dataset, import_hf
+from parmap.hf.handover import as_hf
+from parmap.table.features import Features, LargeList, List, arrow_type, as_feature, feature_to_dict
 from parmap.table.table import Table
 from parmap.transform.access import row_access
 
-TESTED_VERSIONS = ("5.2",)
-"""Of `datasets`."""
+_OLDEST, _TOO_NEW = (3, 6), (6, 0)
 
 # HF and parmap read and write the values of these features alike. Audio, for one, has another decoder in each.
 _ALIKE = frozenset({"Value", "List", "LargeList", "ClassLabel", "Json", "Image"})
 _PROBED_ROWS = 1000
 
 
+def hf_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", import_hf().__version__)[:2]))
+
+
 def why_inexact(dataset: Any, given: Mapping[str, Any]) -> str | None:
     """Return why only HF's method gives what this call expects, if that is so."""
     datasets = import_hf()
-    if ".".join(datasets.__version__.split(".")[:2]) not in TESTED_VERSIONS:
-        return f"parmap is tested with datasets {', '.join(TESTED_VERSIONS)}, and this is {datasets.__version__}"
+    if not _OLDEST <= hf_version() < _TOO_NEW:
+        return f"parmap works inside datasets 3.6 to 5, and this is {datasets.__version__}"
     if type(dataset) is not datasets.Dataset:
         return f"{type(dataset).__name__} is not HF's own class"
     if dataset.list_indexes():
@@ -39,7 +46,7 @@ def why_inexact(dataset: Any, given: Mapping[str, Any]) -> str | None:
     features, declared = dataset.features, given.get("features") or {}
     touched = [features[name] for name in _columns_read(dataset, given) if name in features]
     touched += [feature for name, feature in declared.items() if feature != features.get(name)]
-    described = datasets.Features(dict(enumerate(touched))).to_dict()
+    described = feature_to_dict(dict(enumerate(touched)))
     if kind := next((kind for kind in _kinds(described) if kind not in _ALIKE), None):
         return f"the function may use a column of the feature {kind}"
     return None
@@ -53,7 +60,7 @@ def _columns_read(dataset: Any, given: Mapping[str, Any]) -> list[str]:
 
 
 def _kinds(described: object) -> Iterator[str]:
-    """Yield the class of each feature in the result of `Features.to_dict`, but for media that are not decoded."""
+    """Yield the class of each feature in the result of `feature_to_dict`, but for media that are not decoded."""
     if isinstance(described, dict):
         if isinstance(kind := described.get("_type"), str) and described.get("decode") is not False:
             yield kind
@@ -68,6 +75,15 @@ def has_cache_file(given: Mapping[str, Any]) -> bool:
         return False
     stem, extension = os.path.splitext(name)
     return bool(glob.glob(f"{glob.escape(stem)}*{extension}"))
+
+
+def as_inferred(feature: Any) -> Any:
+    """Return the feature that HF finds for new values of this one. Older versions of pyarrow sort a dict's keys."""
+    if isinstance(feature, List | LargeList):
+        return replace(feature, feature=as_inferred(feature.feature))
+    if isinstance(feature, dict):
+        return {key.name: as_inferred(feature[key.name]) for key in pa.infer_type([dict.fromkeys(feature)])}
+    return feature
 
 
 def fits_as_hf(table: Table, name: str, old: Any) -> bool:
@@ -85,19 +101,33 @@ def cast_as_hf(feature: Any, rows: Any, _start: int) -> list[Any]:
     return [cast_array_to_feature(rows[0], feature, allow_primitive_to_str=False, allow_decimal_to_str=False)]
 
 
-def hf_result(dataset: Any, table: Table | None, *, is_filter: bool, fingerprint: str | None) -> Any:
+def hf_result(dataset: Any, table: Table | None, given: Mapping[str, Any], *, is_filter: bool) -> Any:
     """Return what HF's method returns for these rows. None stands for the rows that `dataset` has."""
     from datasets.arrow_dataset import transmit_format
 
     if table is None:
         return copy.deepcopy(dataset)
     info = dataset.info.copy()
-    info.features = dataset.features if is_filter else import_hf().Features.from_dict(table.features.to_dict())
+    info.features = dataset.features if is_filter else _result_features(table.features, dataset, given)
     result = bare_hf_dataset(table, info, dataset.split, flat=not is_filter)
-    if fingerprint is None:
+    if (fingerprint := given.get("new_fingerprint")) is None:
         from datasets.fingerprint import Hasher
 
         # The input's stands for its format too.
         fingerprint = Hasher.hash([dataset._fingerprint, result._fingerprint])
     result._fingerprint = fingerprint
     return transmit_format(lambda _: result)(dataset)
+
+
+def _is_same(theirs: Any, ours: Any) -> bool:
+    # Equality overlooks the order of a dict's keys.
+    return bool(as_feature(theirs) == ours and arrow_type(as_feature(theirs)) == arrow_type(ours))
+
+
+def _result_features(ours: Features, dataset: Any, given: Mapping[str, Any]) -> Any:
+    """Keep HF's own objects where they fit. Those of version 3 say more than ours, such as `Audio(mono=False)`."""
+    declared = given.get("features") or {}
+    theirs = import_hf().Features({**dataset.features, **as_hf(dict(declared))})
+    kept = {name: theirs[name] for name in ours if name in theirs and _is_same(theirs[name], ours[name])}
+    new = Features({name: feature for name, feature in ours.items() if name not in kept})._as_hf()
+    return import_hf().Features({name: (kept if name in kept else new)[name] for name in ours}).copy()

@@ -1,6 +1,7 @@
 """One call of HF's `map` or `filter` after `install()`: on parmap where that gives the same, or else on HF's own."""
 
 import contextlib
+import inspect
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from parmap.errors import ParmapError, SchemaError, SerializationError
 from parmap.execution import Report, RunOptions
 from parmap.hf import patching
 from parmap.introspect import StateWatch, function_name
-from parmap.table.features import Features
+from parmap.table.features import Features, arrow_type
 from parmap.table.formatting.tensors import holds_json
 from parmap.table.table import Table
 
@@ -58,6 +59,9 @@ class HfCall:
         dataset, given = self.dataset, self.given
         if reason := patching.why_inexact(dataset, given):
             return self._on_hf(reason)
+        keywords, known = (inspect.signature(it).parameters for it in (self.original, getattr(Dataset, self.operation)))
+        if unknown := [name for name in keywords if name not in known]:
+            return self._on_hf(f"this version has the keyword {unknown[0]}, which parmap does not know")
         if not len(dataset) or given.get("function") is None:
             return self._on_hf("there is no function to call, or no row", is_plain=True)
         if self.operation == "filter" and given.get("cache_file_name") is not None:
@@ -74,8 +78,14 @@ class HfCall:
             return self._on_hf("parmap cannot tell that the dataset's files still hold its rows")
         export = self._export()
         watch = StateWatch({"function": given["function"], "fn_kwargs": given.get("fn_kwargs")})
+        changed: dict[str, Any] = {"cache_file_name": None}
+        # Before 4.7, HF fills dicts up with each other's keys. Before 4.1, one process is the caller's own.
+        if "on_mixed_types" in known and "on_mixed_types" not in keywords:
+            changed["on_mixed_types"] = None
+        if given.get("num_proc") == 1 and patching.hf_version() < (4, 1) and not self.ours:
+            changed["num_proc"] = 0
         try:
-            done = getattr(source, self.operation)(**given | {"cache_file_name": None}, **self.ours)
+            done = getattr(source, self.operation)(**given | changed, **self.ours)
         except (SchemaError, SerializationError) as error:
             # HF accepts more, but may start afresh only with a function that is still as it was.
             if self._needs_parmap or watch.changed():
@@ -91,7 +101,7 @@ class HfCall:
         return Export(str(name), self.given.get("suffix_template", DEFAULT_SUFFIX))
 
     def _result(self, source: Dataset, done: Dataset, export: Export | None) -> Any:
-        table = self._with_old_features(source, done._table)
+        table = done._table if self.operation == "filter" else self._with_hf_features(source, done._table)
         if export is not None:
             shards = min(RunOptions(self.given.get("num_proc")).workers(), len(table))
             table = Table.from_files(export.write(table, shards, None), table.features)
@@ -99,24 +109,28 @@ class HfCall:
         # A map that returns anything leaves no row order behind, and programs read `data` on that account.
         if self.dataset._indices is not None and table.lineage.steps:
             is_same = False
-        fingerprint = self.given.get("new_fingerprint")
-        return patching.hf_result(
-            self.dataset, None if is_same else table, is_filter=self.operation == "filter", fingerprint=fingerprint
-        )
+        is_filter = self.operation == "filter"
+        return patching.hf_result(self.dataset, None if is_same else table, self.given, is_filter=is_filter)
 
-    def _with_old_features(self, source: Dataset, table: Table) -> Table:
-        """parmap types an overwritten column by its new values. HF keeps the old feature wherever a cast succeeds."""
+    def _with_hf_features(self, source: Dataset, table: Table) -> Table:
+        """parmap types a column by its values alone. HF keeps an old feature wherever a cast succeeds."""
         given = self.given
-        tries = given.get("try_original_type", True) or not given.get("batched")
-        if not tries or given.get("features") is not None or source._format.is_table:
+        if given.get("features") is not None or source._format.is_table:
             return table
-        for name, old in source.features.items():
-            new, theirs = table.features.get(name, old), self.dataset.features[name]
-            if new != old and not (holds_json(new) or holds_json(old)) and patching.fits_as_hf(table, name, theirs):
-                cast = partial(patching.cast_as_hf, theirs)
+        tries = given.get("try_original_type", True) or not given.get("batched")
+        for name, new in table.features.items():
+            old, wanted = source.features.get(name), patching.as_inferred(new)
+            if holds_json(new) or table.stores[name] is source._table.stores.get(name):
+                continue
+            if tries and old is not None and not holds_json(old):
+                fits = old == new or patching.fits_as_hf(table, name, self.dataset.features[name])
+                wanted = old if fits else wanted
+            if wanted != new or arrow_type(wanted) != arrow_type(new):
+                features = Features({name: wanted})
+                cast = partial(patching.cast_as_hf, features._as_hf()[name])
                 # Where a later value does not fit HF fails, and the wider type is the better answer.
                 with contextlib.suppress(pa.ArrowException, TypeError, ValueError):
-                    column = rewritten(table.project([name]), cast, Features({name: old}), "cast as HF", Storing())
+                    column = rewritten(table.project([name]), cast, features, "cast as HF", Storing())
                     table = table.with_columns(column)
         return table
 
@@ -128,7 +142,8 @@ class HfCall:
             )
         if not is_plain:
             _log_once(f"parmap leaves {self._name} to Hugging Face datasets: {reason}")
-        workers = {"num_proc": RunOptions("auto").workers()} if self.given.get("num_proc") == "auto" else {}
+        asked = self.given.get("num_proc")
+        workers = {"num_proc": RunOptions(asked).workers() or None} if asked in ("auto", 0) else {}
         result = self.original(self.dataset, **self.given | workers)
         return result, Report(backend="datasets", reasons=[f"Hugging Face's own method ran: {reason}"])
 

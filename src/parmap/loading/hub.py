@@ -78,7 +78,8 @@ def for_our_readers(builder: Any, files: Files) -> HubDataset | None:
         return None
     if any({"zip", "tar", "tgz"} & set(file.url.lower().split(".")) for split in files.values() for file in split):
         return None
-    dataset = HubDataset(name, {key: getattr(given, key) for key in _SETTINGS[name]}, files, as_info(builder.info))
+    settings = {key: getattr(given, key) for key in _SETTINGS[name] if hasattr(given, key)}
+    dataset = HubDataset(name, settings, files, as_info(builder.info))
     declared, first = dataset.info.features, next(iter(files.values()))
     if name == "json":
         features = _json_features(first[0], declared, given.chunksize)

@@ -19,7 +19,7 @@ from parmap.formats import FORMAT_NAMES
 from parmap.hf.builders import is_prepared, spare_torchcodec
 from parmap.loading import hub
 from parmap.loading.results import load_datasets, shaped, whole_splits
-from parmap.table.features import as_features
+from parmap.table.features import Features, as_features
 
 _FORMAT_OF = {"jsonl": "json", "ndjson": "json", "tsv": "csv", "txt": "text", "feather": "arrow"}
 _NOT_FOR_THE_BUILDER = (
@@ -48,7 +48,7 @@ def _builder(path: str, given: Mapping[str, Any]) -> Any:
 
     from parmap.files.hub import within_rate_limit
 
-    features = given["features"] and datasets.Features.from_dict(given["features"])
+    features = given["features"] and Features.from_dict(given["features"])._as_hf()
     builder = within_rate_limit(partial(datasets.load_dataset_builder, path, **{**given, "features": features}), path)
     spare_torchcodec(builder)
     return builder

@@ -11,7 +11,7 @@ from parmap.files import DataFile
 from parmap.formats import FileFormat
 from parmap.hf.convert import hf_split, import_hf
 from parmap.hf.disguise import is_hf
-from parmap.hf.info import as_info, info_to_json
+from parmap.hf.info import as_info
 from parmap.keywords import whole_number
 from parmap.stream.base import Recipe
 from parmap.stream.core.media import Encoded, decoded_column
@@ -74,7 +74,7 @@ class IterableDataset(FunctionMethods, StreamExchangeMethods):
         datasets = import_hf()
         # HF casts every row to the features that it is given.
         features = None if self._recipe.format.transform or has_guessed_features(self._recipe.plan) else self.features
-        info = datasets.DatasetInfo.from_dict(info_to_json(replace(self.info, features=features)))
+        info = replace(self.info, features=features)._as_hf()
         rows = datasets.iterable_dataset.ExamplesIterable(partial(_rows_for_hf, self, info.features is not None), {})
         stream = datasets.IterableDataset(rows, info=info, split=hf_split(str(self.split) if self.split else None))
         return stream if self._recipe.format.type in (None, "custom") else stream.with_format(self._recipe.format.type)

@@ -13,6 +13,7 @@ import pytest
 import parmap
 from parmap import Audio, DataFileError, Dataset, DatasetDict, load_from_disk
 from tests.dataset.comparing import assert_same, both
+from tests.stacks import needs
 
 FIXTURE = Path(__file__).parent / "saved_v1"
 
@@ -38,6 +39,7 @@ def test_each_library_opens_the_other_s_folder(tmp_path, as_splits):
         assert (ds.info.description, ds.format["type"], ds.format["columns"]) == ("twelve rows", "numpy", ["id"])
 
 
+@needs("datasets", "4.7", "has no Json")
 def test_extension_types_survive_both_ways(tmp_path):
     features = datasets.Features({"grid": datasets.Array2D((1, 2), "int32"), "j": datasets.List(datasets.Json())})
     theirs = datasets.Dataset.from_dict({"grid": [[[1, 2]], [[3, 4]]], "j": [[{"a": 1}], [[2]]]}, features)

@@ -55,7 +55,8 @@ def test_features_look_and_compare_like_those_of_hf(source):
     assert theirs == ours
     assert ours != build("Value('int16')", datasets)
     assert ours.to_dict() == theirs.to_dict()
-    assert ours.arrow_schema.equals(theirs.arrow_schema, check_metadata=True)
+    assert ours.arrow_schema.equals(theirs.arrow_schema)
+    assert datasets.Features.from_arrow_schema(ours.arrow_schema) == theirs
     if "Audio" not in source:  # which HF refuses to flatten
         assert repr(ours.flatten()) == repr(theirs.flatten())
 

@@ -26,6 +26,7 @@ from parmap.execution import RunOptions, imap
 from parmap.files.scratch import drafting
 from parmap.files.urls import keeping_secrets
 from parmap.progress import Progress
+from parmap.table.arrow.arrays import ARROW_VERSION
 from parmap.table.arrow.mapped import read_ipc, write_ipc
 from parmap.table.convert.decode import each_row, to_python
 from parmap.table.features import Features
@@ -65,8 +66,8 @@ def write_parquet(table: Table, file: ExportFile, options: Options) -> int:
     import pyarrow.parquet as pq
 
     written, overlaps = 0, writer_count(file.num_proc) > 1
-    options = {"write_page_index": True, "use_content_defined_chunking": True, **options}
-    if options["use_content_defined_chunking"] is True:
+    options = {"write_page_index": True, **options}
+    if options.get("use_content_defined_chunking", ARROW_VERSION >= 21) is True:
         options["use_content_defined_chunking"] = _CHUNKING
     with (
         _opened(file.target, None, file.storage) as opened,
@@ -82,7 +83,7 @@ def write_parquet(table: Table, file: ExportFile, options: Options) -> int:
             writer.write_table(with_hf_schema(group, table.features), row_group_size=group.num_rows)
             written += group.nbytes
             group = next(groups, None) if following is None else following.result()
-        if chunking := options["use_content_defined_chunking"]:
+        if chunking := options.get("use_content_defined_chunking"):
             writer.add_key_value_metadata({"content_defined_chunking": json.dumps(chunking)})
     return written
 

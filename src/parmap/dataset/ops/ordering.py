@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from parmap.dataset.access.reading import positions
-from parmap.table.arrow.arrays import arrow_to_numpy, without_views
+from parmap.table.arrow.arrays import ARROW_VERSION, arrow_to_numpy, without_views
 from parmap.table.storage.stores import Rows, even_part
 from parmap.table.table import Table
 
@@ -58,12 +58,13 @@ def sorted_rows(table: Table, names: Sequence[str], reverse: bool | Sequence[boo
     # Arrow reads a dot in a name as a path into a struct, so the keys go by number.
     columns = [column.cast(without_views(column.type)) for column in map(table.read, names)]
     keys = pa.table(columns, names=[f"key{index}" for index in range(len(names))])
-    orders = [
-        (key, "descending" if down else "ascending", _NULL_PLACES[null_placement])
-        for key, down in zip(keys.column_names, descending, strict=True)
-    ]
+    orders = [(f"key{index}", "descending" if down else "ascending") for index, down in enumerate(descending)]
+    nulls = _NULL_PLACES[null_placement]
     try:
-        order = pc.sort_indices(keys, sort_keys=orders)
+        if ARROW_VERSION >= 25:
+            order = pc.sort_indices(keys, sort_keys=[(*it, nulls) for it in orders])
+        else:
+            order = pc.sort_indices(keys, sort_keys=orders, null_placement=nulls)
     except (pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
         features = {name: table.features[name] for name in names}
         raise TypeError(f"Cannot sort by {features}: {error}. Map a number or a string to sort by.") from None

@@ -127,7 +127,7 @@ def from_cells(cells: ArrowVector) -> Any:
     if dtype is None:
         return cells
     numbers = cells.pick(raw_values(cells.array))
-    if dtype == np.float16 or (dtype == np.uint64 and numbers.max() >> 63):
+    if dtype == np.float16 or (dtype == np.uint64 and int(numbers.max()) >> 63):
         raise NeedsCallsError
     return numbers.astype(np.float64 if dtype.kind == "f" else np.int64, copy=False)
 

@@ -16,6 +16,8 @@ Mask: TypeAlias = NDArray[np.bool_] | None
 """True where a value is present; None when all are."""
 Offsets: TypeAlias = NDArray[np.int64]
 
+ARROW_VERSION = int(pa.__version__.partition(".")[0])
+
 MAX_OFFSET = 2**31 - 2
 """The most bytes or items that one array of an ordinary (not "large") type holds."""
 

@@ -13,8 +13,9 @@ from typing import Any
 import pyarrow as pa
 
 from parmap.errors import SchemaError
-from parmap.table.features.base import FeatureType
+from parmap.table.features.base import FeatureType, hf_features
 from parmap.table.features.base import feature_to_dict as feature_to_dict
+from parmap.table.features.base import portable_dict as portable_dict
 from parmap.table.features.disguise import BorrowsFromHf
 from parmap.table.features.dtypes import dtype_name
 from parmap.table.features.types import FILE_LAYOUT as FILE_LAYOUT
@@ -69,9 +70,7 @@ class Features(BorrowsFromHf, dict[str, Any]):
         return Features, (dict(self),)
 
     def _as_hf(self) -> Any:
-        import datasets
-
-        return datasets.Features.from_dict(self.to_dict())
+        return hf_features(self)
 
     @property
     def type(self) -> pa.StructType:
@@ -81,7 +80,7 @@ class Features(BorrowsFromHf, dict[str, Any]):
     @property
     def arrow_schema(self) -> pa.Schema:
         """The Arrow schema, with the metadata that restores these features: `features.arrow_schema.names`."""
-        schema = pa.schema(list(self.type), {"huggingface": json.dumps({"info": {"features": self.to_dict()}})})
+        schema = pa.schema(list(self.type), {"huggingface": json.dumps({"info": {"features": portable_dict(self)}})})
         if any(contains(feature, lambda inner: array_shape(inner) is not None) for feature in self.values()):
             # Reading turns the names of HF's array types into the types themselves, where HF has registered them.
             return pa.ipc.read_schema(schema.serialize())
@@ -268,7 +267,7 @@ def _from_field(field: pa.Field) -> Feature:
     name = metadata.get(_EXTENSION_NAME, b"").decode()
     if name.startswith(_HF_EXTENSIONS):
         return _from_extension(name, metadata[_EXTENSION_DATA])
-    return feature_from_arrow(field.type)
+    return Json() if name == "arrow.json" else feature_from_arrow(field.type)
 
 
 def _from_extension(name: str, data: bytes) -> Feature:
@@ -279,7 +278,9 @@ def _from_extension(name: str, data: bytes) -> Feature:
 
 def _exchange_field(name: str, feature: Feature) -> pa.Field:
     if isinstance(feature, Json):
-        return pa.field(name, feature.pa_type)
+        is_plain = feature.pa_type == pa.string()  # pyarrow 18 has no such type, but writes the same bytes for this.
+        metadata = {_EXTENSION_NAME: "arrow.json", _EXTENSION_DATA: ""} if is_plain else None
+        return pa.field(name, feature.pa_type, metadata=metadata)
     if isinstance(feature, dict):
         return pa.field(name, pa.struct([_exchange_field(key, inner) for key, inner in feature.items()]))
     if isinstance(feature, List):

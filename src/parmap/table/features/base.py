@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
+from parmap.errors import SchemaError
 from parmap.table.features.disguise import BorrowsFromHf, blank
 
 
@@ -27,9 +28,7 @@ class FeatureType(BorrowsFromHf):
         """HF's `IterableDataset.decode` sets this on every feature that has it."""
 
     def _as_hf(self) -> Any:
-        import datasets
-
-        return datasets.Features.from_dict({"column": feature_to_dict(self)})["column"]
+        return hf_features({"column": self})["column"]
 
     def __call__(self) -> pa.DataType:
         return self._as_hf()()
@@ -46,7 +45,7 @@ class FeatureType(BorrowsFromHf):
     def __eq__(self, other: object) -> bool:
         if type(other) is type(self):
             return self is other or vars(self) == vars(other)
-        if isinstance(other, FeatureType) or not is_described(other):
+        if isinstance(other, FeatureType) or not (is_described(other) or (type(other) is list and other)):
             return NotImplemented
         return bool(feature_to_dict(self) == feature_to_dict(other))
 
@@ -78,7 +77,43 @@ def feature_to_dict(feature: Any) -> Any:
             described["feature"] = feature_to_dict(value)
         elif setting.name != "_type" and value is not None and value != setting.default:
             described[setting.name] = list(value) if setting.name == "names" else copy.copy(value)
-    return {**described, "_type": feature._type}
+    if feature._type != "Sequence":
+        return {**described, "_type": feature._type}
+    # Only datasets 3 has such objects. Around a dict, one stands for a dict of lists.
+    if isinstance(feature.feature, Mapping):
+        return {name: {**described, "feature": it, "_type": "List"} for name, it in described["feature"].items()}
+    return {**described, "_type": "List"}
+
+
+def portable_dict(feature: Any) -> Any:
+    """Like `feature_to_dict`, in words that every version of HF reads. Version 3 has two others for `List`."""
+    if isinstance(feature, Mapping):
+        return {name: portable_dict(inner) for name, inner in feature.items()}
+    described = feature_to_dict(feature)
+    if feature._type in ("List", "LargeList"):
+        inner = described["feature"] = portable_dict(feature.feature)
+        of_dicts = isinstance(feature.feature, Mapping)
+        if feature._type == "List" and (of_dicts or type(inner) is list) and described.keys() == {"feature", "_type"}:
+            return [inner]
+        if feature._type == "List" and not of_dicts:
+            described["_type"] = "Sequence"
+    return described
+
+
+def hf_features(features: Mapping[str, Any]) -> Any:
+    """Return the `Features` of the installed HF for these of ours."""
+    import datasets
+
+    converted = datasets.Features()
+    for name, feature in features.items():
+        try:
+            converted.update(datasets.Features.from_dict({name: portable_dict(feature)}))
+        except ValueError as error:
+            raise SchemaError(
+                f"Column {name!r} is {feature!r}, which datasets {datasets.__version__} does not have. "
+                "Upgrade datasets, or cast the column to another feature."
+            ) from error
+    return converted
 
 
 def is_described(value: object) -> bool:

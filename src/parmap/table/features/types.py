@@ -244,7 +244,7 @@ class Json(FeatureType):
 
     decode: bool = True
     id: str | None = field(default=None, repr=False)
-    pa_type: ClassVar[pa.DataType] = pa.json_()
+    pa_type: ClassVar[pa.DataType] = getattr(pa, "json_", pa.string)()
     _type: str = _named("Json")
 
 
@@ -431,18 +431,24 @@ def feature_from_dict(described: Any) -> Feature:
         return List(feature_from_dict(described[0]))
     if not isinstance(described, Mapping):
         raise SchemaError(f"{described!r} does not describe a feature.")
-    name = described.get("_type")
-    if not isinstance(name, str):
+    if _describes_struct(described):
         return {key: feature_from_dict(inner) for key, inner in described.items()}
+    name = described["_type"]
     cls: Any = List if name == "Sequence" else _OWN.get(name)
     if cls is None:
         foreign = object.__new__(_ARRAYS.get(name, Foreign))
         Foreign.__init__(foreign, described)
         return foreign
     settings = {key.name: described[key.name] for key in dataclasses.fields(cls) if key.init and key.name in described}
+    if name == "Sequence" and _describes_struct(fields := settings["feature"]):
+        return {key: feature_from_dict({**described, "feature": it, "_type": "List"}) for key, it in fields.items()}
     if "feature" in settings:
         settings["feature"] = feature_from_dict(settings["feature"])
     if cls is ClassLabel and settings.get("names") is None:
         settings["num_classes"] = described.get("num_classes")
-    feature: Feature = (Sequence if name == "Sequence" else cls)(**settings)
+    feature: Feature = cls(**settings)
     return feature
+
+
+def _describes_struct(described: Any) -> bool:
+    return isinstance(described, Mapping) and not isinstance(described.get("_type"), str)

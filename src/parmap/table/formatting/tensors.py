@@ -207,7 +207,7 @@ def _as_floats(value: Any, shape: tuple[Any, ...]) -> NDArray[Any]:
 
 def _width(numbers: NDArray[Any]) -> Any:
     # int64 would turn the upper half of uint64, where hashes live, into negative numbers.
-    if numbers.dtype == np.uint64 and numbers.size and numbers.max() >= 2**63:
+    if numbers.dtype == np.uint64 and numbers.size and int(numbers.max()) >= 2**63:
         return np.uint64
     return _WIDTHS.get(numbers.dtype.kind, numbers.dtype)
 

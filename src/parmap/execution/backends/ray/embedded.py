@@ -58,8 +58,10 @@ def _token_variables() -> dict[str, str]:
     As in a plain `ray.init()`, the token is made in ~/.ray if there is none. A temporary one will not do: Ray keeps
     its token for the life of this process, and can abort the process if told to forget one that it cannot read again.
     """
-    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-
+    try:
+        from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+    except ImportError:  # Ray has tokens since 2.52.
+        return {}
     ensure_token_if_auth_enabled(create_token_if_missing=True)
     path = Path.home() / ".ray" / "auth_token"
     return {"RAY_AUTH_TOKEN_PATH": str(path)} if path.exists() else {}
@@ -90,7 +92,8 @@ def _driver_on_loopback() -> Iterator[None]:
     """Ray reads these two variables as it is imported, which may have been long ago."""
     from ray._private import ray_constants
 
-    saved = {name: getattr(ray_constants, name) for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")}
+    names = "ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+    saved = {name: value for name, value in vars(ray_constants).items() if name in names}
     vars(ray_constants).update(dict.fromkeys(saved, False))
     try:
         yield
