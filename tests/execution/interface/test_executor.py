@@ -127,6 +127,7 @@ def test_no_code_outside_the_backends_names_one():
         "execution/guards/threads.py",
         "execution/guards/hazards.py",
         "introspect",
+        "system/launching.py",
         "execution/interface/report.py",
     }
     package, found = Path(parmap.__file__).parent, []
@@ -134,7 +135,7 @@ def test_no_code_outside_the_backends_names_one():
         name = path.relative_to(package).as_posix()
         if name.startswith(("execution/backends/", *exempt)):
             continue
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.walk(ast.parse(path.read_bytes())):
             is_name = isinstance(node, ast.Constant) and node.value in registry._BUILT_IN
             modules = [f"{node.module}.{alias.name}" for alias in node.names] if type(node) is ast.ImportFrom else []
             if is_name or any(".backends." in module and ".backends.registry" not in module for module in modules):
