@@ -20,7 +20,7 @@ class ColumnMethods(DatasetBase):
         """
         only_none("add_column", new_fingerprint=new_fingerprint)
         check_distinct([*self._names(), name])
-        features = None if feature is None else as_features({name: feature}).copy()
+        features = None if feature is None else as_features({name: feature})
         # As in HF, this method gives a tokenizer's columns no narrower types.
         added = table_from_columns({name: column}, features, on_mixed_types=None, token_widths=False)
         if self._names() and len(added) != len(self):
@@ -79,7 +79,7 @@ class ColumnMethods(DatasetBase):
         """
         only_none("cast", cache_file_name=cache_file_name)
         storing = Storing(num_proc, keep_in_memory, load_from_cache_file)
-        return self._derive(cast_table(self._table, as_features(features).copy(), storing))
+        return self._derive(cast_table(self._table, as_features(features), storing))
 
     def cast_column(self, column: str, feature: Any, new_fingerprint: None = None) -> Self:
         """Convert one column to `feature`. A cast to `Audio` or `Image` fetches nothing.

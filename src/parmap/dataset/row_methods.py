@@ -119,7 +119,7 @@ class RowMethods(DatasetBase):
         accept_defaults("flatten_indices", {"disable_nullable": disable_nullable}, {"disable_nullable": False})
         storing = Storing(num_proc, keep_in_memory)
         table = flattened_rows(self._table, storing)
-        return self._derive(table if features is None else cast_table(table, as_features(features).copy(), storing))
+        return self._derive(table if features is None else cast_table(table, as_features(features), storing))
 
     def batch(
         self,

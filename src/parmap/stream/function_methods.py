@@ -74,7 +74,7 @@ class FunctionMethods(StreamBase):
             batch_size=batch_size,
             drop_last_batch=drop_last_batch,
             remove_columns=as_names(remove_columns) or (),
-            features=None if features is None else as_features(features).copy(),
+            features=None if features is None else as_features(features),
             fn_kwargs=fn_kwargs or {},
             setup=setup,
             seed=seed,

@@ -174,11 +174,11 @@ class IterableDataset(FunctionMethods, StreamExchangeMethods):
 
         >>> stream = stream.cast_column("audio", Audio(sampling_rate=16_000))
         """
-        return self._apply(Cast(as_features({column: feature}).copy(), is_whole=False))
+        return self._apply(Cast(as_features({column: feature}), is_whole=False))
 
     def cast(self, features: Mapping[str, Any]) -> Self:
         """Give all columns these features, as in `stream.cast(Features({"text": Value("string")}))`."""
-        return self._apply(Cast(as_features(features).copy(), is_whole=True, keeps_others=False))
+        return self._apply(Cast(as_features(features), is_whole=True, keeps_others=False))
 
     def _apply(self, operation: Operation) -> Self:
         return self._derive(applied(self._recipe.plan, operation))

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import parmap
-from parmap import ClassLabel, Features, List, SchemaError, Sequence, Value
+from parmap import ClassLabel, Features, List, SchemaError, Sequence, Value, load_dataset
 from parmap.table.codecs.media import decode_media
 from parmap.table.convert.encode import encode, encode_column
 from parmap.table.features import arrow_type, as_features
@@ -159,3 +159,11 @@ def test_class_labels_convert_as_in_hf(tmp_path):
 def test_a_bad_feature_says_what_is_wrong(make, cause):
     with pytest.raises(ValueError, match=cause):
         make()
+
+
+def test_a_later_change_to_the_given_features_leaves_a_loaded_dataset_alone(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"label": 0}')
+    features = Features(label=ClassLabel(names=["no", "yes"]))
+    loaded = load_dataset("json", data_files=str(tmp_path / "rows.jsonl"), features=features, split="train")
+    features["label"].names = ["yes", "no"]
+    assert loaded.features["label"].names == ["no", "yes"]

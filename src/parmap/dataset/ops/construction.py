@@ -18,7 +18,7 @@ from parmap.table.table import Table
 
 def declared_features(features: Any, info: Any) -> Features | None:
     """Return the features that the caller gave, directly or in `info`."""
-    given = [as_features(value).copy() for value in (features, getattr(info, "features", None)) if value is not None]
+    given = [as_features(value) for value in (features, getattr(info, "features", None)) if value is not None]
     if len(given) == 2 and given[0] != given[1]:
         raise ValueError(f"Features in `features` and `info.features` can't be different:\n{given[0]}\n{given[1]}")
     return given[0] if given else None

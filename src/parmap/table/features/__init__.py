@@ -186,10 +186,10 @@ class Features(BorrowsFromHf, dict[str, Any]):
 
 
 def as_features(features: Mapping[str, Any]) -> Features:
-    """Accept our `Features`, HF's, or a plain dict of either's features. The result is a new mapping."""
+    """Accept our `Features`, HF's, or a plain dict of either's features. The result is a deep copy."""
     if not isinstance(features, Mapping):
         raise SchemaError(f"features must map each column's name to its feature, and is {features!r}.")
-    return Features(features)
+    return Features(features).copy()
 
 
 def layout(feature: Feature) -> Value | List | LargeList | dict[str, Any]:
