@@ -20,7 +20,7 @@ os.environ.update(
     DAFT_ANALYTICS_ENABLED="0",
     AWS_EC2_METADATA_DISABLED="true",
 )
-for name in ("BACKEND", "START_METHOD", "SERIALIZER", "SHORTCUTS", "NUM_PROC"):
+for name in ("BACKEND", "START_METHOD", "SERIALIZER", "SHORTCUTS", "NUM_PROC", "INCREMENTAL"):
     os.environ.pop(f"PARMAP_{name}", None)
 for name in ["RAY_ADDRESS", *(name for name in os.environ if name.startswith("SLURM_"))]:
     os.environ.pop(name, None)

@@ -84,6 +84,14 @@ def default_num_proc() -> int | Literal["auto"] | None:
     return "auto" if value else None
 
 
+def is_incremental() -> bool:
+    """Return the value of `PARMAP_INCREMENTAL`."""
+    value = os.environ.get("PARMAP_INCREMENTAL", "").strip()
+    if value not in ("", "0", "1"):
+        raise ValueError(f"the environment variable PARMAP_INCREMENTAL must be 0 or 1, not {value!r}")
+    return value == "1"
+
+
 def idle_seconds() -> float:
     """Return how long the process that keeps the imports of workers waits for another map. With 0 there is none."""
     value = os.environ.get("PARMAP_IDLE_SECONDS", "").strip() or "300"

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from parmap.cache.records import Blob, Result, StoredChunk
+from parmap.cache.records import Blob, Places, Result, StoredChunk
 from parmap.table.arrow.arrays import arrow_to_numpy
 from parmap.table.arrow.mapped import MappedFile, Region, read_ipc
-from parmap.table.features import arrow_type
+from parmap.table.features import Features, arrow_type, feature_from_arrow
 from parmap.table.storage.picking import Picker
 from parmap.table.storage.stores import Chain, InFile, InMemory, Nulls, Positions, Rows, Store, as_positions
 from parmap.table.table import Lineage, Table
@@ -39,10 +39,24 @@ class BlobReader:
 
     def rows(self, chunk: StoredChunk) -> Rows:
         """Return the input rows that a chunk's rows come from."""
-        if chunk.rows is None:
-            return range(chunk.start, chunk.stop)
-        arrays = self.table(chunk.rows).column(0).chunks
-        return np.concatenate([np.empty(0, np.int64), *map(arrow_to_numpy, arrays)])
+        return self.places(chunk.rows or range(chunk.start, chunk.stop))
+
+    def places(self, places: Places) -> Rows:
+        return places if isinstance(places, range) else arrow_to_numpy(self.table(places).column(0))
+
+    def picked(self, blobs: list[Blob], counts: list[int], picks: Rows) -> Table:
+        """Return some rows of blobs that are stored alike. The features say no more than their Arrow types."""
+        fields, pick = self.table(blobs[0]).schema, Picker(picks)
+        stores = {
+            it.name: pick(Chain(self.store(blob, i, count, it.type) for blob, count in zip(blobs, counts, strict=True)))
+            for i, it in enumerate(fields)
+        }
+        return Table(stores, Features({it.name: feature_from_arrow(it.type) for it in fields}))
+
+    def borrowed(self, chunk: StoredChunk) -> Table | None:
+        if (borrowed := chunk.borrowed) is None:
+            return None
+        return self.picked(borrowed.blobs, borrowed.counts, self.places(borrowed.picks))
 
     def _source(self, blob: Blob) -> Any:
         if id(blob) not in self._sources:
@@ -68,16 +82,24 @@ def keeps(chunk: StoredChunk, name: str, base: Table) -> bool:
     return name in base.stores and name not in chunk.dropped
 
 
+def are_interleaved(chunks: list[StoredChunk]) -> bool:
+    """Calls that ended out of order, or were made in another run, leave chunks whose rows lie between each other's."""
+    return any(chunk.stop > later.start for chunk, later in pairwise(chunk for chunk in chunks if chunk.count))
+
+
 def assemble(result: Result, base: Table, reader: BlobReader, lineage: Lineage) -> Table:
     """`base` is the input without the columns that were removed from all rows."""
     chunks = [chunk for chunk in result.chunks if chunk.count]
     places = [{name: (blob, i) for blob in chunk.blobs for i, name in enumerate(blob.columns)} for chunk in chunks]
-    new = set().union(*places)
+    borrowed = [{} if (table := reader.borrowed(chunk)) is None else table.stores for chunk in chunks]
+    new = set().union(*places, *borrowed)
     dropped = set().union(*{chunk.dropped for chunk in chunks})
     pickers: dict[tuple[int, int], Picker] = {}
-    # Calls that ended out of order, or were made in a later run, leave chunks whose rows lie between each other's.
     order = None
-    if any(chunk.stop > later.start for chunk, later in pairwise(chunks)):
+    if result.order is not None:
+        order = reader.places(result.order[0])
+        in_order, whole = Picker(order), Picker(reader.places(result.order[1]))
+    elif are_interleaved(chunks):
         origins = np.concatenate([_origins(chunk, reader) for chunk in chunks])
         order = origins.argsort(kind="stable")
         in_order, whole = Picker(order), Picker(_joined([origins[order]]))
@@ -85,9 +107,7 @@ def assemble(result: Result, base: Table, reader: BlobReader, lineage: Lineage) 
     def shared(name: str, first: int, stop: int) -> Store:
         if (first, stop) not in pickers:
             rows = [reader.rows(chunk) for chunk in chunks[first:stop]]
-            pickers[first, stop] = Picker(
-                _joined(rows) if order is None else np.concatenate([*map(as_positions, rows)])
-            )
+            pickers[first, stop] = Picker(_joined(rows) if order is None else rows[0])
         return pickers[first, stop](base.stores[name])
 
     def column(name: str, storage: Any) -> Store:
@@ -95,15 +115,21 @@ def assemble(result: Result, base: Table, reader: BlobReader, lineage: Lineage) 
             return shared(name, 0, len(chunks)) if order is None else whole(base.stores[name])
         parts: list[Store] = []
         for kept, group in groupby(
-            range(len(chunks)), lambda i: name not in places[i] and keeps(chunks[i], name, base)
+            range(len(chunks)),
+            lambda i: name not in places[i] and name not in borrowed[i] and keeps(chunks[i], name, base),
         ):
             indices = list(group)
-            if kept:
+            if kept and order is None:
                 parts.append(shared(name, indices[0], indices[-1] + 1))
                 continue
             for index in indices:
                 place, count = places[index].get(name), chunks[index].count
-                parts.append(Nulls(count, storage) if place is None else reader.store(*place, count, storage))
+                if place is not None:
+                    parts.append(reader.store(*place, count, storage))
+                else:
+                    parts.append(
+                        shared(name, index, index + 1) if kept else borrowed[index].get(name) or Nulls(count, storage)
+                    )
         joined = parts[0] if len(parts) == 1 else Chain(parts)
         return joined if order is None else in_order(joined)
 
@@ -122,4 +148,4 @@ def _joined(parts: list[Rows]) -> Rows:
     # Rows only ever rise, so as many as their range holds must be that range.
     if sum(map(len, parts)) == last + 1 - first:
         return range(first, last + 1)
-    return parts[0] if len(parts) == 1 else np.concatenate([as_positions(part) for part in parts])
+    return np.concatenate([as_positions(part) for part in parts])

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from parmap.alerts import warn
@@ -27,6 +27,12 @@ class ListedEntry:
     last_used: float
     rows: int | None
     in_use: bool
+    lent: dict[str, dict[str, int]] = field(default_factory=dict)
+    """The ids of the entries that have borrowed from it, each with the sizes of the files that it needs."""
+
+    def lent_size(self, but: Collection[str] = ()) -> int:
+        needs = (sizes for borrower, sizes in self.lent.items() if borrower not in but)
+        return sum({name: size for sizes in needs for name, size in sizes.items()}.values())
 
 
 def list_entries(cache: Path, abandoned: Collection[Path] = ()) -> list[ListedEntry]:
@@ -38,8 +44,10 @@ def list_entries(cache: Path, abandoned: Collection[Path] = ()) -> list[ListedEn
             # Another process may remove an entry while we look at it.
             with contextlib.suppress(OSError):
                 state, rows = _examine(entry)
-                size, used = entry.size(), entry.last_used()
-                listed.append(ListedEntry(folder, entry, entry.about(), state, size, used, rows, entry.id in leased))
+                sizes, used, in_use = entry.sizes(), entry.last_used(), entry.id in leased
+                lent = {other: {it: sizes.get(it, 0) for it in names} for other, names in entry.borrowers().items()}
+                size = sum(sizes.values())
+                listed.append(ListedEntry(folder, entry, entry.about(), state, size, used, rows, in_use, lent))
     return sorted(listed, key=lambda item: (item.last_used, item.entry.id), reverse=True)
 
 
@@ -113,26 +121,32 @@ def clean_family(cache: Path, origins: Collection[str]) -> list[ListedEntry]:
 def _remove_where(
     entries: list[ListedEntry], unwanted: Callable[[ListedEntry, int], bool], *, dry_run: bool
 ) -> list[ListedEntry]:
+    """Return what is removed. Of an entry whose segments others still need, the size is that of the rest."""
     left = entries[::-1]
-    total, removed = sum(item.size for item in left), []
+    total = sum(item.size for item in left)
+    removed: dict[str, ListedEntry] = {}
     children: dict[str, set[str]] = {}
     for item in left:
-        for parent in item.about.parents:
+        for parent in item.about.parents if item.in_use or item.state != "retired" else ():
             children.setdefault(parent, set()).add(item.entry.id)
     candidates = [item for item in left if not item.in_use and item.state != "newer"]
 
     def is_needed(item: ListedEntry) -> bool:
+        if item.state == "retired" and item.lent:
+            return 0 < item.size <= item.lent_size(but=removed)
         # An entry holds only new columns, so it is of no use without the entries that it was built on.
         return item.state == "whole" and bool(children.get(item.entry.id))
 
     while chosen := next((item for item in candidates if not is_needed(item) and unwanted(item, total)), None):
         candidates.remove(chosen)
         if dry_run or _remove(chosen):
-            removed.append(chosen)
-            total -= chosen.size
+            kept, earlier = chosen.lent_size(but=removed), removed.get(chosen.entry.id, replace(chosen, size=0))
+            removed[chosen.entry.id] = replace(earlier, size=earlier.size + chosen.size - kept)
+            total -= chosen.size - kept
+            candidates += [replace(chosen, state="retired", size=kept)] if kept else []
             for parent in chosen.about.parents:
-                children[parent].discard(chosen.entry.id)
-    return removed
+                children.get(parent, set()).discard(chosen.entry.id)
+    return list(removed.values())
 
 
 def _remove(item: ListedEntry) -> bool:
@@ -147,7 +161,7 @@ def _remove(item: ListedEntry) -> bool:
             if is_served:
                 entry.reinstate()
             return False
-        if not entry.remove():
+        if not entry.remove() and not entry.borrowers():
             return False
         # The empty lock file stays: one process could lock the removed file, and another a new one of its name.
         with contextlib.suppress(OSError):

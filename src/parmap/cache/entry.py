@@ -1,7 +1,8 @@
 """One computation's folder in the cache. `docs/caching.md` gives the format.
 
 An entry is partial while it has a journal, and whole once it has a manifest, which appears by one rename. A whole
-entry that skipped rows keeps its journal, so that a later run can compute just those.
+entry that skipped rows keeps its journal, so that a later run can compute just those. So does one with an index of its
+rows, from which later entries *borrow*: they name its segments, which then stay for as long as a borrower does.
 """
 
 import contextlib
@@ -27,10 +28,12 @@ from parmap.system.files import boot_id
 from parmap.system.removing import remove_folder
 from parmap.system.removing import replace as replace_file
 from parmap.table.arrow.mapped import file_identity
+from parmap.table.features import Features
 
 FORMAT = 2
 _ABOUT, _JOURNAL, _MANIFEST, _STAMP, _RETIRED = "about.json", "journal.jsonl", "manifest.json", "stamp.json", "retired"
-_USED = "used.jsonl"
+_USED, _BORROWED, _INDEXED, _LENT = "used.jsonl", "borrowed.jsonl", "rows.json", "lent-"
+INDEX = "rows.index"
 # Bytes this old have reached the disk, so a power cut cannot have changed them unseen.
 _WRITTEN_BACK_SECONDS = 120
 _READ_BYTES = 1 << 20
@@ -55,6 +58,15 @@ class About:
     origins: list[str] = field(default_factory=list)
     release: str = "0.1.0"
     """The version of parmap that wrote it. Format 1 does not say, and only this one wrote that."""
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """The input of an entry that lends its rows."""
+
+    index: Blob
+    rows: int
+    features: Features
 
 
 def _seal(content: object) -> str:
@@ -157,8 +169,59 @@ class Entry:
         if count != result.used_lines:
             raise DamagedEntryError(f"{_USED} is cut short or altered")
 
+    @property
+    def is_indexed(self) -> bool:
+        return (self.path / _INDEXED).exists()
+
+    def set_indexed(self, indexed: Indexed | None) -> None:
+        if indexed is None:
+            _discard_file(self.path / _INDEXED)
+            _discard_file(self.path / INDEX)
+        else:
+            content = {"index": indexed.index.to_json(), "rows": indexed.rows, "features": indexed.features.to_dict()}
+            write_atomically(self.path / _INDEXED, _seal(content))
+
+    def lendable(self) -> tuple[Indexed, list[Commit]]:
+        """Read all that an entry with an index has computed or borrowed, in the form before its types were unified."""
+        content, commits = self._read(_INDEXED), [Commit.from_json(line) for line in self._journals()]
+        indexed = Indexed(Blob(*content["index"]), content["rows"], Features.from_dict(content["features"]))
+        blobs = [indexed.index, *(blob for commit in commits for blob in commit.blobs())]
+        if not self._is_stamped(self._stamp({blob.file for blob in blobs})):
+            self._verify(blobs)
+        return indexed, commits
+
+    def share(self, blob: Blob) -> Blob:
+        """Return a blob of this entry as any other entry names it. Hold a lease until that one is finished."""
+        return blob if "/" in blob.file else replace(blob, file=f"../../{self.path.parent.name}/{self.id}/{blob.file}")
+
+    def lenders(self, blobs: Iterable[Blob]) -> dict["Entry", list[str]]:
+        """Return the other entries in which these blobs lie, each with the names of its files."""
+        lenders: dict[Entry, list[str]] = {}
+        for *_, key, entry_id, name in (file.split("/") for file in {blob.file for blob in blobs} if "/" in file):
+            lenders.setdefault(Entry(self.path.parent.parent / key / entry_id), []).append(name)
+        return lenders
+
+    def borrowers(self) -> dict[str, list[str]]:
+        """Return the ids of the entries that need files of this one, each with the names of those."""
+        borrowers = {}
+        for mark in self.path.glob(f"{_LENT}*"):
+            _, key, entry_id = mark.name.split("-")
+            # An entry that is kept only for its own borrowers has no stamp.
+            if (self.path.parent.parent / key / entry_id / _STAMP).exists():
+                try:
+                    borrowers[entry_id] = [_ABOUT, mark.name, *self._read(mark.name)]
+                except (DamagedEntryError, NewerFormatError):
+                    borrowers[entry_id] = os.listdir(self.path)
+        return borrowers
+
+    def record_borrowed(self, commits: Iterable[Commit]) -> None:
+        with naming_folder(self.path):
+            write_atomically(self.path / _BORROWED, "".join(_seal(commit.to_json()) for commit in commits))
+
     def restart(self, commits: Iterable[Commit]) -> None:
-        """Leave just these commits in the journal."""
+        """Leave just these commits in the journal. Those that follow may not be fit to lend."""
+        self.set_indexed(None)
+        _discard_file(self.path / _BORROWED)
         write_atomically(self.path / _JOURNAL, "".join(_seal(commit.to_json()) for commit in commits))
 
     def take_from(self, other: "Entry", commits: list[Commit]) -> None:
@@ -179,15 +242,19 @@ class Entry:
             journal.write(_seal(commit.to_json()).encode())
 
     def finish(self, result: Result, *, has_record: bool) -> None:
-        files = {blob.file for blob in result.blobs()}
+        files, lends = {blob.file for blob in result.blobs()}, self.is_indexed
+        if lends:
+            files |= {INDEX, *(path.name for path in self.path.glob(f"*{SUFFIX}"))}
         with naming_folder(self.path):
+            for lender, names in self.lenders(result.blobs()).items():
+                write_atomically(lender.path / f"{_LENT}{self.path.parent.name}-{self.id}", _seal(names))
             try:
                 result.used_lines = self._write_used() if has_record else 0
                 write_atomically(self.path / _STAMP, _seal(self._stamp(files)))
             except DamagedEntryError as error:
                 raise FileNotFoundError(errno.ENOENT, str(error)) from None
             write_atomically(self.path / _MANIFEST, _seal(result.to_json()))
-        if not result.errors:
+        if not result.errors and not lends:
             _discard_file(self.path / _JOURNAL)
         self._remove_segments(but=files)
 
@@ -206,7 +273,16 @@ class Entry:
             (self.path / _RETIRED).unlink()
 
     def remove(self) -> bool:
-        """Delete a retired entry, and tell whether it is gone. If a file of it is open, it may stay retired."""
+        """Delete a retired entry, and tell whether it is gone. If a file of it is open, it may stay retired.
+
+        So it does if other entries have borrowed from it, with just the files that they need.
+        """
+        if lent := self._lent():
+            for path in self.path.iterdir():
+                if path.name not in {_RETIRED, *lent}:
+                    _discard_file(path)
+            (self.path / _RETIRED).write_bytes(b"")
+            return False
         return remove_folder(self.path, last=(_ABOUT, _RETIRED))
 
     def touch(self) -> None:
@@ -217,13 +293,21 @@ class Entry:
         names = [self.path / _ABOUT, self.path / _JOURNAL]
         return max(path.stat().st_mtime for path in [path for path in names if path.exists()] or [self.path])
 
-    def size(self) -> int:
-        return sum(path.stat().st_size for path in self.path.iterdir())
+    def sizes(self) -> dict[str, int]:
+        return {path.name: path.stat().st_size for path in self.path.iterdir()}
+
+    def _lent(self) -> set[str]:
+        return set().union(*self.borrowers().values())
+
+    def _journals(self) -> Iterator[Any]:
+        yield from self._lines(_JOURNAL)
+        if (self.path / _BORROWED).exists():
+            yield from self._lines(_BORROWED)
 
     def _write_used(self) -> int:
         """Copy the record out of the journal: a line of variables and modules, and then each commit's media."""
-        first = merged(line["used"] for line in self._lines(_JOURNAL))
-        media = ({MEDIA: line["used"][MEDIA]} for line in self._lines(_JOURNAL) if MEDIA in line["used"])
+        first = merged(line["used"] for line in self._journals())
+        media = ({MEDIA: line["used"][MEDIA]} for line in self._journals() if MEDIA in line["used"])
         count = 0
         with (self.path / _USED).open("wb") as file:
             for used in filter(None, chain([first], media)):
@@ -232,6 +316,7 @@ class Entry:
         return count
 
     def _remove_segments(self, but: set[str]) -> None:
+        but = but | self._lent()
         for path in self.path.glob(f"*{SUFFIX}"):
             if path.name not in but:
                 _discard_file(path)
@@ -264,7 +349,7 @@ class Entry:
             stamp = self._read(_STAMP)
         except (DamagedEntryError, NewerFormatError):
             return False
-        return bool(stamp["files"] == now["files"] and stamp["boot"] in (None, boot_id()))
+        return bool(now["files"].items() <= stamp["files"].items() and stamp["boot"] in (None, boot_id()))
 
     def _verify(self, blobs: Iterable[Blob]) -> None:
         for blob in blobs:

@@ -136,15 +136,17 @@ class Lookup:
                     self.folder.drop(entry)
         return None
 
-    def begin(self, about: About, *, resume: bool) -> tuple[LeasedEntry, list[Commit]]:
+    def begin(self, about: About, *, resume: bool, borrows: bool = False) -> tuple[LeasedEntry, list[Commit]]:
         """Under the lock: return the entry to fill, with the commits that are known already.
 
         Those come from an unfinished run, whose entry is taken over or copied, or from a whole one that skipped rows.
+        A run that `borrows` gets the rows of an entry with an index in its own way.
         """
         states = {entry: entry.state for entry in self.folder.entries()}
         self._outdated = {entry for entry, state in states.items() if state != "partial"}
-        sources = [self._with_skipped] if self._with_skipped else []
-        for entry in (entry for entry in states if entry not in self._outdated):
+        others = [entry for entry in states if not (borrows and entry.is_indexed)]
+        sources = [entry for entry in others if entry == self._with_skipped]
+        for entry in (entry for entry in others if entry not in self._outdated):
             lease = Lease(self.folder.cache, entry.id)
             if not lease.is_alone() or entry.state != "partial":
                 lease.release()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from parmap.execution.interface.job import TaskResult
 from parmap.table.convert.type_stats import TypeStats
@@ -31,6 +31,38 @@ class Blob:
         return [self.columns, self.file, self.offset, self.length, self.checksum]
 
 
+Places: TypeAlias = range | Blob
+"""Row numbers: a run, or the blob that lists them."""
+
+
+def _places_to_json(places: Places) -> list[Any]:
+    return [places.start, places.stop] if isinstance(places, range) else places.to_json()
+
+
+def _places_from_json(data: list[Any]) -> Places:
+    return range(*data) if len(data) == 2 else Blob(*data)
+
+
+def _blobs_among(*places: Places | None) -> list[Blob]:
+    return [it for it in places if isinstance(it, Blob)]
+
+
+@dataclass
+class Borrowed:
+    """Values that lie in other entries: the rows at `picks`, where blobs of `counts` rows are laid end to end."""
+
+    blobs: list[Blob]
+    counts: list[int]
+    picks: Places
+
+    def to_json(self) -> list[Any]:
+        return [[blob.to_json() for blob in self.blobs], self.counts, _places_to_json(self.picks)]
+
+    @classmethod
+    def from_json(cls, data: list[Any]) -> "Borrowed":
+        return cls([Blob(*blob) for blob in data[0]], data[1], _places_from_json(data[2]))
+
+
 @dataclass
 class StoredChunk:
     """The output for a run of input rows. An input column that is in no blob and not dropped keeps its values."""
@@ -46,9 +78,12 @@ class StoredChunk:
     """A column in a later blob replaces the one in an earlier blob."""
     rows: Blob | None = None
     """The input rows that are left, where that is not all of them."""
+    borrowed: Borrowed | None = None
+    """It counts as a blob before all the others."""
 
     def all_blobs(self) -> list[Blob]:
-        return self.blobs + ([self.rows] if self.rows else [])
+        borrowed = self.borrowed
+        return self.blobs + _blobs_among(self.rows, *([*borrowed.blobs, borrowed.picks] if borrowed else ()))
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -59,7 +94,7 @@ class StoredChunk:
             "kinds": {name: stats.to_json() for name, stats in self.type_stats.items()},
             "blobs": [blob.to_json() for blob in self.blobs],
             "rows": self.rows and self.rows.to_json(),
-        }
+        } | ({"borrowed": self.borrowed.to_json()} if self.borrowed else {})
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "StoredChunk":
@@ -72,6 +107,7 @@ class StoredChunk:
             {name: TypeStats.from_json(stats) for name, stats in data["kinds"].items()},
             [Blob(*blob) for blob in data["blobs"]],
             data["rows"] and Blob(*data["rows"]),
+            Borrowed.from_json(data["borrowed"]) if "borrowed" in data else None,
         )
 
 
@@ -87,9 +123,11 @@ class Commit(TaskResult):
     revision: int = REVISION
     runs: list[range] | None = None
     """The units that it holds, where those are not all from `start` to `stop`."""
+    called: Places | None = None
+    """In an incremental filter: the rows that were judged, of which the chunks list only those that are kept."""
 
     def blobs(self) -> list[Blob]:
-        return [blob for chunk in self.outputs for blob in chunk.all_blobs()]
+        return [blob for chunk in self.outputs for blob in chunk.all_blobs()] + _blobs_among(self.called)
 
     def known(self) -> list[range]:
         """Return the units that need no other call."""
@@ -105,7 +143,7 @@ class Commit(TaskResult):
         )
 
     def to_json(self) -> dict[str, Any]:
-        return {
+        data = {
             "units": [self.start, self.stop],
             "spans": [chunk.to_json() for chunk in self.outputs],
             "errors": self.errors,
@@ -113,6 +151,7 @@ class Commit(TaskResult):
             "used": self.used,
             "revision": self.revision,
         } | ({} if self.runs is None else {"runs": [[run.start, run.stop] for run in self.runs]})
+        return data | ({} if self.called is None else {"called": _places_to_json(self.called)})
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Commit":
@@ -125,6 +164,7 @@ class Commit(TaskResult):
             used=data.get("used", {}),
             revision=data.get("revision", 0),
             runs=[range(*run) for run in data["runs"]] if "runs" in data else None,
+            called=_places_from_json(data["called"]) if "called" in data else None,
         )
 
 
@@ -163,13 +203,15 @@ class Result:
     revision: int = REVISION
     used_lines: int = 0
     """The length of the entry's record of what the calls used."""
+    order: tuple[Places, Places] | None = None
+    """For each row: its place among those of all chunks, and its input row. Without this, assembling works it out."""
 
     @property
     def num_rows(self) -> int:
         return sum(chunk.count for chunk in self.chunks)
 
     def blobs(self) -> list[Blob]:
-        return [blob for chunk in self.chunks for blob in chunk.all_blobs()]
+        return [blob for chunk in self.chunks for blob in chunk.all_blobs()] + _blobs_among(*self.order or ())
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -182,7 +224,7 @@ class Result:
             "warnings": self.warnings,
             "revision": self.revision,
             "used_lines": self.used_lines,
-        }
+        } | ({"order": list(map(_places_to_json, self.order))} if self.order else {})
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Result":
@@ -195,4 +237,5 @@ class Result:
             data.get("warnings", []),
             data.get("revision", 0),
             data.get("used_lines", 0),
+            (_places_from_json(data["order"][0]), _places_from_json(data["order"][1])) if "order" in data else None,
         )

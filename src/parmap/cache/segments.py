@@ -217,7 +217,7 @@ class ChunkWriter:
         # Rows that are computed later may belong in a gap, so a chunk has gaps only if it knows each row's place.
         has_gaps = chunk is not None and (self._has_gaps or output.start > chunk.stop)
         has_places = self._has_places and output.count == len(rows)
-        if chunk is None or shape != self._shape or (has_gaps and not has_places):
+        if chunk is None or shape != self._shape or output.start < chunk.stop or (has_gaps and not has_places):
             self._end_chunk()
             has_gaps, has_places = False, output.count == len(rows)
             chunk = self._open = StoredChunk(output.start, output.stop, 0, output.returned, output.dropped, {})

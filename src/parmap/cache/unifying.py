@@ -3,15 +3,18 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from itertools import repeat
 from typing import Any
 
 import pyarrow as pa
 
-from parmap.cache.assembly import BlobReader, keeps
+from parmap.cache.assembly import BlobReader, are_interleaved, keeps
 from parmap.cache.records import StoredChunk
 from parmap.cache.segments import Segment
 from parmap.errors import SchemaError
+from parmap.table.convert.decode import to_python
 from parmap.table.convert.encode import stored
+from parmap.table.convert.subsets import in_order_of_rows, is_ragged
 from parmap.table.convert.type_stats import NO_STATS, merge_stats
 from parmap.table.convert.unify import TypedArray, conform, conforms, keeps_feature, resolve
 from parmap.table.features import Feature, Features, storage_key
@@ -71,6 +74,8 @@ class SchemaUnifier:
             chunk for chunk in chunks if chunk.count and name not in chunk.type_stats and keeps(chunk, name, self.base)
         ]
         stats = reduce(merge_stats, (chunk.type_stats[name] for chunk in written), NO_STATS)
+        if self.type_options.on_mixed_types is None and is_ragged(stats.node) and are_interleaved(written):
+            stats = replace(stats, node=in_order_of_rows(stats.node, self._values(name, written)))
         previous = self.type_options.previous.get(name)
         if kept and (previous is None or not keeps_feature(stats, previous)):
             stats = reduce(merge_stats, (typed.stats for chunk in kept for typed in self._kept(name, chunk)), stats)
@@ -90,8 +95,16 @@ class SchemaUnifier:
         return feature
 
     def _written(self, name: str, chunk: StoredChunk) -> Iterator[TypedArray]:
-        for array in self.reader.table(chunk.blobs[0]).column(name).chunks:
-            yield TypedArray(array, chunk.type_stats[name])
+        borrowed = self.reader.borrowed(chunk)
+        for table in [self.reader.table(chunk.blobs[0])] if borrowed is None else borrowed.batches(columns=[name]):
+            yield from (TypedArray(array, chunk.type_stats[name]) for array in table.column(name).chunks)
+
+    def _values(self, name: str, chunks: list[StoredChunk]) -> Iterator[tuple[int, Any]]:
+        """Yield each value with its input row, or with its batch's first if that changed its number of rows."""
+        for chunk in (chunk for chunk in chunks if chunk.count):
+            rows, form = self.reader.rows(chunk), chunk.type_stats[name].forms[0]
+            values = (value for typed in self._written(name, chunk) for value in to_python(typed.array, form))
+            yield from zip(map(int, rows) if len(rows) == chunk.count else repeat(chunk.start), values, strict=False)
 
     def _kept(self, name: str, chunk: StoredChunk) -> Iterator[TypedArray]:
         rows, step = self.reader.rows(chunk), 16

@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -136,8 +137,9 @@ def _clean(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise SystemExit(f"Cannot clean {cache}: {error}") from None
     _print_entries(removed)
-    gone = {item.entry for item in removed}
-    left = [item for item in before if item.entry not in gone]
+    gone = {item.entry.id for item in removed}
+    left = [item for item in before if item.entry.id not in gone]
+    left += [replace(item, size=kept) for item in removed if (kept := item.lent_size(but=gone))]
     verb = "Would remove" if arguments.dry_run else "Removed"
     print(f"{verb} {_total(removed)}, which leaves {_total(left)}.")
     if abandoned:

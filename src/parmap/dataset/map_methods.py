@@ -74,6 +74,7 @@ class MapMethods(DatasetBase):
         rate_limit: float | None = None,
         retry_skipped: bool = False,
         depends_on: Paths = None,
+        incremental: bool | None = None,
     ) -> Self:
         """Call a function on each row, or each batch, and return a dataset with the columns that it gave.
 
@@ -102,6 +103,8 @@ class MapMethods(DatasetBase):
             rate_limit: The most calls that start in a second, over all workers, retries included.
             retry_skipped: On a cached result, call again just the rows that `on_error="skip"` dropped.
             depends_on: Files or folders whose content the result depends on, where the cache cannot see that itself.
+            incremental: True says that a row's result depends on that row alone, so that rows which this function
+                has seen in any earlier run are not computed again. None leaves that to `PARMAP_INCREMENTAL`.
 
         >>> from parmap import Dataset
         >>> Dataset.from_dict({"text": ["A", "B"]}).map(lambda row: {"low": row["text"].lower()}, num_proc=2)[1]
@@ -136,6 +139,7 @@ class MapMethods(DatasetBase):
             new_fingerprint,
             retry_skipped,
             as_paths(depends_on),
+            incremental,
         )
         return self._transform(spec, options, caching, desc or "Map")
 
@@ -171,6 +175,7 @@ class MapMethods(DatasetBase):
         rate_limit: float | None = None,
         retry_skipped: bool = False,
         depends_on: Paths = None,
+        incremental: bool | None = None,
     ) -> Self:
         """Keep the rows for which a function is true. Only their positions are stored; no value is copied.
 
@@ -201,6 +206,7 @@ class MapMethods(DatasetBase):
             new_fingerprint,
             retry_skipped,
             as_paths(depends_on),
+            incremental,
         )
         return self._transform(spec, options, caching, desc or "Filter")
 

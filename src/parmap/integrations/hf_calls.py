@@ -27,7 +27,7 @@ logger = logging.getLogger("parmap")
 reports = logging.getLogger("parmap.reports")
 
 # Without these keywords a call gives the same rows.
-_ONLY_SPEED = frozenset({"backend", "start_method", "serializer", "retries", "shortcuts"})
+_ONLY_SPEED = frozenset({"backend", "start_method", "serializer", "retries", "shortcuts", "incremental"})
 
 
 @dataclass

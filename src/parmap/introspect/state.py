@@ -38,6 +38,11 @@ def is_doubt(state: str | None) -> bool:
     return state is not None and state.startswith(_DOUBT)
 
 
+def is_draw(state: str) -> bool:
+    """Tell whether an answer of `StateWatch.changed` is about a random generator."""
+    return state.startswith(_GENERATOR)
+
+
 def state_reason(state: str) -> str:
     """Turn an answer of `StateWatch.changed` into a clause."""
     if state.startswith(_DOUBT):

@@ -74,6 +74,25 @@ class Collector:
         build = partial(self._from_patches, chunk, offsets, patches, silent, counts=rows is not None)
         yield self._with_assigned(build, ignored, patches, outputs, rows) if edited else build(ignored)
 
+    def rows_by_shape(
+        self, chunk: InputChunk, offsets: Sequence[int], rows: Sequence[Any] | None, outputs: list[Any], *, edited: bool
+    ) -> Iterator[Output]:
+        """Collect apart the calls that set other columns or dtypes, so that no output owes anything to another row."""
+        groups: dict[object, list[int]] = {}
+        for index, (row, output) in enumerate(zip(rows or repeat(None), outputs, strict=False)):
+            shape: object = type(output)
+            if isinstance(output, Mapping):
+                patch = self._patch(row, output) if edited or type(output) is not dict else output
+                dtypes = [value is _GONE or getattr(value, "dtype", None) for value in patch.values()]
+                shape = shape, output is row, isinstance(output, View) or len(output), *patch, *map(str, dtypes)
+            groups.setdefault(shape, []).append(index)
+        if len(groups) == 1:
+            yield from self.rows(chunk, offsets, rows, outputs, edited=edited)
+            return
+        for indices in groups.values():
+            some, answers = [offsets[i] for i in indices], [outputs[i] for i in indices]
+            yield from self.rows(chunk, some, rows and [rows[i] for i in indices], answers, edited=edited)
+
     def has_uneven_keys(self, outputs: Sequence[Output]) -> bool:
         """Tell whether rows differ in their keys, at any depth. The order of the keys is then that of the rows."""
         nodes = [column.stats.node for output in outputs for column in output.columns.values()]

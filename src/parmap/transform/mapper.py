@@ -16,6 +16,7 @@ from parmap.execution.worker.calls import Caller, Calls, overlaps
 from parmap.table.convert.decode import to_python
 from parmap.table.formatting import Format, with_hf_schema
 from parmap.table.output import Output
+from parmap.table.storage.stores import Rows
 from parmap.transform.access import row_access
 from parmap.transform.chunks import ColumnReader, InputChunk, InputColumns
 from parmap.transform.collect import Collector
@@ -37,6 +38,8 @@ _OBJECTS_FOR_A_ROW, _MOST_YOUNG_OBJECTS = 10, 10_000
 # A column costs a chunk a fixed time. So the calls get this long for each, or a wide table would go row by row.
 _COLUMN_SECONDS = 0.0005
 
+RESIZES = "the function changes the number of rows"
+"""Among the reasons of an incremental task's result."""
 
 Prepared = tuple[Calls, Callable[[], Iterable[Output]]]
 """The calls to make, and what turns those that have just ended into outputs."""
@@ -92,7 +95,7 @@ class Mapper:
         self._chunk_rows = _CHUNK_ROWS if self.caller.is_async and not inputs.media else _FIRST_CHUNK_ROWS
         self._chunk_rows = max(self._chunk_rows, at_once if self._pauses else 1)
         self._chunk_batches = max(at_once, _CONCURRENT_BATCH_ROWS // config.batches.size) if self._pauses else 1
-        self._width = len(inputs.names)
+        self._width, self._resizes = len(inputs.names), False
         if spec.batched:
             # A batch's lists are then freed before the collector, which would visit each of their tokens, comes round.
             self.caller.spare_young_objects(min(_OBJECTS_FOR_A_ROW * config.batches.size, _MOST_YOUNG_OBJECTS))
@@ -113,6 +116,8 @@ class Mapper:
                 yield calls
                 for output in collect() if calls.outputs else ():
                     store(output)
+                if self._resizes:
+                    result.reasons = [RESIZES]
                 if result.finished is not None:
                     result.finished += map(numbers.__getitem__, calls.offsets)
                 if not calls.paused:
@@ -149,6 +154,12 @@ class Mapper:
         return views(DictRow, chunk)
 
     def _row_calls(self, units: Sequence[int], task: Task, deadline: float) -> Prepared:
+        if (picked := self._config.batches.picked) is not None:
+            units = (
+                _listed(picked[units.start : units.stop])
+                if isinstance(units, range)
+                else [int(picked[it]) for it in units]
+            )
         chunk = InputChunk(self._inputs, units)
         columns = self._spec.input_columns
         rows = None if columns is not None and self._direct else self._rows(chunk)
@@ -165,20 +176,17 @@ class Mapper:
         return calls, partial(self._row_outputs, chunk, rows if self._whole_rows else None, calls)
 
     def _row_outputs(self, chunk: InputChunk, rows: list[Any] | None, calls: Calls) -> list[Output]:
-        first, last = chunk.rows[calls.offsets[0]], chunk.rows[calls.offsets[-1]]
-        is_scattered = last - first >= len(calls.outputs)
         if self._spec.is_filter:
             mask = truths(calls.outputs, lambda index: f"row {chunk.rows[calls.offsets[index]]:,}")
-            if is_scattered:
-                kept = np.array([chunk.rows[offset] for offset in calls.offsets], dtype=np.int64)[mask]
-                return [Output(first, last + 1, len(kept), rows=kept)]
-            outputs = [kept_rows(first, mask)]
+            outputs = [_kept(chunk.rows, calls.offsets, mask)]
         else:
             offsets, answers = calls.succeeded()
             if chunk.shown:
                 answers = list(map(partial(self._restored, chunk), offsets, answers))
             outputs = self._collect(chunk, offsets, rows, answers)
-            if is_scattered and self._collector.has_uneven_keys(outputs):
+            if chunk.rows[calls.offsets[-1]] - chunk.rows[calls.offsets[0]] >= len(
+                calls.outputs
+            ) and self._collector.has_uneven_keys(outputs):
                 # The rows in between may bring a key first, so each run of neighbours is stored by itself.
                 outputs = []
                 for _, run in groupby(range(len(offsets)), lambda index: chunk.rows[offsets[index]] - index):
@@ -194,7 +202,8 @@ class Mapper:
         if rows is not None:
             rows = rows[offsets.start : offsets.stop] if isinstance(offsets, range) else [rows[at] for at in offsets]
         edited = chunk.edited if self._access is None else self._access.writes
-        return list(self._collector.rows(chunk, offsets, rows, answers, edited=edited))
+        collect = self._collector.rows_by_shape if self._config.is_incremental else self._collector.rows
+        return list(collect(chunk, offsets, rows, answers, edited=edited))
 
     def _resize(self, chunk: InputChunk, done: int, outputs: list[Output]) -> None:
         if self.caller.is_async:
@@ -210,7 +219,7 @@ class Mapper:
 
     def _batch_calls(self, units: Sequence[int], task: Task, deadline: float) -> Prepared:
         batches = self._config.batches
-        chunks = [InputChunk(self._inputs, batches.rows_of(unit, unit + 1), as_batch=True) for unit in units]
+        chunks = [InputChunk(self._inputs, _listed(batches.rows_of(unit, unit + 1)), as_batch=True) for unit in units]
         given = [LazyRow(chunk, 0) for chunk in chunks]
         indices = [list(chunk.rows) for chunk in chunks] if self._spec.with_indices else []
 
@@ -229,9 +238,11 @@ class Mapper:
         chunk = batch._chunk
         where = self._config.batches.describe(chunk.rows[0])
         if self._spec.is_filter:
-            return kept_rows(chunk.rows[0], batch_mask(answer, len(chunk.rows), where))
+            return _kept(chunk.rows, range(len(chunk.rows)), batch_mask(answer, len(chunk.rows), where))
         answer = self._restored(chunk, 0, answer) if chunk.shown else answer
-        return self._collector.batch(chunk, batch if self._whole_rows else None, answer, where)
+        output = self._collector.batch(chunk, batch if self._whole_rows else None, answer, where)
+        self._resizes |= self._config.is_incremental and output.count != len(chunk.rows)
+        return output
 
     def _restored(self, chunk: InputChunk, index: int, answer: Any) -> Any:
         """Undo what the format did to the columns that a call handed back unchanged."""
@@ -256,6 +267,19 @@ class Mapper:
             else:
                 answer[name] = stored(name)
         return answer
+
+
+def _listed(rows: Rows) -> Sequence[int]:
+    return rows if isinstance(rows, range) else rows.tolist()
+
+
+def _kept(rows: Sequence[int], offsets: Sequence[int], mask: Any) -> Output:
+    """Return a filter's output for the rows at some offsets."""
+    first, last = rows[offsets[0]], rows[offsets[-1]]
+    if last - first < len(offsets):
+        return kept_rows(first, mask)
+    kept = np.array([rows[offset] for offset in offsets], dtype=np.int64)[mask]
+    return Output(first, last + 1, len(kept), rows=kept)
 
 
 @dataclass(frozen=True)

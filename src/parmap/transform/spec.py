@@ -1,5 +1,6 @@
 """What a map or filter computes, and what its workers are told of it."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral
@@ -9,6 +10,7 @@ from parmap.execution.interface.job import check_call_keywords
 from parmap.execution.interface.policy import CallPolicy
 from parmap.table.features import Features
 from parmap.table.formatting import Format
+from parmap.table.storage.stores import Rows
 
 
 def as_names(names: str | Sequence[str] | None) -> tuple[str, ...] | None:
@@ -79,6 +81,8 @@ class Batches:
     rows: int
     """How many rows are processed."""
     batched: bool
+    picked: Rows | None = field(default=None, compare=False)
+    """Which rows those are, in rising order, if not the first ones."""
 
     @classmethod
     def of(cls, spec: Spec, num_rows: int) -> "Batches":
@@ -90,13 +94,17 @@ class Batches:
     def __len__(self) -> int:
         return -(-self.rows // self.size)
 
-    def rows_of(self, start: int, stop: int) -> range:
-        return range(start * self.size, min(stop * self.size, self.rows))
+    def rows_of(self, start: int, stop: int) -> Rows:
+        first, end = start * self.size, min(stop * self.size, self.rows)
+        return range(first, end) if self.picked is None else self.picked[first:end]
 
     def describe(self, first_row: int) -> str:
         if not self.batched:
             return f"row {first_row:,}"
-        return f"the batch of rows {first_row:,} to {min(first_row + self.size, self.rows) - 1:,}"
+        unit = (first_row if self.picked is None else bisect_left(self.picked, first_row)) // self.size
+        rows = self.rows_of(unit, unit + 1)
+        some = "" if len(rows) == rows[-1] + 1 - first_row else f"{len(rows):,} of the "
+        return f"the batch of {some}rows {first_row:,} to {rows[-1]:,}"
 
 
 @dataclass(frozen=True)
@@ -112,3 +120,5 @@ class MapConfig:
     """The function may be able to tell a lazy dict subclass from a dict."""
     shortcuts: bool = True
     policy: CallPolicy = CallPolicy()  # noqa: RUF009
+    is_incremental: bool = False
+    """Later runs may take just some of a stored chunk's rows, so each chunk must hold rows of one shape."""

@@ -7,6 +7,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -58,6 +59,14 @@ class StoreOptions:
     repeats_warnings: bool = False
     """Whether a hit gives the warnings again that computing it gave."""
     retry_skipped: bool = False
+    borrowing: "Callable[..., Draft] | None" = None
+    """Makes a draft that takes rows from other entries. It gets the `Lookup`, and then what a `Draft` gets."""
+    is_rowwise: bool = False
+    """The user has said that a row's result depends on that row alone."""
+
+
+class StartOverError(Exception):
+    """The rows that a draft took for known are of no use."""
 
 
 @dataclass
@@ -109,27 +118,34 @@ class Computation:
                     if hit := self._hit(lookup, repair=True):
                         return hit
                     about = About(work.name, work.operation, sorted(self.lineage.steps), sorted(self.lineage.origins))
-                    leased, saved = lookup.begin(about, resume=self.store.reuse and work.resumes)
+                    resume, borrows = self.store.reuse and work.resumes, self.store.borrowing is not None
+                    leased, saved = lookup.begin(about, resume=resume, borrows=borrows)
             except OSError as error:
                 if error.errno not in _NOT_WRITABLE:
                     raise
                 warn(f"The cache {folder.cache} is not writable, so this result is not cached.")
             else:
                 reason, earlier = self._why_computed(key, lookup), {id(commit): commit for commit in saved}
-                with self._in_entry(folder, leased, saved) as draft:
+                with self._in_entry(lookup, leased, saved) as draft:
                     result, report = self._run(draft)
                 if kept := _amount(work, [commit for commit in draft.commits if id(commit) in earlier]):
                     reason = f"resumed: {kept:,} {work.unit} were saved by an earlier run"
                 elif earlier and result.state:
                     reason = f"computed: started from the first row: {state_reason(result.state)}"
-                return self._finish(lookup, leased, draft, result, replace(report, reasons=[*report.reasons, reason]))
+                reasons = [*report.reasons, reason, *draft.notes]
+                if draft.reused:
+                    total = draft.reused + work.amount(0, work.units())
+                    reasons.append(f"reused: {draft.reused:,} of {total:,} rows have their results from earlier runs")
+                return self._finish(
+                    lookup, leased, draft, result, replace(report, reasons=reasons, reused=draft.reused)
+                )
         return replace(self, store=replace(self.store, key=None)).compute()
 
     # Look up
 
     def _heeded(self, state: str | None) -> str | None:
         """Return the function's state, unless it is a doubt for which paid calls should not be made again."""
-        if self.options.policy or self.store.retry_skipped:
+        if self.options.policy or self.store.retry_skipped or self.store.is_rowwise:
             return None if is_doubt(state) else state  # A service's client always may have changed.
         return None if self.work.pauses and state == UNCHECKED else state
 
@@ -147,6 +163,8 @@ class Computation:
         for message in result.warnings:
             warn(message)
         report = Report(cached=True, reasons=[f"cached: nothing has changed since {entry.path} was computed"])
+        if self.store.borrowing is not None and not entry.is_indexed:
+            report.reasons.append("later runs cannot reuse its rows, since it was not computed incrementally")
         return self._assemble(result, report, BlobReader(entry.id, entry.path, leased.lease), entry.path)
 
     def _why_computed(self, key: Key, lookup: Lookup) -> str:
@@ -162,10 +180,12 @@ class Computation:
         left = sum(map(len, draft.gaps()))
         share = left and left / work.units() / workers_sharing(work, options)
         shortcut = work.call_shortcut = work.find_call_shortcut(share) if left and tries_shortcut else None
+        total, done = (draft.reused + amount for amount in (work.amount(0, work.units()), _amount(work, draft.commits)))
+        desc = self.desc + (f" ({draft.reused:,} reused)" if draft.reused else "")
         try:
             with (
                 self._remembering_warnings() as messages,
-                Progress(work.amount(0, work.units()), self.desc, _amount(work, draft.commits), work.unit) as bar,
+                Progress(total, desc, done, work.unit) as bar,
             ):
                 if draft.head is not None:
                     bar.update(draft.add(draft.head))
@@ -185,6 +205,9 @@ class Computation:
                         report = Report(reasons=[_NO_WORKER_NEEDED])
         except ShortcutError as error:
             return self._start_over(draft, error)
+        except StartOverError:
+            draft.start_over()
+            return self._run(draft)
         conditions = self._conditions()
         if report.retries and conditions.workers == 1:
             conditions = replace(conditions, workers=0)
@@ -217,9 +240,7 @@ class Computation:
     def _start_over(self, draft: "Draft", error: ShortcutError) -> tuple[Result, Report]:
         assert self.work.call_shortcut is not None
         # An earlier run's rows go too, since it may have taken the same shortcut.
-        draft.discard_from(0)
-        if draft.entry is not None:
-            draft.entry.restart([])
+        draft.start_over()
         reason = self.work.call_shortcut.give_up(error, f"The {self.work.operation} starts over without it.")
         result, report = self._run(draft, tries_shortcut=False)
         return result, replace(report, reasons=[*report.reasons, reason])
@@ -264,28 +285,35 @@ class Computation:
             raise
 
     @contextmanager
-    def _in_entry(self, folder: KeyFolder, leased: LeasedEntry, saved: list[Commit]) -> Iterator["Draft"]:
+    def _in_entry(self, lookup: Lookup, leased: LeasedEntry, saved: list[Commit]) -> Iterator["Draft"]:
         work, entry = self.work, leased.entry
         work.destination, work.recorder = Destination(entry.path, is_entry=True), self.store.recorder
         reader = BlobReader(entry.id, entry.path, leased.lease)
+        borrowing = None if saved else self.store.borrowing
+        draft = (Draft if borrowing is None else partial(borrowing, lookup))(work, reader, entry, saved, None)
+        if saved and self.store.borrowing:
+            draft.notes.append("later runs cannot reuse these rows, since the run that began them was not incremental")
         try:
-            with contextlib.closing(Draft(work, reader, entry, saved, self._first_commit(saved))) as draft:
+            with contextlib.closing(draft):
+                draft.prepare()
+                draft.head = self._first_commit(saved)
                 yield draft
         except BaseException as error:
-            is_kept = work.resumes and self._keep_for_resume(entry, saved, error)
+            is_kept = work.resumes and self._keep_for_resume(entry, draft, error)
+            draft.release()
             leased.lease.release()
             if not is_kept:
-                folder.drop(entry)
+                lookup.folder.drop(entry)
             raise
 
-    def _keep_for_resume(self, entry: Entry, commits: list[Commit], error: BaseException) -> bool:
+    def _keep_for_resume(self, entry: Entry, draft: "Draft", error: BaseException) -> bool:
         """Tell the user what the next run will start from, and return whether the entry is of any use to it."""
         work = self.work
         try:
-            if state := state_of(commits):
+            if state := state_of(draft.commits):
                 entry.abandon(state)
                 line = f"The next run starts from the first row, because {state_reason(state)}."
-            elif saved := _amount(
+            elif saved := draft.saved() or _amount(
                 work,
                 resumable(
                     heeding(entry.commits(verify=False), self._heeded),
@@ -293,7 +321,7 @@ class Computation:
                     trusts_effects=self.store.retry_skipped,
                 ),
             ):
-                total = work.amount(0, work.units())
+                total = draft.reused + work.amount(0, work.units())
                 line = f"{saved:,} of {total:,} {work.unit} are saved and will not be computed again."
             else:
                 return False
@@ -310,10 +338,12 @@ class Computation:
             # The function is called for its side effects, which a hit would leave out.
             computed = self._assemble(result, report, draft.reader)
             leased.lease.release()
+            draft.release()
             lookup.drop_others(leased.entry)  # One that skipped rows is now out of date.
             lookup.folder.drop(leased.entry)
             return replace(computed, table=Table(computed.table.stores, computed.table.features, self.lineage))
         leased.entry.finish(result, has_record=draft.has_record)
+        draft.release()
         lookup.drop_others(leased.entry)
         return self._assemble(result, report, draft.reader, leased.entry.path)
 
@@ -335,8 +365,30 @@ class Draft:
         self.head = head
         """The rows that this process computed before any worker was asked. They are yet to be added."""
         self.has_record = any(commit.used for commit in commits)
+        self.reused = 0
+        """The rows beside the work's units, whose results other entries have."""
+        self.notes: list[str] = []
+        """Lines for the report."""
         self._segment = Segment(work.destination)
         self._environment = dict(os.environ) if work.recorder.code else {}
+
+    def prepare(self) -> None:
+        """Settle which units the work has."""
+
+    def release(self) -> None:
+        """Let go of the other entries that the result needed until its own was finished."""
+
+    def saved(self) -> int | None:
+        """Return what the next run would not compute again, where that is not what it can resume from."""
+        return None
+
+    def start_over(self) -> None:
+        self.discard_from(0)
+        if self.entry is not None:
+            self.entry.restart([])
+
+    def _journaled(self, commit: Commit) -> Commit:
+        return commit
 
     def gaps(self) -> list[range]:
         return _gaps(self.commits, self.work.units())
@@ -352,7 +404,9 @@ class Draft:
                 self._segment.adopt(blob)
             self._segment.flush()
         if self.entry is not None and (self.work.resumes or commit.used):
-            self.entry.record(replace(commit, used=without_secrets(as_seen_from(commit.used, self._environment))))
+            self.entry.record(
+                replace(self._journaled(commit), used=without_secrets(as_seen_from(commit.used, self._environment)))
+            )
         if commit.used and is_recording():
             replay(as_seen_from(commit.used, self._environment))
         self.has_record |= bool(commit.used)

@@ -136,7 +136,7 @@ class MapWork(Work):
         names = [name for name in read if contains(features[name], _is_text)]
         samples = [range(count)[count * index // _SAMPLES :][:_SAMPLE_ROWS] for index in range(_SAMPLES)]
         size: int = sum(self.table.read(name, rows).nbytes for name in names for rows in samples)
-        return size * count / sum(map(len, samples))
+        return size * self.config.batches.rows / sum(map(len, samples))
 
     def try_in_process(self, start: int, stop: int) -> Commit | None:
         """A formula cannot crash, hang or tell which process it is in, so a short job needs no worker."""

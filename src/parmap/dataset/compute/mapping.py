@@ -11,6 +11,7 @@ from parmap.cache.exports import Export
 from parmap.cache.keys import Key
 from parmap.dataset.compute.computing import Computation, Computed, StoreOptions, workers_sharing
 from parmap.dataset.compute.corrections import correction_of
+from parmap.dataset.compute.incremental import INPUT, IncrementalDraft, RowKey, computed_whole, why_not_incremental
 from parmap.dataset.compute.map_work import MapWork
 from parmap.dataset.compute.unasked import UnaskedComputation, WatchedWork, staying, unasked_workers, why_no_workers
 from parmap.execution import Report, RunOptions
@@ -41,8 +42,11 @@ class Caching:
     new_fingerprint: str | None = None
     retry_skipped: bool = False
     depends_on: tuple[str, ...] = ()
+    incremental: bool | None = None
 
     def __post_init__(self) -> None:
+        if self.incremental not in (True, False, None):
+            raise TypeError(f"incremental must be True, False or None, not {self.incremental!r}.")
         if self.keep_in_memory and self.export is not None:
             raise ValueError("keep_in_memory=True and cache_file_name contradict each other. Pass one of them.")
         if self.new_fingerprint is not None and not (isinstance(self.new_fingerprint, str) and self.new_fingerprint):
@@ -82,7 +86,7 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
         shortcuts=options.allows_shortcuts(),
         policy=options.policy,
     )
-    is_paid = bool(options.policy) or caching.retry_skipped
+    is_paid = bool(options.policy) or caching.retry_skipped or bool(caching.incremental)
     why_not = caching.why_not(table, is_paid=is_paid) if table.num_rows else "the dataset is empty"
     # A temporary step has another id in each run. So that paid calls on its result resume, that counts by its values.
     by_values = is_paid and why_not is None and table.is_temporary
@@ -104,20 +108,30 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
             offered, notes = None, [staying(reason), *notes]
     work = (WatchedWork if offered else MapWork)(table, map_config)
     work.findings = findings
+    reuse, borrowing, whole = caching.load_from_cache_file is not False, None, None
+    if key is not None and (config.is_incremental() if caching.incremental is None else caching.incremental):
+        whole = why_not_incremental(work, is_declared=bool(caching.incremental))
+        if whole is None and work.units():
+            row_key = RowKey.of(work, key, by_rows=not spec.batched or _regroups(spec, caching, options))
+            borrowing = partial(IncrementalDraft, row_key, options, reuse)
     store = StoreOptions(
         key,
-        reuse=caching.load_from_cache_file is not False,
+        reuse=reuse,
         in_memory=caching.keep_in_memory,
         input=table,
         # A new_fingerprint stands for all of the code, but the media are data.
         recorder=Recorder.beside(findings) if findings and findings.digest else Recorder(media=True),
         correction=partial(correction_of, work, workers_sharing(work, options)),
         retry_skipped=caching.retry_skipped,
+        borrowing=borrowing,
+        is_rowwise=borrowing is not None and bool(caching.incremental),
     )
     desc += f" (num_proc={workers})" if workers else ""
     parts = work, options, store, desc, replace(table.lineage, steps=frozenset()) if by_values else table.lineage
     computed = (UnaskedComputation(*parts, workers=offered) if offered else Computation(*parts)).compute()
     _warn_of_result(spec, computed)
+    if whole is not None and not computed.report.cached:
+        notes.append(computed_whole(whole))
     report, result = replace(computed.report, reasons=[*computed.report.reasons, *notes]), computed.table
     if by_values:
         # It shares columns with its input, so it is as temporary to the steps that follow.
@@ -126,6 +140,11 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
         result = result.in_memory()
     exports = [] if caching.export is None else caching.export.write(result, min(workers, len(table)), computed.entry)
     return Mapped(result, report, exports)
+
+
+def _regroups(spec: Spec, caching: Caching, options: RunOptions) -> bool:
+    """Tell whether batches may be made of other rows than in a fresh run. One that fails takes all of them along."""
+    return spec.batched and bool(caching.incremental) and options.on_error != "skip"
 
 
 def _key(
@@ -143,13 +162,15 @@ def _key(
     keywords = spec.keywords() | {"format": None if format.is_plain else format.type}
     if caching.depends_on:
         keywords["depends_on"] = caching.depends_on  # Their contents are in the record.
+    if _regroups(spec, caching, options):
+        keywords["incremental"] = True
     if spec.with_rank:
         keywords["num_proc"] = options.workers()
     # Threads can get in each other's way and leave no trace, so their rows then serve only runs on threads.
     if options.workers() > 1 and options.trait("uses_threads") and StateWatch(spec.roots(format)).changed(failed=True):
         keywords["backend"] = "one with threads"
     parts = {f"the keyword {name}": json.dumps(value, default=repr) for name, value in keywords.items()}
-    parts["the input dataset"] = stable_digest(table) if by_values else table.fingerprint
+    parts[INPUT] = stable_digest(table) if by_values else table.fingerprint
     if findings is None:
         parts["new_fingerprint"] = str(caching.new_fingerprint)
     else:

@@ -28,9 +28,12 @@ class Report:
     errors: list[RowError] = field(default_factory=list)
     call_retries: int = 0
     """How often a call was made again because it raised one of `retry_on`."""
+    reused: int = 0
+    """How many rows got their result from an earlier run, under `incremental`."""
 
     def __str__(self) -> str:
         names = ("backend", "start_method", "serializer", "num_proc", "cached", "retries")
         head = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         head += f", call_retries={self.call_retries}" if self.call_retries else ""
+        head += f", reused={self.reused}" if self.reused else ""
         return "\n".join([f"{head}, errors={len(self.errors)}", *(f"- {reason}" for reason in self.reasons)])
