@@ -77,6 +77,12 @@ def _private_caches(tmp_path_factory):
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("hf-cache"))
 
 
+@pytest.fixture(autouse="fork" in LACKING)
+def _patient_with_new_interpreters(monkeypatch):
+    """On a busy machine one can start seconds after another, which would then do its share of a small map."""
+    monkeypatch.setattr("parmap.execution.scheduler.scheduler._LATE_SECONDS", 60)
+
+
 @pytest.fixture
 def cache_dir(tmp_path, monkeypatch):
     """An empty cache of this test's own."""

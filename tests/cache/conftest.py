@@ -3,6 +3,7 @@ import os
 import pytest
 
 from parmap import Dataset
+from tests.execution.support import log
 
 
 class Counter:
@@ -12,9 +13,7 @@ class Counter:
         self.path = str(path)
 
     def __call__(self, row):
-        descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-        os.write(descriptor, b"%d\n" % row)
-        os.close(descriptor)
+        log(self.path, row)
 
     def take(self):
         """Return the rows since the last look."""

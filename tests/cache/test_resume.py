@@ -3,26 +3,26 @@ import copy
 import os
 import re
 import shutil
-import signal
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from parmap import WorkerDiedError
 from parmap.cache.entry import Entry
+from tests.execution import support
 
 ALL = list(range(200))
 
 # `pause` holds a row until its file is gone, so that a test can act at a known point.
 JOB = """
 import os, sys, time, parmap
+from tests.execution.support import log
 
 def double(row):
-    with open("calls.txt", "a") as calls:
-        calls.write(f"{row['n']}\\n")
+    log("calls.txt", row["n"])
     while row["n"] == 160 and os.path.exists("pause"):
         open("paused", "w").close()
         time.sleep(0.01)
@@ -44,9 +44,9 @@ def start(source, tmp_path):
         log = tmp_path / f"log{len(started)}.txt"
         with log.open("w") as file:
             command = [sys.executable, "job.py", str(num_proc), backend]
-            env = {**os.environ, "HF_DATASETS_DISABLE_PROGRESS_BARS": "0"}
-            job = subprocess.Popen(command, cwd=tmp_path, stdout=file, stderr=file, env=env, start_new_session=True)
-        job.log = log.read_text
+            env = {**os.environ, "HF_DATASETS_DISABLE_PROGRESS_BARS": "0", **support.importable()}
+            job = support.start_in_terminal(command, cwd=tmp_path, stdout=file, stderr=file, env=env)
+        job.log = lambda: log.read_text(errors="replace")
         started.append(job)
         return job
 
@@ -66,13 +66,15 @@ def finish(job):
     return job.log()
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("how", ["kill", "Ctrl-C"])
 def test_a_killed_map_resumes_on_another_backend_with_only_the_missing_rows(how, start, tmp_path, count):
     (tmp_path / "pause").touch()
     job = start(2)
     wait_for((tmp_path / "paused").exists)
-    os.killpg(job.pid, how)
+    family = [process.pid for process in psutil.Process(job.pid).children(recursive=True)]
+    job.kill() if how == "kill" else support.press_ctrl_c(job)
     assert job.wait() != 0
+    support.wait_until_gone(family)
     before = count.take()
     (tmp_path / "pause").unlink()
     log = finish(start(3, "loky"))
@@ -82,7 +84,7 @@ def test_a_killed_map_resumes_on_another_backend_with_only_the_missing_rows(how,
     assert len(again) == len(set(again)) == 200 - saved
     assert set(before) | set(again) == set(ALL)
     assert f"{saved}/200" in log
-    assert how == signal.SIGKILL or f"{saved} of 200 rows are saved" in job.log()
+    assert how == "kill" or f"{saved} of 200 rows are saved" in job.log()
 
 
 @pytest.mark.parametrize("num_proc", [None, 2])
@@ -216,7 +218,7 @@ def test_a_worker_killed_while_it_writes_leaves_a_right_entry(source, tmp_path):
     def die_in_the_write(self, data):
         self.file.write(bytes(data)[: len(data) // 2])
         self.file.flush()
-        os.kill(os.getpid(), signal.SIGKILL)
+        support.kill_self()
 
     def pad(row):
         if row["n"] == 100 and not os.path.exists(killed):

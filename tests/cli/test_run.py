@@ -1,5 +1,4 @@
 import json
-import signal
 import subprocess
 import sys
 import textwrap
@@ -41,7 +40,10 @@ def test_a_module_runs_as_under_python_m(parmap_run, tmp_path):
     assert (json.loads(done.stdout), done.returncode) == (expected, 3)
 
 
-@pytest.mark.parametrize("program", [["code/__main__.py"], ["code"], ["-m", "pool"]])
+@pytest.mark.parametrize(
+    "program",
+    [*(pytest.param([path], marks=pytest.mark.needs("fork")) for path in ("code/__main__.py", "code")), ["-m", "pool"]],
+)
 def test_a_program_prints_and_fails_just_as_under_python(parmap_run, tmp_path, program):
     source = """
         import atexit, multiprocessing, os, pickle, sys
@@ -91,14 +93,15 @@ def test_an_unedited_script_resumes_after_a_kill_and_notices_an_edited_helper(pa
         print(sum(ds["m"]))
     """
     helper = """
-        import os, signal
+        import os, psutil
         def scale(row):
             if row["n"] == 150 and not os.path.exists("killed"):
                 os.mkdir("killed")
-                os.kill(os.getpid(), signal.SIGKILL)
+                psutil.Process().kill()
             return {{"m": row["n"] * {}}}
     """
-    assert parmap_run("code/train.py", train=script, helper=helper.format(1)).returncode == -signal.SIGKILL
+    killed = parmap_run("code/train.py", train=script, helper=helper.format(1))
+    assert killed.returncode == (15 if sys.platform == "win32" else -9)
     resumed = parmap_run("--report", "code/train.py")
     assert resumed.stdout == "19900\n" and "rows were saved by an earlier run" in resumed.stderr
     edited = parmap_run("--report", "code/train.py", helper=helper.format(2))

@@ -5,6 +5,7 @@ import ctypes
 import faulthandler
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -20,6 +21,7 @@ LOCAL = [
 ]
 WITH_WORKERS = [*LOCAL, "ray"]
 ON_WINDOWS = sys.platform == "win32"
+QUICKEST_START = "fork" if sys.platform == "linux" else "spawn"
 # What an error says of a worker after `kill` and after `segfault`.
 KILLED = "exited with code 15" if ON_WINDOWS else "was killed by SIGKILL"
 CRASHED = "exited with code 0xC0000005" if ON_WINDOWS else "was killed by SIGSEGV"
@@ -28,6 +30,11 @@ CRASHED = "exited with code 0xC0000005" if ON_WINDOWS else "was killed by SIGSEG
 def keywords(name, **more):
     backend, _, method = name.partition("-")
     return {"backend": backend, "start_method": method or None, "num_proc": 2, **more}
+
+
+def importable():
+    """Return the variables with which a script can import this module."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.getenv("PYTHONPATH")]))}
 
 
 def log(path, value):
@@ -85,6 +92,32 @@ def kill(pid):
 
 def kill_self():
     kill(os.getpid())
+
+
+def start_in_terminal(command, **keywords):
+    """Start a program that takes `press_ctrl_c`, even if this process ignores that."""
+    if ON_WINDOWS:
+        ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
+        return subprocess.Popen(command, creationflags=subprocess.CREATE_NO_WINDOW, **keywords)
+    return subprocess.Popen(
+        command, start_new_session=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **keywords
+    )
+
+
+def press_ctrl_c(program):
+    """It reaches the program's children too."""
+    if not ON_WINDOWS:
+        os.killpg(program.pid, signal.SIGINT)
+        return
+    # Only a process that is attached to the program's console can do it.
+    source = f"""if True:
+        from ctypes import windll
+        windll.kernel32.FreeConsole()
+        assert windll.kernel32.AttachConsole({program.pid})
+        windll.kernel32.SetConsoleCtrlHandler(None, True)
+        assert windll.kernel32.GenerateConsoleCtrlEvent(0, 0)
+    """
+    subprocess.run([sys.executable, "-S", "-c", source], check=True)
 
 
 def segfault():

@@ -3,17 +3,17 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import psutil
 import pytest
 
+import parmap
 from tests.execution import support
 
-ROOT = str(Path(__file__).parents[3])
 OWN = [name for name in support.LOCAL if name != "subprocess"]
 ONE_OF_EACH = ["multiprocessing-fork", "multiprocessing-forkserver", "multiprocess-spawn", "pathos-fork", "loky"]
 
@@ -26,7 +26,7 @@ BUSY = """
 
     def work(item):
         if how == "child":
-            subprocess.Popen(["sleep", "600"], start_new_session=True)
+            subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(600)"], start_new_session=True)
         support.log("pids", os.getpid())
         support.stall_in_c() if how == "c" else support.wait_for(bool, 600)
 
@@ -36,11 +36,7 @@ BUSY = """
 
 @pytest.fixture
 def script(run_script):
-    return lambda source, *args: run_script(source, *args, env=environment())
-
-
-def environment():
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [ROOT, os.environ.get("PYTHONPATH")]))}
+    return lambda source, *args: run_script(source, *args, env=support.importable())
 
 
 @pytest.fixture
@@ -49,14 +45,12 @@ def busy_script(tmp_path):
     family = []
 
     def start(*args):
-        parent = subprocess.Popen(
+        parent = support.start_in_terminal(
             [sys.executable, "-c", textwrap.dedent(BUSY), *args],
             cwd=tmp_path,
-            env={**os.environ, **environment()},
+            env={**os.environ, **support.importable()},
             stderr=subprocess.PIPE,
             text=True,
-            start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         family.append(psutil.Process(parent.pid))
         support.wait_for(lambda: len(support.logged(tmp_path / "pids")) == 2 or parent.poll() is not None)
@@ -74,7 +68,7 @@ def busy_script(tmp_path):
 def test_ctrl_c_gives_one_traceback_and_leaves_no_process(name, busy_script):
     parent, family = busy_script(name, "c" if name == "subprocess" else "child")
 
-    os.killpg(parent.pid, signal.SIGINT)
+    support.press_ctrl_c(parent)
 
     errors = parent.communicate(timeout=60)[1]
     assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n"), errors
@@ -82,14 +76,14 @@ def test_ctrl_c_gives_one_traceback_and_leaves_no_process(name, busy_script):
 
 
 @pytest.mark.parametrize("name", support.LOCAL, indirect=True)
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_no_process_outlives_a_killed_parent(name, number, busy_script):
+@pytest.mark.parametrize("how", ["kill", pytest.param("terminate", marks=pytest.mark.needs("signals"))])
+def test_no_process_outlives_a_killed_parent(name, how, busy_script):
     parent, family = busy_script(name, "python" if name == "subprocess" else "c")
 
-    parent.send_signal(number)
+    getattr(parent, how)()
 
     support.wait_until_gone(family)
-    assert parent.wait() == -number
+    assert parent.wait() == (1 if support.ON_WINDOWS else -signal.SIGKILL if how == "kill" else -signal.SIGTERM)
     parent.stderr.close()
 
 
@@ -104,7 +98,7 @@ def test_a_script_needs_no_main_guard_keeps_its_global_state_and_exits_with_a_ma
 
         def state():
             methods = [library.get_start_method(allow_none=True) for library in (multiprocessing, multiprocess)]
-            blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+            blocked = support.ON_WINDOWS or signal.pthread_sigmask(signal.SIG_BLOCK, ())
             return methods, dict(os.environ), signal.getsignal(signal.SIGINT), blocked
 
         print("top level")
@@ -151,10 +145,11 @@ def test_a_map_works_during_an_import_in_threads_in_a_map_and_in_a_daemonic_proc
 
         assert list(parmap.imap(total, [3], **options)) == [6]
 
-        daemon = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(total(4)), daemon=True)
-        daemon.start()
-        daemon.join()
-        assert daemon.exitcode == 10
+        if sys.platform == "linux":
+            daemon = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(total(4)), daemon=True)
+            daemon.start()
+            daemon.join()
+            assert daemon.exitcode == 10
 
         def report(count):
             sys.stdout.write(f"{total(count)}\\n")
@@ -195,7 +190,8 @@ def test_nothing_piles_up_over_many_maps(name, maps, script, tmp_path):
                 with contextlib.suppress(ZeroDivisionError, parmap.WorkerDiedError):
                     list(parmap.imap(work, items, **options))
             me = psutil.Process()
-            return me.num_fds(), me.num_threads(), len(me.children(recursive=True)), len(os.listdir())
+            handles = me.num_handles() if support.ON_WINDOWS else me.num_fds()
+            return handles, me.num_threads(), len(me.children(recursive=True)), len(os.listdir())
 
         print(json.dumps([three_maps() for _ in range(int(sys.argv[2]) // 3)]))
         """,
@@ -209,6 +205,7 @@ def test_nothing_piles_up_over_many_maps(name, maps, script, tmp_path):
     assert late == early
 
 
+@pytest.mark.needs("fork")
 def test_a_death_is_noticed_while_a_child_of_the_worker_holds_its_socket(script):
     done = script("""
         import os, signal
@@ -231,6 +228,7 @@ def test_a_death_is_noticed_while_a_child_of_the_worker_holds_its_socket(script)
     assert "exited with code 5 at item 0" in done.stdout
 
 
+@pytest.mark.needs("fork")
 def test_a_fork_that_returns_from_the_function_sends_no_second_result(script):
     done = script("""
         import os, parmap
@@ -243,6 +241,20 @@ def test_a_fork_that_returns_from_the_function_sends_no_second_result(script):
         print(list(parmap.imap(work, range(4), num_proc=2)))
     """)
     assert done.stdout == "[0, 1, 2, 3]\n"
+
+
+def test_a_program_that_the_function_started_outlives_a_map_that_ends_well():
+    def start(port):
+        echo = f"import socket; peer = socket.create_connection(('127.0.0.1', {port})); peer.send(peer.recv(1))"
+        return subprocess.Popen([sys.executable, "-S", "-c", echo]).pid
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(100)
+        pids = list(parmap.imap(start, [server.getsockname()[1]], num_proc=1))
+        with server.accept()[0] as connection:
+            connection.sendall(b"?")
+            assert connection.recv(1) == b"?"
+    support.wait_until_gone(pids)
 
 
 @pytest.mark.parametrize("name", ["multiprocessing-fork", "loky"])
@@ -260,6 +272,7 @@ def test_a_file_that_setup_opened_is_flushed_when_the_map_ends(name, script, tmp
     assert sorted(support.logged(tmp_path / "out")) == list(range(50))
 
 
+@pytest.mark.needs("fork")
 def test_the_fallbacks_for_other_systems_carry_a_map_and_end_its_workers(script):
     done = script("""
         import fcntl, os, signal
@@ -288,6 +301,7 @@ def test_the_fallbacks_for_other_systems_carry_a_map_and_end_its_workers(script)
     support.wait_until_gone([int(done.stdout)])
 
 
+@pytest.mark.needs("fork")
 def test_forking_as_asked_warns_of_a_hazard_that_auto_avoids(script):
     done = script("""
         import threading, parmap
@@ -301,6 +315,7 @@ def test_forking_as_asked_warns_of_a_hazard_that_auto_avoids(script):
     assert done.stderr.count("RuntimeWarning: forking as asked") == 1 and "logger" in done.stderr
 
 
+@pytest.mark.needs("fork")
 def test_a_short_fault_campaign_finds_nothing(script):
     backends = "multiprocessing:fork multiprocess:fork pathos:fork loky serial"
     done = script(
@@ -313,6 +328,7 @@ def test_a_short_fault_campaign_finds_nothing(script):
     assert [total[key] for key in ("hangs", "wrong rows", "wrong errors", "processes left")] == [0, 0, 0, 0]
 
 
+@pytest.mark.needs("fork")
 def test_text_that_is_written_just_before_a_fork_is_printed_once(run_script, monkeypatch):
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     done = run_script("""

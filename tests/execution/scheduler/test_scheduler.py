@@ -3,6 +3,7 @@ import gc
 import itertools
 import os
 import random
+import sys
 import time
 import traceback
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from parmap.execution.scheduler.results import item_tasks
 from tests.execution import support
 
 pytestmark = pytest.mark.filterwarnings("ignore:forking as asked")
-FORK = {"num_proc": 2, "start_method": "fork"}
+TWO = {"num_proc": 2, "start_method": support.QUICKEST_START}
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Units(Job):
         return run
 
 
-@settings(max_examples=40)
+@settings(max_examples=40 if support.QUICKEST_START == "fork" else 8)
 @given(
     edges=st.lists(st.integers(0, 300), unique=True, max_size=8).map(sorted),
     stride=st.integers(1, 40),
@@ -74,7 +75,9 @@ def test_each_unit_is_delivered_once_whatever_the_gaps_partial_results_and_death
     deaths = deaths.intersection(expected if num_proc else ())
     job = Units(str(tmp_path_factory.mktemp("units")), stride, deaths)
 
-    with Scheduler(job, RunOptions(num_proc, start_method="fork"), len(expected), eager=ordered) as scheduler:
+    with Scheduler(
+        job, RunOptions(num_proc, start_method=support.QUICKEST_START), len(expected), eager=ordered
+    ) as scheduler:
         results = list(completed(scheduler, [Task(*edges) for edges in ranges], ordered=ordered))
 
     assert all(units == list(range(task.start, task.stop)) for task, (units, _) in results)
@@ -87,7 +90,7 @@ def test_each_unit_is_delivered_once_whatever_the_gaps_partial_results_and_death
 
 @pytest.mark.parametrize("num_proc", [0, 3])
 def test_each_worker_gets_a_share_of_a_small_job_and_closes_it(num_proc, tmp_path):
-    with Scheduler(Units(str(tmp_path)), RunOptions(num_proc, start_method="fork"), 3) as scheduler:
+    with Scheduler(Units(str(tmp_path)), RunOptions(num_proc, start_method=support.QUICKEST_START), 3) as scheduler:
         ranks = {rank for _, (_, rank) in completed(scheduler, [Task(0, 3)])}
     assert ranks == (set(range(num_proc)) or {None})
     assert sorted(support.logged(tmp_path / "closed")) == (list(range(num_proc)) or [0])
@@ -95,7 +98,7 @@ def test_each_worker_gets_a_share_of_a_small_job_and_closes_it(num_proc, tmp_pat
 
 def test_a_worker_that_never_gets_ready_holds_nothing_up(monkeypatch):
     monkeypatch.setattr("parmap.execution.scheduler.scheduler._LATE_SECONDS", 0.1)
-    with Scheduler(Units(late_rank=0), RunOptions(**FORK), 500) as scheduler:
+    with Scheduler(Units(late_rank=0), RunOptions(**TWO), 500) as scheduler:
         results = [result for _, result in completed(scheduler, [Task(0, 500)], ordered=True)]
     assert [unit for units, _ in results for unit in units] == list(range(500))
     assert {rank for _, rank in results} == {1}
@@ -104,7 +107,7 @@ def test_a_worker_that_never_gets_ready_holds_nothing_up(monkeypatch):
 
 
 def test_a_death_outside_any_call_is_narrowed_down_to_its_unit_and_never_skipped():
-    options = RunOptions(**FORK, on_error="skip")
+    options = RunOptions(**TWO, on_error="skip")
     with (
         pytest.raises(WorkerDiedError, match=r"code 3 outside the function.* part 4,321 of"),
         Scheduler(Units(dies_unmarked_at=4321), options, 9000) as scheduler,
@@ -113,7 +116,7 @@ def test_a_death_outside_any_call_is_narrowed_down_to_its_unit_and_never_skipped
 
 
 def test_a_future_shrinks_to_the_part_that_was_done_and_links_to_the_rest():
-    with Scheduler(Units(stride=3), RunOptions(**FORK), 50) as scheduler:
+    with Scheduler(Units(stride=3), RunOptions(**TWO), 50) as scheduler:
         future, units = scheduler.submit(Task(100, 150)), []
         with pytest.raises(RuntimeError, match="has not finished"):
             future.result()
@@ -126,7 +129,7 @@ def test_a_future_shrinks_to_the_part_that_was_done_and_links_to_the_rest():
 
 def test_a_task_keeps_its_rank_through_a_death_and_a_failure_or_a_cancel_touches_no_other(tmp_path):
     job = Units(str(tmp_path), dies_once_at=frozenset([1, 8]), dies_unmarked_at=2)
-    with Scheduler(job, RunOptions(**FORK)) as scheduler:
+    with Scheduler(job, RunOptions(**TWO)) as scheduler:
         futures = [scheduler.submit(Task(unit, unit + 1), rank=unit % 2) for unit in range(9)]
         scheduler.cancel(cancelled := futures.pop())
         with pytest.raises(WorkerDiedError, match="part 2 of"):
@@ -139,7 +142,7 @@ def test_a_task_keeps_its_rank_through_a_death_and_a_failure_or_a_cancel_touches
 
 def test_the_last_unit_of_a_dead_worker_does_not_wait_for_one_that_never_gets_ready(monkeypatch, tmp_path):
     monkeypatch.setattr("parmap.execution.scheduler.scheduler._LATE_SECONDS", 0.1)
-    with Scheduler(Units(str(tmp_path), dies_once_at=frozenset([0]), late_rank=0), RunOptions(**FORK)) as scheduler:
+    with Scheduler(Units(str(tmp_path), dies_once_at=frozenset([0]), late_rank=0), RunOptions(**TWO)) as scheduler:
         futures = [scheduler.submit(Task(unit, unit + 1)) for unit in range(2)]
         assert [support.result_of(scheduler, future) for future in futures] == [([0], 1), ([1], 1)]
 
@@ -148,7 +151,7 @@ def test_the_last_unit_of_a_dead_worker_does_not_wait_for_one_that_never_gets_re
 def test_an_endless_series_of_tasks_is_drawn_only_as_fast_as_its_results_are_used(ordered, monkeypatch):
     monkeypatch.setattr("parmap.execution.scheduler.results._WAITING_BYTES", 0)  # None may wait behind a slow task.
     drawn = itertools.count()
-    with Scheduler(Units(), RunOptions(**FORK)) as scheduler:
+    with Scheduler(Units(), RunOptions(**TWO)) as scheduler:
         results = completed(scheduler, (Task(unit, unit + 1) for unit in drawn), ordered=ordered)
         assert len({task.start for task, _ in itertools.islice(results, 300)}) == 300
     assert next(drawn) <= 300 + 8 + 4  # Eight results may wait, and each worker may hold two tasks.
@@ -159,10 +162,10 @@ def test_a_report_tells_only_of_workers_that_started():
         return report.backend, report.start_method, report.serializer, report.num_proc
 
     nothing = ("serial", None, None, 0)
-    results = imap(abs, iter([-1]), **FORK)
+    results = imap(abs, iter([-1]), **TWO)
     assert facts(results.report) == nothing
     assert list(results) == [1] and results.report.num_proc == 1
-    results = imap(abs, [], **FORK)
+    results = imap(abs, [], **TWO)
     assert list(results) == [] and facts(results.report) == nothing
     assert facts(Dataset.from_dict({"n": [1, 2]}).map(lambda row: {"m": row["n"] + 1}, num_proc=2).report) == nothing
     stream = Dataset.from_dict({"n": [1]}).to_iterable_dataset().map(lambda row: row).with_workers(3)
@@ -198,7 +201,7 @@ def test_a_worker_that_is_killed_once_as_it_starts_is_replaced(tmp_path):
         if support.first_time(tmp_path / "killed"):
             support.kill_self()
 
-    results = imap(abs, range(50), setup=setup, **FORK | {"num_proc": 1})
+    results = imap(abs, range(50), setup=setup, **TWO | {"num_proc": 1})
     assert list(results) == list(range(50)) and results.report.retries == 1
 
 
@@ -213,13 +216,13 @@ def test_results_pile_up_behind_a_stuck_item_only_to_a_number_of_bytes(tmp_path)
             (tmp_path / "far ahead").touch()
         return bytes(1 << 20)
 
-    with imap(work, drawn, **FORK) as results:
+    with imap(work, drawn, **TWO) as results:
         next(results)
         assert 100 < next(drawn) <= 128 + 64
 
 
 def test_a_slow_consumer_causes_no_timeout():
-    results = imap(lambda item: b"x" * 3_000_000, range(6), timeout=1, **FORK)
+    results = imap(lambda item: b"x" * 3_000_000, range(6), timeout=1, **TWO)
     next(results)
     time.sleep(1.5)
     assert len(list(results)) == 5
@@ -233,7 +236,7 @@ def test_an_iterable_that_raises_gives_its_earlier_results_first(num_proc):
 
     seen = []
     with pytest.raises(EOFError):
-        for value in imap(str, items(), num_proc=num_proc, start_method="fork"):
+        for value in imap(str, items(), num_proc=num_proc, start_method=support.QUICKEST_START):
             seen.append(value)
     assert seen == list(map(str, range(300)))
 
@@ -241,19 +244,26 @@ def test_an_iterable_that_raises_gives_its_earlier_results_first(num_proc):
 @pytest.mark.parametrize("num_proc", [0, 2])
 def test_stop_iteration_from_the_function_does_not_pass_for_the_end(num_proc):
     with pytest.raises(RuntimeError) as caught:
-        list(imap(lambda item: next(iter(range(3 - item))), range(9), num_proc=num_proc, start_method="fork"))
+        list(
+            imap(
+                lambda item: next(iter(range(3 - item))),
+                range(9),
+                num_proc=num_proc,
+                start_method=support.QUICKEST_START,
+            )
+        )
     assert isinstance(caught.value.__cause__, StopIteration)
 
 
 def test_an_empty_input_starts_no_worker(tmp_path):
-    assert list(imap(abs, iter(()), setup=(tmp_path / "started").touch, **FORK)) == []
+    assert list(imap(abs, iter(()), setup=(tmp_path / "started").touch, **TWO)) == []
     assert not (tmp_path / "started").exists()
 
 
 def test_a_function_with_state_gets_a_warning_on_several_workers():
     seen = set()
     with pytest.warns(RuntimeWarning, match="changes .*seen"):
-        list(imap(lambda item: seen.add(item), range(9), **FORK))
+        list(imap(lambda item: seen.add(item), range(9), **TWO))
 
 
 def test_async_calls_overlap():
@@ -287,7 +297,7 @@ def test_each_worker_gets_all_its_share_of_a_small_async_job_at_once():
         return len(running)
 
     with pytest.warns(RuntimeWarning, match="changes"):
-        assert list(imap(company, range(101), **FORK | {"num_proc": 2})) == [50] * 50 + [51] * 51
+        assert list(imap(company, range(101), **TWO | {"num_proc": 2})) == [50] * 50 + [51] * 51
 
 
 @pytest.mark.parametrize("num_proc", [None, 1])
@@ -343,14 +353,15 @@ def test_async_calls_leave_the_collector_of_the_callers_process_alone():
         return gc.get_threshold()
 
     assert list(imap(threshold, [0])) == [gc.get_threshold()]
-    assert next(imap(threshold, [0], **FORK)) > gc.get_threshold()
+    assert next(imap(threshold, [0], **TWO)) > gc.get_threshold()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="LLVM OpenMP leaves this file only on Linux")
 def test_the_file_that_llvm_openmp_makes_for_a_worker_goes_with_it():
     def register(item):
         path = f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}"
         support.log(path, item)
         return path
 
-    (path,) = imap(register, [0], **FORK)
+    (path,) = imap(register, [0], **TWO)
     assert not os.path.exists(path)
