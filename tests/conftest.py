@@ -58,14 +58,25 @@ LACKING = {
 }.get(sys.platform, {})
 
 
+def pytest_addoption(parser):
+    text = "where a test has the parameter num_proc, run only its cases without workers: for systems that cannot fork"
+    parser.addoption("--few-workers", action="store_true", help=text)
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*features): skip the test on a system that lacks one, such as 'fork'")
 
 
-def pytest_collection_modifyitems(items):
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--few-workers"):
+        config.hook.pytest_deselected(items=[item for item in items if _parameters(item).get("num_proc")])
+        items[:] = [item for item in items if not _parameters(item).get("num_proc")]
     for item in items if LACKING else ():
-        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        needs = [value.rpartition("-")[2] for value in values if isinstance(value, str)]
+        needs = [value.rpartition("-")[2] for value in _parameters(item).values() if isinstance(value, str)]
         needs += [need for mark in item.iter_markers("needs") for need in mark.args]
         if reason := next(filter(None, map(LACKING.get, needs)), None):
             item.add_marker(pytest.mark.skip(reason=reason))
