@@ -95,6 +95,15 @@ def test_a_file_that_changes_while_it_is_read_has_no_digest(path, reads, monkeyp
     assert content_digest(path) is None
 
 
+def test_each_byte_of_a_file_that_is_read_in_pieces_counts(path, reads, monkeypatch):
+    monkeypatch.setattr(digests, "_PIECE_BYTES", 4)
+    found = set()
+    for data in [bytes(10), bytes(12), *(bytes(at) + b"x" + bytes(9 - at) for at in range(10)), bytes(10)]:
+        rewrite(path, data)
+        found.add(content_digest(path))
+    assert len(found - {None}) == 12
+
+
 def test_a_folder_has_no_digest_and_a_missing_file_raises(tmp_path, reads):
     assert content_digest(str(tmp_path)) is None
     with pytest.raises(FileNotFoundError):

@@ -9,11 +9,14 @@ from pathlib import Path
 from parmap.alerts import warn
 from parmap.cache.entry import About, DamagedEntryError, Entry, NewerFormatError
 from parmap.cache.lookup import KeyFolder
+from parmap.files.aliases import aliases_of
 from parmap.files.digests import forget_digests
 from parmap.files.owners import remove_owned
 from parmap.files.scratch import leased_entries, sweep
 from parmap.system.files import is_read_only
 
+POINTERS = "loads"
+"""The folder in which one version of a data file leads to the latest load of it."""
 _DIGESTS_KEPT_SECONDS = 90 * 86400
 
 
@@ -89,8 +92,22 @@ def clean(
         sweep(cache / "tmp")
         for home in abandoned:
             remove_owned(home)
-        forget_digests(cache, _DIGESTS_KEPT_SECONDS if older_than is None else older_than)
-    return _remove_where(list_entries(cache, abandoned), unwanted, dry_run=dry_run)
+    entries = list_entries(cache, abandoned)
+    removed = _remove_where(entries, unwanted, dry_run=dry_run)
+    if not dry_run:
+        _forget(cache, [item for item in entries if item.entry.path.exists()], older_than)
+    return removed
+
+
+def _forget(cache: Path, left: list[ListedEntry], older_than: float | None) -> None:
+    """Remove what the cache knows of source files, unless an entry that is left is found through it."""
+    origins = {origin for item in left for origin in item.about.origins}
+    needed = {aliases_of(cache, origin) for origin in origins}
+    forget_digests(cache, _DIGESTS_KEPT_SECONDS if older_than is None else older_than, but=needed)
+    for pointer in (cache / POINTERS).glob("*"):
+        with contextlib.suppress(OSError):
+            if not (cache / "entries" / pointer.read_text(errors="replace")).exists():
+                pointer.unlink()
 
 
 def _is_overtaken(item: ListedEntry) -> bool:

@@ -25,15 +25,15 @@ from parmap.cache.segments import SUFFIX, naming_folder
 from parmap.files.scratch import unique_name, write_atomically
 from parmap.introspect.usage import MEDIA, Used, merged
 from parmap.system.files import boot_id
+from parmap.system.identity import file_identity
 from parmap.system.removing import remove_folder
 from parmap.system.removing import replace as replace_file
-from parmap.table.arrow.mapped import file_identity
 from parmap.table.features import Features
 
 FORMAT = 2
 _ABOUT, _JOURNAL, _MANIFEST, _STAMP, _RETIRED = "about.json", "journal.jsonl", "manifest.json", "stamp.json", "retired"
 _USED, _BORROWED, _INDEXED, _LENT = "used.jsonl", "borrowed.jsonl", "rows.json", "lent-"
-INDEX = "rows.index"
+INDEX, _PARTS = "rows.index", "parts.json"
 # Bytes this old have reached the disk, so a power cut cannot have changed them unseen.
 _WRITTEN_BACK_SECONDS = 120
 _READ_BYTES = 1 << 20
@@ -217,6 +217,13 @@ class Entry:
     def record_borrowed(self, commits: Iterable[Commit]) -> None:
         with naming_folder(self.path):
             write_atomically(self.path / _BORROWED, "".join(_seal(commit.to_json()) for commit in commits))
+
+    def write_parts(self, parts: object) -> None:
+        """For a load: keep what a later one needs to know in order to take some files' rows from here."""
+        write_atomically(self.path / _PARTS, _seal(parts))
+
+    def parts(self) -> Any:
+        return self._read(_PARTS)
 
     def restart(self, commits: Iterable[Commit]) -> None:
         """Leave just these commits in the journal. Those that follow may not be fit to lend."""

@@ -9,18 +9,22 @@ import contextlib
 import functools
 import os
 import time
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import xxhash
 
 from parmap import config
 from parmap.files.scratch import drafting
+from parmap.files.threads import concurrently
 from parmap.system.identity import Identity, file_identity
 
-_FOLDER = "digests"
+FOLDER = "digests"
 _SUFFIX = ".v1"
 _NAME_BYTES, _DIGEST_BYTES, _RECORD_BYTES = 8, 16, 32
 _READ_BYTES = 1 << 18
+# A larger file is digested in pieces, on threads. Changing this changes digests.
+_PIECE_BYTES = 32 << 20
 _FOLDERS_IN_MEMORY = 1 << 14
 # Two writes within one tick of the file system's clock leave the same times. FAT and HFS+ count whole seconds.
 _FINE_TICK_NS, _COARSE_TICK_NS, _SECOND_NS = 20_000_000, 2_000_000_000, 1_000_000_000
@@ -49,11 +53,24 @@ def content_digest(path: str, identity: Identity | None = None, cache: Path | No
     return digest.hex()
 
 
-def forget_digests(cache: Path, unused_for: float) -> None:
-    """Remove the logs that no process has opened for this many seconds."""
-    for path in (cache / _FOLDER).glob("*"):
+def content_digests(files: Mapping[str, Identity], cache: Path) -> dict[str, str | None]:
+    """Digest many files, those of middling size side by side. One that cannot be read has None."""
+
+    def digest(path: str) -> str | None:
         with contextlib.suppress(OSError):
-            if time.time() - path.stat().st_mtime >= unused_for:
+            return content_digest(path, files[path], cache)
+        return None
+
+    middling = [path for path, identity in files.items() if _READ_BYTES < identity[0] <= _PIECE_BYTES]
+    found = dict(zip(middling, concurrently(digest, middling), strict=True))
+    return {path: found.get(path) or digest(path) for path in files}
+
+
+def forget_digests(cache: Path, unused_for: float, but: Collection[Path]) -> None:
+    """Remove the logs that no process has opened for this many seconds."""
+    for path in (cache / FOLDER).glob("*"):
+        with contextlib.suppress(OSError):
+            if path not in but and time.time() - path.stat().st_mtime >= unused_for:
                 path.unlink()
 
 
@@ -72,12 +89,23 @@ def _settle(identity: Identity) -> bool:
 def _read(path: str, identity: Identity) -> bytes | None:
     if not os.path.isfile(path):
         return None  # Opening a pipe would wait for a writer, and reading it would take the user's data.
-    hasher, left = xxhash.xxh3_128(), identity[0]
+    pieces = concurrently(functools.partial(_read_piece, path, identity), range(0, identity[0] or 1, _PIECE_BYTES))
+    if not all(pieces):
+        return None
+    return pieces[0] if len(pieces) == 1 else xxhash.xxh3_128_digest(b"".join(pieces), seed=1)
+
+
+def _read_piece(path: str, identity: Identity, start: int) -> bytes:
+    """Return nothing if the file is not as `identity` says."""
+    hasher, left = xxhash.xxh3_128(), min(identity[0] - start, _PIECE_BYTES)
     with open(path, "rb", buffering=0) as file:
-        while left >= 0 and (data := file.read(min(left + 1, _READ_BYTES))):
+        file.seek(start)
+        while left and (data := file.read(min(left, _READ_BYTES))):
             hasher.update(data)
             left -= len(data)
-        return hasher.digest() if left == 0 and file_identity(file.fileno()) == identity else None
+        # The files of /proc claim to be empty.
+        is_whole = not left and (identity[0] > 0 or not file.read(1))
+        return hasher.digest() if is_whole and file_identity(file.fileno()) == identity else b""
 
 
 class _DigestLog:
@@ -121,7 +149,7 @@ class _DigestLog:
 
 @functools.lru_cache(_FOLDERS_IN_MEMORY)
 def _log_of(cache: Path, folder: str) -> _DigestLog:
-    return _DigestLog(cache / _FOLDER / f"{_name(folder).hex()}{_SUFFIX}")
+    return _DigestLog(cache / FOLDER / f"{_name(folder).hex()}{_SUFFIX}")
 
 
 def _name(path: str) -> bytes:

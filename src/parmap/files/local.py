@@ -6,6 +6,7 @@ import stat
 from parmap.errors import DataFileError
 from parmap.files.datafile import DataFile, PositionedReader
 from parmap.system.files import open_descriptor, read_at, status_of
+from parmap.system.identity import Identity
 
 
 def describe(path: str) -> DataFile:
@@ -13,6 +14,11 @@ def describe(path: str) -> DataFile:
     if not stat.S_ISREG(status.st_mode):
         raise DataFileError(f"{path} is a pipe or a device, which cannot be read twice. Save its content to a file.")
     return DataFile(path, status.st_size, _version(status), status.st_ino)
+
+
+def identity_of(file: DataFile) -> Identity:
+    _, written, _, changed = file.version.split()
+    return file.size or 0, int(written), int(changed), file.inode
 
 
 def check_unchanged(file: DataFile, descriptor_or_path: int | str) -> None:

@@ -22,6 +22,8 @@ _VERSION = 1
 PART_BYTES = 4 << 20
 
 Columns = Mapping[str, TypedArray]
+Facts = dict[str, Any]
+"""What a format notes of a part that it has read, in a form that JSON takes."""
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 
 
@@ -49,11 +51,18 @@ class FileFormat(ABC):
     """An empty file such as Spark's _SUCCESS gives no rows and no error, and saved states count it as a block."""
     counts_rows = False
     """Its blocks say how many rows they have, unless a filter hides that."""
+    skips_much = False
+    """Its keywords may leave most of a file unread, so that a digest of the file would cost more than the load."""
 
     def __init__(self, features: Features | None, settings: object) -> None:
         self.features = features
         described = [type(self).__name__, _VERSION, repr(settings), features and features.to_dict()]
         self.fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(described, default=repr).encode())
+
+    @property
+    def file_fingerprint(self) -> str:
+        """Like `fingerprint`, for the rows of any one file. Adding another file mostly leaves it as it is."""
+        return self.fingerprint
 
     def for_files(self, files: Sequence[DataFile]) -> Self:
         """Return the reader for these files, if their names bear on the rows. It is asked before the cache is."""
@@ -86,9 +95,19 @@ class FileFormat(ABC):
         """Cut the files for a load, which reads all rows once and so gains from larger blocks."""
         return self.blocks(files)
 
-    def surveyed_parts(self, files: Sequence[DataFile], mapper: Mapper) -> Sequence[Block]:
-        """Like `parts`, after a pass over all rows with `mapper`. Reading these raises no `NeedsSurveyError`."""
+    def surveyed_parts(
+        self, files: Sequence[DataFile], mapper: Mapper, known: Callable[[Block], Facts | None]
+    ) -> Sequence[Block]:
+        """Like `parts`, after a pass with `mapper` over all rows not `known`. These raise no `NeedsSurveyError`."""
         return self.parts(files)
+
+    def read_part(self, part: Block, first_row: int, facts: Facts) -> Generator[Columns, None, None]:
+        """Like `read`. A format whose rows depend on the other files notes in `facts` what `would_repeat` needs."""
+        return self.read(part, first_row)
+
+    def would_repeat(self, part: Block, facts: Facts) -> bool:
+        """Tell whether a part would give the chunks that it gave with these facts, or raise `NeedsSurveyError`."""
+        return True
 
     def stored_features(self, files: Sequence[DataFile]) -> Features | None:
         """Return the features that were given or that the first file declares, without reading rows."""

@@ -74,6 +74,12 @@ class ParquetFormat(FileFormat):
         # An expression's text leaves out the middle of a long list of values.
         expression = None if self._filter is None else self._filter.__reduce__()[1][0].to_pybytes()
         super().__init__(features, (self._columns, expression, on_bad_files, batch_size))
+        self.skips_much = columns is not None or filters is not None
+        self._of_keywords = self.fingerprint
+
+    @property
+    def file_fingerprint(self) -> str:
+        return f"{self._of_keywords} {self._partitions}"
 
     def for_files(self, files: Sequence[DataFile]) -> Self:
         files = [file for file in files if not is_marker(file)]

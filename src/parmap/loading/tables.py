@@ -12,33 +12,37 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from parmap.alerts import warn
-from parmap.dataset.compute.building import build_table
+from parmap.dataset.compute.building import Remark, build_table, cache_folder
 from parmap.errors import DataFileError, SchemaError
 from parmap.execution import RunOptions, imap
 from parmap.execution.guards import usable_cpus
 from parmap.files import DataFile
+from parmap.files.aliases import CHEAP_BYTES, first_name, own_name
+from parmap.files.digests import content_digests
+from parmap.files.local import identity_of
 from parmap.files.urls import released_name, without_signature
 from parmap.formats import Block, FileFormat
 from parmap.formats.base import Columns, NeedsSurveyError
 from parmap.formats.chunks import MOST_COLUMNS
 from parmap.loading.ahead import ReadAhead
+from parmap.loading.reuse import ROWS_FOR_A_PART, EarlierLoads, PartNote, parse
 from parmap.table.arrow.arrays import numpy_to_arrow
 from parmap.table.convert.encode import stored
 from parmap.table.features import Features, Value
+from parmap.table.storage.stores import digest_of
 from parmap.table.table import Table
 
 _SPLIT_COLUMN = "__parmap_split__"
 _BYTES_FOR_A_WORKER = 128 << 20
 _MOST_THREADS = 4
 _MOST_WORKERS = 16
-# A row's place in the table is not known while it is read, so it is numbered by its part and its place in that.
-_ROWS_FOR_A_PART = 1 << 40
 
 
 def load_tables(
@@ -52,17 +56,19 @@ def load_tables(
     """Return the table of each split."""
     every = [file for split in files.values() for file in split]
     options, threads = _share_out(every, num_proc)
-    features = format.features
+    cache, features = cache_folder(cache_dir), format.features
+    versions = _versions(format, every, cache)
+    earlier = EarlierLoads(cache, format, versions, reuse=reuse)
     if features is not None and len(files) > 1:
         features = Features({**features, _SPLIT_COLUMN: Value("int32")})
 
     def build(cut: Callable[[Sequence[DataFile]], Sequence[Block]]) -> Table:
-        parts = _Parts(format, [len(split) for split in files.values()], lambda: cut(every))
+        parts = _Parts(format, [len(split) for split in files.values()], lambda: cut(every), earlier)
         with _naming_places(parts), ReadAhead(parts.read, parts.__len__, threads) as ahead:
             return build_table(
                 parts,  # type: ignore[arg-type]
                 ahead if threads else parts.read,
-                key=_key(format, files, _identity),
+                key=_key(format, files, versions.get),
                 released_key=_key(format, files, _released_identity),
                 was_misread=lambda: not format.reads_as_released(every),
                 name="Loading",
@@ -72,6 +78,7 @@ def load_tables(
                 token_widths=False,
                 cache_dir=cache_dir,
                 reuse=reuse,
+                on_cached=lambda entry, notes: earlier.record(entry, parts.blocks, notes),
             )
 
     def mapper(function: Callable[[Any], Any], items: Sequence[Any]) -> Any:
@@ -81,7 +88,7 @@ def load_tables(
     with suppress(NeedsSurveyError):
         table = build(format.parts)
     if table is None:
-        table = build(lambda files: format.surveyed_parts(files, mapper))
+        table = build(lambda files: format.surveyed_parts(files, mapper, earlier.facts))
     # Arrow's allocator holds on to the buffers of the files, some 100 MB, for the rest of the job.
     pa.default_memory_pool().release_unused()
     if not table.column_names:
@@ -116,8 +123,21 @@ def _key(
     return json.dumps([format.fingerprint, [list(map(identify, split)) for split in files.values()]])
 
 
-def _identity(file: DataFile) -> object:
-    return without_signature(file.url) + file.sample, file.to_json()
+def _versions(format: FileFormat, files: Sequence[DataFile], cache: Path) -> dict[DataFile, str]:
+    """Say in a word what each file is: a local one by its path and content, a remote one by its URL and version."""
+    local = {file.url: identity_of(file) for file in files if file.is_local}
+    contents: Mapping[str, str | None]
+    if format.skips_much and sum(identity[0] for identity in local.values()) > CHEAP_BYTES:
+        contents = {path: first_name(path, identity, own_name(path, identity)) for path, identity in local.items()}
+    else:
+        contents = content_digests(local, cache)
+
+    def version(file: DataFile) -> object:
+        if content := contents.get(file.url):
+            return file.url, file.member, content
+        return without_signature(file.url) + file.sample, file.to_json()
+
+    return {file: digest_of([json.dumps(version(file))]) for file in files}
 
 
 def _released_identity(file: DataFile) -> object:
@@ -129,13 +149,17 @@ def _released_identity(file: DataFile) -> object:
 class _Parts:
     """The blocks of all files, read by number. A hit in the cache never cuts them."""
 
-    def __init__(self, format: FileFormat, file_counts: list[int], cut: Callable[[], Sequence[Block]]) -> None:
-        self.format, self._file_counts, self._cut = format, file_counts, cut
+    def __init__(
+        self, format: FileFormat, file_counts: list[int], cut: Callable[[], Sequence[Block]], earlier: EarlierLoads
+    ) -> None:
+        self.format, self._file_counts, self._cut, self._earlier = format, file_counts, cut, earlier
         self._names: set[str] = set()
 
     @cached_property
     def blocks(self) -> Sequence[Block]:
-        return self._cut()
+        blocks = self._cut()
+        self._known = self._earlier.repeating(blocks)
+        return blocks
 
     @cached_property
     def _split_ends(self) -> list[int]:
@@ -149,19 +173,22 @@ class _Parts:
         return range(len(self))[number]
 
     def __getstate__(self) -> dict[str, object]:
-        return {"format": self.format, "blocks": self.blocks, "_file_counts": self._file_counts, "_names": set()}
+        return {name: getattr(self, name) for name in ("format", "blocks", "_known", "_file_counts", "_names")}
 
-    def read(self, number: int) -> Generator[Columns, None, None]:
-        for columns in self.format.read(self.blocks[number], number * _ROWS_FOR_A_PART):
+    def read(self, number: int) -> Generator[Columns | Remark, None, None]:
+        block, known = self.blocks[number], self._known.get(number)
+        note = known.note if known else PartNote({}, [], [])
+        for columns in known.chunks(number, self.format.features) if known else parse(self.format, block, number, note):
             self._names.update(columns)
             if len(self._names) > MOST_COLUMNS:
-                name = self.blocks[number].file.name
+                name = block.file.name
                 raise DataFileError(f"With {name}, the rows have more columns than the limit of {MOST_COLUMNS:,}.")
             if len(self._file_counts) > 1:
                 count, split = len(next(iter(columns.values())).array), bisect_right(self._split_ends, number)
                 marks = stored(numpy_to_arrow(np.full(count, split, np.int32)), Value("int32"))
                 columns = {**columns, _SPLIT_COLUMN: marks}
             yield columns
+        yield Remark(note)
 
 
 def _by_split(table: Table, names: list[str]) -> dict[str, Table]:
@@ -182,7 +209,7 @@ def _naming_places(parts: _Parts) -> Iterator[None]:
     """Put files and lines in place of the row numbers in what the join of types says, and say each warning once."""
 
     def place(match: re.Match[str]) -> str:
-        number, row = divmod(int(match[1].replace(",", "")), _ROWS_FOR_A_PART)
+        number, row = divmod(int(match[1].replace(",", "")), ROWS_FOR_A_PART)
         return parts.format.locate(parts.blocks[number], row)
 
     def located(message: object) -> str:

@@ -4,12 +4,14 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
 from parmap import config
+from parmap.cache.entry import Entry
 from parmap.cache.keys import Key
 from parmap.cache.records import Commit
 from parmap.cache.unifying import TypeOptions
@@ -31,9 +33,20 @@ from parmap.table.table import Lineage, Table
 P = TypeVar("P")
 
 
+class Remark(NamedTuple):
+    """What `read` may yield beside rows, to have it brought to the caller."""
+
+    content: Any
+
+
+@dataclass
+class _BuildCommit(Commit):
+    remarks: list[Any] = field(default_factory=list)
+
+
 def build_table(
     parts: Sequence[P],
-    read: Callable[[P], Iterable[pa.Table | Mapping[str, TypedArray]]],
+    read: Callable[[P], Iterable[pa.Table | Mapping[str, TypedArray] | Remark]],
     *,
     key: str | None,
     name: str,
@@ -47,21 +60,22 @@ def build_table(
     findings: Findings | None = None,
     released_key: str | None = None,
     was_misread: Callable[[], bool] | None = None,
+    on_cached: Callable[[Entry, list[Any]], None] | None = None,
 ) -> Table:
     """Store what `read` gives for each part, with its types joined as in a map, or else cast to `features`.
 
     With a `key` the table is cached, and a hit never touches `parts`. `lineage` is that of the table that is read.
     `findings` is the walk in the key, where `read` runs the user's code. Of the first release's entries, one under
     `released_key` is a hit too, and none is if `was_misread` says so.
-    A load passes that, and a hit then repeats its warnings.
+    A load passes that, and a hit then repeats its warnings. `on_cached` gets a new entry, and the remarks in order.
     """
     work = _Build(parts, read, name, TypeOptions(features, on_mixed_types=on_mixed_types, token_widths=token_widths))
-    cache = config.cache_dir() if cache_dir is None else Path(cache_dir).expanduser().absolute()
+    work.on_cached = on_cached
     earlier = released_key and digest_of(["build", released_key])
     store = StoreOptions(
         None if key is None else Key(digest_of(["build", key]), earlier=earlier),
         reuse,
-        cache=cache,
+        cache=cache_folder(cache_dir),
         recorder=Recorder() if findings is None else Recorder.beside(findings),
         correction=lambda old: "misread such files" if old.revision == 0 and was_misread and was_misread() else None,
         repeats_warnings=was_misread is not None,
@@ -69,11 +83,16 @@ def build_table(
     return Computation(work, options or RunOptions(), store, name, lineage or Lineage()).compute().table
 
 
+def cache_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
+    return config.cache_dir() if cache_dir is None else Path(cache_dir).expanduser().absolute()
+
+
 class _Build(Work):
     operation = "load"
     unit = "parts"
     # Reading is cheap beside the risk that a source changed between two halves.
     resumes = False
+    on_cached: Callable[[Entry, list[Any]], None] | None = None
 
     def __init__(
         self, parts: Sequence[Any], read: Callable[[Any], Iterable[Any]], name: str, type_options: TypeOptions
@@ -95,6 +114,13 @@ class _Build(Work):
     def base(self, *, returned: bool) -> Table:
         return Table({}, Features())
 
+    def finished(self, entry: Entry, commits: list[Any]) -> None:
+        if self.on_cached is not None:
+            self.on_cached(entry, [it for commit in sorted(commits, key=lambda it: it.start) for it in commit.remarks])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"on_cached": None}
+
     def open(self, worker: Worker) -> Runner:
         return Runner(self, worker, _PartProcessor)
 
@@ -104,12 +130,18 @@ class _PartProcessor(TableProcessor):
         super().__init__(work, worker)
         self._work, self._worker = work, worker
 
-    def step(self, task: Task, result: Commit, deadline: float) -> tuple[()]:
+    def begin(self, task: Task) -> Commit:
+        return _BuildCommit(**vars(super().begin(task)))
+
+    def step(self, task: Task, result: _BuildCommit, deadline: float) -> tuple[()]:
         """Read one part. The warnings of a worker go to the caller with the commit."""
         work, worker = self._work, self._worker
         with warnings.catch_warnings(record=True) if worker.owns_process else contextlib.nullcontext([]) as caught:
             worker.mark[0] = result.stop
             for chunk in work.read(work.parts[result.stop]):
+                if isinstance(chunk, Remark):
+                    result.remarks.append(chunk.content)
+                    continue
                 count = _row_count(chunk)
                 self.store(Output(0, 0, count, self._columns(chunk, count)))
             worker.mark[0] = NO_CALL

@@ -27,6 +27,7 @@ from parmap.errors import ParmapError
 from parmap.execution import Report, RowError, RunOptions, Scheduler, Task, completed
 from parmap.execution.interface.shortcut import ShortcutError
 from parmap.execution.protocol.failures import add_note
+from parmap.files.aliases import digesting_sources
 from parmap.files.scratch import Scratch, unique_name
 from parmap.introspect import state_reason
 from parmap.introspect.state import UNCHECKED, is_doubt
@@ -126,7 +127,7 @@ class Computation:
                 warn(f"The cache {folder.cache} is not writable, so this result is not cached.")
             else:
                 reason, earlier = self._why_computed(key, lookup), {id(commit): commit for commit in saved}
-                with self._in_entry(lookup, leased, saved) as draft:
+                with digesting_sources(), self._in_entry(lookup, leased, saved) as draft:
                     result, report = self._run(draft)
                 if kept := _amount(work, [commit for commit in draft.commits if id(commit) in earlier]):
                     reason = f"resumed: {kept:,} {work.unit} were saved by an earlier run"
@@ -342,6 +343,7 @@ class Computation:
             lookup.drop_others(leased.entry)  # One that skipped rows is now out of date.
             lookup.folder.drop(leased.entry)
             return replace(computed, table=Table(computed.table.stores, computed.table.features, self.lineage))
+        self.work.finished(leased.entry, draft.commits)
         leased.entry.finish(result, has_record=draft.has_record)
         draft.release()
         lookup.drop_others(leased.entry)

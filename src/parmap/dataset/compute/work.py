@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+from parmap.cache.entry import Entry
 from parmap.cache.records import Commit, runs_of
 from parmap.cache.segments import ChunkWriter, Destination
 from parmap.cache.unifying import TypeOptions
@@ -49,6 +50,9 @@ class Work(Job, ABC):
     @abstractmethod
     def base(self, *, returned: bool) -> Table:
         """Return the input columns that the result shares. `returned`: did any call give something to store?"""
+
+    def finished(self, entry: Entry, commits: list[Commit]) -> None:
+        """Add what else belongs in an entry that is about to become whole."""
 
     def paths(self) -> list[str]:
         return [] if self.destination.folder is None else [str(self.destination.folder)]

@@ -13,7 +13,7 @@ from parmap.errors import DataFileError
 from parmap.files.scratch import Scratch
 from parmap.files.urls import keeping_secrets, public_name
 from parmap.hf.info import info_from_json
-from parmap.table.arrow.mapped import file_identity
+from parmap.system.identity import file_identity
 from parmap.table.formatting import Format
 from parmap.table.table import Table
 

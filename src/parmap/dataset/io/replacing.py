@@ -10,8 +10,8 @@ from parmap.contexts import contextmanager
 from parmap.files.owners import Life, OwnedFolder, Owner, life_of, remove_owned
 from parmap.files.scratch import naming_use, unique_name
 from parmap.system.files import exchange, flush_to_disk
+from parmap.system.identity import file_identity
 from parmap.system.removing import replace
-from parmap.table.arrow.mapped import file_identity
 
 _PREFIX = ".parmap-saving-"
 # A work folder with this file in it may hold the only copy of some files.

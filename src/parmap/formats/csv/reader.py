@@ -5,7 +5,7 @@ and each chunk is checked against them. If one differs, a load surveys all rows 
 """
 
 import re
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,6 +22,7 @@ from parmap.formats.base import (
     Block,
     ByteRanges,
     Columns,
+    Facts,
     FileFormat,
     Mapper,
     NeedsSurveyError,
@@ -40,6 +41,7 @@ from parmap.table.features import Features, Json
 _SPELLING = ", or say how its cells are spelled with decimal=, thousands=, na_values= or true_values="
 _SAMPLE_FILES = 16
 _BYTES_FOR_A_COLUMN = 128 << 10
+_MARKS = Form.COMMA | Form.POINT | Form.POINT_OR_GROUP | Form.TEXT
 _NAMES = {ColumnType.BOOL: "booleans", ColumnType.TEXT: "text"}
 
 
@@ -51,6 +53,7 @@ class _Plan:
     forms: dict[str, Form] = field(default_factory=dict)
     streaming: bool = False
     chunk_bytes: int = 0
+    is_surveyed: bool = False
 
     def announce(self, notes: Iterable[str]) -> None:
         """Give each warning once, however many blocks have cause for it."""
@@ -61,6 +64,11 @@ class _Plan:
 
     @cached_property
     def _announced(self) -> set[str]:
+        return set()
+
+    @cached_property
+    def text_seen(self) -> set[str]:
+        """The columns in which this process has read a cell that can only be text."""
         return set()
 
     @cached_property
@@ -78,6 +86,7 @@ class CsvFormat(FileFormat):
     def __init__(self, features: Features | None, **keywords: Any) -> None:
         has_text = any(map(holds_text, (features or {}).values()))
         self._options = replace(parse_options(keywords), declared=tuple(features or ()), declares_text=has_text)
+        self.skips_much = self._options.nrows is not None
         super().__init__(features, self._options)
 
     def blocks(self, files: Sequence[DataFile]) -> Sequence[Block]:
@@ -91,29 +100,66 @@ class CsvFormat(FileFormat):
             raise NeedsSurveyError(f"The first rows of {sample[0].file.name} leave the type of a column open.")
         return self._parts(files, plan)
 
-    def surveyed_parts(self, files: Sequence[DataFile], mapper: Mapper) -> Sequence[Block]:
+    def surveyed_parts(
+        self, files: Sequence[DataFile], mapper: Mapper, known: Callable[[Block], Facts | None]
+    ) -> Sequence[Block]:
         plan, _ = self._sampled(files, 0)
         parts = self._parts(files, plan)
-        forms, found = dict(plan.forms), list(mapper(self._survey, parts))
-        for part_forms in found:
-            for name, form in part_forms.items():
-                forms[name] = forms.get(name, NO_FORM) | form
-        plan = replace(plan, forms=forms, setting=plan.setting.with_evidence(forms))
+        noted = [known(part) for part in parts]
+        forms = _joined(plan.forms, (facts["forms"] for facts in noted if facts))
+        for facts in filter(None, noted):
+            unseen = facts["read_as"].keys() - facts["forms"].keys()
+            # The file that made such a column text is gone. Parsing the part again gives its facts what they lack.
+            if any(Form.TEXT not in forms.get(name, NO_FORM) for name in unseen):
+                facts["is_stale"] = True
+        unknown = [part for part, facts in zip(parts, noted, strict=True) if not facts or "is_stale" in facts]
+        forms = _joined(forms, mapper(self._survey, unknown))
+        plan = replace(plan, forms=forms, setting=plan.setting.with_evidence(forms), is_surveyed=True)
         self._report_doubts(plan, parts)
         return self._parts(files, plan)
 
     def read(self, block: Block, first_row: int = 0) -> Generator[Columns, None, None]:
-        plan, layout = block.context, layout_of(block.file, self._options)
-        names = self._names(block.file, layout, plan)
-        plan.announce(() if block.start else layout.notes)
-        chunks = self._cells(block, layout)
+        return self.read_part(block, first_row, {})
+
+    def read_part(self, part: Block, first_row: int, facts: Facts) -> Generator[Columns, None, None]:
+        plan, layout = part.context, layout_of(part.file, self._options)
+        names = self._names(part.file, layout, plan)
+        facts |= {"read_as": {name: self._read_as(name, plan) for name in names}, "forms": {}}
+        plan.announce(() if part.start else layout.notes)
+        chunks = self._cells(part, layout)
         # A block without rows still shows the columns.
-        first = next(chunks, None) or ParsedChunk(Chunk(b"", FileLine(block.file)), layout, self._options)
+        first = next(chunks, None) or ParsedChunk(Chunk(b"", FileLine(part.file)), layout, self._options)
         for cells in chain([first], chunks) if names else ():
             plan.announce(sorted(cells.notes))
-            columns = {name: self._typed(name, plan, layout, cells) for name in names}
+            columns = {name: self._typed(name, plan, layout, cells, facts["forms"]) for name in names}
             yield to_pieces(columns, self.features, first_row, cells.place, advice=_SPELLING)
             first_row += len(columns[names[0]])
+
+    def would_repeat(self, part: Block, facts: Facts) -> bool:
+        plan, names = part.context, facts["read_as"].keys()
+        if "is_stale" in facts or (self.features is None and not _goes_with(names, plan)):
+            return False
+        is_alike = all(self._read_as(name, plan) == how for name, how in facts["read_as"].items())
+        if self.features is not None or plan.is_surveyed:
+            return is_alike
+
+        def follows(name: str) -> bool:
+            known, own = plan.forms.get(name, NO_FORM), facts["forms"].get(name)
+            before, now = decide(known, plan.setting), decide(known | (own or 0), plan.setting)
+            return Form.TEXT in known or (own is not None and _may_follow(before, now, plan))
+
+        # A survey reads only the new files, and may well end in the types that this part has.
+        if not (is_alike and all(map(follows, names))):
+            raise NeedsSurveyError(f"The first rows suggest other types than {part.file.name} was read with.")
+        return True
+
+    def _read_as(self, name: str, plan: _Plan) -> str:
+        """Say all that the plan adds to a column's values."""
+        known = plan.forms.get(name, NO_FORM)
+        if self.features is not None:
+            return str(int(known & _MARKS)) if holds_fractions(self.features[name]) else ""
+        type = decide(known, plan.setting).type or ColumnType.TEXT
+        return ColumnType.INT.name if type is ColumnType.LARGE_INT else type.name
 
     def reads_as_released(self, files: Sequence[DataFile]) -> bool:
         if any(holds_bytes(feature) or feature == Json(decode=False) for feature in (self.features or {}).values()):
@@ -170,7 +216,7 @@ class CsvFormat(FileFormat):
                     "If the file has no header, pass column_names= too."
                 )
             return list(self.features)
-        if plan.first is not None and not (set(names) <= set(plan.names) or set(names) >= set(plan.names)):
+        if plan.first is not None and not _goes_with(names, plan):
             raise DataFileError(
                 f"{file.name}, line 1: the columns are {names}, but {plan.first.name} has {list(plan.names)}. Load "
                 "the files apart, keep their common columns with usecols=, or rename all with header=0 and names=."
@@ -231,7 +277,8 @@ class CsvFormat(FileFormat):
             if column.forms() & form:
                 yield _example(column, name, form, cells)
 
-    def _typed(self, name: str, plan: _Plan, layout: CsvLayout, cells: ParsedChunk) -> Any:
+    def _typed(self, name: str, plan: _Plan, layout: CsvLayout, cells: ParsedChunk, seen: dict[str, int]) -> Any:
+        """Convert a chunk's column, and add its forms to `seen` unless they can bear on nothing."""
         keeps_empty = layout.quotes_empty_text and self.features is not None and holds_text(self.features[name])
         column = TextColumn(cells.columns[name] if layout.names else strings([]), name, self._options, keeps_empty)
         known = plan.forms.get(name, NO_FORM)
@@ -243,9 +290,14 @@ class CsvFormat(FileFormat):
                     _check_late_comma(column, name, plan, cells)
                     plan.announce([plan.comma_note])
             return as_declared(column, feature, self._options, comma)
-        if Form.TEXT in known:
+        if Form.TEXT in known and (plan.streaming or name in plan.text_seen):
+            if not seen.get(name, 0) & Form.TEXT:
+                seen.pop(name, None)
             return column.text
         forms = column.forms()
+        seen[name] = int(seen.get(name, 0) | forms)
+        if Form.TEXT in forms:
+            plan.text_seen.add(name)
         before, now = decide(known, plan.setting), decide(known | forms, plan.setting)
         if (before.type, now.type) == (ColumnType.FLOAT, ColumnType.COMMA_FLOAT) and Form.COMMA in forms:
             _check_late_comma(column, name, plan, cells)
@@ -261,6 +313,17 @@ class CsvFormat(FileFormat):
         if now.type is ColumnType.COMMA_FLOAT:
             plan.announce([plan.comma_note])
         return column.convert(now.type or ColumnType.TEXT)
+
+
+def _goes_with(names: Collection[str], plan: _Plan) -> bool:
+    return set(names) <= set(plan.names) or set(names) >= set(plan.names)
+
+
+def _joined(forms: Mapping[str, Form], others: Iterable[Mapping[str, int]]) -> dict[str, Form]:
+    joined = dict(forms)
+    for name, form in chain.from_iterable(other.items() for other in others):
+        joined[name] = joined.get(name, NO_FORM) | form
+    return joined
 
 
 def _check_late_comma(column: TextColumn, name: str, plan: _Plan, cells: ParsedChunk) -> None:

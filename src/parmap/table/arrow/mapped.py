@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
 from parmap.errors import DataFileError
-from parmap.system.files import status_of
+from parmap.files.aliases import first_name, own_name
+from parmap.system.identity import file_identity as file_identity
 
 _for_workers: ContextVar[bool] = ContextVar("for_workers", default=False)
 
@@ -31,30 +33,26 @@ def is_pickling_for_workers() -> bool:
     return _for_workers.get() or get_spawning_popen() is not None
 
 
-def file_identity(path: str | os.PathLike[str]) -> tuple[int, ...]:
-    """Size, modification time, change time and inode. A program can set the second, but not the third."""
-    stat = status_of(path)
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
-
-
-@dataclass(eq=False)
 class MappedFile:
     """A file as it was when we first saw it. It holds no descriptor, and its mapping outlives its name."""
 
-    path: str
-    token: str | None = None
-    """What stands for the content in a fingerprint, if not the path and identity."""
-    keeper: object = None
-    """Keeps the file on disk while this object lives."""
-    stands_for_memory: bool = False
-    """The user has no file in mind, so an ordinary pickle must carry the bytes."""
-    identity: tuple[int, ...] = field(init=False)
-    _buffer: Any = field(default=None, init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        self.path = os.path.abspath(self.path)
+    def __init__(self, path: str, token: str | None = None, keeper: object = None, stands_for_memory: bool = False):
+        self.path = os.path.abspath(path)
         self.identity = file_identity(self.path)
-        self.token = self.token or f"{os.path.realpath(self.path)}{self.identity}"
+        self.keeper = keeper
+        """Keeps the file on disk while this object lives."""
+        self.stands_for_memory = stands_for_memory
+        """The user has no file in mind, so an ordinary pickle must carry the bytes."""
+        self._buffer: Any = None
+        if token is None:
+            self._own_name = own_name(self.path, self.identity)
+        else:
+            self.token = token
+
+    @cached_property
+    def token(self) -> str:
+        """What stands for the content in a fingerprint. For a file of the user's, a `touch` leaves it as it is."""
+        return first_name(self.path, self.identity, self._own_name) if self.keeper is None else self._own_name
 
     def map(self) -> Any:
         """Return the file's bytes as an Arrow buffer."""
