@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any, Literal
 
 from parmap.contexts import contextmanager
+from parmap.system.paths import roomy
 
 _TRUE = {"1", "on", "true", "yes"}
 
@@ -105,10 +106,10 @@ def cache_dir() -> Path:
     for variable, parts in (("PARMAP_CACHE_DIR", ()), ("HF_DATASETS_CACHE", ("parmap",)), ("HF_HOME", ("parmap",))):
         assigned = _replaced.get(variable) and getattr(sys.modules["datasets.config"], variable)
         if folder := assigned or os.environ.get(variable):
-            return Path(folder, *parts).expanduser().absolute()
+            return roomy(Path(folder, *parts))
     import platformdirs
 
-    return platformdirs.user_cache_path("parmap", appauthor=False)
+    return roomy(platformdirs.user_cache_path("parmap", appauthor=False))
 
 
 def async_limit() -> int | None:

@@ -4,6 +4,7 @@ import lzma
 import os
 import random
 import zipfile
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -69,7 +70,7 @@ def test_patterns_give_sorted_files_and_pass_over_hidden_ones(tmp_path):
         (folder / name).touch()
 
     def names(*patterns):
-        return [os.path.relpath(file.url, folder) for file in Finder().resolve(patterns, str(folder))]
+        return [Path(file.url).relative_to(folder).as_posix() for file in Finder().resolve(patterns, str(folder))]
 
     assert names("**/*.json") == names(folder) == ["a.json", "b.json", "in/c.json", "x[1].json"]
     assert names("b.json", "[ab].json", "x[1].json") == ["b.json", "a.json", "b.json", "x[1].json"]
@@ -78,6 +79,7 @@ def test_patterns_give_sorted_files_and_pass_over_hidden_ones(tmp_path):
         names("a.json", "*.csv")
 
 
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="Windows has no pipes in folders")
 def test_a_pipe_is_refused_without_waiting_for_it(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(DataFileError, match="is a pipe"):

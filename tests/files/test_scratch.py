@@ -1,14 +1,16 @@
 import os
 
+import pytest
+
 from parmap.files.scratch import Scratch
 
 LEAVE = """
-    import os, signal, sys
+    import os, sys
     from parmap.files.scratch import Scratch
     scratch = Scratch()
     (scratch.path / "left.txt").touch()
     if sys.argv[1] == "kill":
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), 9)
 """
 
 
@@ -20,6 +22,7 @@ def test_a_later_process_removes_what_a_killed_one_left_but_not_what_is_in_use(c
     assert list((cache_dir / "tmp").iterdir()) == [mine.path.parent]
 
 
+@pytest.mark.needs("fork")
 def test_a_forked_child_leaves_its_parents_folder(cache_dir):
     scratch = Scratch()
     if (child := os.fork()) == 0:

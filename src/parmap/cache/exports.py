@@ -10,6 +10,7 @@ from string import Formatter
 import pyarrow as pa
 
 from parmap.files.scratch import drafting, write_atomically
+from parmap.system.paths import reachable
 from parmap.table.arrow.mapped import file_identity
 from parmap.table.formatting import with_hf_schema
 from parmap.table.storage.stores import digest_of, even_part
@@ -43,10 +44,10 @@ class Export:
         paths = self.paths(shards)
         receipt = entry and entry / f"export-{digest_of(map(os.path.abspath, paths))}.json"
         with contextlib.suppress(OSError):
-            if receipt and receipt.read_text() == _identities(paths):
+            if receipt and receipt.read_text(encoding="utf-8") == _identities(paths):
                 return paths
         for rank, path in enumerate(paths):
-            _write_shard(table.select(even_part(table.num_rows, len(paths), rank)), Path(path))
+            _write_shard(table.select(even_part(table.num_rows, len(paths), rank)), Path(reachable(path)))
         with contextlib.suppress(OSError):
             if receipt:
                 write_atomically(receipt, _identities(paths))
@@ -54,7 +55,7 @@ class Export:
 
 
 def _identities(paths: list[str]) -> str:
-    return json.dumps([file_identity(path) for path in paths])
+    return json.dumps([file_identity(reachable(path)) for path in paths])
 
 
 def _write_shard(table: Table, path: Path) -> None:
@@ -66,6 +67,6 @@ def _write_shard(table: Table, path: Path) -> None:
             for batch in table.batches():
                 writer.write_table(with_hf_schema(batch, table.features).replace_schema_metadata(metadata))
     except OSError as error:
-        if error.errno is None:
+        if error.errno is None or "Cannot replace" in str(error):
             raise
         raise type(error)(error.errno, f"Cannot write {path.name} to {path.parent}: {error.strerror}.") from None

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 from parmap.files import local
 from parmap.files.datafile import DataFile
@@ -14,6 +15,7 @@ from parmap.files.hub_urls import authorization, hub_path, is_resolve_url
 from parmap.files.opening import open_zip
 from parmap.files.threads import concurrently
 from parmap.files.urls import is_http, is_url, public_name
+from parmap.system.paths import for_glob, from_file_url, reachable, with_slashes
 
 if TYPE_CHECKING:
     from parmap.files.hub import Listing
@@ -92,33 +94,43 @@ def _options_for(scheme: str, storage_options: Mapping[str, Any]) -> Mapping[str
     return {**ours, **storage_options.get(scheme, storage_options)}
 
 
+def local_path(location: str) -> str:
+    """Turn a `file://` URL into a path. `Path.as_uri` escapes a space, but fsspec and HF take "%20" as it stands."""
+    path = from_file_url(location)
+    if path == location or "%" not in path or os.path.exists(path) or glob.glob(path, recursive=True):
+        return path
+    return unquote(path, errors="surrogateescape")
+
+
 def _locate(pattern: str, base: str) -> tuple[str, str]:
     """Return the folder in which a pattern applies, whose own name holds no wildcards, and the pattern."""
-    pattern = pattern.removeprefix("file://")
+    pattern = local_path(pattern)
     if is_url(pattern):
         return "", pattern
-    if re.match(r"(\w+:/.*::)?(https?|s3|gs|hf):/", pattern) and not os.path.exists(pattern):
+    if re.match(r"(\w+:/.*::)?(https?|s3|gs|hf):/", with_slashes(pattern)) and not os.path.exists(pattern):
         raise FileNotFoundError('A URL has one "/" after its scheme, as when it is made a Path. Pass it as a string.')
     pattern = os.path.expanduser(pattern)
     if is_url(base) and not os.path.isabs(pattern):
-        return "", f"{base.rstrip('/')}/{pattern}"
+        return "", f"{base.rstrip('/')}/{with_slashes(pattern)}"
     return os.path.abspath(os.path.expanduser(base)), pattern
 
 
 def _local_paths(folder: str, pattern: str) -> list[str]:
-    path = os.path.join(folder, pattern)
+    path = reachable(os.path.join(folder, pattern))
     if os.path.isdir(path):
         folder, pattern = path, "**"
     elif os.path.exists(path):
         return [_absolute(path)]
+    folder, pattern = for_glob(folder, pattern)
     names = glob.glob(pattern, root_dir=folder, recursive=True)
-    paths = {_absolute(os.path.join(folder, name)) for name in names if _is_wanted(name, pattern)}
-    return sorted(path for path in paths if not os.path.isdir(path))
+    wanted = (name for name in names if _is_wanted(with_slashes(name), with_slashes(pattern)))
+    paths = {_absolute(os.path.join(folder, name)) for name in wanted}
+    return sorted((path for path in paths if not os.path.isdir(path)), key=with_slashes)
 
 
 def _absolute(path: str) -> str:
     # After a link, ".." is not the folder that the name suggests.
-    return os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path)
+    return reachable(os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path))
 
 
 def _is_wanted(path: str, pattern: str) -> bool:

@@ -18,6 +18,7 @@ from parmap.contexts import contextmanager
 from parmap.files.owners import Life, OwnedFolder, Owner, idle_seconds, life_of, remove_owned
 from parmap.system.files import is_own, user_id
 from parmap.system.locks import Reach
+from parmap.system.paths import reachable
 from parmap.system.removing import may_be_in_use, remove_folder, replace
 
 _LEASE = "lease-"
@@ -33,7 +34,7 @@ def drafting(path: Path) -> Iterator[Path]:
 
     The old file is never written to, so a dataset that has it open keeps its rows.
     """
-    draft = path.with_name(f".{unique_name()}.draft")
+    draft = Path(reachable(path.with_name(f".{unique_name()}.draft")))
     try:
         yield draft
         with contextlib.suppress(FileNotFoundError):

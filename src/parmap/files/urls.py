@@ -34,7 +34,8 @@ _in_use: ContextVar[tuple[str, Mapping[str, Any]] | None] = ContextVar("parmap_u
 
 
 def is_url(location: str) -> bool:
-    return "://" in location and not location.startswith("/")
+    # One letter before the colon is a drive, as in C://data.
+    return "://" in location and not location.startswith("/") and location[1:2] != ":"
 
 
 def is_http(url: str) -> bool:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from parmap.files import DataFile
 from parmap.files.urls import is_http, public_name
+from parmap.system.paths import with_slashes
 from parmap.table.convert.encode import encode
 from parmap.table.features import Features, Value
 
@@ -17,7 +18,7 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 def folders_of(file: DataFile) -> list[str]:
-    path = file.member or (file.url if file.is_local else public_name(file.url).partition("::")[0])
+    path = file.member or (with_slashes(file.url) if file.is_local else public_name(file.url).partition("::")[0])
     return [unquote(name) if is_http(path) else name for name in path.split("/")[:-1]]
 
 

@@ -1,13 +1,15 @@
 """From `data_files` and `data_dir` to the files of each split."""
 
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from parmap.files import DataFile
-from parmap.files.patterns import Finder
+from parmap.files.patterns import Finder, local_path
 from parmap.files.urls import is_url, redact
+from parmap.system.paths import resolved, with_slashes
 
 SPLIT_NAME = r"\w+(?:\.\w+)*"
 _WORDS = {
@@ -64,12 +66,28 @@ def _as_text(entry: object) -> str:
     return os.fsdecode(entry)
 
 
+def _named_files(base: str, finder: Finder) -> list[tuple[str, DataFile]]:
+    """List a folder's files, each with its path from that folder on."""
+    if not is_url(base):
+        base = str(resolved(os.path.expanduser(base)))
+    root = (base.partition("://")[2].strip("/") if is_url(base) else with_slashes(base).rstrip("/")) + "/"
+    files = finder.resolve(["**"], base)
+    paths = [with_slashes(file.url) if file.is_local else file.url.partition("::")[0] for file in files]
+    if not all(root in path for path in paths):
+        # A file system may spell the folder in another way than the user, as without the host's name.
+        root = posixpath.commonpath([posixpath.dirname(path.rpartition("://")[2]) for path in paths]) + "/"
+    return [(path.partition(root)[2], file) for path, file in zip(paths, files, strict=True)]
+
+
+def folder_of(data_dir: str | os.PathLike[str] | None) -> str:
+    base = "" if data_dir is None else os.fspath(data_dir)
+    # A plain file:// URL is left to fsspec, since the states of streams know its files in that form.
+    return base if f"file://{with_slashes(path := local_path(base))}" == base else path
+
+
 def _splits_of_folder(base: str, finder: Finder) -> dict[str, list[DataFile]]:
     """Tell the splits by the names of shards, else of folders, else of files. Without any, all files are "train"."""
-    if not is_url(base):
-        base = os.path.realpath(os.path.expanduser(base))
-    root = base.partition("://")[2].strip("/") if is_url(base) else base.rstrip("/")
-    files = [(file.url.partition(root + "/")[2], file) for file in finder.resolve(["**"], base)]
+    files = _named_files(base, finder)
     shards: dict[str, list[DataFile]] = {}
     for name, file in files:
         if match := _SHARD.fullmatch(name):

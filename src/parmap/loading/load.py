@@ -10,7 +10,7 @@ from parmap.files.patterns import Finder, is_marker
 from parmap.formats import FORMAT_NAMES, FileFormat, get_format
 from parmap.hf.info import DatasetInfo
 from parmap.keywords import accept_defaults
-from parmap.loading.data_files import find_files, patterns_by_split
+from parmap.loading.data_files import find_files, folder_of, patterns_by_split
 from parmap.loading.results import check_request, load_datasets, shaped, whole_splits
 from parmap.loading.through_hf import load_through_hf
 from parmap.table.features import as_features
@@ -56,7 +56,7 @@ def load_dataset(
     config_kwargs.pop("trust_remote_code", None)
     RunOptions(num_proc)  # Refuses a bad value before any file is listed.
     format = get_format(path, None if features is None else as_features(features), **config_kwargs)
-    base = "" if data_dir is None else os.fspath(data_dir)
+    base = folder_of(data_dir)
     finder = Finder(storage_options, token)
     patterns = patterns_by_split(data_files, base, finder)
     check_request(split, list(patterns), download_mode)

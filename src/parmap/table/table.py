@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from parmap.errors import SchemaError
+from parmap.system.paths import reachable
 from parmap.table.arrow.mapped import MappedFile, Region, is_pickling_for_workers, read_ipc, write_ipc
 from parmap.table.features import Features, arrow_type
 from parmap.table.storage.picking import Picker, take_apart
@@ -61,7 +62,7 @@ class Table:
     @classmethod
     def from_files(cls, paths: Iterable[str | os.PathLike[str]], features: Features | None = None) -> "Table":
         """Map Arrow files, in stream or file form, that have the same columns."""
-        regions = [Region(MappedFile(os.fspath(path))) for path in paths]
+        regions = [Region(MappedFile(reachable(path))) for path in paths]
         first = regions[0].table.schema if regions else pa.schema([])
         features = _features_of(first, features) if regions else features or Features()
         for region in regions[1:]:

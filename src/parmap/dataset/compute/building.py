@@ -23,6 +23,7 @@ from parmap.execution.interface.job import NO_CALL
 from parmap.execution.worker.runner import Runner
 from parmap.introspect import Findings
 from parmap.introspect.usage import Recorder
+from parmap.system.paths import roomy
 from parmap.table.convert.encode import cast_typed, stored
 from parmap.table.convert.unify import TypedArray, conforms
 from parmap.table.features import Features, arrow_type
@@ -84,7 +85,7 @@ def build_table(
 
 
 def cache_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
-    return config.cache_dir() if cache_dir is None else Path(cache_dir).expanduser().absolute()
+    return config.cache_dir() if cache_dir is None else roomy(cache_dir)
 
 
 class _Build(Work):

@@ -90,7 +90,7 @@ def _file_identities(value: object) -> Iterator[object]:
         if os.path.isfile(value):
             yield file_identity(value)
         # "." and "/" are more often a separator than a folder of data, and far too large to list.
-        elif os.path.isdir(value) and os.fspath(value).strip("./"):
+        elif os.path.isdir(value) and os.fsdecode(value).strip("./" + os.sep):
             for folder, _, names in sorted(os.walk(os.fsdecode(value))):
                 paths = [os.path.join(folder, name) for name in sorted(names)]
                 yield [(path, file_identity(path)) for path in paths if os.path.isfile(path)]

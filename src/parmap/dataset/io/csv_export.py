@@ -70,7 +70,7 @@ class _CsvWriter:
             # pandas' keywords spell numbers and instants.
             if not isinstance(feature, Value) or "string" in feature.dtype or "duration" in feature.dtype:
                 frame[name] = np.array(cells, object)
-        return str(frame.to_csv(header=titles, index=self._index, **self._options))
+        return str(frame.to_csv(header=titles, index=self._index, **{"lineterminator": "\n", **self._options}))
 
     def _cells(self, column: pa.ChunkedArray, name: str) -> list[Any]:
         feature, where = self._features[name], f"the column {name!r}"

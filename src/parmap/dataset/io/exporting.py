@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 from itertools import chain, starmap
-from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 import pyarrow as pa
@@ -26,6 +25,7 @@ from parmap.execution import RunOptions, imap
 from parmap.files.scratch import drafting
 from parmap.files.urls import keeping_secrets
 from parmap.progress import Progress
+from parmap.system.paths import from_file_url, resolved
 from parmap.table.arrow.arrays import ARROW_VERSION
 from parmap.table.arrow.mapped import read_ipc, write_ipc
 from parmap.table.convert.decode import each_row, to_python
@@ -234,10 +234,11 @@ def _opened(target: Target, compression: str | None, storage: Mapping[str, Any] 
             raise NotImplementedError(f"compression={compression!r} needs a path, and cannot be used with a buffer.")
         yield target
         return
+    from fsspec.compression import compr
     from fsspec.core import OpenFile, get_compression, url_to_fs
     from fsspec.implementations.local import LocalFileSystem
 
-    name = os.fsdecode(target)
+    name = from_file_url(os.fsdecode(target))
     with keeping_secrets(name, storage or {}):
         system, path = url_to_fs(name, **(storage or {}))
     compression = get_compression(name, compression)
@@ -245,7 +246,7 @@ def _opened(target: Target, compression: str | None, storage: Mapping[str, Any] 
         with keeping_secrets(name, storage or {}), OpenFile(system, path, "wb", compression) as file:
             yield file
         return
-    final = Path(path).resolve()
+    final = resolved(path)
     final.parent.mkdir(parents=True, exist_ok=True)
-    with drafting(final) as draft, OpenFile(system, str(draft), "wb", compression) as file:
+    with drafting(final) as draft, draft.open("wb") as stored, compr[compression](stored, mode="w") as file:
         yield file

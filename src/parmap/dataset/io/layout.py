@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from parmap.errors import DataFileError
-from parmap.files.urls import keeping_secrets
+from parmap.files.urls import is_url, keeping_secrets
+from parmap.system.paths import from_file_url, roomy
 
 FORMAT_VERSION = 1
 VERSION_KEY = "_parmap_format_version"
@@ -26,8 +27,8 @@ def locate(location: SavePath, storage: Storage) -> tuple[Any, str]:
     name = os.fspath(location)
     if not name:
         raise ValueError('The path of a saved dataset must not be empty. The current folder is ".".')
-    if "://" not in name:
-        return None, os.path.expanduser(name)
+    if not is_url(name := from_file_url(name)):
+        return None, str(roomy(name))
     from fsspec.core import url_to_fs
     from fsspec.implementations.local import LocalFileSystem
 
@@ -51,7 +52,7 @@ def read_json(path: Path, *required: str) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    with path.open("w", encoding="utf-8") as file:
+    with path.open("w", encoding="utf-8", newline="") as file:
         json.dump(content, file, indent=2)
 
 
@@ -74,4 +75,4 @@ def saved_files(folder: Path) -> list[str]:
 
 def is_inside(name: str) -> bool:
     path = Path(name)
-    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
+    return bool(path.parts) and not path.anchor and ".." not in path.parts

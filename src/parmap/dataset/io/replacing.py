@@ -11,6 +11,7 @@ from parmap.files.owners import Life, OwnedFolder, Owner, life_of, remove_owned
 from parmap.files.scratch import naming_use, unique_name
 from parmap.system.files import exchange, flush_to_disk
 from parmap.system.identity import file_identity
+from parmap.system.paths import resolved, roomy
 from parmap.system.removing import replace
 
 _PREFIX = ".parmap-saving-"
@@ -26,7 +27,7 @@ def replacing(folder: Path, files_of: Callable[[Path], list[str]]) -> Iterator[P
     `files_of` lists a set by relative path, each file before the one that names it. Old files are unlinked and never
     written to, so their mappings stay good.
     """
-    folder = folder.expanduser().resolve()
+    folder = roomy(resolved(folder))
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"Cannot save a dataset in {folder}, which is a file.")
     folder.parent.mkdir(parents=True, exist_ok=True)

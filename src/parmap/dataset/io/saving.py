@@ -36,6 +36,7 @@ from parmap.files.threads import concurrently
 from parmap.files.urls import keeping_secrets
 from parmap.hf.info import info_to_json
 from parmap.progress import Progress
+from parmap.system.paths import is_fit_name, resolved
 from parmap.table.convert.encode import embed_media
 from parmap.table.features import contains, is_file
 from parmap.table.formatting import with_hf_schema
@@ -83,13 +84,14 @@ def _check_split_names(names: list[str], local_folder: Path | None) -> None:
     """Give each split a folder of its own, also on a file system that ignores letter case and Unicode forms."""
     folders = []
     for name in names:
-        if not is_inside(name) or "\0" in name or _folded(Path(name))[0] in (SPLITS, STATE, INFO):
+        is_fit = is_inside(name) and all(map(is_fit_name, Path(name).parts))
+        if not is_fit or _folded(Path(name))[0] in (SPLITS, STATE, INFO):
             raise ValueError(
                 f"The split {name!r} cannot be saved: its name must be fit to name a folder inside the dataset's, "
                 f"and differ from {SPLITS}, {STATE} and {INFO}. Nothing was written."
             )
         # A link that is in the folder already may lead two names to one place.
-        folders.append((_folded(Path(name) if local_folder is None else (local_folder / name).resolve()), name))
+        folders.append((_folded(Path(name) if local_folder is None else resolved(local_folder / name)), name))
     # Sorted, a folder comes just before those inside it.
     for (outer, first), (inner, second) in pairwise(sorted(folders)):
         if inner[: len(outer)] == outer:

@@ -11,7 +11,7 @@ from typing import Any
 
 from parmap.execution.backends.local import LocalExecutor, ProcessSlot, WorkerArguments, serve
 from parmap.execution.interface.executor import require
-from parmap.system import launching
+from parmap.system import files, launching
 
 
 @dataclass
@@ -59,6 +59,8 @@ class PathosExecutor(LocalExecutor, prefers_dill=True):
 
     def __init__(self) -> None:
         require("pathos")
+        if not files.has_shared_memory():
+            raise OSError("A pool of pathos needs semaphores, and /dev/shm is not writable. Use another backend.")
 
     def _launch(self, slot: ProcessSlot, arguments: WorkerArguments, method: str, fork: launching.Fork | None) -> None:
         from pathos.pools import ProcessPool

@@ -8,9 +8,10 @@ import xxhash
 
 from parmap.files import DataFile
 from parmap.files.local import check_unchanged
-from parmap.files.urls import public_name, without_signature
+from parmap.files.urls import is_url, public_name, without_signature
 from parmap.stream.core.signature import digest
 from parmap.system.files import read_at
+from parmap.system.paths import with_slashes
 
 _MOST_GROUPS = 16
 _SAMPLE_BYTES = 4096
@@ -46,7 +47,8 @@ def commit_of(files: Sequence[DataFile]) -> str | None:
 
 def last_name(location: str) -> str:
     """Return a path or URL without its folders and its query, which may be a signature that expires."""
-    return "::".join(posixpath.basename(hop.rstrip("/")) for hop in public_name(location).split("::"))
+    hops = (public_name(location) if is_url(location) else with_slashes(location)).split("::")
+    return "::".join(posixpath.basename(hop.rstrip("/")) for hop in hops)
 
 
 def _short_name(file: DataFile) -> str:
