@@ -136,7 +136,7 @@ def test_a_killed_worker_loses_no_async_call_that_finished_a_while_ago(source, c
 def test_only_skipped_rows_are_called_again_and_take_their_places(source, count, outage, num_proc, wrap, again):
     def work(row, index):
         count(index)
-        if row["n"] % 10 == 3 and os.path.exists(outage):
+        if row["n"] % 10 == 3 and os.access(outage, os.F_OK):  # The cache would notice os.path.exists.
             raise ConnectionError("503")
         return {"m": row["n"] / 2 if row["n"] % 10 == 3 else row["n"]}
 
@@ -175,7 +175,7 @@ _OPERATIONS = {
     runs=st.lists(st.tuples(st.sets(st.integers(0, 23), max_size=8), st.sampled_from(["skip", "raise"])), max_size=3),
 )
 def test_any_series_of_failed_runs_ends_as_a_clean_one_with_each_call_made_once(
-    cache_dir, count, outage, operation, is_async, runs
+    cache_dir, count, operation, is_async, runs
 ):
     function, keywords = _OPERATIONS[operation]
     data = Dataset.from_dict({"n": range(24)})
@@ -183,17 +183,14 @@ def test_any_series_of_failed_runs_ends_as_a_clean_one_with_each_call_made_once(
 
     def work(row):
         first = row["n"][0] if keywords else row["n"]
-        with open(outage) as file:
-            if str(first) in file.read().split():
-                raise ConnectionError("503")
+        if first in failing:
+            raise ConnectionError("503")
         count(first)
         return function(row)
 
     call = awaiting(work) if is_async else work
     options = {"new_fingerprint": random.SystemRandom().randbytes(8).hex(), "retry_skipped": True, **keywords}
-    for failing, on_error in [*runs, (set(), "raise")]:
-        with open(outage, "w") as file:
-            file.write(" ".join(map(str, failing)))
+    for failing, on_error in [*runs, (set(), "raise")]:  # noqa: B007
         try:
             result = method(call, on_error=on_error, **options)
         except ConnectionError:

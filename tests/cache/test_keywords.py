@@ -46,16 +46,15 @@ def test_other_rows_of_the_same_file_are_another_input(source, double):
 
 
 def test_a_forced_run_replaces_the_entry_and_invalidates_later_steps(source, tmp_path, double, count):
-    path = tmp_path / "unseen.txt"
+    flag = tmp_path / "unseen"
 
     def read(_):
-        return {"word": path.read_text()}
+        return {"word": "new" if os.access(flag, os.F_OK) else "old"}
 
-    path.write_text("old")
     old = source.map(read)
     old.map(double)
     count.take()
-    path.write_text("new")
+    flag.touch()
     assert source.map(read)[0]["word"] == "old"
     assert source.map(read, load_from_cache_file=False)[0]["word"] == "new"
     assert source.map(read).map(double)[0]["word"] == "new"

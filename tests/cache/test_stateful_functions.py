@@ -65,7 +65,7 @@ def run(tmp_path):
     dataset, marker = Dataset.from_dict({"n": range(ROWS)}), tmp_path / "fails"
 
     def run(case, *, salt=0, fails_at=None, is_late=True, **keywords):
-        fail = f"if os.path.exists(f'{marker}{{n}}'): raise OSError({salt})"
+        fail = f"if os.access(f'{marker}{{n}}', os.F_OK): raise OSError({salt})"
         body = [case[1], fail] if is_late else [fail, case[1]]
         source = f"import functools, io, os, random, numpy\n{case[0]}\ndef fn(row):\n n = row['n']\n "
         source += "\n ".join([*body, "return {'out': repr(out)}"])

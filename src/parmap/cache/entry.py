@@ -14,7 +14,6 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +22,12 @@ import xxhash
 from parmap.cache.records import Blob, Commit, Result
 from parmap.cache.segments import SUFFIX, naming_folder
 from parmap.files.scratch import unique_name, write_atomically
-from parmap.introspect.usage import MEDIA, Used, merged
 from parmap.system.files import boot_id
 from parmap.system.identity import file_identity
 from parmap.system.removing import remove_folder
 from parmap.system.removing import replace as replace_file
 from parmap.table.features import Features
+from parmap.usage import Used, settled
 
 FORMAT = 2
 _ABOUT, _JOURNAL, _MANIFEST, _STAMP, _RETIRED = "about.json", "journal.jsonl", "manifest.json", "stamp.json", "retired"
@@ -312,12 +311,10 @@ class Entry:
             yield from self._lines(_BORROWED)
 
     def _write_used(self) -> int:
-        """Copy the record out of the journal: a line of variables and modules, and then each commit's media."""
-        first = merged(line["used"] for line in self._journals())
-        media = ({MEDIA: line["used"][MEDIA]} for line in self._journals() if MEDIA in line["used"])
+        """Copy the record out of the journal."""
         count = 0
         with (self.path / _USED).open("wb") as file:
-            for used in filter(None, chain([first], media)):
+            for used in settled(lambda: (line["used"] for line in self._journals())):
                 file.write(_seal(used).encode())
                 count += 1
         return count

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
+from parmap import usage
 from parmap.alerts import warn
 from parmap.cache.entry import About, DamagedEntryError, Entry, NewerFormatError
 from parmap.cache.keys import listed
@@ -21,10 +22,14 @@ from parmap.cache.media import MediaCheck
 from parmap.cache.records import REVISION, Commit, Conditions, Result
 from parmap.contexts import contextmanager
 from parmap.files.scratch import Lease, has_locks, leased_entries
-from parmap.introspect import UNCHECKED, state_reason, usage
+from parmap.introspect import UNCHECKED, state_reason
 from parmap.system.locks import NO_LOCKS
+from parmap.usage.kinds import MEDIA, of_code, of_failed_calls, of_kept_rows
 
 logger = logging.getLogger("parmap")
+
+# How many results stay beside the newest, of those that were made from other files.
+_VERSIONS_KEPT = 3
 
 Heeded = Callable[[str | None], str | None]
 """Takes what is known of a function's state, and returns it, or None if this run overlooks it."""
@@ -174,7 +179,7 @@ class Lookup:
         return LeasedEntry(entry, lease), []
 
     def drop_others(self, latest: Entry) -> None:
-        """Keep those made with other variables or modules, or else two ranks would replace each other's for ever.
+        """Keep those made with other variables, modules or files, or two ranks would replace each other's for ever.
 
         Two machines that finish side by side keep both results, too.
         """
@@ -193,13 +198,19 @@ class Lookup:
                 mark.touch()
         if (state := self.heeded(result.state)) is not None and not result.conditions.has_workers_of(self.conditions):
             return f"the cached result is from another number of workers, and {state_reason(state)}"
+        repaired: list[str] = []
         for used in entry.used(result):
-            if changed := list(usage.changes(used)):
+            changed = list(usage.changes(used))
+            if changed and (of_code(used) or len(self._for_other_runs) < _VERSIONS_KEPT):
                 self._for_other_runs.add(entry)
             if changed := changed or self.media.describe(self.media.changed(used)):
                 return f"changed since the cached result was computed: {listed(changed)}"
+            repaired += usage.changes(of_failed_calls(used))
             if usage.is_recording():
                 usage.replay(used)  # This step runs inside the function of another.
+        if repaired:
+            self._with_skipped = self._with_skipped or entry
+            return f"changed since the cached result skipped rows: {listed(repaired)}"
         if result.errors and (self.retries_skipped or result.conditions.fault_policy != self.conditions.fault_policy):
             self._with_skipped = self._with_skipped or entry
             why = ", and retry_skipped=True" if self.retries_skipped else " under another on_error, timeout or retries"
@@ -208,6 +219,7 @@ class Lookup:
 
     def _usable(self, commits: list[Commit], *, warns: bool = False) -> list[Commit]:
         doubt, commits = state_of(commits), heeding(commits, self.heeded)
+        commits = [replace(commit, used=of_kept_rows(commit.used)) for commit in commits]
         if (reason := self._why_not_resumed(commits)) is None:
             if doubt and doubt != UNCHECKED:
                 warn(
@@ -219,7 +231,7 @@ class Lookup:
             files = [file for files in changed for file in files]
             if self.media.are_inputs(files):
                 intact = [commit for commit, files in zip(commits, changed, strict=True) if not files]
-                return resumable(intact, self.rows_per_unit, trusts_effects=self.retries_skipped)
+                return _with_record(resumable(intact, self.rows_per_unit, trusts_effects=self.retries_skipped), commits)
             reason = f"changed since the unfinished run: {listed(self.media.describe(files))}"
         self.reasons.insert(0, f"started from the first row: {reason}")
         if warns:
@@ -234,8 +246,17 @@ class Lookup:
         runs = sorted((run.start, run.stop) for commit in commits for run in commit.known())
         if any(stop > start for (_, stop), (start, _) in pairwise(runs)):
             return "the earlier run made some rows twice, as the function may have state"
-        changed = list(usage.changes(usage.merged(commit.used for commit in commits)))
+        parts = usage.settled(lambda: (commit.used for commit in commits))
+        changed = next(filter(None, (list(usage.changes(part)) for part in parts)), None)
         return f"changed since the unfinished run: {listed(changed)}" if changed else None
+
+
+def _with_record(kept: list[Commit], commits: list[Commit]) -> list[Commit]:
+    """A worker tells of a file only once, so the rows that are kept may rely on the record of those that are not."""
+    records = {id(commit.used) for commit in kept}
+    others = (commit.used for commit in commits if kept and id(commit.used) not in records)
+    rest = ({kind: stamps for kind, stamps in used.items() if kind != MEDIA} for used in others)
+    return [*kept, *(Commit(0, 0, [], used=used, runs=[]) for used in rest if used)]
 
 
 def _warn_of_damage(entry: Entry, error: DamagedEntryError) -> None:

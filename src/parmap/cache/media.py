@@ -10,13 +10,13 @@ from parmap.errors import DataFileError
 from parmap.files.fetch import has_version
 from parmap.files.threads import concurrently
 from parmap.files.urls import is_url, public_name
-from parmap.introspect.usage import MEDIA, Used
 from parmap.table.arrow import arrays
 from parmap.table.codecs.media import has_media
 from parmap.table.features import Feature, LargeList, List
 from parmap.table.storage.picking import take_apart
 from parmap.table.storage.stores import digest_of
 from parmap.table.table import Table
+from parmap.usage import MEDIA, Used
 
 _HIDDEN = " #hidden "
 
@@ -38,7 +38,9 @@ class MediaCheck:
             # Computing it again would fail too, or under on_error="skip" put an empty result in its place.
             self._is_offline = True
             warn(f"The cached result is used, but it is not known whether its remote media files have changed: {error}")
-        return [file[0] for file in files if not (self._remote.get(file, True) if is_url(file[0]) else _holds(*file))]
+        return [
+            file[0] for file in files if not (self._remote.get(file, True) if is_url(file[0]) else has_version(*file))
+        ]
 
     def describe(self, names: Iterable[str]) -> list[str]:
         return [f"media file {name.partition(_HIDDEN)[0]}" for name in names]
@@ -84,10 +86,3 @@ def _paths(array: Any, feature: Feature) -> Iterator[str]:
 def _stored_name(location: str) -> str:
     public = public_name(location)
     return location if public == location else f"{public}{_HIDDEN}{digest_of([location])}"
-
-
-def _holds(path: str, version: str) -> bool:
-    try:
-        return has_version(path, version)
-    except OSError:
-        return False

@@ -45,10 +45,10 @@ def content_digest(path: str, identity: Identity | None = None, cache: Path | No
         log.load()  # Another process may have read the file by now.
         digest = log.find(path, identity)
     if digest is None:
-        is_settled = _settle(identity)
+        can_remember = _settle(identity)
         if (digest := _read(path, identity)) is None:
             return None
-        if is_settled:
+        if can_remember:
             log.add(path, identity, digest)
     return digest.hex()
 
@@ -74,16 +74,23 @@ def forget_digests(cache: Path, unused_for: float, but: Collection[Path]) -> Non
                 path.unlink()
 
 
-def _settle(identity: Identity) -> bool:
-    """Tell whether any further write would change the identity. Wait for that, if a second read would take longer."""
-    size, _, changed, _ = identity
+def is_settled(identity: Identity) -> bool:
+    """Tell whether any further write would change the identity."""
+    return not _until_settled(identity)
+
+
+def _until_settled(identity: Identity) -> int:
+    changed = identity[2]
     tick, age = _FINE_TICK_NS if changed % _SECOND_NS else _COARSE_TICK_NS, time.time_ns() - changed
-    if abs(age) >= tick:
-        return True
-    # A byte takes about a nanosecond.
-    if is_worth_waiting := size > tick - age:
-        time.sleep((tick - age) / _SECOND_NS)
-    return is_worth_waiting
+    return 0 if abs(age) >= tick else tick - age
+
+
+def _settle(identity: Identity) -> bool:
+    """Wait until the identity is settled, if a second read would take longer. A byte takes about a nanosecond."""
+    left = _until_settled(identity)
+    if is_worth_waiting := 0 < left < identity[0]:
+        time.sleep(left / _SECOND_NS)
+    return is_worth_waiting or not left
 
 
 def _read(path: str, identity: Identity) -> bytes | None:

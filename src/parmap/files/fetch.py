@@ -9,13 +9,13 @@ import xxhash
 
 from parmap.files.datafile import DataFile
 from parmap.files.hub_urls import endpoint, hub_path
+from parmap.files.stamps import MISSING, holds, stamp_of_bytes
 from parmap.files.threads import concurrently
 from parmap.files.urls import is_http, is_url
-from parmap.system.files import status_of
+from parmap.system.identity import file_identity
 
 OnVersion = Callable[[str, str], None]
 
-_MISSING = "missing"
 _CONTENT = "content "
 _PINNED = "pinned"
 
@@ -34,9 +34,9 @@ def fetch_many(locations: Iterable[str | os.PathLike[str]], on_version: OnVersio
 
 def has_version(location: str, version: str) -> bool:
     """Tell whether a file is as `fetch_many` found it. A server that cannot be asked is an error."""
+    if not is_url(location):
+        return holds(os.path.expanduser(location), version)
     try:
-        if not is_url(location):
-            return version == _local_version(status_of(os.path.expanduser(location)))
         if version == _PINNED:
             return True
         if version.startswith(_CONTENT):
@@ -49,7 +49,7 @@ def has_version(location: str, version: str) -> bool:
 
         return version == filesystems.describe(location).version
     except (FileNotFoundError, NotADirectoryError):
-        return version == _MISSING
+        return version == MISSING
 
 
 def _fetch(on_version: OnVersion | None, location: str) -> bytes:
@@ -57,7 +57,7 @@ def _fetch(on_version: OnVersion | None, location: str) -> bytes:
         data, version = _download(location, versioned=on_version is not None)
     except (FileNotFoundError, NotADirectoryError):
         if on_version is not None:
-            on_version(location, _MISSING)
+            on_version(location, MISSING)
         raise
     if on_version is not None:
         on_version(location, version)
@@ -68,8 +68,8 @@ def _download(location: str, *, versioned: bool) -> tuple[bytes, str]:
     """The version is taken before the bytes, so that a change between the two is noticed later."""
     if not is_url(location):
         with open(os.path.expanduser(location), "rb") as opened:
-            version = _local_version(status_of(opened.fileno())) if versioned else ""
-            return opened.read(), version
+            identity, data = file_identity(opened.fileno()) if versioned else None, opened.read()
+            return data, "" if identity is None else stamp_of_bytes(identity, data)
     is_pinned = (path := hub_path(location)) is not None and path.is_pinned
     if is_http(location := _as_http(location)):
         from parmap.files import http, opening
@@ -93,7 +93,3 @@ def _as_http(url: str) -> str:
 
     refuse_if_offline(url)
     return path.resolve_url(endpoint({}))
-
-
-def _local_version(status: os.stat_result) -> str:
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any, NamedTuple, TypeAlias
 
 # One step from an object to a part of it: a template for the step's name, the key that fills it, and the part.
@@ -58,6 +58,12 @@ class Findings:
     """The user's classes that were reached."""
     open_namespaces: list[dict[str, Any]] = field(default_factory=list)
     """The globals of the functions that may read any of them, through `globals()` or `eval`."""
+    code: list[CodeType] = field(default_factory=list)
+    """The code of the user's functions."""
+    texts: list[tuple[Any, Trail]] = field(default_factory=list)
+    """The user's strings and paths, and the large containers of plain data, which may hold more."""
+    caches: list[Any] = field(default_factory=list)
+    """The user's functions that have an `lru_cache`."""
 
 
 def function_name(fn: object) -> str:

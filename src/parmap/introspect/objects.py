@@ -42,6 +42,8 @@ def _contents(visit: Visit, container: Any) -> Sequence[Edge]:
         if visit.digest:
             for data in encode_in_slices(container):
                 visit.note_bytes(data)
+            if visit.owned and not visit.guessed:
+                visit.findings.texts.append((container, visit.trail))
         return ()
     if visit.sample is None and not is_set and len(container) >= _MANY and (records := _as_records(container)):
         return records
@@ -244,6 +246,7 @@ def descriptor_rule(visit: Visit, descriptor: Any) -> Sequence[Edge]:
 def cached_function_rule(visit: Visit, wrapper: Any) -> Sequence[Edge]:
     if by_name(visit, wrapper):
         return ()
+    visit.findings.caches.append(wrapper)
     visit.note("lru_cache", wrapper.cache_parameters()["typed"])
     return [("", None, wrapper.__wrapped__)]
 

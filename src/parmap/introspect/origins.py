@@ -9,6 +9,7 @@ import enum
 import functools
 import os
 import sys
+from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
@@ -18,7 +19,8 @@ import xxhash
 _SITE_FOLDERS = ("site-packages", "dist-packages")
 # Modules without a file, in which compiled extensions keep the classes of their functions.
 _RUNTIMES = ("_cython_", "cython_runtime", "pybind11_builtins", "pyo3_runtime", "swig_runtime")
-_STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
+# Windows keeps the compiled modules apart.
+_STANDARD_FOLDERS = os.path.dirname(os.__file__) + os.sep, os.path.join(sys.base_prefix, "DLLs", "")
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # What every release of parmap puts in a key, so that entries outlive an upgrade. An entry notes who really wrote it.
 _OWN_VERSION = "0.1.0"
@@ -142,7 +144,7 @@ def _origin_at(top: str, location: str) -> Origin:
         location = os.path.realpath(location)  # Some editable installs are a link to the checkout.
     if any(folder in _SITE_FOLDERS for folder in location.split(os.sep)):
         return Origin.INSTALLED
-    if location.startswith(_STANDARD_FOLDER):
+    if location.startswith(_STANDARD_FOLDERS):
         return Origin.STANDARD
     root = _root(top, location)
     # `pip install --target` leaves `.dist-info` folders anywhere; an `.egg-info` outside a site folder is a checkout's.
@@ -210,7 +212,7 @@ def _contents(root: str, top: str) -> str:
     except OSError:
         paths = []
     for folder, _, names in os.walk(os.path.join(root, top)):
-        paths += [os.path.join(folder, name) for name in names if name.endswith((".py", ".so"))]
+        paths += [os.path.join(folder, name) for name in names if name.endswith((".py", *EXTENSION_SUFFIXES))]
     return xxhash.xxh3_128_hexdigest("".join(file_digest(p) for p in sorted(paths) if os.path.isfile(p)).encode())
 
 

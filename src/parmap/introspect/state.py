@@ -86,6 +86,8 @@ class StateWatch:
         self._change: str | None = None
         self._doubt: str | None = None
         self._began, self._spent = perf_counter(), 0.0
+        self.loads = 0
+        """How many things were loaded at their first use, not counting what an `lru_cache` holds."""
         self._find()
 
     def changed(self, *, failed: bool = False) -> str | None:
@@ -126,6 +128,7 @@ class StateWatch:
                 trail = watched.trail if name is None else (watched.trail, watched.template, name)
                 if watched.role == "cache" or self._is_loading(watched, name, now):
                     has_loaded = True
+                    self.loads += watched.role != "cache"
                 elif watched.role == "generator":
                     changes.append(_GENERATOR + render(trail))
                 elif watched.is_users and self._finder.is_named(trail) and not _could_be_loading(watched, name, now):

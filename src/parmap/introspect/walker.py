@@ -9,6 +9,7 @@ Both loops keep their own stacks, so no depth of data or of calls overflows Pyth
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -85,6 +86,8 @@ class Walker(Visit):
 
     def found_function(self, fn: FunctionType) -> None:
         self.functions[id(fn)] = fn
+        if not self.guessed:
+            self.findings.code.append(fn.__code__)
 
     def run(self, roots: Mapping[str, object]) -> Findings:
         for name, root in roots.items():
@@ -177,6 +180,8 @@ class Walker(Visit):
                 kind = type(value)
                 if digest:
                     hasher.update(encode((template, key if type(key) in ATOMS else None)))
+                if digest and owned and (kind is str or issubclass(kind, PurePath)) and not part.guessed:
+                    self.findings.texts.append((value, (trail, template, key)))
                 if kind in ATOMS:
                     if digest:
                         hasher.update(encode(value))

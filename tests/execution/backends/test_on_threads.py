@@ -16,9 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import parmap
-from parmap import Dataset, imap
+from parmap import Dataset, imap, usage
 from parmap.execution.guards.threads import unknown_python_threads
-from parmap.introspect import usage
 from tests.execution.support import log, logged, wait_for
 
 POOLS = {"threads": lambda count: contextlib.nullcontext("threads"), "executor": ThreadPoolExecutor}
@@ -196,7 +195,7 @@ def test_each_thread_notes_only_its_own_media():
     both, noted = threading.Barrier(2), {}
 
     def note(name):
-        with usage.Recorder(media=True, among_threads=True) as recorder:
+        with usage.Recorder(files=True, among_threads=True) as recorder:
             both.wait(60)
             usage.note(usage.MEDIA, name, "stamp")
             usage.replay({usage.MEDIA: {f"{name} again": "stamp"}})

@@ -21,8 +21,6 @@ from parmap.errors import SchemaError
 from parmap.execution import RunOptions, Task, Worker
 from parmap.execution.interface.job import NO_CALL
 from parmap.execution.worker.runner import Runner
-from parmap.introspect import Findings
-from parmap.introspect.usage import Recorder
 from parmap.system.paths import roomy
 from parmap.table.convert.encode import cast_typed, stored
 from parmap.table.convert.unify import TypedArray, conforms
@@ -30,6 +28,8 @@ from parmap.table.features import Features, arrow_type
 from parmap.table.output import Output, declared_array
 from parmap.table.storage.stores import digest_of
 from parmap.table.table import Lineage, Table
+from parmap.usage import Recorder
+from parmap.usage.named import may_read
 
 P = TypeVar("P")
 
@@ -58,7 +58,7 @@ def build_table(
     cache_dir: str | os.PathLike[str] | None = None,
     reuse: bool = True,
     lineage: Lineage | None = None,
-    findings: Findings | None = None,
+    recorder: Recorder | None = None,
     released_key: str | None = None,
     was_misread: Callable[[], bool] | None = None,
     on_cached: Callable[[Entry, list[Any]], None] | None = None,
@@ -66,7 +66,7 @@ def build_table(
     """Store what `read` gives for each part, with its types joined as in a map, or else cast to `features`.
 
     With a `key` the table is cached, and a hit never touches `parts`. `lineage` is that of the table that is read.
-    `findings` is the walk in the key, where `read` runs the user's code. Of the first release's entries, one under
+    `recorder` notes what is used, where `read` runs the user's code. Of the first release's entries, one under
     `released_key` is a hit too, and none is if `was_misread` says so.
     A load passes that, and a hit then repeats its warnings. `on_cached` gets a new entry, and the remarks in order.
     """
@@ -77,8 +77,8 @@ def build_table(
         None if key is None else Key(digest_of(["build", key]), earlier=earlier),
         reuse,
         cache=cache_folder(cache_dir),
-        recorder=Recorder() if findings is None else Recorder.beside(findings),
-        correction=lambda old: "misread such files" if old.revision == 0 and was_misread and was_misread() else None,
+        recorder=recorder or Recorder(),
+        correction=lambda old: _fault(recorder, was_misread) if old.revision == 0 else None,
         repeats_warnings=was_misread is not None,
     )
     return Computation(work, options or RunOptions(), store, name, lineage or Lineage()).compute().table
@@ -86,6 +86,13 @@ def build_table(
 
 def cache_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
     return config.cache_dir() if cache_dir is None else roomy(cache_dir)
+
+
+def _fault(recorder: Recorder | None, was_misread: Callable[[], bool] | None) -> str | None:
+    # The first release had the files in a generator's keywords in the key.
+    if recorder and recorder.findings and not recorder.depends_on and may_read(recorder.findings):
+        return "did not note the files that the generator read"
+    return "misread such files" if was_misread and was_misread() else None
 
 
 class _Build(Work):

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -31,10 +30,10 @@ from parmap.files.aliases import digesting_sources
 from parmap.files.scratch import Scratch, unique_name
 from parmap.introspect import state_reason
 from parmap.introspect.state import UNCHECKED, is_doubt
-from parmap.introspect.usage import Recorder, as_seen_from, is_recording, replay
 from parmap.progress import Progress
 from parmap.table.features import Features
 from parmap.table.table import TEMPORARY, Lineage, Table
+from parmap.usage import Recorder, Witness, is_recording, replay
 
 _INLINE_BYTES = 1 << 20
 _SHORT_GAP = 1000
@@ -273,7 +272,7 @@ class Computation:
         folder = None if scratch is None else scratch.path
         self.work.destination = Destination(folder, inline_bytes=_INLINE_BYTES)
         # A step that runs inside the function of a cached one belongs to the record of that one.
-        self.work.recorder = Recorder(media=is_recording(), code=is_recording())
+        self.work.recorder = Recorder(files=is_recording(), code=is_recording())
         # Whoever maps a table in memory expects a result that needs no file.
         reader = BlobReader(TEMPORARY + unique_name(), folder, scratch, input is not None and not input.files)
         try:
@@ -372,7 +371,7 @@ class Draft:
         self.notes: list[str] = []
         """Lines for the report."""
         self._segment = Segment(work.destination)
-        self._environment = dict(os.environ) if work.recorder.code else {}
+        self._witness = Witness(work.recorder)
 
     def prepare(self) -> None:
         """Settle which units the work has."""
@@ -388,6 +387,7 @@ class Draft:
         self.discard_from(0)
         if self.entry is not None:
             self.entry.restart([])
+        self._witness = Witness(self.work.recorder)
 
     def _journaled(self, commit: Commit) -> Commit:
         return commit
@@ -405,16 +405,17 @@ class Draft:
             for blob in commit.blobs():
                 self._segment.adopt(blob)
             self._segment.flush()
-        if self.entry is not None and (self.work.resumes or commit.used):
-            self.entry.record(
-                replace(self._journaled(commit), used=without_secrets(as_seen_from(commit.used, self._environment)))
-            )
-        if commit.used and is_recording():
-            replay(as_seen_from(commit.used, self._environment))
-        self.has_record |= bool(commit.used)
+        self._save(replace(self._journaled(commit), used=self._witness.complete(commit.used)))
         commit.used = {}  # The journal has it, and it may name millions of files.
         self.commits.append(commit)
         return _amount(self.work, [commit])
+
+    def _save(self, commit: Commit) -> None:
+        if self.entry is not None and (self.work.resumes or commit.used):
+            self.entry.record(replace(commit, used=without_secrets(commit.used)))
+        if commit.used and is_recording():
+            replay(commit.used)
+        self.has_record |= bool(commit.used)
 
     def discard_from(self, unit: int) -> int:
         """Forget the commits from a unit on, and return what they counted for."""
@@ -423,6 +424,8 @@ class Draft:
         return _amount(self.work, later)
 
     def result(self, conditions: Conditions, warnings: list[str]) -> Result:
+        if used := self._witness.complete({}, is_last=True):
+            self._save(Commit(0, 0, [], used=used, runs=[]))
         commits = sorted(self.commits, key=lambda commit: commit.start)
         chunks = sorted((chunk for commit in commits for chunk in commit.outputs), key=lambda chunk: chunk.start)
         # A segment of its own, since unifying reads ours, and a file must not grow while it is mapped.

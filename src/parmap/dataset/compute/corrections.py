@@ -21,6 +21,7 @@ from parmap.introspect.origins import Origin, origin_in, origin_of
 from parmap.introspect.walker import reached
 from parmap.table.features import Value, contains
 from parmap.transform.access import row_access
+from parmap.usage.named import may_read
 
 _LOADERS = frozenset({"import_module", "__import__", "spec_from_file_location", "SourceFileLoader"})
 _REBINDERS = frozenset({"setattr", "__setattr__", "__dict__", "vars", "globals", "exec", "eval"})
@@ -81,6 +82,10 @@ class _OldResult:
             return False
         return bool(findings.names & _LOADERS) or {"sys", "path"} <= findings.names
 
+    def read_unseen_files(self) -> bool:
+        findings = self.work.findings
+        return findings is not None and findings.digest is not None and may_read(findings, self.work.table.features)
+
     def _may_have_state(self) -> bool:
         """Tell whether the function reaches anything whose change the first release would not have noticed."""
         if self.result.state is not None or self.work.config.spec.setup is not None:
@@ -114,6 +119,7 @@ _CORRECTIONS: list[tuple[int, Callable[[_OldResult], bool], str]] = [
     (1, _OldResult.lost_assignments, "could lose a value assigned to a column in remove_columns"),
     (1, _OldResult.read_unseen_variables, "did not note the environment variables that the calls read"),
     (1, _OldResult.loaded_unseen_modules, "did not note the modules that the calls loaded"),
+    (1, _OldResult.read_unseen_files, "did not note the files that the calls read"),
 ]
 
 

@@ -26,6 +26,7 @@ from parmap.table.output import declared_array
 from parmap.table.storage.stores import digest_of, even_part
 from parmap.table.table import Table
 from parmap.transform.copies import copied
+from parmap.usage import Recorder
 
 _PARTS_PER_WORKER = 8
 _CHUNK_ROWS = 4096
@@ -57,19 +58,22 @@ def generate_table(
     count = min(shards, max(1, options.workers() * _PARTS_PER_WORKER))
     roots = {"generator": generator, "gen_kwargs": keywords}
     findings = walk(roots, digest=True) if config.is_caching_enabled() else None
+    paths = list(_paths_in(keywords)) if findings else []
+    key = findings and _key(findings, features, fingerprint)
     return build_table(
         [even_part(shards, count, index) for index in range(count)],
         _Generate(generator, dict(keywords), features),
-        key=None if findings is None else _key(findings, keywords, features, fingerprint),
+        key=digest_of(key) if key else None,
         name="from_generator",
         features=features,
         options=options,
         cache_dir=cache_dir,
-        findings=findings,
+        recorder=None if findings is None else Recorder.beside(findings, paths),
+        released_key=digest_of([*key, *_file_identities(paths)]) if key and paths else None,
     )
 
 
-def _key(findings: Findings, keywords: object, features: Features | None, fingerprint: str | None) -> str | None:
+def _key(findings: Findings, features: Features | None, fingerprint: str | None) -> list[object] | None:
     if findings.digest is None and fingerprint is None:
         warn(
             f"This dataset is not cached, because its generator depends on something that cannot be hashed: "
@@ -78,22 +82,27 @@ def _key(findings: Findings, keywords: object, features: Features | None, finger
         )
         return None
     described = features and json.dumps(features.to_dict())
-    return digest_of(["from_generator", fingerprint, findings.digest, described, *_file_identities(keywords)])
+    return ["from_generator", fingerprint, findings.digest, described]
 
 
-def _file_identities(value: object) -> Iterator[object]:
-    """Yield the identity of each local file that the keywords name, so that an edited file is read again."""
+def _paths_in(value: object) -> Iterator[str]:
+    """Yield each local file and folder that the keywords name. They count as if they were in `depends_on`."""
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _file_identities(item)
-    elif isinstance(value, str | os.PathLike):
-        if os.path.isfile(value):
-            yield file_identity(value)
-        # "." and "/" are more often a separator than a folder of data, and far too large to list.
-        elif os.path.isdir(value) and os.fsdecode(value).strip("./" + os.sep):
-            for folder, _, names in sorted(os.walk(os.fsdecode(value))):
-                paths = [os.path.join(folder, name) for name in sorted(names)]
-                yield [(path, file_identity(path)) for path in paths if os.path.isfile(path)]
+            yield from _paths_in(item)
+    # "." and "/" are more often a separator than a folder of data, and far too large to list.
+    elif isinstance(value, str | os.PathLike) and os.fsdecode(value).strip("./" + os.sep) and os.path.exists(value):
+        yield os.fsdecode(value)
+
+
+def _file_identities(paths: list[str]) -> Iterator[object]:
+    """Yield what the first release's key held of these."""
+    for path in paths:
+        if os.path.isfile(path):
+            yield file_identity(path)
+        for folder, _, names in sorted(os.walk(path)):
+            files = [os.path.join(folder, name) for name in sorted(names)]
+            yield [(file, file_identity(file)) for file in files if os.path.isfile(file)]
 
 
 @dataclass(frozen=True)

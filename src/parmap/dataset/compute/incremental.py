@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from parmap import usage
 from parmap.alerts import warn
 from parmap.cache.assembly import are_interleaved
 from parmap.cache.borrowing import MISSING, Borrower, as_run, stored_order, stored_places
@@ -28,13 +29,14 @@ from parmap.dataset.compute.map_work import MapWork
 from parmap.errors import ParmapError
 from parmap.execution import RunOptions
 from parmap.files.scratch import Lease
-from parmap.introspect import UNCHECKED, state_reason, usage
+from parmap.introspect import UNCHECKED, state_reason
 from parmap.introspect.state import is_doubt, is_draw
 from parmap.table.convert.value_types import type_of_feature
 from parmap.table.features import Feature, LargeList, List, Value, feature_to_dict
 from parmap.table.storage.stores import Positions, as_positions, digest_of
 from parmap.transform.access import row_access
 from parmap.transform.mapper import RESIZES
+from parmap.usage.kinds import of_kept_rows
 
 INPUT = "the input dataset"
 """The part of a key that a family leaves out."""
@@ -249,8 +251,7 @@ class IncrementalDraft(Draft):
         return None
 
     def _record(self, commits: list[Commit]) -> list[usage.Used]:
-        media = [{usage.MEDIA: commit.used[usage.MEDIA]} for commit in commits if usage.MEDIA in commit.used]
-        return list(filter(None, [usage.merged(commit.used for commit in commits), *media]))
+        return list(usage.settled(lambda: (of_kept_rows(commit.used) for commit in commits)))
 
     def _fits(self, indexed: Indexed, chunks: list[StoredChunk]) -> bool:
         """Tell whether the chunks owe nothing to the differences in the columns that the function does not read."""

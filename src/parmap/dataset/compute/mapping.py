@@ -18,12 +18,12 @@ from parmap.execution import Report, RunOptions
 from parmap.execution.worker.environment import changed_settings
 from parmap.hf.blocks import stable_digest
 from parmap.introspect import Findings, StateWatch, function_name, state_warning, walk
-from parmap.introspect.usage import Recorder
 from parmap.table.formatting import Format
 from parmap.table.storage.stores import digest_of
 from parmap.table.table import Table
 from parmap.transform.access import row_access
 from parmap.transform.spec import Batches, MapConfig, Spec
+from parmap.usage import Recorder
 
 # Packages whose C code asks a dict subclass for its items like any other code.
 _RESPECT_DICT_SUBCLASSES = frozenset({"numpy", "parmap", "regex"})
@@ -119,8 +119,10 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
         reuse=reuse,
         in_memory=caching.keep_in_memory,
         input=table,
-        # A new_fingerprint stands for all of the code, but the media are data.
-        recorder=Recorder.beside(findings) if findings and findings.digest else Recorder(media=True),
+        # A new_fingerprint stands for all of the code, but files are data.
+        recorder=Recorder.beside(
+            findings if findings and findings.digest else None, caching.depends_on, table.features
+        ),
         correction=partial(correction_of, work, workers_sharing(work, options)),
         retry_skipped=caching.retry_skipped,
         borrowing=borrowing,

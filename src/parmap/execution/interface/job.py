@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from parmap import config
+from parmap import config, usage
 from parmap.execution.interface.shortcut import CallShortcut
 from parmap.execution.protocol.failures import add_note
 from parmap.execution.protocol.status_file import BEAT
 from parmap.execution.protocol.status_file import NO_CALL as NO_CALL
-from parmap.introspect import Findings, StateWatch, function_name, usage, walk
+from parmap.introspect import Findings, StateWatch, function_name, walk
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,8 @@ class Worker:
         arguments = _rank_argument(function, self.rank or 0)
         if self._remembered is None:
             return _run_setup(function, arguments)
-        roots = {"setup": function, "rank": arguments.arguments.get("rank")}
+        depends_on = usage.declared()
+        roots = {"setup": function, "rank": arguments.arguments.get("rank"), "depends_on": depends_on}
         findings = walk(roots, digest=True)
         before = findings.digest
         if before in self._remembered:
@@ -126,13 +127,15 @@ class Worker:
             if usage.still_holds(used):
                 usage.replay(used)
                 return dict(keywords)
-        with usage.Recorder.beside(findings) as recorder:
+        recorder = usage.Recorder.beside(findings, depends_on)
+        witness = usage.Witness(recorder)
+        with recorder:
             keywords = _run_setup(function, arguments)
         # A setup that returns nothing works through globals, which a later job may not share.
         if keywords:
             after = walk(roots, digest=True).digest
             digests = [digest for digest in (before, after) if digest is not None]
-            self._remembered.update(dict.fromkeys(digests, (keywords, recorder.take())))
+            self._remembered.update(dict.fromkeys(digests, (keywords, witness.complete(recorder.take(), is_last=True))))
         return dict(keywords)
 
 

@@ -23,8 +23,8 @@ from parmap.execution.protocol.messages import DONE, READY, UNLOADABLE, encode
 from parmap.execution.serialization import replicas, serializers
 from parmap.execution.worker.environment import settings_swapped
 from parmap.execution.worker.handler import guarded, run_task
-from parmap.introspect.usage import steady_variables
 from parmap.system.processes import release_after_fork, set_variables
+from parmap.usage import steady_variables
 
 # A job of a caller that was killed is dropped at the first request after it has been idle for this long.
 _IDLE_SECONDS = 3600.0

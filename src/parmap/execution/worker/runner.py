@@ -51,12 +51,13 @@ class Runner:
 
     def __init__(self, job: Job, worker: Worker, make_processor: Callable[[Any, Worker], Processor]) -> None:
         worker.count, worker.retries, worker.async_limit = job.num_workers, job.retries, job.async_limit()
-        self._recorder = job.recorder.fresh()
+        self._recorder = job.recorder.fresh(worker.mark, shares_disk=worker.shares_disk)
         with self._recorder:
             self._processor = make_processor(job, worker)  # Its callers run the user's setup.
         self._shortcut = None if job.call_shortcut is None else job.call_shortcut.open()
         self._paused: tuple[Task, TaskResult, Iterator[Calls], Calls | None] | None = None
         self._error: BaseException | None = None
+        self._loads = 0
 
     def __call__(self, task: Task) -> tuple[int, TaskResult | Stopped | Partial]:
         processor, paused, self._paused = self._processor, self._paused, None
@@ -73,6 +74,8 @@ class Runner:
                 calls.caller.run(calls)
                 result.errors += [(calls.marks[offset], cause) for offset, cause in calls.failures.items()]
                 self._error = calls.error
+                if self._recorder.unclaimed:
+                    self._recorder.claim(calls.marks[offset] for offset in calls.succeeded()[0])
                 if (calls := next(pending, None)) and calls.paused:
                     break
         error = self._error
@@ -84,8 +87,12 @@ class Runner:
             if caller.pacing is not None:
                 result.call_retries, caller.pacing.repeats = result.call_retries + caller.pacing.repeats, 0
         states = (caller.watch.changed(failed=error is not None) for caller in processor.callers if caller.watch)
-        result.state, result.used = next(filter(None, states), None), self._recorder.take()
+        result.state = next(filter(None, states), None)
         processor.finish(result)
+        loads, self._loads = self._loads, sum(caller.watch.loads for caller in processor.callers if caller.watch)
+        if loads != self._loads or not processor.callers:
+            self._recorder.claim(None)  # Even a call that failed may have loaded something for the others.
+        result.used = self._recorder.take(is_paused=calls is not None)
         if calls is None and not (error is not None and result.finished):
             return result.stop, result if error is None else Stopped(result, error)
         # The step goes on with the same object. An error is raised at the next call, once this part is safe.

@@ -144,6 +144,10 @@ class _SharedWatch:
     began: float = 0.0
     rests_until: float = 0.0
 
+    @property
+    def loads(self) -> int:
+        return self.watch.loads
+
     def changed(self, *, failed: bool = False) -> str | None:
         asked = time.monotonic()
         with self.lock:
@@ -171,6 +175,10 @@ class _ThreadWatch:
 
     shared: _SharedWatch
     own: StateWatch | None
+
+    @property
+    def loads(self) -> int:
+        return self.shared.loads + (self.own.loads if self.own else 0)
 
     def changed(self, *, failed: bool = False) -> str | None:
         try:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from parmap import usage
 from parmap.errors import DataFileError
 from parmap.files.fetch import fetch_many
 from parmap.files.threads import concurrently
 from parmap.files.urls import is_url
-from parmap.introspect import usage
 from parmap.table.codecs.audio import AudioDecoder
 from parmap.table.codecs.images import decode_image
 from parmap.table.features import (
