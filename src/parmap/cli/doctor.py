@@ -1,4 +1,4 @@
-"""`parmap doctor`: what the guards see on this machine, and whether each backend can run a map."""
+"""`parmap doctor`: what this machine gives to parmap, what the guards see, and whether each backend can run a map."""
 
 import argparse
 import json
@@ -8,8 +8,9 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from parmap import __version__, config
@@ -22,6 +23,12 @@ _SETTINGS = ("PARMAP_BACKEND", "PARMAP_START_METHOD", "PARMAP_SERIALIZER", "PARM
 # Only these are shown, since the output is pasted into bug reports and other variables can hold secrets.
 _RELATED = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "RAYON_", "TOKENIZERS_PARALLELISM", "LD_PRELOAD")
 _SECONDS_PER_ROW = 60
+_LOCKS = {
+    "disk": "locks work, on a disk of this machine",
+    "cluster": "locks are seen by each machine that mounts it in the same way",
+    "machine": "locks are not known to reach other machines",
+    "none": "it has no locks",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,8 +63,9 @@ def examine(imports: Sequence[str], backends: Sequence[str] | None) -> dict[str,
 
     from parmap.execution import backend_names, explain
     from parmap.execution.guards import cpus, find_hazards
-    from parmap.system.allocation import cgroup_quota
+    from parmap.system.allocation import cgroup_quota, memory_limit, slurm_cpus
     from parmap.system.cpus import current_mask
+    from parmap.system.processes import PLATFORM, why_no_fork
 
     findings: dict[str, Any] = {
         "parmap": __version__,
@@ -71,12 +79,17 @@ def examine(imports: Sequence[str], backends: Sequence[str] | None) -> dict[str,
             "mask": sorted(current_mask() or ()),
             "workers_mask": sorted(cpus.usable_mask() or ()),
             "quota": cgroup_quota(),
+            "slurm": slurm_cpus(),
         },
+        "memory_limit": memory_limit(),
         "settings": {
             **dict.fromkeys(_SETTINGS),
             **{name: value for name, value in sorted(os.environ.items()) if name.startswith(("PARMAP_", *_RELATED))},
         },
         "cache": str(config.cache_dir()),
+        "storage": (storage := _storage(config.cache_dir())),
+        "cautions": list(_cautions(storage)),
+        "no_fork": why_no_fork(PLATFORM),
         # Before any backend is tried, since one may leave threads behind.
         "hazards": [hazard._asdict() for hazard in find_hazards()],
         "default": None,
@@ -89,6 +102,40 @@ def examine(imports: Sequence[str], backends: Sequence[str] | None) -> dict[str,
     findings["backends"] = [_try(name) for name in backends or backend_names()]
     problems += [f"the backend {t['name']} failed" for t in findings["backends"] if t["status"] == "failed"]
     return {**findings, "problems": problems}
+
+
+def _storage(cache: Path) -> dict[str, Any]:
+    from parmap.files.scratch import unknown_homes
+    from parmap.system.files import has_shared_memory, is_read_only
+    from parmap.system.locks import locks_in
+
+    reach = file_system = None
+    with suppress(OSError):  # To try a lock, it has to make a file.
+        reach, file_system = locks_in(next(filter(os.path.exists, (cache, *cache.parents)), cache))
+    return {
+        "read_only": is_read_only(cache),
+        "file_system": file_system,
+        "locks": reach,
+        "folders_of_other_machines": len(unknown_homes(cache)),
+        "shared_memory": has_shared_memory(),
+    }
+
+
+def _cautions(storage: dict[str, Any]) -> Iterator[str]:
+    """Name what parmap can work with, though at a cost."""
+    if storage["read_only"]:
+        yield "the cache is read-only: it serves hits, but keeps no new result. Set PARMAP_CACHE_DIR to another folder"
+    if storage["locks"] == "none":
+        yield "without locks, processes that run the same map each compute it. Mount with flock (Lustre) or lock (NFS)"
+    if storage["locks"] == "machine":
+        yield "machines that share this cache may each compute the same map, and none cleans up after another"
+    if count := storage["folders_of_other_machines"]:
+        yield (
+            f"temporary folders in the cache that another machine may still use: {count}. "
+            "To remove those that are idle for a week, run: parmap cache clean --abandoned-after 7d"
+        )
+    if not storage["shared_memory"]:
+        yield "/dev/shm is not writable: pathos, other pools and the workers of torch's loader cannot start"
 
 
 def _import(module: str) -> str | None:
@@ -133,6 +180,8 @@ def _try(backend: str) -> dict[str, Any]:
                     config.enable_progress_bars()
         if (got := list(out["n"])) != [number * factor for number in numbers]:
             raise AssertionError(f"the map gave the wrong rows: {got}")
+    except NotImplementedError as error:
+        return {"name": backend, "status": "not supported", "detail": str(error)}
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == backend:
             return {"name": backend, "status": "not installed", "detail": str(error).rpartition("Run: ")[2]}
@@ -154,17 +203,27 @@ def _lines(findings: dict[str, Any]) -> Iterator[str]:
         yield f"  the CPU mask (taskset, a cpuset) allows {cpus['workers_mask']}"
     if cpus["quota"] is not None:
         yield f"  the cgroup's quota is {cpus['quota']:g} CPUs"
+    if cpus["slurm"] is not None:
+        yield f"  SLURM gave this task {cpus['slurm']} of the node's CPUs"
+    if (limit := findings["memory_limit"]) is not None:
+        yield f"Memory: the cgroup's limit is {limit >> 20:,} MiB, for a program and its workers together"
+
+    yield f"\nThe cache is in {findings['cache']}"
+    if (storage := findings["storage"])["locks"]:
+        yield f"  file system: {storage['file_system']}; {_LOCKS[storage['locks']]}"
 
     yield "\nSettings:"
     for name, value in findings["settings"].items():
         yield f"  {name} is not set" if value is None else f"  {name}={value}"
-    yield f"  the cache is in {findings['cache']}"
 
     after = f" after importing {', '.join(findings['imported'])}" if findings["imported"] else ""
-    yield f"\nFork hazards{after}:{'' if findings['hazards'] else ' none'}"
-    for hazard in findings["hazards"]:
-        outcome = f"cured: {hazard['cure']}" if hazard["cure"] else "no cure: workers start afresh"
-        yield f"  {hazard['found']} ({outcome})"
+    if findings["no_fork"]:
+        yield f"\nWorkers are never forked here: {findings['no_fork']}"
+    else:
+        yield f"\nFork hazards{after}:{'' if findings['hazards'] else ' none'}"
+        for hazard in findings["hazards"]:
+            outcome = f"cured: {hazard['cure']}" if hazard["cure"] else "no cure: workers start afresh"
+            yield f"  {hazard['found']} ({outcome})"
 
     if default := findings["default"]:
         method = f" with {default['start_method']}" if default["start_method"] else ""
@@ -174,6 +233,10 @@ def _lines(findings: dict[str, Any]) -> Iterator[str]:
     yield "\nA tiny map on each backend:"
     for trial in findings["backends"]:
         yield f"  {trial['name']:<16} {trial['status']:<14} {trial['detail']}"
+
+    if findings["cautions"]:
+        yield "\nCautions:"
+        yield from (f"  {caution}" for caution in findings["cautions"])
 
     yield "\nProblems:" if findings["problems"] else "\nNo problems found."
     yield from (f"  {problem}" for problem in findings["problems"])
