@@ -23,8 +23,10 @@ _STATUSES = {
     0xC0000374: f"a corrupted heap: {_CRASH}",
     0xC0000409: _GAVE_UP,
 }
-# Whoever kills a process there picks its code: Task Manager and taskkill 1, psutil 15, and PowerShell -1.
-_KILLERS_CODES = (1, 15, 0xFFFFFFFF) if sys.platform == "win32" else ()
+# Whoever kills a process there picks its code. psutil's is 15, and PowerShell's -1.
+_KILLED = "as it does when another program kills it"
+_KILLS = {1: "an error in Python, or a kill by Task Manager or taskkill", 15: _KILLED, 0xFFFFFFFF: _KILLED}
+_KILLERS_CODES: dict[int | None, str] = {**_KILLS} if sys.platform == "win32" else {}
 
 
 def signal_name(code: int | None) -> str | None:
@@ -46,9 +48,7 @@ def fate_of(code: int | None) -> str:
 
 
 def likely_cause(code: int | None) -> str | None:
-    if code in _KILLERS_CODES:
-        return "as it does when another program kills it"
-    return _STATUSES.get(code or 0) or _CAUSES.get(signal_name(code) or "")
+    return _KILLERS_CODES.get(code) or _STATUSES.get(code or 0) or _CAUSES.get(signal_name(code) or "")
 
 
 def may_be_kill(code: int | None) -> bool:

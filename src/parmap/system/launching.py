@@ -113,6 +113,11 @@ def run_exit_handlers(library: str) -> None:
 @cache
 def _popen_class(library: str, method: str, owner: int) -> Any:
     """`owner` is part of the key because a forked child cannot use its parent's fork server."""
+    system = "win32" if sys.platform == "win32" else "posix"
+    modules = {"loky": f"loky.backend.popen_loky_{system}", "spawn": f"{library}.popen_spawn_{system}"}
+    base = import_module(modules.get(method, f"{library}.popen_{method}")).Popen
+    if method in ("fork", "loky") and sys.platform != "win32":
+        return base
     spawn, process = import_module(f"{library}.spawn"), import_module(f"{library}.process")
 
     def preparation_data(name: str, *_: object) -> dict[str, Any]:
@@ -120,13 +125,8 @@ def _popen_class(library: str, method: str, owner: int) -> Any:
         return {"name": name, "authkey": process.current_process().authkey, "sys_path": path, "sys_argv": sys.argv}
 
     names = {"spawn": SimpleNamespace(**{**vars(spawn), "get_preparation_data": preparation_data})}
-    system = "win32" if sys.platform == "win32" else "posix"
-    modules = {"loky": f"loky.backend.popen_loky_{system}", "spawn": f"{library}.popen_spawn_{system}"}
-    base = import_module(modules.get(method, f"{library}.popen_{method}")).Popen
     if sys.platform == "win32":
         return _with_globals(base, "__init__", {**names, "_winapi": WINAPI_FOR_WORKERS})
-    if method in ("fork", "loky"):
-        return base
     if method == "forkserver":
         module = import_module(f"{library}.forkserver")
         server = module.ForkServer()
