@@ -51,6 +51,8 @@ LACKING = {
         "fork": "Windows has no fork",
         "forkserver": "Windows has no fork",
         "signals": "Windows has no such signal",
+        "changing mapped files": "Windows does not change, replace or delete a file that is open or mapped",
+        "XDG": "Windows keeps caches in AppData, whatever XDG_CACHE_HOME says",
         "ray": "parmap refuses Ray on Windows",
         "subprocess": "the manual's example of a backend uses pass_fds, which Windows lacks",
     },

@@ -74,6 +74,7 @@ def test_the_switch_turns_caching_off_and_on(source, double, count, cache_dir):
     assert [source.map(double).report.cached for _ in range(2)] == [False, True]
 
 
+@pytest.mark.needs("changing mapped files")
 def test_keep_in_memory_needs_no_file(source, double, tmp_path, cache_dir):
     out = source.map(double, keep_in_memory=True, num_proc=2)
     (tmp_path / "source.arrow").write_bytes(b"")
@@ -157,6 +158,7 @@ def test_cache_file_name_writes_a_shard_for_each_worker_that_hf_opens(source, tm
     assert Dataset.from_file(names[1])[0]["n"] == 50
 
 
+@pytest.mark.needs("changing mapped files")
 def test_a_file_name_used_again_is_computed_again_and_open_datasets_keep_their_rows(source, tmp_path):
     name = str(tmp_path / "out.arrow")
     first = source.map(lambda row: {"m": 1}, cache_file_name=name)
@@ -174,6 +176,7 @@ def test_suffix_template_names_the_shards_of_a_filter(source, tmp_path):
     assert [Dataset.from_file(str(tmp_path / f"f-{rank}-2.arrow"))[:]["n"] for rank in (0, 1)] == [[0, 1], [2]]
 
 
+@pytest.mark.needs("changing mapped files")
 def test_a_pickle_refers_to_the_files_and_notices_when_one_has_changed(source, tmp_path):
     data = pickle.dumps(source.map(lambda row: {"big": "x" * 5000}))
     assert len(data) < 20_000
@@ -190,7 +193,7 @@ def test_a_pickle_refers_to_the_files_and_notices_when_one_has_changed(source, t
         ({"PARMAP_CACHE_DIR": "/a", "HF_DATASETS_CACHE": "/b", "HF_HOME": "/c"}, "/a"),
         ({"HF_DATASETS_CACHE": "/b", "HF_HOME": "/c"}, "/b/parmap"),
         ({"HF_HOME": "/c"}, "/c/parmap"),
-        ({"XDG_CACHE_HOME": "/d"}, "/d/parmap"),
+        pytest.param({"XDG_CACHE_HOME": "/d"}, "/d/parmap", marks=pytest.mark.needs("XDG")),
     ],
 )
 def test_the_cache_folder_follows_the_environment(variables, expected, monkeypatch):
@@ -200,4 +203,4 @@ def test_the_cache_folder_follows_the_environment(variables, expected, monkeypat
         monkeypatch.delenv(name, raising=False)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert str(cache_dir()) == expected
+    assert str(cache_dir()) == os.path.abspath(expected)

@@ -22,6 +22,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parmap.introspect import function_name, walk
+from tests.execution.support import QUICKEST_START
 
 
 def digest(value):
@@ -261,7 +262,7 @@ def test_streams_loggers_closed_files_and_shared_queues_are_no_resources(tmp_pat
         harmless = [sys.stdout, sys.__stderr__, sys.stderr.write, logger, io.StringIO("a"), threading.Lock()]
         assert digest(harmless)
     assert digest(closed)
-    assert walk({"value": [*harmless, closed, multiprocessing.get_context("fork").Queue()]}).resources == []
+    assert walk({"value": [*harmless, closed, multiprocessing.get_context(QUICKEST_START).Queue()]}).resources == []
 
 
 def test_a_resource_that_an_object_leaves_out_of_its_state_is_no_resource():

@@ -40,7 +40,7 @@ def write_files(folder, sizes, kind="jsonl", width=0):
         if kind == "parquet":
             pq.write_table(pa.Table.from_pylist(rows), paths[-1], row_group_size=max(1, size // 2), compression="none")
         else:
-            with open(paths[-1], "w") as file:
+            with open(paths[-1], "w", newline="") as file:
                 file.writelines(json.dumps(row) + "\n" for row in rows)
     return paths
 
