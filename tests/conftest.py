@@ -1,8 +1,10 @@
 import os
+import re
 import subprocess
 import sys
 import textwrap
 import warnings
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -52,6 +54,7 @@ LACKING = {
         "forkserver": "Windows has no fork",
         "signals": "Windows has no such signal",
         "changing mapped files": "Windows does not change, replace or delete a file that is open or mapped",
+        "read-only folders": "chmod does not make a folder read-only on Windows",
         "XDG": "Windows keeps caches in AppData, whatever XDG_CACHE_HOME says",
         "ray": "parmap refuses Ray on Windows",
         "subprocess": "the manual's example of a backend uses pass_fds, which Windows lacks",
@@ -61,24 +64,20 @@ LACKING = {
 
 
 def pytest_addoption(parser):
-    text = "where a test has the parameter num_proc, run only its cases without workers: for systems that cannot fork"
-    parser.addoption("--few-workers", action="store_true", help=text)
+    text = (
+        "skip a test as it starts a worker or another Python, unless its id matches a regular expression in this file"
+    )
+    parser.addoption("--processes-only-in", metavar="FILE", help=text)
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*features): skip the test on a system that lacks one, such as 'fork'")
 
 
-def _parameters(item):
-    return item.callspec.params if hasattr(item, "callspec") else {}
-
-
-def pytest_collection_modifyitems(config, items):
-    if config.getoption("--few-workers"):
-        config.hook.pytest_deselected(items=[item for item in items if _parameters(item).get("num_proc")])
-        items[:] = [item for item in items if not _parameters(item).get("num_proc")]
+def pytest_collection_modifyitems(items):
     for item in items if LACKING else ():
-        needs = [value.rpartition("-")[2] for value in _parameters(item).values() if isinstance(value, str)]
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        needs = [value.rpartition("-")[2] for value in values if isinstance(value, str)]
         needs += [need for mark in item.iter_markers("needs") for need in mark.args]
         if reason := next(filter(None, map(LACKING.get, needs)), None):
             item.add_marker(pytest.mark.skip(reason=reason))
@@ -88,6 +87,31 @@ def pytest_collection_modifyitems(config, items):
 def _private_caches(tmp_path_factory):
     os.environ["PARMAP_CACHE_DIR"] = str(tmp_path_factory.mktemp("parmap-cache"))
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("hf-cache"))
+
+
+@pytest.fixture(scope="session")
+def _may_start_processes(pytestconfig):
+    if (file := pytestconfig.getoption("--processes-only-in")) is None:
+        return None
+    lines = Path(file).read_text().splitlines()
+    return re.compile("|".join(line for line in lines if line and not line.startswith("#")))
+
+
+@pytest.fixture(autouse=True)
+def _few_processes(request, _may_start_processes):
+    """Where each new interpreter takes seconds, this keeps a run short however many tests are added."""
+    if _may_start_processes is None or _may_start_processes.search(request.node.nodeid):
+        return
+    monkeypatch, start_program = request.getfixturevalue("monkeypatch"), subprocess.Popen.__init__
+
+    def skip(*_):
+        pytest.skip("to save time: it starts processes, and --processes-only-in does not list it")
+
+    def start_unless_python(self, args, *more, **keywords):
+        return skip() if args[0] == sys.executable else start_program(self, args, *more, **keywords)
+
+    monkeypatch.setattr("parmap.execution.backends.local.LocalExecutor.start", skip)
+    monkeypatch.setattr(subprocess.Popen, "__init__", start_unless_python)
 
 
 @pytest.fixture(autouse="fork" in LACKING)

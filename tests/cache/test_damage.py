@@ -89,6 +89,7 @@ def test_an_entry_of_a_newer_format_is_left_alone(source, double, count, cache_d
     assert {path: path.read_bytes() for path in manifest.parent.iterdir()} == before
 
 
+@pytest.mark.needs("read-only folders")
 def test_a_read_only_cache_serves_hits_and_computes_misses(source, run_script, cache_dir):
     script = """
         import ctypes, sys, parmap
@@ -114,6 +115,7 @@ def test_a_read_only_cache_serves_hits_and_computes_misses(source, run_script, c
     assert done.stderr.count("is not writable, so this result is not cached") == 1
 
 
+@pytest.mark.needs("fork")
 def test_a_writer_killed_before_each_change_to_the_cache_leaves_a_right_next_run(source, run_script):
     done = run_script("""
         import itertools, os, signal, sys, warnings, filelock, parmap
