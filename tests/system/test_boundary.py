@@ -17,7 +17,7 @@ NOT_PORTABLE = re.compile(
     r"(fcntl|select|resource|pwd|grp|termios|msvcrt|winreg|_winapi|platform\.system|sys\.platform"
     r"|os\.(name|uname|fork|pipe|kill|killpg|setsid|wait\w*|pread|pwrite|get[ug]id|sched_\w+|register_at_fork|sysconf)"
     r"|signal\.(SIG(?!INT|TERM|_)\w+|pthread_\w+|alarm|setitimer)|socket\.(socketpair|AF_UNIX|MSG_\w+))(\..*)?"
-    r"|/(proc|sys|dev)/.*"
+    r"|/(proc|sys|dev)/.*|_at_fork_reinit"
 )
 
 
@@ -30,6 +30,8 @@ def faults_in(source):
             names = [f"{node.module}.{alias.name}" for alias in node.names]
         elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in {*PARTLY_PORTABLE, "sys", "platform"}:
             names = [f"{node.value.id}.{node.attr}"]
+        elif isinstance(node, ast.Attribute) and node.attr == "_at_fork_reinit":
+            names = [node.attr]
         elif isinstance(node, ast.Constant) and str(node.value).startswith("/"):
             names = [node.value]
         else:

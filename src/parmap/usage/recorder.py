@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from parmap.files.stamps import Stamper
 from parmap.introspect import Findings
 from parmap.introspect.origins import Origin, origin_of_file
-from parmap.system.processes import after_fork
+from parmap.system.processes import release_after_fork
 from parmap.usage.kinds import CODE, ELSEWHERE, FAILED, OUTDATED, Used, hidden, of_code, of_files
 from parmap.usage.places import Places
 
@@ -180,7 +180,7 @@ _audits: dict[str, Callable[..., None]] = {}
 # What was used in making things that outlive a job: a module, with its spec, and the results of a function.
 loaded: "WeakKeyDictionary[ModuleType, tuple[object, Used]]" = WeakKeyDictionary()
 _memoized: dict[CodeType, Used] = {}
-after_fork(_lock._at_fork_reinit)  # type: ignore[attr-defined]
+release_after_fork(_lock)
 
 
 def is_recording() -> bool:
