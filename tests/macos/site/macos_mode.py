@@ -9,12 +9,6 @@ import re
 import pytest
 
 LEFT_OUT = {
-    "for time: the same case runs without workers, and other cases run with them": [
-        r"transform/.*[\[-]2[\]-]",
-        r"test_(map|filter)\.py::.*\[formulas.*-2\]",
-        r"(rows_and_types_are_those_of_hf|kept_rows_are_those_of_hf|bad_\w+_names_its_place)\[.*-2\]",
-        r"no_error_says_that_rows_are_saved_once_they_are_deleted\[True.*-2\]",
-    ],
     "for time: it starts workers for each of Hypothesis's examples": [
         r"any_mix_of_returned_rows_and_new_dicts",
         r"any_chunking_gives_the_plain_loops_rows",
