@@ -92,8 +92,8 @@ def test_an_entry_of_a_newer_format_is_left_alone(source, double, count, cache_d
 @pytest.mark.needs("read-only folders")
 def test_a_read_only_cache_serves_hits_and_computes_misses(source, run_script, cache_dir):
     script = """
-        import ctypes, sys, parmap
-        if sys.argv[1] == "reader":
+        import ctypes, os, sys, parmap
+        if sys.argv[1] == "reader" and os.getuid() == 0:
             # Root ignores file modes until it gives up its capabilities.
             header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
             assert ctypes.CDLL(None).capset(header, none) == 0

@@ -134,6 +134,7 @@ def stall_in_c():
     if ON_WINDOWS:
         ctypes.PyDLL("kernel32").Sleep(-1)
     mutex = ctypes.create_string_buffer(64)
+    ctypes.PyDLL(None).pthread_mutex_init(mutex, None)  # On macOS, zeros are no mutex.
     for _ in range(2):
         ctypes.PyDLL(None).pthread_mutex_lock(mutex)
 
