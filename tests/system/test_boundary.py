@@ -17,7 +17,7 @@ NOT_PORTABLE = re.compile(
     r"(fcntl|select|resource|pwd|grp|termios|msvcrt|winreg|_winapi|platform\.system|sys\.platform"
     r"|os\.(name|uname|fork|pipe|kill|killpg|setsid|wait\w*|pread|pwrite|get[ug]id|sched_\w+|register_at_fork|sysconf)"
     r"|signal\.(SIG(?!INT|TERM|_)\w+|pthread_\w+|alarm|setitimer)|socket\.(socketpair|AF_UNIX|MSG_\w+))(\..*)?"
-    r"|/(proc|sys|dev)/.*|_at_fork_reinit"
+    r"|/(proc|sys|dev)/\S*|_at_fork_reinit"
 )
 
 
