@@ -1,10 +1,12 @@
 """No worker outlives its parent, and none keeps another alive.
 
-Each worker holds the read end of a pipe whose write end only the parent holds. On Linux the kernel sends SIGKILL
-when that end closes, which needs neither the GIL nor a handler. On Windows `link.py` uses a job object instead.
+Each worker holds the read end of a pipe whose write end only the parent holds. When that end closes, the kernel
+sends a signal that ends the worker without the GIL: SIGKILL on Linux, and SIGIO on macOS. On Windows `link.py` uses a
+job object instead.
 """
 
 import contextlib
+import ctypes
 import os
 import signal
 import sys
@@ -45,8 +47,8 @@ def die_with_parent(descriptor: int) -> None:
     """In a worker, tie its life to the pipe."""
     import fcntl
 
+    fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
     if hasattr(fcntl, "F_SETSIG"):
-        fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
         try:
@@ -54,6 +56,11 @@ def die_with_parent(descriptor: int) -> None:
         except BlockingIOError:
             return
         os._exit(1)  # The parent died before the signal was set up.
+    # macOS ignores SIGIO by default, and a handler in Python would wait for the GIL. So C's `_exit` is the handler.
+    libc = ctypes.CDLL(None)
+    libc.signal(signal.SIGIO, libc._exit)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
+    # For a parent that died before this, and a function that takes the signal for itself.
     threading.Thread(target=_exit_at_end, args=(descriptor,), name="parmap-lifeline", daemon=True).start()
 
 
