@@ -26,7 +26,7 @@ _STATUSES = {
 # Whoever kills a process there picks its code. psutil's is 15, and PowerShell's -1.
 _KILLED = "as it does when another program kills it"
 _KILLS = {1: "an error in Python, or a kill by Task Manager or taskkill", 15: _KILLED, 0xFFFFFFFF: _KILLED}
-_KILLERS_CODES: dict[int | None, str] = {**_KILLS} if sys.platform == "win32" else {}
+_KILLERS_CODES: dict[int | None, str] = dict(_KILLS.items()) if sys.platform == "win32" else {}
 
 
 def signal_name(code: int | None) -> str | None:
