@@ -23,7 +23,7 @@ import trustme
 from parmap import DataFileError, load_dataset
 from parmap.files.fetch import fetch_many, has_version
 from parmap.files.patterns import Finder
-from parmap.files.urls import public_name, without_signature
+from parmap.files.urls import public_name, redact, without_signature
 from tests.http_server import serve
 
 ROWS = [{"n": n, "text": f"row {n}"} for n in range(3000)]
@@ -224,11 +224,23 @@ def test_parameters_that_only_resemble_a_signature_are_kept(query):
         ("simplecache::ftp://ann:p/w@host/a", "simplecache::ftp://host/a"),
         ("http://ann:pw@[::1]:80/pkg@1/a?b::c", "http://[::1]:80/pkg@1/a"),
         ("https://host:8080/pkg@1/a", "https://host:8080/pkg@1/a"),
+        ("ftp://ann:p/w@x@host/a", "ftp://host/a"),
+        ("https://ann:12/x@host/a?sig=1", "https://***@host/a"),
+        ("zip://a::ftp://ann.lee:/x@10.0.0.1:21/a.zip", "zip://a::ftp://***@10.0.0.1:21/a.zip"),
+        ("https://ann:12?x@host/a", "https://***@host/a"),
+        ("https://host:8080/icon@small.png", "https://host:8080/icon@small.png"),
+        ("http://127.0.0.1:8080/repo@main/a", "http://127.0.0.1:8080/repo@main/a"),
+        ("https://host:8080/user=ann@x.org/a?b=c@d/e", "https://host:8080/user=ann@x.org/a"),
         ("az://box/a?sv=1&sig=2", "az://box/a"),
     ],
 )
 def test_a_public_name_has_no_password_and_no_query(url, name):
     assert public_name(url) == name
+
+
+def test_a_password_that_passes_for_a_port_and_a_path_is_taken_out_of_a_librarys_words():
+    said = "Pool(host='ann', port=1234): no answer for /horse@host/a"
+    assert redact(said, "http://ann:1234/horse@host/a", {}) == "Pool(host='ann', port=***): no answer for /***@host/a"
 
 
 def chain_of(error):

@@ -11,7 +11,13 @@ from urllib.parse import unquote
 # fsspec chains URLs, as in zip://a.csv::https://host/b.zip. An IPv6 address has "::" too.
 _BETWEEN_HOPS = re.compile(r"::(?=[A-Za-z][\w+.-]*(?:://|::))")
 # A password may hold "/" or "?" unescaped, which shows in that no port follows the colon.
-_USER = re.compile(r"(?<=://)(?:[^/?#]*@|[^/?#:\[]*:(?!\d*(?:[/?#]|$))[^@]*@)")
+_USER = re.compile(r"(?<=://)(?:[^/?#]*@|[^/?#:\[]*:(?!\d*(?:[/?#]|$))[^@]*@(?:[^/?#]*@)?)")
+# In ann:12/x@host/a it does not show, and nas:8080/repo@main/a has the same form. So that part is masked in both.
+_PERHAPS_USER = re.compile(
+    r"(?<=://)(?!localhost:|[\d.]+:)[^/?#:\[]*:\d*[/?#]"
+    r"(?![^@]*=[^@=])[^@]*@(?:[^/?#]*@)?"  # With name=value, it is a query or a partition's folder.
+    r"(?=(?:[A-Za-z\[]|(?:\d+\.){3})[^/?#]*/)"
+)
 # The parameters of a signature, by the one that shows who signed: S3 and Google, CloudFront, Azure.
 _SIGNATURES = {
     "x-amz-signature": r"x-amz-(algorithm|credential|date|expires|signedheaders|signature|security-token)",
@@ -46,7 +52,7 @@ def public_name(location: str) -> str:
     """Leave out each password and each query, which may be a signature."""
     if not is_url(location):
         return location
-    hops = (_USER.sub("", hop, count=1) for hop in _BETWEEN_HOPS.split(location))
+    hops = (_PERHAPS_USER.sub("***@", _USER.sub("", hop, count=1), count=1) for hop in _BETWEEN_HOPS.split(location))
     # Outside HTTP, "?" is also a wildcard.
     return "::".join(
         re.sub(r"\?.*|#.*=.*" if is_http(hop) else r"\?[\w-]+=.*", "", hop, flags=re.DOTALL) for hop in hops
@@ -100,9 +106,10 @@ def redact(text: str, url: str, storage_options: Mapping[str, Any]) -> str:
     text = _URL_OR_QUERY.sub(lambda match: public_name(match[0]) if is_url(match[0]) else "", text)
     secrets = [*_option_secrets(storage_options)]
     for hop in _BETWEEN_HOPS.split(url):
-        if user := _USER.search(hop):
+        if user := _USER.search(hop) or _PERHAPS_USER.search(hop):
             password = user[0][:-1].split(":", 1)[-1]
-            secrets += [password, unquote(password), re.split(r"[/?#]", password)[0]]
+            # A library takes the part before the slash for a port, and the rest for a path.
+            secrets += [password, unquote(password), *re.split(r"[/?#]", password, maxsplit=1)]
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, "***") if len(secret) > 3 else text
     return text
