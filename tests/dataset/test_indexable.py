@@ -160,6 +160,33 @@ def test_a_key_that_the_first_item_lacks_outlives_dropping_and_renaming():
         ds.rename_column("a", "late")[1]
 
 
+def edit_and_return_nothing(row):
+    row["n"] = row["tags"].pop()
+    row["new"] = row["n"]
+
+
+def edit_and_return_a_dict(row):
+    edit_and_return_nothing(row)
+    return {}
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda ds: ds.map(edit_and_return_nothing),
+        lambda ds: ds.map(lambda batch: batch["tags"][0].clear(), batched=True),
+        lambda ds: ds.map(edit_and_return_a_dict),
+        lambda ds: ds.map(lambda tags: {"last": tags.pop()}, input_columns="tags"),
+        lambda ds: ds.filter(lambda row: row["tags"].pop()),
+        lambda ds: ds.with_format(None, columns=["tags"]).map(lambda row: {"m": row.get("n")}),
+    ],
+)
+def test_edits_to_a_row_count_as_on_stored_rows_and_never_reach_the_object(step):
+    items = [{"n": 1, "tags": [2, 3]}]
+    assert step(Dataset.from_indexable(items)).to_list() == step(Dataset.from_list(items)).to_list()
+    assert items == [{"n": 1, "tags": [2, 3]}]
+
+
 def test_input_columns_may_name_a_column_that_the_format_hides():
     ds = Dataset.from_indexable([{"a": 1, "b": 2}]).with_format("numpy", columns=["a"])
     assert ds.map(lambda b: {"c": b + 1}, input_columns="b").to_list() == [{"a": 1, "b": 2, "c": 3}]

@@ -2,10 +2,12 @@
 
 import asyncio
 import copy
+import json
 from datetime import datetime
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image as Picture
@@ -121,6 +123,26 @@ def test_rows_that_pandas_picks_and_sorts_keep_their_values(source):
 def test_a_column_that_is_removed_and_given_again_keeps_its_values(format, source):
     rows = mapped(source, format, lambda batch: {"big": batch["big"]}, batched=True, remove_columns=list(COLUMNS))
     assert rows == [{"big": value} for value in COLUMNS["big"]]
+
+
+@pytest.mark.parametrize("format", ["numpy", "torch"])
+@batched_or_not
+@each_source
+def test_a_column_under_another_name_keeps_its_values(format, batched, source):
+    moves = {"new id": "id", "new x": "x", "new ragged": "ragged", "new meta": "meta", "x": "big"}
+    rows = mapped(source, format, lambda batch: {new: batch[old] for new, old in moves.items()}, batched=batched)
+    for new, old in moves.items():
+        assert json.dumps([row[new] for row in rows], default=lambda array: array.tolist()) == json.dumps(COLUMNS[old])
+
+
+@batched_or_not
+def test_another_name_gives_float32_where_the_column_or_the_format_asks_for_it(batched):
+    ds = Dataset.from_dict({"x": [0.1]})
+    for narrow in (
+        ds.cast_column("x", Value("float32")).with_format("torch"),
+        ds.with_format("torch", dtype=torch.float32),
+    ):
+        assert narrow.map(lambda batch: {"y": batch["x"]}, batched=batched).features["y"] == Value("float32")
 
 
 @batched_or_not

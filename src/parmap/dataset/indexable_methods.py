@@ -24,6 +24,8 @@ from parmap.table.features import Feature, Features, Json
 from parmap.table.formatting import Format
 from parmap.table.storage.stores import RowOrder, Rows, as_positions, digest_of
 from parmap.table.table import Table
+from parmap.transform.access import row_access
+from parmap.transform.copies import copy_cells, exact_copy
 from parmap.transform.formatted import before_call, picked_columns, restored_frame, table_of, unchanged_columns
 from parmap.transform.spec import Spec
 
@@ -144,8 +146,8 @@ class IndexableMethods(DatasetMethods):
         if spec.input_columns or spec.remove_columns:
             spec.check_columns(self._names())
         format = self._format
-        if spec.input_columns is not None and format.columns is not None and not format.output_all_columns:
-            format = replace(format, columns=list(dict.fromkeys([*format.columns, *spec.input_columns])))
+        if format.columns is not None:
+            format = replace(format, columns=spec.input_columns, output_all_columns=False)
         call_type = _ReadAndAwait if is_async(spec.function) else _ReadAndCall
         call = call_type(
             self._items,
@@ -221,9 +223,11 @@ class _Call:
     def _read(self, position: Any) -> tuple[dict[str, Any], list[Any], Any]:
         """Return the row or batch, the arguments that the function gets for it, and a copy if they are formatted."""
         stored = self.items.batch(position) if self.batched else self.items.row(position)
-        shown: Any = stored
-        if self.format.type is not None or (self.format.columns is not None and self.input_columns is None):
-            shown = (self.format.values if self.batched else self.format.row_values)(stored, None)
+        # What the function edits must reach neither the user's object, nor the result of a call that returns None.
+        access = None if self.input_columns else row_access(self.function)
+        shown: Any = copy_cells(dict(stored), access.reads if access else self.input_columns or stored, exact_copy)
+        if self.format.type is not None:
+            shown = (self.format.values if self.batched else self.format.row_values)(shown, None)
         arguments = [shown] if self.input_columns is None else [shown[name] for name in self.input_columns]
         return stored, arguments, None if self.is_filter else before_call(self.format, shown)
 
@@ -234,8 +238,10 @@ class _Call:
             if before is None:
                 return output
             return restored_frame(output, before, lambda n: table_of(n, stored[n] if self.batched else [stored[n]]))
-        unchanged = unchanged_columns(output, before, stored.get) if output and before is not None else []
-        restored = {name: stored[name] for name in unchanged if self.batched or not self.format.is_table}
+        if output is not None and self.format.type is None and self.input_columns is None:
+            stored = arguments[0]
+        unchanged = unchanged_columns(output, before, stored.get) if output and before is not None else {}
+        restored = {name: stored[old] for name, old in unchanged.items() if self.batched or not self.format.is_table}
         if output and before is not None and self.batched:
             restored |= picked_columns(output, before, stored.get, unchanged)
         for name in self.remove_columns:

@@ -19,8 +19,8 @@ from parmap.errors import ParmapError, SchemaError, SerializationError
 from parmap.execution import Report, RunOptions
 from parmap.hf import patching
 from parmap.introspect import StateWatch, function_name
+from parmap.table.convert.decode import holds_json
 from parmap.table.features import Features, arrow_type
-from parmap.table.formatting.tensors import holds_json
 from parmap.table.table import Table
 
 logger = logging.getLogger("parmap")

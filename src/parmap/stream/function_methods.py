@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self
 
 from parmap.execution import Backend, RunOptions
@@ -10,7 +11,7 @@ from parmap.stream.base import StreamBase
 from parmap.stream.core.plan import Step, rewrite
 from parmap.stream.core.signature import sign
 from parmap.stream.runtime.stage import Apply, applied
-from parmap.stream.steps.cast import Cast
+from parmap.stream.steps.cast import Cast, json_columns
 from parmap.stream.steps.filter import Filter
 from parmap.stream.steps.function import FunctionOperation
 from parmap.stream.steps.map import Map
@@ -79,7 +80,8 @@ class FunctionMethods(StreamBase):
             setup=setup,
             seed=seed,
         )
-        plan = self._with_function(Map, spec, on_error, CallPolicy.of(retry_on, max_concurrency, rate_limit))
+        operation = partial(Map, json=json_columns(self._recipe.plan, spec.features) if spec.features else None)
+        plan = self._with_function(operation, spec, on_error, CallPolicy.of(retry_on, max_concurrency, rate_limit))
         if spec.features is not None:
             plan = applied(plan, Cast(spec.features, is_whole=True))
         options = self._options(num_proc, backend, start_method, serializer, retries, timeout, shortcuts)
@@ -165,7 +167,7 @@ class FunctionMethods(StreamBase):
         return replace(self._recipe.options, **given)
 
     def _with_function(
-        self, operation: type[Map | Filter], spec: Spec, on_error: str | None, policy: CallPolicy
+        self, operation: Callable[..., FunctionOperation], spec: Spec, on_error: str | None, policy: CallPolicy
     ) -> Step:
         recipe = self._recipe
         skips = RunOptions(on_error=recipe.options.on_error if on_error is None else on_error).on_error == "skip"

@@ -29,13 +29,15 @@ from parmap.stream.sources.hf import HfReader
 from parmap.stream.sources.step import SourceStep
 from parmap.stream.sources.table import TableReader
 from parmap.stream.steps.batch import Batch, Group
-from parmap.stream.steps.cast import Cast
+from parmap.stream.steps.cast import Cast, cast_of
 from parmap.stream.steps.columns import AddColumn, RemoveColumns, RenameColumns, SelectColumns
 from parmap.stream.steps.repeat import Repeat
 from parmap.stream.steps.shuffle import Shuffle
 from parmap.stream.steps.skip import Skip
 from parmap.stream.steps.stride_shard import check_ranks
 from parmap.stream.steps.take import Take
+from parmap.table.convert.decode import holds_json, quote_kept
+from parmap.table.convert.encode import encode_values
 from parmap.table.features import Feature, Features, as_features
 from parmap.table.formatting import Format
 from parmap.table.table import Table
@@ -75,7 +77,7 @@ class IterableDataset(FunctionMethods, StreamExchangeMethods):
         # HF casts every row to the features that it is given.
         features = None if self._recipe.format.transform or has_guessed_features(self._recipe.plan) else self.features
         info = replace(self.info, features=features)._as_hf()
-        rows = datasets.iterable_dataset.ExamplesIterable(partial(_rows_for_hf, self, info.features is not None), {})
+        rows = datasets.iterable_dataset.ExamplesIterable(partial(_rows_for_hf, self, features), {})
         stream = datasets.IterableDataset(rows, info=info, split=hf_split(str(self.split) if self.split else None))
         return stream if self._recipe.format.type in (None, "custom") else stream.with_format(self._recipe.format.type)
 
@@ -174,22 +176,28 @@ class IterableDataset(FunctionMethods, StreamExchangeMethods):
 
         >>> stream = stream.cast_column("audio", Audio(sampling_rate=16_000))
         """
-        return self._apply(Cast(as_features({column: feature}), is_whole=False))
+        return self._apply(cast_of(self._recipe.plan, as_features({column: feature}), is_whole=False))
 
     def cast(self, features: Mapping[str, Any]) -> Self:
         """Give all columns these features, as in `stream.cast(Features({"text": Value("string")}))`."""
-        return self._apply(Cast(as_features(features), is_whole=True, keeps_others=False))
+        return self._apply(cast_of(self._recipe.plan, as_features(features), is_whole=True))
 
     def _apply(self, operation: Operation) -> Self:
         return self._derive(applied(self._recipe.plan, operation))
 
 
-def _rows_for_hf(stream: IterableDataset, has_features: bool) -> Iterator[tuple[int, Row]]:
+def _rows_for_hf(stream: IterableDataset, features: Features | None) -> Iterator[tuple[int, Row]]:
     """HF decodes the media that its features name. It knows of no others, and its streams have no transform."""
     present = stream._recipe.presenter().row if stream._recipe.format.transform else dict
+    json = {name: feature for name, feature in (features or {}).items() if holds_json(feature)}
     for index, row in enumerate(stream._whole_epoch().rows(decodes=False)):
-        values = [cell.stored if has_features and type(cell) is Encoded else cell for cell in row.values()]
-        yield index, present(dict(zip(row, decoded_column(values), strict=True)))
+        values = [cell.stored if features is not None and type(cell) is Encoded else cell for cell in row.values()]
+        cells = dict(zip(row, decoded_column(values), strict=True))
+        for name, feature in json.items():
+            # As JSON text, or HF would take the string "1" for a number.
+            value = cells.get(name)
+            [cells[name]] = encode_values([quote_kept(value, value, feature, feature)], feature, name)
+        yield index, present(cells)
 
 
 def stream_from_files(

@@ -6,6 +6,7 @@ Whatever is not recognised here gets the general view, so a new Python's bytecod
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import pairwise
 from types import CodeType
 from typing import Any
@@ -31,7 +32,11 @@ def row_access(function: object) -> Access | None:
     if bound is None or len(bound.arguments) >= bound.function.__code__.co_argcount:
         return None
     code = bound.function.__code__
-    name = code.co_varnames[len(bound.arguments)]
+    return _access(code, code.co_varnames[len(bound.arguments)])
+
+
+@lru_cache(maxsize=64)
+def _access(code: CodeType, name: str) -> Access | None:
     access = Access(returns_other=_returns_other(code, name))
     return access if _scan(code, name, access, may_return=True) else None
 

@@ -152,7 +152,8 @@ class InputChunk(dict[str, Any]):
     def gave(self, name: str, index: int, value: Any) -> bool:
         """Tell whether this very object is what the input gave for a cell, or for a column of a batch."""
         if self.shown:
-            return self.shown[index].given.get(name) is value
+            given = self.shown[index].given
+            return given.get(name) is value or any(value is other for other in given.values())
         given = self.get(name)
         return given.gave(index, value) if isinstance(given, _Media) else given is not None and given[index] is value
 

@@ -20,10 +20,11 @@ import pyarrow as pa
 
 from parmap.errors import SchemaError
 from parmap.table.convert.casting import cast_array
+from parmap.table.convert.decode import holds_json, quote_kept
 from parmap.table.convert.encode import check_row_keys, encode, infer
 from parmap.table.convert.type_stats import TypeStats, ValueStats, leaf
 from parmap.table.convert.unify import TypedArray
-from parmap.table.features import Features, Value, arrow_type
+from parmap.table.features import Features, List, Value, arrow_type
 from parmap.table.output import Output, declared_array
 from parmap.table.storage.stores import InMemory
 from parmap.transform.access import row_access
@@ -47,6 +48,7 @@ class Collector:
         self._previous = spec.previous(features)
         declared = spec.features
         self._recast = [name for name in self.base if declared is not None and declared.get(name) != features[name]]
+        self._json = {name for name in declared or () if name in features and holds_json(features[name])}
         self.revivable = _revivable(spec)
         """The removed columns that some calls may assign in their returned row, and others give in a new dict."""
         self._ignored_if_returned = self._removed - self.revivable
@@ -155,6 +157,9 @@ class Collector:
         lengths = {name: column_length(name, values, where) for name, values in columns.items()}
         count = common_length(lengths, kept, len(offsets), where)
         row_of = self._row_of(chunk, offsets, count)
+        for name in self._json.intersection(columns):
+            source, target = self._features[name], self._declared_feature(name, where)
+            columns[name] = quote_kept(columns[name], chunk.stored(name), List(source), List(target))
         arrays = {name: self._encoded(name, values, row_of, where) for name, values in columns.items()}
         return self._output(chunk, offsets, count, arrays, dropped)
 
@@ -244,7 +249,11 @@ class Collector:
         for name, values in columns.items():
             if not self._is_input(chunk, name, values, offsets):
                 first = next((i for i, patch in enumerate(patches) if name in patch), 0)
-                arrays[name] = self._encoded(name, values, row_of, f"row {row_of(first):,}")
+                where = f"row {row_of(first):,}"
+                if name in self._json:
+                    old, pair = chunk.stored(name), (self._features[name], self._declared_feature(name, where))
+                    values = [quote_kept(value, old[at], *pair) for value, at in zip(values, offsets, strict=True)]
+                arrays[name] = self._encoded(name, values, row_of, where)
         return self._output(chunk, offsets, len(offsets), arrays, dropped)
 
     def _one_by_one(

@@ -4,7 +4,7 @@ The NumPy, torch and pandas formats lose something: floats become float32, and i
 So for such a column the input's own values are kept. A column counts by what it holds, so a copy of it counts too.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import partial
@@ -15,9 +15,9 @@ import pyarrow as pa
 
 from parmap.alerts import warn
 from parmap.table.codecs.plain import is_instance
-from parmap.table.convert.encode import check_frame_keys, encode_column
+from parmap.table.convert.encode import check_frame_keys
 from parmap.table.features import Features
-from parmap.table.formatting import Format, with_hf_schema
+from parmap.table.formatting import Format, stored_again, with_hf_schema
 from parmap.transform.copies import copy_cells, exact_copy
 
 _IMMUTABLE = (type(None), int, float, str, bytes, date, time, timedelta, Decimal)
@@ -30,28 +30,54 @@ class FormattedInput(NamedTuple):
     """The very objects that the function gets. It is empty for a DataFrame, whose columns have no identity."""
     copy: Any
     """As it was before the call."""
+    movable: Collection[str] = ()
+    """The columns that keep their values under another name too. None do if the user chose the format's dtype."""
 
 
 def before_call(format: Format, shown: Any) -> FormattedInput | None:
     """Note a formatted row or batch, to compare an output with. Return None if the format loses nothing."""
     if format.type in ("numpy", "torch"):
-        return FormattedInput(dict(shown), copy_cells(dict(shown), shown, exact_copy))
+        movable = () if "dtype" in format.kwargs else tuple(shown)
+        return FormattedInput(dict(shown), copy_cells(dict(shown), shown, exact_copy), movable)
     return FormattedInput({}, exact_copy(shown)) if format.type == "pandas" else None
 
 
-def unchanged_columns(output: Mapping[str, Any], before: FormattedInput, stored: Callable[[str], Any]) -> list[str]:
-    """Return the columns of a returned dict that the function left alone. `stored` gives the input's Python values."""
+def unchanged_columns(
+    output: Mapping[str, Any], before: FormattedInput, stored: Callable[[str], Any]
+) -> dict[str, str]:
+    """Return the columns of a returned dict that the function left alone, each with its name in the input.
+
+    `stored` gives the input's Python values.
+    """
     same = (name for name in output if name in before.copy and _is_same(output[name], before.copy[name]))
     # A new array that equals the old one may have been rounded or clipped, with an effect that float32 does not show.
-    return [
-        name
+    return {
+        name: name
         for name in same
         if name not in before.given or output[name] is before.given[name] or not _is_nearly_whole(stored(name))
-    ]
+    } | _moved_columns(output, before)
+
+
+def _moved_columns(output: Mapping[str, Any], before: FormattedInput) -> dict[str, str]:
+    """Under another name only the very object counts, since another column may be equal by chance."""
+    sources = {id(before.given[name]): name for name in before.movable}
+    return {
+        name: old
+        for name, now in output.items()
+        if (old := sources.get(id(now), name)) != name and _has_floats(now) and _is_same(now, before.copy[old])
+    }
+
+
+def _has_floats(shown: Any) -> bool:
+    if type(shown) is dict:
+        return any(map(_has_floats, shown.values()))
+    if type(shown) is list or (type(shown) is np.ndarray and shown.dtype == object):
+        return any(map(_has_floats, getattr(shown, "flat", shown)))
+    return "float" in str(getattr(shown, "dtype", ""))
 
 
 def picked_columns(
-    output: Mapping[str, Any], before: FormattedInput, stored: Callable[[str], Any], unchanged: list[str]
+    output: Mapping[str, Any], before: FormattedInput, stored: Callable[[str], Any], unchanged: Collection[str]
 ) -> dict[str, Any]:
     """Return the input's own values for the columns of a batch whose rows were only picked or sorted.
 
@@ -135,8 +161,7 @@ def restored_frame(output: Any, shown: FormattedInput, read: Callable[[str], pa.
 
 def table_of(name: str, values: list[Any], features: Features | None = None) -> pa.Table:
     """Return a column of Python values as `restored_frame` reads it."""
-    array, feature = encode_column(values, column=name, feature=features.get(name) if features else None)
-    return with_hf_schema(pa.Table.from_arrays([array], [name]), Features({name: feature}))
+    return with_hf_schema(*stored_again({name: values}, features or {}))
 
 
 def _is_nearly_whole(value: Any) -> bool:

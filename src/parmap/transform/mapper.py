@@ -13,7 +13,9 @@ import pyarrow as pa
 from parmap.execution import Task, Worker
 from parmap.execution.interface.job import TaskResult
 from parmap.execution.worker.calls import Caller, Calls, overlaps
+from parmap.table.arrow.arrays import innermost
 from parmap.table.convert.decode import to_python
+from parmap.table.features import arrow_type
 from parmap.table.formatting import Format, with_hf_schema
 from parmap.table.output import Output
 from parmap.table.storage.stores import Rows
@@ -37,6 +39,8 @@ _CONCURRENT_BATCH_ROWS = 64_000
 _OBJECTS_FOR_A_ROW, _MOST_YOUNG_OBJECTS = 10, 10_000
 # A column costs a chunk a fixed time. So the calls get this long for each, or a wide table would go row by row.
 _COLUMN_SECONDS = 0.0005
+# No format rounds these, and as Python's floats they would be stored as float64.
+_NARROW = (pa.float16(), pa.float32())
 
 RESIZES = "the function changes the number of rows"
 """Among the reasons of an incremental task's result."""
@@ -261,11 +265,11 @@ class Mapper:
         answer, unchanged = dict(answer), unchanged_columns(answer, before, stored)
         if self._spec.batched:
             answer |= picked_columns(answer, before, stored, unchanged)
-        for name in unchanged:
-            if name in self._collector.base and not is_table:
+        for name, old in unchanged.items():
+            if name == old and name in self._collector.base and not is_table:
                 del answer[name]
-            else:
-                answer[name] = stored(name)
+            elif name == old or not (old in self._inputs.media or innermost(arrow_type(features[old])) in _NARROW):
+                answer[name] = stored(old)
         return answer
 
 

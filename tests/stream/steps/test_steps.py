@@ -345,12 +345,25 @@ def test_a_maps_features_cast_their_columns_and_leave_the_others_alone(batched):
     assert list(stream) == [{"n": 0, "m": "0"}, {"n": 1, "m": "1"}]
 
 
+def test_a_maps_features_leave_the_keys_in_the_rows_order_as_in_hf(hf):
+    features = hf.Features(group=hf.Value("int8"), m=hf.Value("int8"), text=hf.Value("string"), n=hf.Value("int8"))
+    theirs = hf.Dataset.from_dict(COLUMNS).to_iterable_dataset().map(lambda row: {"m": 1}, features=features)
+    stream = Dataset.from_dict(COLUMNS).to_iterable_dataset().map(lambda row: {"m": 1}, features=features)
+    assert repr(list(stream)) == repr(list(theirs))
+
+
 def test_features_follow_the_steps_and_are_unknown_after_a_map(tmp_path):
     stream = from_files(write_files(tmp_path, [3])).rename_column("text", "words").filter(lambda row: True)
     assert stream.features == {"n": Value("int64"), "words": Value("string")}
     assert stream.remove_columns("words").batch(2).features == {"n": List(Value("int64"))}
     assert stream.map(lambda row: row).column_names is None
     assert repr(stream) == "IterableDataset({\n    features: ['n', 'words'],\n    num_shards: 1\n})"
+
+
+def test_hashes_keep_their_digits_in_a_batch_of_python_values():
+    hashes = [2**63 + 1, 1]
+    stream = Dataset.from_dict({"hash": hashes}).to_iterable_dataset().map().with_format("numpy")
+    assert next(stream.iter(batch_size=2))["hash"].tolist() == hashes
 
 
 def test_a_format_holds_for_the_rows_and_for_functions_added_after_it():

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 
 from parmap.execution import Worker
 from parmap.stream.core.rows import Row, Rows, as_dicts
-from parmap.table.features import Features
+from parmap.table.features import Feature, Features
 
 EVERYTHING = sys.maxsize
 """The unit of an operation that takes the whole stream as one batch."""
@@ -72,6 +72,10 @@ class Operation(ABC):
     def describe(self) -> str: ...
 
     def features(self, before: Features | None) -> Features | None:
+        return before
+
+    def carried(self, before: dict[str, Feature]) -> dict[str, Feature]:
+        """See `Step.carried`."""
         return before
 
     def has_media(self, before: bool) -> bool:

@@ -10,7 +10,7 @@ from parmap.stream.core.cursor import Cursor, State
 from parmap.stream.core.operation import Operation, OperationResult
 from parmap.stream.core.reader import BlockReader, OpenBlock
 from parmap.stream.core.rows import Row, Rows
-from parmap.table.features import Features
+from parmap.table.features import Feature, Features
 
 # Pickled streams hold these fields by their released names.
 _STORED_FIELDS = {"max_open": "lanes", "num_shards": "hands"}
@@ -108,6 +108,10 @@ class Step(ABC):
         """Return the features if they are known. With `peek`, a source may read its first rows to find them."""
         return self.inputs[0].features(peek)
 
+    def carried(self, before: dict[str, Feature]) -> dict[str, Feature]:
+        """Like `features`, for some of the input's columns. See `last_known_features`."""
+        return before
+
     @property
     def has_media(self) -> bool:
         """Whether rows may hold encoded cells."""
@@ -160,6 +164,13 @@ def walk(plan: Step) -> Iterator[Step]:
 def rewrite(plan: Step, change: Callable[[Step], Step]) -> Step:
     """Return the plan with each step replaced by `change(step)`, in the order of `walk`."""
     return change(replace(plan, inputs=tuple(rewrite(step, change) for step in plan.inputs)))
+
+
+def last_known_features(plan: Step) -> dict[str, Feature]:
+    """Return the features that columns had where they were last known. A function may have overwritten them since."""
+    if (features := plan.features(peek=not plan.inputs)) is not None:
+        return features
+    return plan.carried({name: it for step in plan.inputs for name, it in last_known_features(step).items()})
 
 
 def has_guessed_features(plan: Step) -> bool:

@@ -28,7 +28,7 @@ from parmap.stream.core.operation import Operation, OperationResult
 from parmap.stream.core.plan import Context, Step
 from parmap.stream.core.rows import Row, Rows, each_dict
 from parmap.stream.steps.stride_shard import is_among_nodes
-from parmap.table.features import Features
+from parmap.table.features import Feature, Features
 
 # Slow rows that go to the workers only in batches larger than this would not be spread evenly.
 _LARGEST_FUSED_BATCH = 64
@@ -44,6 +44,9 @@ class Apply(Step):
 
     def features(self, peek: bool) -> Features | None:
         return self.operation.features(self.inputs[0].features(peek))
+
+    def carried(self, before: dict[str, Feature]) -> dict[str, Feature]:
+        return self.operation.carried(before)
 
     @property
     def has_media(self) -> bool:

@@ -11,6 +11,7 @@ from parmap.stream.core.signature import digest
 from parmap.stream.sources.generator import in_chunks
 from parmap.stream.sources.identity import commit_of, identify
 from parmap.table.codecs.media import has_media
+from parmap.table.convert.decode import holds_json
 from parmap.table.features import Features, as_features
 
 # With anything else on top of these, HF's shards put together may not be the stream's rows.
@@ -30,6 +31,11 @@ class HfReader(BlockReader):
         self._features = None if stream.features is None else as_features(stream.features)
         self.media = Features({name: kind for name, kind in (self._features or {}).items() if has_media(kind)})
         self._stream = stream.with_format(None).decode(False) if self.media else stream.with_format(None)
+        if self.media and holds_json(self._features or {}):
+            # HF's decode(False) also turns Json into text.
+            features = stream.features.copy()
+            features.update({name: self._stream.features[name] for name in self.media})
+            self._stream = self._stream.cast(features)
         self._epoch: int = stream.epoch
         is_plain = type(stream._ex_iterable).__name__ in _PLAIN_SOURCES and not stream._distributed
         self._num_shards: int | None = stream.num_shards if is_plain and not self._epoch else None

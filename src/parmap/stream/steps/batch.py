@@ -11,7 +11,7 @@ from parmap.stream.core.media import Encoded, decoded_column
 from parmap.stream.core.operation import Kernel, Operation, OperationResult, RunInfo
 from parmap.stream.core.plan import Context, Step
 from parmap.stream.core.rows import Row, Rows, as_columns, as_dicts
-from parmap.table.features import Features, List
+from parmap.table.features import Feature, Features, List
 
 _NAN = object()
 """Stands for NaN in a key. Lists compare by identity first, so NaNs would be equal only until a worker copied them."""
@@ -49,6 +49,9 @@ class Batch(Operation, Kernel):
     def features(self, before: Features | None) -> Features | None:
         return _listed(before)
 
+    def carried(self, before: dict[str, Feature]) -> dict[str, Feature]:
+        return _listed(Features(before)) or {}
+
     @property
     def unit(self) -> int:
         return self.size
@@ -75,6 +78,9 @@ class Group(Step):
 
     def features(self, peek: bool) -> Features | None:
         return _listed(self.inputs[0].features(peek))
+
+    def carried(self, before: dict[str, Feature]) -> dict[str, Feature]:
+        return _listed(Features(before)) or {}
 
     def open(self, context: Context, state: State) -> Cursor:
         return _GroupCursor(self, context, state)

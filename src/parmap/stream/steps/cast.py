@@ -1,7 +1,8 @@
 """`cast`, `cast_column` and `features=`: values become what a `Dataset` with those features would give back."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,12 +13,13 @@ import xxhash
 from parmap.errors import SchemaError
 from parmap.stream.core.media import Encoded
 from parmap.stream.core.operation import RowOperation
+from parmap.stream.core.plan import Step, last_known_features
 from parmap.stream.core.rows import Row, Rows, Stored, from_columns
 from parmap.table.codecs.media import has_media
 from parmap.table.convert.casting import cast_array
-from parmap.table.convert.decode import to_python
+from parmap.table.convert.decode import holds_json, quote_kept, to_python
 from parmap.table.convert.encode import encode
-from parmap.table.features import ClassLabel, Feature, Features, List, Value, arrow_type
+from parmap.table.features import ClassLabel, Feature, Features, Json, List, Value, arrow_type, contains
 
 _PLAIN_TYPES = {"string": str, "large_string": str, "binary": bytes, "bool": bool, "float64": float}
 
@@ -29,6 +31,9 @@ class Cast(RowOperation):
     """The targets are the stream's features, and one that a row lacks is None."""
     keeps_others: bool = True
     """Other columns pass as they are. If not, they are an error."""
+    sources: Mapping[str, Feature] | None = None
+    """The features so far of the columns whose Python values do not show them. See `cast_of`."""
+    are_sources_sure: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_checks"}
@@ -41,6 +46,9 @@ class Cast(RowOperation):
         if before is not None:
             self._check(before)
         return self.targets if self.is_whole else before and Features({**before, **self.targets})
+
+    def carried(self, before: dict[str, Feature]) -> dict[str, Feature]:
+        return before | self.targets
 
     def has_media(self, before: bool) -> bool:
         return any(map(has_media, self.targets.values())) or (before and self.keeps_others)
@@ -94,10 +102,35 @@ class Cast(RowOperation):
         return Stored(pa.Table.from_arrays(list(columns.values()), list(columns)), features)
 
     def _cast(self, values: list[Any], name: str, positions: range) -> list[Any]:
-        feature = self.targets[name]
+        feature, source = self.targets[name], (self.sources or {}).get(name)
         values = [value.stored if type(value) is Encoded else value for value in values]
-        values = to_python(encode(values, feature, column=name, row_of=positions.__getitem__), feature)
+        first = source if source is not None and self.are_sources_sure else feature
+        if source is not None and holds_json(source):
+            values = [quote_kept(value, value, source, first) for value in values]
+        array = encode(values, first, column=name, row_of=positions.__getitem__)
+        values = to_python(cast_array(array, first, feature, column=name, row_of=positions.__getitem__), feature)
         return [Encoded(value, feature) for value in values] if has_media(feature) else values
+
+
+def cast_of(plan: Step, targets: Features, *, is_whole: bool) -> Cast:
+    """Return a cast that gives the same values whether the plan's rows come as Arrow or as Python values."""
+    known = plan.features(peek=False)
+    before = json_columns(plan, targets) if known is None else known
+    sources = {name: before[name] for name in targets if name in before and contains(before[name], _is_hidden)}
+    return Cast(targets, is_whole, not is_whole, deepcopy(sources), known is not None)
+
+
+def json_columns(plan: Step, targets: Features) -> dict[str, Feature]:
+    """Return the columns that held Json where their features were last known, if the targets have any Json."""
+    known = last_known_features(plan) if holds_json(targets) else {}
+    return {name: feature for name, feature in known.items() if holds_json(feature)}
+
+
+def _is_hidden(feature: Feature) -> bool:
+    """Tell whether a Python value does not show this feature, which decides what a cast makes of it."""
+    if isinstance(feature, Value):
+        return feature.dtype in ("float16", "float32") or pa.types.is_temporal(feature.pa_type)
+    return isinstance(feature, Json)
 
 
 def _already_is(feature: Feature) -> Callable[[Any], bool]:

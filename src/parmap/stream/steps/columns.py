@@ -9,7 +9,7 @@ import numpy as np
 
 from parmap.stream.core.operation import RowOperation
 from parmap.stream.core.rows import Row, Rows, Stored
-from parmap.table.features import Features
+from parmap.table.features import Feature, Features
 
 
 def _require(method: str, names: Collection[str], present: Collection[str]) -> None:
@@ -23,6 +23,9 @@ class _Rearrangement(RowOperation):
 
     def features(self, before: Features | None) -> Features | None:
         return None if before is None else Features(self.on_row(dict(before), 0))
+
+    def carried(self, before: dict[str, Feature]) -> dict[str, Feature]:
+        return self.on_row(before, 0)
 
     def on_run(self, rows: Rows, positions: range) -> Rows | None:
         if not isinstance(rows, Stored):
@@ -43,6 +46,9 @@ class SelectColumns(_Rearrangement):
 
     def describe(self) -> str:
         return f"select_columns({list(self.names)})"
+
+    def carried(self, before: dict[str, Feature]) -> dict[str, Feature]:
+        return {name: feature for name, feature in before.items() if name in self.names}
 
     def on_row(self, row: Row, position: int) -> Row:
         selected = {name: row[name] for name in self.names if name in row}
@@ -68,6 +74,9 @@ class RenameColumns(_Rearrangement):
 
     def describe(self) -> str:
         return f"rename_columns({dict(sorted(self.mapping.items()))})"
+
+    def carried(self, before: dict[str, Feature]) -> dict[str, Feature]:
+        return {self.mapping.get(name, name): feature for name, feature in before.items()}
 
     def on_row(self, row: Row, position: int) -> Row:
         _require("rename_columns", self.mapping, row)

@@ -11,7 +11,8 @@ from parmap.errors import SchemaError
 from parmap.stream.core.media import MediaRow, decoded_column
 from parmap.stream.core.rows import Row, Rows, Stored, as_columns, as_dicts, from_columns
 from parmap.stream.steps.function import Call, CallInput, FunctionOperation
-from parmap.table.features import Features
+from parmap.table.convert.decode import quote_kept
+from parmap.table.features import Feature, Features, List
 from parmap.table.formatting import with_hf_schema
 from parmap.table.table import Table
 from parmap.transform.access import row_access
@@ -22,10 +23,18 @@ from parmap.transform.returned import as_table, column_length, common_length, no
 
 @dataclass(frozen=True, eq=False)
 class Map(FunctionOperation):
+    json: Mapping[str, Feature] | None = None
+    """The input's columns that hold Json, where `features` are given."""
+
     def features(self, before: Features | None) -> Features | None:
         return None
 
-    def plain_call(self, function: Callable[..., Any]) -> Call:
+    def carried(self, before: dict[str, Feature]) -> dict[str, Feature]:
+        return _without(before, self.spec.remove_columns)
+
+    def plain_call(self, function: Callable[..., Any]) -> Call | None:
+        if self.json:
+            return None
         removed, finish, reached = self.spec.remove_columns, self.finish, self._reachable
 
         def call(row: Row, position: int) -> Any:
@@ -55,10 +64,10 @@ class Map(FunctionOperation):
         if shown.before is not None and (self.spec.batched or not self.presenter.format.is_table):
             unchanged = unchanged_columns(output, shown.before, cells.get)
             picked = picked_columns(output, shown.before, cells.get, unchanged) if self.spec.batched else {}
-            output = {**output, **picked, **{name: cells[name] for name in unchanged}}
-        cells = _without(cells, removed)
+            output = {**output, **picked, **{name: cells[source] for name, source in unchanged.items()}}
+        old, cells = cells, _without(cells, removed)
         if not self.spec.batched:
-            return self._lay(cells, output)
+            return self._quoted(self._lay(cells, output), old, self.json)
         where = self.where(shown)
         lengths = {name: column_length(name, values, where) for name, values in output.items()}
         # The function was given these very lists, and may have shortened some.
@@ -72,7 +81,18 @@ class Map(FunctionOperation):
                     f"The function returned a table for the column {name!r} at {where}. Return the table itself, or a "
                     "list with a dict for each row."
                 )
-        return from_columns(self._lay(cells, {name: _as_list(values) for name, values in output.items()}))
+        output = {name: _as_list(values) for name, values in output.items()}
+        return from_columns(self._quoted(self._lay(cells, output), old, self.json))
+
+    def _quoted(
+        self, cells: dict[str, Any], old: dict[str, Any], sources: Mapping[str, Feature] | None
+    ) -> dict[str, Any]:
+        """Keep the cast to `features` from parsing the strings that were values of Json already."""
+        for name, source in sources.items() if sources else ():
+            if name in cells and (target := (self.spec.features or Features()).get(name)) is not None:
+                features = (List(source), List(target)) if self.spec.batched else (source, target)
+                cells[name] = quote_kept(cells[name], old.get(name), *features)
+        return cells
 
     @cached_property
     def _reachable(self) -> dict[str, Any] | None:
@@ -115,7 +135,9 @@ class Map(FunctionOperation):
         # Under a table format the function is given all columns, and returns all that it wants to keep.
         table = Table.from_arrow(arrow.drop_columns([n for n in self.spec.remove_columns if n in arrow.column_names]))
         rows: Rows = Stored(table.to_arrow(), table.features) if table.column_names else []
-        return rows if self.spec.batched else self._only_row(as_dicts(rows), shown)
+        if self.spec.batched:
+            return rows
+        return self._quoted(row := self._only_row(as_dicts(rows), shown), row, table.features)
 
     def _only_row(self, rows: list[Row], shown: CallInput) -> Row:
         if len(rows) != 1:

@@ -37,6 +37,10 @@ def json_array(values: Sequence[Any], location: Location, *, texts_pass: bool = 
         return text_array([_carefully(value, dumps, location, index) for index, value in enumerate(dense)], valid)
 
 
+def json_text(text: str) -> str:
+    return _carefully(text, _dumps, Location("", int), 0)
+
+
 def parse_texts(texts: list[str | None]) -> list[Any]:
     """Parse JSON texts, in one call of the parser."""
     try:

@@ -14,7 +14,7 @@ from parmap.errors import SchemaError
 from parmap.table.arrow import arrays
 from parmap.table.arrow.location import Location
 from parmap.table.codecs.jsontext import json_array
-from parmap.table.convert.decode import MIXED_NUMBERS, to_python
+from parmap.table.convert.decode import MIXED_NUMBERS, holds_json, quote_kept, to_python
 from parmap.table.convert.leaves import value_of
 from parmap.table.convert.scan import ValueScanner
 from parmap.table.convert.value_types import group_by_key, group_by_type, type_of_feature
@@ -100,6 +100,9 @@ class Caster:
             if isinstance(target, Value) and type_of_feature(target) == "float":
                 return _flat(array.flatten()[0], target.pa_type, location)
             return self._from_values(to_python(array, source), target, location)
+        if isinstance(source, Json) and source.decode and self.own_json and holds_json(target):
+            values = [quote_kept(value, value, target, target) for value in to_python(array, source)]
+            return Caster()._from_values(values, target, location)
         if isinstance(source, Json) and source.decode:
             return self._from_values(to_python(array, source), target, location)
         plain, wanted = layout(source), layout(target)

@@ -6,10 +6,11 @@ from functools import lru_cache
 from itertools import chain, pairwise
 from typing import Any, cast
 
+import numpy as np
 import pyarrow as pa
 
 from parmap.table.arrow.arrays import innermost, list_parts, numpy_dtype, raw_values, struct_parts, unwrap, validity
-from parmap.table.codecs.jsontext import parse_texts
+from parmap.table.codecs.jsontext import json_text, parse_texts
 from parmap.table.codecs.media import decode_media, has_media
 from parmap.table.convert.snapshots import outline, pickled
 from parmap.table.features import ClassLabel, Feature, Json, LargeList, List, Value, contains
@@ -44,17 +45,41 @@ def python_values(array: pa.Array | pa.ChunkedArray, feature: Feature) -> list[A
 
 
 def decode_values(values: Iterable[Any], feature: Feature) -> list[Any]:
-    return decode_media([_parsed(value, feature) for value in values], feature)
+    def parsed(text: str, part: Json) -> Any:
+        return parse_texts([text])[0] if part.decode else text
+
+    return decode_media([_with_json_strings(value, feature, parsed) for value in values], feature)
 
 
-def _parsed(value: Any, feature: Feature) -> Any:
-    if value is None or not contains(feature, lambda inner: isinstance(inner, Json) and inner.decode):
+def quote_kept(value: Any, old: Any, source: Feature, target: Feature) -> Any:
+    """Prepare a value for `encode`, which takes the string "1" for JSON text where `target` has Json.
+
+    `old` was read from a column of `source`. The strings in its Json are values, so `value` gets them as JSON text.
+    """
+    kept: set[str] = set()
+    _with_json_strings(old, source, lambda text, part: kept.add(text) if part.decode else None)
+    return (
+        _with_json_strings(value, target, lambda text, _: json_text(text) if text in kept else text) if kept else value
+    )
+
+
+def _with_json_strings(value: Any, feature: Feature, change: Callable[[str, Json], Any]) -> Any:
+    if isinstance(feature, Json):
+        return change(value, feature) if isinstance(value, str) else value
+    if not holds_json(feature):
         return value
-    if isinstance(feature, List | LargeList):
-        return [_parsed(item, feature.feature) for item in value]
-    if isinstance(feature, dict):
-        return {name: _parsed(item, feature[name]) if name in feature else item for name, item in value.items()}
-    return parse_texts([value])[0] if isinstance(value, str) else value
+    if isinstance(feature, List | LargeList) and isinstance(value, list | tuple | np.ndarray):
+        return [_with_json_strings(item, feature.feature, change) for item in value]
+    if isinstance(feature, dict) and isinstance(value, Mapping):
+        return {
+            key: _with_json_strings(it, feature[key], change) if key in feature else it for key, it in value.items()
+        }
+    return value
+
+
+def holds_json(feature: Feature) -> bool:
+    """Tell whether any part of a feature is stored as JSON text."""
+    return contains(feature, lambda part: isinstance(part, Json))
 
 
 def each_row(columns: Mapping[str, Iterable[Any]]) -> Iterator[dict[str, Any]]:

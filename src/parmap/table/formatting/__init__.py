@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from parmap.alerts import warn
 from parmap.table.codecs.media import has_media
-from parmap.table.convert.decode import python_values, to_python
+from parmap.table.convert.decode import holds_json, python_values, quote_kept, to_python
 from parmap.table.convert.encode import encode_column
 from parmap.table.features import Feature, Features, contains
-from parmap.table.formatting.tensors import NumpyConverter, TorchConverter, holds_json
+from parmap.table.formatting.tensors import NumpyConverter, TorchConverter
 
 _ALIASES = {
     "python": None,
@@ -144,8 +144,8 @@ class Format:
         known: Mapping[str, Feature] = features or {}
         result: Any
         if self.type in ("arrow", "polars"):
-            result = pa.table({n: encode_column(batch[n], column=n, feature=known.get(n))[0] for n in chosen})
-            result = to_polars(result) if self.type == "polars" else result
+            table, found = stored_again({name: batch[name] for name in chosen}, known)
+            result = to_polars(table) if self.type == "polars" else with_hf_schema(table, found)
         elif self.type == "pandas":
             import pandas
 
@@ -188,6 +188,16 @@ def first_row(batch: Any) -> dict[str, Any]:
         raise TypeError(
             f"A transform takes a batch and must return one, a dict of sequences. It returned {batch!r:.200}"
         ) from error
+
+
+def stored_again(batch: Mapping[str, list[Any]], known: Mapping[str, Feature]) -> tuple[pa.Table, Features]:
+    """Store Python values that were read from columns of the `known` features. Those of other columns are inferred."""
+    arrays, features = {}, Features()
+    for name, values in batch.items():
+        if (feature := known.get(name)) is not None and holds_json(feature):
+            values = [quote_kept(value, value, feature, feature) for value in values]
+        arrays[name], features[name] = encode_column(values, column=name, feature=feature)
+    return pa.table(arrays), features
 
 
 def with_hf_schema(table: pa.Table, features: Features) -> pa.Table:

@@ -12,14 +12,9 @@ from numpy.typing import NDArray
 from parmap.table.arrow.arrays import arrow_to_numpy, innermost, is_list, list_parts, raw_values, validity
 from parmap.table.codecs.plain import is_instance, plain_value
 from parmap.table.convert.decode import python_values
-from parmap.table.features import Feature, Json, array_shape, arrow_type, contains
+from parmap.table.features import Feature, array_shape, arrow_type
 
 _WIDTHS = {"i": np.int64, "u": np.int64, "f": np.float32}
-
-
-def holds_json(feature: Feature) -> bool:
-    """Tell whether any part of a feature is stored as JSON text."""
-    return contains(feature, lambda part: isinstance(part, Json))
 
 
 class Converter(ABC):
@@ -104,6 +99,9 @@ class Converter(ABC):
             return self._array(arrow_to_numpy(pa.nulls(0, stored)))
         if classes == {bool} or (classes and classes <= {int, float}):
             numbers = np.array(values)
+            if classes == {int} and numbers.dtype.kind == "f":
+                # NumPy makes floats of small integers beside those of uint64's upper half, such as hashes.
+                numbers = np.array(values, dtype=np.uint64 if min(values) >= 0 else object)
             if numbers.dtype != object:
                 return self._array(numbers)
         if declared and not pa.types.is_boolean(stored) and classes <= {int, float, type(None)}:
