@@ -559,6 +559,38 @@ def test_after_any_edits_and_failures_a_map_gives_what_a_loop_does(edits):
         assert outcome(lambda: ds.map(work, **KEEP)[:]["y"]) == outcome(lambda: [work(row)["y"] for row in ds])
 
 
+def test_only_a_function_that_uses_a_file_leaves_the_audit_hook_and_its_first_use_is_seen(run_script):
+    done = run_script(
+        """
+        import bz2, json, os, pathlib, sys, numpy, parmap
+        from os import listdir as ls
+
+        def check(work, change):
+            if os.fork():
+                return os.wait()
+            started = []
+            sys.addaudithook = lambda hook, add=sys.addaudithook: started.append(add(hook))
+            ds = parmap.Dataset.from_dict({"path": ["d/a"], "folder": ["d"]})
+            ds.map(lambda row: {"y": repr(work(row))}, load_from_cache_file=True)
+            change()
+            print(len(started), ds.map(lambda row: {"y": repr(work(row))}, load_from_cache_file=True).report.cached)
+            sys.stdout.flush()
+            os._exit(0)
+
+        os.mkdir("d")
+        path = pathlib.Path("d/a")
+        path.write_text("0")
+        edit = lambda: path.write_text(str(os.getpid()))
+        check(lambda row: pathlib.Path(json.__file__).read_text(), edit)
+        check(lambda row: pathlib.Path(row["path"]).read_text(), edit)
+        check(lambda row: bz2.BZ2File(row["path"]).close(), edit)
+        check(lambda row: numpy.fromfile(row["path"], "u1"), edit)
+        check(lambda row: ls(row["folder"]), pathlib.Path("d/b").touch)
+        """
+    )
+    assert done.stdout.splitlines() == ["0 True", *["1 False"] * 4]
+
+
 def test_os_stat_is_itself_again_after_a_map_and_keeps_its_powers_in_one():
     def work(row):
         return {"y": os.stat in os.supports_follow_symlinks}

@@ -72,8 +72,11 @@ class Stamper:
             return None
         try:
             if size <= _SMALL_BYTES:
-                with open(path, "rb", buffering=0) as file:
-                    return stamp_of_bytes(identity, file.read())
+                descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+                try:
+                    return stamp_of_bytes(identity, os.read(descriptor, size + 1))
+                finally:
+                    os.close(descriptor)
             if size <= min(self.largest, self.allowance + (time.monotonic() - self._began) * _BYTES_PER_SECOND):
                 self.allowance -= size
                 return stamp_of(identity, content_digest(path, identity, self.cache))

@@ -46,6 +46,8 @@ class Findings:
     """The top-level names of the installed packages that were reached, apart from the standard library."""
     names: set[str] = field(default_factory=set)
     """Every global and attribute that the user's code names."""
+    compiled: set[str] = field(default_factory=set)
+    """The names of the compiled functions that were reached, which the code may know by others."""
     rebound: set[str] = field(default_factory=set)
     """The globals and captured variables that the user's code assigns to."""
     globals: dict[Global, None] = field(default_factory=dict)

@@ -227,6 +227,7 @@ def method_rule(visit: Visit, method: Any) -> Sequence[Edge]:
     if is_free and not hasattr(method, "__func__"):
         module = module or getattr(owner, "__name__", None)
         visit.origin(module)
+        visit.findings.compiled.add(name)
         visit.note("compiled function", str(module), name, str(method.__qualname__))
         return ()
     home = type(owner).__module__

@@ -9,15 +9,16 @@ The three files on the left hold the hooks. `named.py` finds the files that comp
 To add a kind of thing, name it in `kinds.py`, `note` it where it is used, and give it a check in `records.py`.
 """
 
-from parmap.usage import modules, opening, recorder, variables
+from parmap.usage import hooks, modules, opening, variables
 from parmap.usage.kinds import MEDIA, Used
 from parmap.usage.recorder import Recorder, declared, is_recording, note, replay
 from parmap.usage.records import changes, settled, still_holds
 from parmap.usage.variables import steady_variables
 from parmap.usage.witness import Witness
 
-recorder.HOOKS += [*variables.HOOKS, *modules.HOOKS, *opening.HOOKS]
-recorder.AUDITS |= opening.AUDITS
+hooks.HOOKS += [*variables.HOOKS, *modules.HOOKS, *opening.HOOKS]
+hooks.TRIPWIRES += opening.TRIPWIRES
+hooks.AUDITS |= opening.AUDITS
 
 __all__ = [
     "MEDIA",

@@ -15,8 +15,9 @@ from parmap.introspect.bytecode import code_digest
 from parmap.introspect.definitions import own_globals
 from parmap.introspect.origins import namespace_of
 from parmap.introspect.walker import walk
+from parmap.usage.hooks import Hook
 from parmap.usage.kinds import hidden
-from parmap.usage.recorder import PACKAGE, Hook, Recorder, active, as_of_now, caller, is_users, loaded, tell
+from parmap.usage.recorder import PACKAGE, Recorder, active, as_of_now, caller, is_users, loaded, tell
 
 
 def _portable(path: str) -> str:

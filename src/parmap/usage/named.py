@@ -45,7 +45,7 @@ def may_read(findings: Findings, columns: Collection[str] = ()) -> bool:
     arguments = [step.argument for step in steps if isinstance(step.argument, str)]
     if arguments.count("open") > sum(mode in _WRITING_MODES for mode in arguments):
         return True
-    places = Places.here(working_folder())
+    places = Places(working_folder())
     return any(map(_READING_NAME.fullmatch, findings.names)) or bool(named_paths(findings, columns, places))
 
 

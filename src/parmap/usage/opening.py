@@ -10,11 +10,11 @@ from types import FrameType
 from typing import Any
 
 from parmap.system.processes import after_fork
+from parmap.usage.hooks import Hook, start_auditing
 from parmap.usage.kinds import FILE, LISTING, LOOK, NAMED, WRITTEN
 from parmap.usage.named import database_path
 from parmap.usage.paths import listing_stamp, look_stamp, tree_stamp
 from parmap.usage.recorder import (
-    Hook,
     Recorder,
     active,
     caller,
@@ -26,6 +26,7 @@ from parmap.usage.recorder import (
     working_folder,
 )
 
+_TRIPPED = "tripped"
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 # They look for code or show it, and the user's code counts by other means.
 _READERS_OF_CODE = (
@@ -54,7 +55,11 @@ class _Role(enum.Enum):
     IGNORED = enum.auto()
 
 
-_OWN_ROLES = {_CALLERS: _Role.CALLER, _LOADERS: _Role.LOADER, ("system",): _Role.STANDARD}
+_OWN_ROLES = {
+    _CALLERS: _Role.CALLER,
+    _LOADERS: _Role.LOADER,
+    ("system", "usage.hooks", "usage.opening"): _Role.STANDARD,
+}
 # The threads that are in a hook, which uses files too.
 _busy: set[int] = set()
 after_fork(_busy.clear)
@@ -77,8 +82,8 @@ def _user_of(frame: FrameType | None) -> tuple[_Role, bool, bool]:
     """Tell who uses a file, whether that is part of the running call alone, and whether an `lru_cache` keeps it."""
     user, is_for_user, is_shared, is_cached = None, False, False, False
     while frame is not None:
-        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        role = _role(module, code.co_filename)
+        code, namespace = frame.f_code, frame.f_globals
+        role = _role(module := str(namespace.get("__name__")), code.co_filename)
         if module in ("inspect", "linecache") and any(it.f_code.co_name in _GET_SOURCE for it in frames(frame)):
             role = _Role.LIBRARY  # Here the text itself is wanted. Once it is cached, the file is only looked at.
         if role is _Role.CALLER:
@@ -91,7 +96,7 @@ def _user_of(frame: FrameType | None) -> tuple[_Role, bool, bool]:
             is_shared |= module == "asyncio.events"  # A task of its own runs under the mark of any call.
         elif role is not _Role.IGNORED:
             user, is_for_user = user or role, is_for_user or role is not _Role.LIBRARY
-            is_cached = is_cached or has_lru_cache(frame)
+            is_cached = is_cached or has_lru_cache(code, namespace)
         frame = frame.f_back
     return user or _Role.USER, False, is_cached
 
@@ -110,8 +115,10 @@ def _use(kind: str, path: object) -> None:
 def _note(kind: str, path: str, frame: FrameType, recorders: list[Recorder]) -> None:
     """The path keeps the form that the code gave it, so that a copy of the project checks its own files."""
     first, thread = recorders[0], threading.get_ident()
-    if not os.path.isabs(path) and (folder := working_folder()) != first.folder:
-        path = os.path.join(folder, path)
+    if first.current_folder is None:
+        first.current_folder = working_folder()
+    if first.current_folder != first.folder:
+        path = os.path.join(first.current_folder, path)
     recorders = [it for it in recorders if (kind, path) not in it.known and (WRITTEN, path) not in it.known]
     if kind == WRITTEN:
         # To the job, what a thread with other work writes is a change like any other.
@@ -121,8 +128,11 @@ def _note(kind: str, path: str, frame: FrameType, recorders: list[Recorder]) -> 
     user, is_of_call, is_cached = _user_of(frame)
     if user is _Role.IGNORED:
         return
-    if first.places.ignores(path if os.path.isabs(path) else os.path.normpath(os.path.join(first.folder, path))):
+    if first.places.ignores(path):
         first.know(kind, path)
+        return
+    if kind == _TRIPPED:
+        start_auditing()
         return
     if kind == LOOK and user is not _Role.USER and not os.path.isdir(path):
         # A library looks for a file before it hands the path to compiled code.
@@ -195,11 +205,27 @@ def _stat(original: Any, path: Any, **keywords: Any) -> Any:
     return original(path, **keywords)
 
 
+def _change_folder(_: object) -> None:
+    for recorder in active():
+        recorder.current_folder = None
+
+
+def _trip(original: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    _use(_TRIPPED, next(iter(arguments), keywords.get("file", keywords.get("path"))) or os.curdir)
+    return original(*arguments, **keywords)
+
+
+def _trip_anyway(original: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    start_auditing()
+    return original(*arguments, **keywords)
+
+
 AUDITS: dict[str, Callable[..., None]] = {
     "open": _open,
     "os.listdir": _list,
     "os.scandir": _list,
     "sqlite3.connect": _connect,
+    "os.chdir": _change_folder,
     "os.mkdir": _make_folder,
     "os.remove": _remove,
     "shutil.rmtree": _remove,
@@ -207,4 +233,10 @@ AUDITS: dict[str, Callable[..., None]] = {
     "os.link": _link,
     "os.symlink": _link,
 }
-HOOKS: list[Hook] = [(os, "stat", _stat)]
+HOOKS: list[Hook] = [("os", "stat", _stat)]  # It has no audit event.
+TRIPWIRES: list[Hook] = [
+    *((home, "open", _trip) for home in ("builtins", "io", "os")),
+    *(("os", name, _trip) for name in ("listdir", "scandir", "mkdir")),
+    *(("bz2", "_builtin_open", _trip), ("tarfile", "bltn_open", _trip)),
+    *(("os", "chdir", _trip_anyway), ("sqlite3", "connect", _trip_anyway), ("sqlite3.dbapi2", "connect", _trip_anyway)),
+]

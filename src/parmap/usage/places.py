@@ -1,15 +1,14 @@
 """The folders whose files are not the user's data: installed packages, the system's files, and caches."""
 
+import functools
 import os
 import sys
 import tempfile
-from dataclasses import dataclass
-from typing import Self
 
 from parmap import config
 from parmap.system.places import SYSTEM_FOLDERS
 
-_SITE_FOLDERS = ("site-packages", "dist-packages", "__pycache__")
+_SITE_FOLDERS = frozenset({"site-packages", "dist-packages", "__pycache__"})
 _IN_PREFIX = ("bin", "lib", "lib64", "include", "share", "etc", "ssl", "DLLs", "Library", "Scripts")
 _IN_CACHE = ("entries", "locks", "steps", "tmp", "digests")
 _IN_HF_HOME = ("hub", "datasets", "modules", "xet", "assets", "token", "stored_tokens")
@@ -18,45 +17,51 @@ _HF_VARIABLES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "TRANS
 _IN_HOME = (".aws", ".azure", ".config/gcloud", ".docker", ".kube", ".netrc", ".ssh", ".nv", ".triton")
 
 
-def as_folder(path: str) -> str:
-    """Return a form of an absolute path with which those of the files inside begin."""
-    return os.path.normcase(path).rstrip(os.sep) + os.sep
-
-
-@dataclass(frozen=True)
 class Places:
-    ignored: tuple[str, ...]
-    landmarks: tuple[str, ...]
-    """A folder that holds one of these holds much that has nothing to do with a job."""
+    """Tells of paths, which may be relative to a working folder."""
 
-    @classmethod
-    def here(cls, working_folder: str) -> Self:
-        home, cache = os.path.expanduser("~"), str(config.cache_dir())
+    def __init__(self, working_folder: str) -> None:
+        self._working_folder = working_folder
+        self._ignores_folder = functools.lru_cache(1024)(self._ignores)
+
+    def ignores(self, path: str) -> bool:
+        folder, name = os.path.split(path)
+        return self._ignores_folder(folder) if name not in self._ignored_names else self._ignores(path)
+
+    def is_too_broad(self, folder: str) -> bool:
+        """Tell whether a folder is sure to hold much that has nothing to do with a job."""
+        temporary = tempfile.tempdir or os.environ.get("TMPDIR", "/tmp")
+        landmarks, form = ("", os.path.expanduser("~"), str(config.cache_dir()), temporary), self._form(folder)
+        return any(self._form(landmark).startswith(form) for landmark in landmarks)
+
+    def _ignores(self, path: str) -> bool:
+        form = self._form(path)
+        if form.startswith(self._ignored):
+            # In the Hub's cache only such a file tells that a model's name now stands for other weights.
+            return f"{os.sep}refs{os.sep}" not in form or "--" not in form
+        return not _SITE_FOLDERS.isdisjoint(form.split(os.sep))
+
+    @functools.cached_property
+    def _ignored_names(self) -> set[str]:
+        return {*_SITE_FOLDERS, *(os.path.basename(form[:-1]) for form in self._ignored)}
+
+    @functools.cached_property
+    def _ignored(self) -> tuple[str, ...]:
         hf_home = os.environ.get("HF_HOME") or os.path.join(os.getenv("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+        parents = {sys.prefix: _IN_PREFIX, sys.base_prefix: _IN_PREFIX, str(config.cache_dir()): _IN_CACHE}
         folders = [
             *SYSTEM_FOLDERS,
             os.path.dirname(os.__file__),
             os.path.dirname(os.path.dirname(__file__)),
-            *(os.path.join(prefix, name) for prefix in {sys.prefix, sys.base_prefix} for name in _IN_PREFIX),
-            *(os.path.join(cache, name) for name in _IN_CACHE),
+            *(os.path.join(parent, name) for parent, names in parents.items() for name in names),
             *(os.path.join(hf_home, name) for name in _IN_HF_HOME),
+            *(os.path.join("~", name) for name in _IN_HOME),
             *filter(None, map(os.environ.get, _HF_VARIABLES)),
-            *(os.path.join(home, name) for name in _IN_HOME),
         ]
-        forms = {as_folder(os.path.abspath(os.path.expanduser(folder))) for folder in folders}
         # A project may lie anywhere, and a cache may have been pointed at it.
-        ignored = tuple(form for form in forms if not as_folder(working_folder).startswith(form))
-        landmarks = working_folder, home, cache, tempfile.tempdir or os.environ.get("TMPDIR", "/tmp")
-        return cls(ignored, tuple(map(as_folder, landmarks)))
+        project, forms = self._form(""), (self._form(os.path.expanduser(folder)) for folder in folders)
+        return tuple(form for form in forms if not project.startswith(form))
 
-    def ignores(self, path: str) -> bool:
-        """Takes an absolute path."""
-        form = as_folder(path)
-        if form.startswith(self.ignored):
-            # In the Hub's cache only this file tells that a model's name now stands for other weights.
-            return f"{os.sep}refs{os.sep}" not in form or "--" not in form
-        return ("-packages" in form or "__pycache__" in form) and not set(form.split(os.sep)).isdisjoint(_SITE_FOLDERS)
-
-    def is_too_broad(self, folder: str) -> bool:
-        form = as_folder(folder)
-        return any(landmark.startswith(form) for landmark in self.landmarks)
+    def _form(self, path: str) -> str:
+        """Return a form of a path with which those of the files inside begin."""
+        return os.path.normcase(os.path.normpath(os.path.join(self._working_folder, path))).rstrip(os.sep) + os.sep

@@ -1,4 +1,4 @@
-"""Gathers what one worker uses, and keeps the hooks in place for as long as any recorder is entered."""
+"""Gathers what one worker uses, and has the hooks in place for as long as any recorder is entered."""
 
 import contextlib
 import functools
@@ -6,27 +6,26 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType, ModuleType
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 from parmap.files.stamps import Stamper
 from parmap.introspect import Findings
 from parmap.introspect.origins import Origin, origin_of_file
 from parmap.system.processes import release_after_fork
+from parmap.usage import hooks
 from parmap.usage.kinds import CODE, ELSEWHERE, FAILED, OUTDATED, Used, hidden, of_code, of_files
 from parmap.usage.places import Places
 
-Hook: TypeAlias = tuple[Any, str, Callable[..., Any]]
-"""An object, the name of a function in it, and what is called in its place, with that function first."""
-
-HOOKS: list[Hook] = []
-AUDITS: dict[str, Callable[..., None]] = {}
-"""What to call for each of Python's audit events."""
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
+_PAST_TRIPWIRES = frozenset(
+    {"open", "FileIO", "open_code", "run_path", "get_data", "getsource", "getsourcelines", "listdir", "scandir"}
+    | {"glob", "iglob", "rglob", "iterdir", "walk", "chdir", "connect"}
+)
 # Past this many paths, one that is used again is told again.
 _PATHS_KNOWN = 1 << 16
 # A worker hashes inside a call, which may have a timeout. The caller hashes the larger files, once for all workers.
@@ -51,6 +50,8 @@ class Recorder:
     """The globals and attributes that the job's code names."""
     memoizing: frozenset[str] = frozenset()
     """The names of the job's functions that have an `lru_cache`."""
+    audits: bool = False
+    """Whether to start the audit hook at once, since the code may get at files in a way that sets off no tripwire."""
     among_threads: bool = False
     """The job's other workers are threads of this process, and each notes its own files."""
     host: str = field(default_factory=socket.gethostname)
@@ -68,12 +69,14 @@ class Recorder:
         self.strangers = {thread.ident for thread in threading.enumerate()} if self.files else set()
         """The threads that were there before the job."""
         self.folder = working_folder() if self.files else ""
+        self.current_folder: str | None = None
+        """Where the job is by now, if that is known."""
 
     @classmethod
     def beside(cls, findings: Findings | None, depends_on: Iterable[str] = (), columns: Iterable[str] = ()) -> Self:
         """Return one for all that a key made from this walk does not hold. Without a walk, that is the files."""
         if findings is None:
-            return cls(files=True, depends_on=tuple(depends_on))
+            return cls(files=True, depends_on=tuple(depends_on), audits=True)
         caches = [(getattr(it.__wrapped__, "__code__", None), it.cache_info().currsize) for it in findings.caches]
         for code in {code for code, _ in caches} - {code for code, size in caches if size}:
             _memoized.pop(code, None)  # type: ignore[arg-type]
@@ -87,6 +90,7 @@ class Recorder:
             walked=frozenset(packages),
             names=frozenset(findings.names),
             memoizing=frozenset(code.co_name for code, _ in caches if code),
+            audits=not _PAST_TRIPWIRES.isdisjoint(findings.names | findings.compiled),
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -101,7 +105,7 @@ class Recorder:
 
     @functools.cached_property
     def places(self) -> Places:
-        return Places.here(self.folder)
+        return Places(self.folder)
 
     @functools.cached_property
     def stamper(self) -> Stamper:
@@ -113,8 +117,12 @@ class Recorder:
                 for used in self._made_earlier():
                     self.add(of_files(used))
             with _lock:
+                if self.audits:
+                    hooks.start_auditing()
+                self.current_folder = None
+                _memoizing.update(self.memoizing)
                 if not _active:
-                    _install_hooks()
+                    hooks.install()
                 self.thread = threading.get_ident()
                 _active.append(self)
         return self
@@ -124,7 +132,8 @@ class Recorder:
             with _lock:
                 _active.remove(self)
                 if not _active:
-                    _remove_hooks()
+                    hooks.remove()
+                    _memoizing.clear()
 
     def add(self, used: Used) -> None:
         with _lock:
@@ -175,11 +184,10 @@ class Recorder:
 
 _active: list[Recorder] = []
 _lock = threading.RLock()
-_replaced: list[tuple[Any, str, Any, Any]] = []
-_audits: dict[str, Callable[..., None]] = {}
 # What was used in making things that outlive a job: a module, with its spec, and the results of a function.
 loaded: "WeakKeyDictionary[ModuleType, tuple[object, Used]]" = WeakKeyDictionary()
 _memoized: dict[CodeType, Used] = {}
+_memoizing: set[str] = set()
 release_after_fork(_lock)
 
 
@@ -198,8 +206,8 @@ def declared() -> list[str]:
 
 def of_this_thread() -> list[Recorder]:
     """Return the recorders that this thread entered. Any other thread could be working for any of them."""
-    recorders, thread = [it for it in active() if it.files], threading.get_ident()
-    return [it for it in recorders if it.thread == thread] or recorders
+    recorders, thread = [it for it in _active[:] if it.files], threading.get_ident()
+    return recorders if len(recorders) < 2 else [it for it in recorders if it.thread == thread] or recorders
 
 
 def note(kind: str, name: str, stamp: str) -> None:
@@ -223,16 +231,15 @@ def tell(recorders: Iterable[Recorder], used: Used) -> None:
 def memoize(used: Used) -> None:
     """A later job gets the result of an `lru_cache` without the reads that made it."""
     for frame in frames(sys._getframe()):
-        if has_lru_cache(frame) and is_users(frame.f_code.co_filename):
+        if has_lru_cache(frame.f_code, frame.f_globals) and is_users(frame.f_code.co_filename):
             for kind, stamps in used.items():
                 _memoized.setdefault(frame.f_code, {}).setdefault(kind, {}).update(stamps)
 
 
-def has_lru_cache(frame: FrameType) -> bool:
-    name = frame.f_code.co_name
-    if type(frame.f_globals.get(name)) is functools._lru_cache_wrapper:
+def has_lru_cache(code: CodeType, namespace: dict[str, Any]) -> bool:
+    if type(namespace.get(code.co_name)) is functools._lru_cache_wrapper:
         return True
-    return any(name in recorder.memoizing for recorder in _active)
+    return code.co_name in _memoizing
 
 
 def as_of_now(used: Used) -> Used:
@@ -265,48 +272,3 @@ def caller(depth: int) -> FrameType:
 @functools.cache
 def is_users(file: str) -> bool:
     return not file.startswith("<frozen ") and (not os.path.isabs(file) or origin_of_file(file) is Origin.USER)
-
-
-# An audit hook sees neither variables, nor a second import, nor `os.stat`. So those functions are replaced for a while.
-
-
-def _install_hooks() -> None:
-    def wrap(hook: Callable[..., Any], original: Any) -> Any:
-        return lambda *arguments, **keywords: hook(original, *arguments, **keywords)
-
-    for owner, name, hook in HOOKS:
-        original = getattr(owner, name)
-        setattr(owner, name, wrapper := wrap(hook, original))
-        _replaced.append((owner, name, original, wrapper))
-        for supported in _supporting(original):
-            supported.add(wrapper)
-    _audits.update(AUDITS)
-    _add_audit_hook()
-
-
-def _remove_hooks() -> None:
-    _audits.clear()
-    while _replaced:
-        owner, name, original, wrapper = _replaced.pop()
-        for supported in _supporting(wrapper):
-            supported.remove(wrapper)
-        # A library may have put a hook of its own on top, which must stay. Ours then only passes calls on.
-        if getattr(owner, name) is wrapper:
-            setattr(owner, name, original)
-
-
-def _supporting(function: Any) -> list[set[Any]]:
-    """`shutil` and others ask these sets what `os.stat` can do."""
-    return [known for known in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks) if function in known]
-
-
-@functools.cache
-def _add_audit_hook() -> None:
-    """It can never be removed. Between jobs it is one look into an empty dict."""
-    audits = _audits
-
-    def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in audits and (audit := audits.get(event)):
-            audit(*arguments)
-
-    sys.addaudithook(hook)

@@ -9,8 +9,9 @@ from itertools import pairwise
 from types import FrameType
 from typing import Any
 
+from parmap.usage import hooks
 from parmap.usage.kinds import OUTDATED, Used, hidden
-from parmap.usage.recorder import PACKAGE, Hook, Recorder, active, frames, is_users, tell
+from parmap.usage.recorder import PACKAGE, Recorder, active, frames, is_users, tell
 
 # Variables that shells, schedulers and launchers set anew for each run or rank. They count only when asked for by name.
 _VOLATILE = re.compile(
@@ -19,7 +20,7 @@ _VOLATILE = re.compile(
     r"|(PARMAP|RAY|LOKY|OMP|KMP|_*KMP|MASTER|TORCHELASTIC|SLURMD?|PBS|LSB|OMPI|PMIX?|SSH|XDG|DBUS|VSCODE|JPY|PYTEST)_.*"
     r"|(TERM|TMUX|ITERM|GNOME_TERMINAL).*"
 )
-_HOOKS_HOME = frozenset({__name__, Recorder.__module__})
+_HOOKS_HOME = frozenset({__name__, hooks.__name__})
 # Modules that read the environment for their caller, and want nothing of it themselves.
 _GO_BETWEENS = frozenset(
     {"os", "posixpath", "ntpath", "pathlib", "pathlib._local", "getpass", "string", "copy"}
@@ -118,7 +119,7 @@ def _iterate(original: Any, environ: Any) -> Any:
 
 CHECKS: dict[str, Callable[[str, str], str | None]] = {"variable": _check_variable, "environment": _check_environment}
 """For each kind, a function of a name and its stamp that returns how to call the thing if it has changed."""
-HOOKS: list[Hook] = [
+HOOKS: list[hooks.Hook] = [
     (type(os.environ), "__getitem__", _getitem),
     (type(os.environ), "__setitem__", _setitem),
     (type(os.environ), "__iter__", _iterate),
