@@ -1,7 +1,8 @@
-"""hits, the cost of caching and of a key, and the disk that ten chained maps take"""
+"""hits, the cost of caching, of a key and of watching files, and the disk that ten chained maps take"""
 
 import itertools
 import os
+import statistics
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -27,6 +28,7 @@ def trials(settings: Settings) -> Iterator[Trial]:
         yield Trial("key of a plain function", name, key)
     if "parmap" in settings.libraries():
         yield Trial("lower", "parmap", overhead, {"path": squad})
+        yield Trial("a file for each row", "parmap", watching, {"count": settings.rows(50_000)})
 
 
 def _check(dataset: Any) -> str:
@@ -97,3 +99,41 @@ def overhead(bench: Bench, path: str) -> None:
         switch()
         miss()
         bench.measure(miss, _check, system=f"parmap, {label}")
+
+
+def _count_words(row: dict[str, Any], salt: int) -> dict[str, int]:
+    with open(row["path"], encoding="utf-8") as file:
+        return {"words": len(file.read().split())}
+
+
+def watching(bench: Bench, count: int) -> None:
+    """The function does little with its 2 kB, so this is the worst case. A map that is not cached is not watched."""
+    parmap, salts = library("parmap", caching=True), itertools.count(1)
+    (folder := bench.scratch / "documents").mkdir()
+    paths = [folder / f"{number}.txt" for number in range(count)]
+    for number, path in enumerate(paths):
+        path.write_text(f"{number} " + "word " * (400 + number % 7), encoding="utf-8")
+    dataset = parmap.Dataset.from_dict({"path": list(map(str, paths))})
+
+    def run(salt: int, cached: bool | None) -> Any:
+        return dataset.map(_count_words, fn_kwargs={"salt": salt}, num_proc=bench.workers, load_from_cache_file=cached)
+
+    run(0, True)
+    modes = {
+        "not watched": lambda: run(0, None),
+        "first run": lambda: run(next(salts), True),
+        "hit": lambda: run(0, True),
+    }
+    times: dict[str, list[float]] = {mode: [] for mode in modes}
+    digests = {}
+    for mode in [*modes] * bench.repeats:
+        seconds, result = bench.time(modes[mode])
+        if result.report.cached != (mode == "hit"):
+            raise AssertionError(f"{mode}: {result.report.reasons}")
+        times[mode].append(seconds)
+        digests[mode] = _check(result.select_columns("words"))
+    for mode, runs in times.items():
+        median = statistics.median(runs)
+        ratio = median / statistics.median(times["not watched"])
+        notes = {"of the time not watched": f"{ratio:.2f}x", "for each file": f"{median / count * 1e6:.1f} µs"}
+        bench.report(runs, system=f"parmap, {mode}", digest=digests[mode], notes=notes)

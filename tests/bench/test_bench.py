@@ -94,7 +94,7 @@ def test_a_good_round_does_not_hide_a_bad_one():
     ("args", "count"),
     [
         (["matrix", "--backends", "multiprocessing.Pool,loky,serial"], 7),
-        (["cache", "--systems", "parmap"], 6),
+        (["cache", "--systems", "parmap"], 9),
         (["access", "--systems", "parmap"], 7),
         (["streams", "--systems", "parmap"], 9),
         (["imap", "--systems", "parmap"], 3),

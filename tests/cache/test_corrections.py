@@ -14,6 +14,7 @@ import parmap
 from parmap import Dataset, Features, Image
 
 WORDS = {"a": ["x"]}
+DATA = os.path.join(os.path.dirname(__file__), "fixtures", "export-1.arrow")
 RANDOM = random.Random(0)
 
 
@@ -59,6 +60,16 @@ def helper(name):
     return os.environ.get(name)
 
 
+def opening(row):
+    with open(os.devnull) as file:
+        return {"y": file.read()}
+
+
+def logging(row):
+    with open(os.devnull, "a") as file:
+        return {"y": file.write("call")}
+
+
 CASES = {
     "a pure function with other workers": (pure, {"num_proc": 2}, {}, None),
     "a generator with the same workers": (drawing, {"num_proc": 2}, {"num_proc": 3}, None),
@@ -68,6 +79,9 @@ CASES = {
     "a variable by a helper": (lambda row: {"y": helper("MODE")}, {}, {}, "environment variables"),
     "a variable by an alias": (lambda row: {"y": ENV["MODE"]}, {}, {}, "environment variables"),
     "a computed module": (lambda row: {"y": importlib.import_module("OS".lower()).sep}, {}, {}, "modules"),
+    "a file that is opened": (opening, {}, {}, "files"),
+    "a file that is named": (lambda row: {"y": repr(DATA)}, {}, {}, "files"),
+    "a log that is written": (logging, {}, {}, None),
     "a removed column": (pure, {"remove_columns": "n"}, {"remove_columns": "n"}, None),
     "an assigned and removed column": (assigning, {"remove_columns": "n"}, {"remove_columns": "n"}, "remove_columns"),
 }
@@ -112,6 +126,21 @@ def test_a_map_is_computed_again_if_it_decoded_paths(age, tmp_path, embedded, fn
     PIL.Image.new("L", (2, 1)).save(path := tmp_path / "a.png")
     ds = Dataset.from_dict({"image": [path.read_bytes() if embedded else str(path)]}, Features(image=Image()))
     check(lambda: ds.add_column("n", [0]).map(fn, load_from_cache_file=True), age, fault)
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_generator_is_run_again_if_it_may_have_read_files(age, cache_dir, reads):
+    def generate():
+        yield {"y": 1}
+
+    def read():
+        yield opening(None)
+
+    Dataset.from_generator(read if reads else generate)
+    age()
+    before = set(cache_dir.rglob("manifest.json"))
+    Dataset.from_generator(read if reads else generate)
+    assert (set(cache_dir.rglob("manifest.json")) != before) == reads
 
 
 def test_a_new_version_keeps_the_keys_and_is_noted_in_new_entries(source, cache_dir, monkeypatch):

@@ -29,7 +29,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import parmap
-from parmap import Dataset, DatasetDict, get_executor
+from parmap import Dataset, DatasetDict, get_executor, usage
 from parmap.files import digests
 from parmap.usage import paths, witness
 
@@ -462,6 +462,30 @@ def test_depends_on_adds_files_and_folders_to_maps_and_filters_of_splits():
         both("lists/*")
     with pytest.raises(TypeError, match="a path or a list of paths"):
         both([1])
+
+
+@pytest.mark.parametrize(
+    ("read", "keywords"), [(READS["pathlib"], {}), (READS["named"], {}), (None, {"depends_on": "lists"})]
+)
+def test_an_incremental_map_reuses_no_row_that_was_made_from_an_older_file(read, keywords):
+    read = read or (lambda row: {"y": natively(row["path"])})
+    for text, size, reused in [("a", 2, 0), ("a", 3, 2), ("b", 3, 0), ("b", 2, 2), ("c", 2, 0)]:
+        put("lists/words.txt", text)
+        out = rows(size).map(read, incremental=True, **KEEP, **keywords)
+        assert (out[:]["y"], out.report.reused) == ([text] * size, reused)
+
+
+def test_a_file_of_another_machine_counts_only_if_the_caller_has_one_by_that_name():
+    job = usage.Recorder.beside(None)
+    for name in ("theirs", "both"):
+        put(name, "a")
+    with job.fresh([-1], shares_disk=False) as worker:
+        assert Path("theirs").read_text() == Path("both").read_text()
+    os.unlink("theirs")
+    record = usage.Witness(job).complete(worker.take())
+    assert list(usage.changes(record)) == []
+    put("both", "b")
+    assert list(usage.changes(record)) == ["file both"]
 
 
 def test_an_export_follows_a_changed_file():

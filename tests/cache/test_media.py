@@ -1,5 +1,7 @@
 """A map over paths or URLs is a hit only while the files that it decoded are the same."""
 
+import os
+
 import numpy as np
 import PIL.Image
 import pytest
@@ -44,6 +46,14 @@ def test_a_replaced_image_is_a_miss_for_its_step_and_the_later_ones(paths, cache
     assert areas == [1, 2, 9, 4]
     assert report.reasons[-1].endswith(f"changed since the cached result was computed: media file {paths[2]}")
     assert len(list(cache_dir.rglob("used.jsonl"))) == 1
+
+
+def test_an_image_that_is_only_touched_or_written_again_is_a_hit(paths):
+    images(paths).map(width, **KEEP)
+    os.utime(paths[0], (1, 1))
+    os.unlink(paths[1])
+    draw(paths[1], 2)
+    assert images(paths).map(width, **KEEP).report.cached
 
 
 def test_a_filter_of_nested_sounds_notices_a_replaced_one(tmp_path, cache_dir):

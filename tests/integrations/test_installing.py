@@ -227,6 +227,14 @@ def test_a_dict_passes_our_keywords_to_each_split_and_no_further(ds):
     assert splits.filter(lambda row: str(row).count("0"), backend="multiprocessing")["b"].report.num_proc > 0
 
 
+def test_depends_on_reaches_each_split(ds, tmp_path):
+    splits, hits = datasets.DatasetDict(a=ds), []
+    for text in "aab":
+        (tmp_path / "rules.txt").write_text(text)
+        hits.append(splits.map(upper, depends_on=tmp_path / "rules.txt")["a"].report.cached)
+    assert hits == [False, True, False]
+
+
 def test_a_dict_of_our_own_datasets_drops_no_keyword_in_silence(ds):
     with pytest.raises(TypeError, match="seed"):
         datasets.DatasetDict(a=parmap.Dataset.from_hf(ds)).map(upper, seed=0)

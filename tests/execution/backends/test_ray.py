@@ -196,7 +196,8 @@ def keeps_the_promises(dataset, executor, folder, shout, sees):
         support.log(folder / "calls", row["id"])
         if row["id"] == 2500 and support.first_time(folder / "failed"):
             raise LookupError("not yet")
-        return {"loud": shout(row["text"]), "sees": os.path.exists(folder / "hidden" / "rows.jsonl")}
+        # The cache would notice os.path.exists, and refuse rows from a node that lacks a file which the caller has.
+        return {"loud": shout(row["text"]), "sees": os.access(folder / "hidden" / "rows.jsonl", os.F_OK)}
 
     def fragile(row):
         if row["id"] == 2000:
