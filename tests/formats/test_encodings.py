@@ -8,6 +8,7 @@ from parmap import DataFileError, load_dataset
 from parmap.files.opening import FIRST_READ
 from parmap.formats import Block, get_format
 from tests.formats.reading import ranges, rows_of, temporary_file
+from tests.stacks import needs
 
 WESTERN = [
     "café",
@@ -39,6 +40,7 @@ CZECH = "Příliš žluťoučký kůň úpěl ďábelské ódy"
         ("北京是中国的首都", "gbk"),
     ],
 )
+@needs("chardet", "7", "cannot tell code pages apart")
 def test_a_code_page_is_read_with_one_warning_whose_keyword_confirms_it(load, text, codec):
     content = f"a;b\n1;{text}".encode(codec)
     with pytest.warns(UserWarning, match="is not UTF-8") as caught:
@@ -59,6 +61,7 @@ def test_a_few_czech_or_polish_words_are_right_or_refused(load, text):
     assert rows["text"] == [text]
 
 
+@needs("chardet", "7", "cannot tell code pages apart")
 def test_every_block_has_the_encoding_of_the_file_in_whatever_order_it_is_read():
     # Alone, the last line would pass for French.
     lines = ["plain"] * 30_000 + [CZECH] + ["plain"] * 30_000 + ["crčme"]

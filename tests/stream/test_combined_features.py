@@ -9,6 +9,7 @@ import pytest
 
 import parmap
 from parmap import Dataset, Features, Image, IterableDataset, Value, concatenate_datasets, interleave_datasets
+from tests.dataset.comparing import described_features
 
 
 def mapped(library, function, rows=8):
@@ -23,7 +24,7 @@ def test_combined_maps_have_the_features_of_hf_and_their_columns_can_be_removed(
         return getattr(library, combine)([one, other])
 
     ours, theirs = combined(parmap), combined(datasets)
-    assert ours.features.to_dict() == theirs.features.to_dict()
+    assert ours.features.to_dict() == described_features(theirs.features)
     assert list(ours) == list(theirs)
     assert list(ours.map(lambda row: {"new": 1}, remove_columns=ours.column_names)) == [{"new": 1}] * len(list(ours))
 

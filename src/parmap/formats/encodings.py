@@ -32,7 +32,10 @@ class Decoding:
 
 
 def name_encoding(sample: bytes) -> str:
-    import chardet
+    try:
+        import chardet
+    except ImportError as error:  # Old versions of pip miss it beside an old requests.
+        raise ImportError("A file is not plain UTF-8. Pass encoding=, or: pip install chardet") from error
 
     if "include_encodings" not in inspect.signature(chardet.detect_all).parameters:
         # Such an old chardet takes most European code pages for one. As UTF-8, the file is refused with advice.

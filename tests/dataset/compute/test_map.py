@@ -13,6 +13,7 @@ import pytest
 
 import parmap
 from parmap import ClassLabel, Dataset, Features, Json, List, SchemaError, Value
+from tests.dataset.comparing import described_features
 
 pytestmark = pytest.mark.usefixtures("both_ways")
 
@@ -147,7 +148,7 @@ CASES = {
 
 def same_as_hf(ours, theirs):
     assert ours.column_names == theirs.column_names
-    assert ours.features.to_dict() == theirs.features.to_dict()
+    assert ours.features.to_dict() == described_features(theirs.features)
     assert repr(ours.to_list()) == repr(list(theirs.with_format(None)))
 
 

@@ -10,6 +10,7 @@ from parmap.formats import get_format
 from parmap.formats.chunks import MOST_COLUMNS
 from parmap.formats.csv.inference import MarkContext
 from tests.formats.reading import temporary_file
+from tests.stacks import needs
 
 AB = {"column_names": ["a", "b"]}
 TEXTS = {"features": Features(a=Value("string"), b=Value("string"))}
@@ -138,6 +139,7 @@ def test_more_columns_than_the_limit_are_refused(load, keywords):
         ("a\nb'x'\n", {"features": Features(a=Value("binary"))}, False),
     ],
 )
+@needs("chardet", "7", "cannot tell code pages apart")
 def test_a_load_that_the_first_release_cached_is_kept_only_if_its_rows_are_the_same(content, keywords, is_same):
     with temporary_file(content if isinstance(content, bytes) else content.encode()) as file:
         assert get_format("csv", **keywords).reads_as_released([file]) is is_same

@@ -278,9 +278,7 @@ def _from_extension(name: str, data: bytes) -> Feature:
 
 def _exchange_field(name: str, feature: Feature) -> pa.Field:
     if isinstance(feature, Json):
-        is_plain = feature.pa_type == pa.string()  # pyarrow 18 has no such type, but writes the same bytes for this.
-        metadata = {_EXTENSION_NAME: "arrow.json", _EXTENSION_DATA: ""} if is_plain else None
-        return pa.field(name, feature.pa_type, metadata=metadata)
+        return pa.field(name, feature.pa_type)
     if isinstance(feature, dict):
         return pa.field(name, pa.struct([_exchange_field(key, inner) for key, inner in feature.items()]))
     if isinstance(feature, List):

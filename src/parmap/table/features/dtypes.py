@@ -28,6 +28,20 @@ _WITH_PARAMETERS = {
 }
 
 
+class JsonText(pa.ExtensionType):  # type: ignore[misc]
+    """Stands for `pa.json_()`, which pyarrow 18 lacks. Files get the same bytes."""
+
+    def __init__(self) -> None:
+        super().__init__(pa.string(), "arrow.json")
+
+    def __arrow_ext_serialize__(self) -> bytes:
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage: pa.DataType, serialized: bytes) -> "JsonText":
+        return cls()
+
+
 @cache
 def parse_dtype(dtype: str) -> pa.DataType:
     """Return the Arrow type that a name stands for."""

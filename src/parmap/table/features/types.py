@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from parmap.errors import SchemaError
 from parmap.table.features.base import FeatureType, feature_to_dict, is_described
-from parmap.table.features.dtypes import parse_dtype
+from parmap.table.features.dtypes import JsonText, parse_dtype
 
 _FILE_STRUCT = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 _PYTHON_TYPES = {"bool": bool, "int32": int, "int64": int, "float64": float, "string": str, "large_string": str}
@@ -244,7 +244,7 @@ class Json(FeatureType):
 
     decode: bool = True
     id: str | None = field(default=None, repr=False)
-    pa_type: ClassVar[pa.DataType] = getattr(pa, "json_", pa.string)()
+    pa_type: ClassVar[pa.DataType] = getattr(pa, "json_", JsonText)()
     _type: str = _named("Json")
 
 
