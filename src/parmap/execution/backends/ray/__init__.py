@@ -17,7 +17,6 @@ from parmap.execution.backends.ray.actor import ActorSlot
 from parmap.execution.backends.ray.resources import Resources, describe
 from parmap.execution.guards import usable_cpus
 from parmap.execution.interface.executor import Executor, require
-from parmap.execution.protocol.messages import LOAD
 from parmap.system.processes import check_ray
 
 T = TypeVar("T")
@@ -77,8 +76,8 @@ class RayExecutor(
         import ray
 
         argument: Any = message
-        if message[:1] == LOAD and len(message) > _INLINE_BYTES:
-            # Stored once, the job travels once to each node.
+        if len(message) > _INLINE_BYTES:
+            # Each worker is sent the same job. Stored once, it travels once to each node.
             job = self._job
             if job is None or job[0] is not message:
                 job = self._job = message, ray.put(message)
