@@ -114,6 +114,21 @@ def test_a_formatted_map_is_computed_again_if_it_rewrote_wide_floats(age, values
     check(lambda: ds.map(lambda b: {"n": b["n"] * 2}, batched=True, load_from_cache_file=True), age, fault)
 
 
+@pytest.mark.parametrize(("column", "fault"), [("json", "Json"), ("n", None)])
+def test_a_map_with_features_is_computed_again_if_it_rewrote_json(age, column, fault):
+    ds = Dataset.from_dict({"json": [[1]], "n": [1]}, Features(json=parmap.Json(), n=parmap.Value("int8")))
+    check(lambda: ds.map(lambda row: {column: 2}, features=ds.features, load_from_cache_file=True), age, fault)
+
+
+def only_editing(row):
+    row["n"] = -1
+
+
+@pytest.mark.parametrize(("fn", "fault"), [(only_editing, "edits"), (pure, None)])
+def test_a_map_of_an_object_is_computed_again_if_it_only_edited_the_items(age, fn, fault):
+    check(lambda: Dataset.from_indexable([{"n": 1}]).map(fn, load_from_cache_file=True), age, fault)
+
+
 @pytest.mark.parametrize(
     ("embedded", "fn", "fault"),
     [

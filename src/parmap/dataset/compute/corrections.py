@@ -19,6 +19,7 @@ from parmap.dataset.compute.map_work import MapWork
 from parmap.introspect.bytecode import blocks
 from parmap.introspect.origins import Origin, origin_in, origin_of
 from parmap.introspect.walker import reached
+from parmap.table.convert.decode import holds_json
 from parmap.table.features import Value, contains
 from parmap.transform.access import row_access
 from parmap.usage.named import may_read
@@ -54,12 +55,11 @@ class _OldResult:
 
     def rounded_columns(self) -> bool:
         before, after = self.work.table.features, self.result.features
-        written = {name for chunk in self.result.chunks for blob in chunk.blobs for name in blob.columns}
         lossy = _LOSSY.get(self.work.config.format.type)
         return lossy is not None and any(
             after.get(name) != before[name]
             or contains(before[name], lambda it: any(it == Value(dtype) for dtype in lossy))
-            for name in written.intersection(before)
+            for name in self._overwritten()
         )
 
     def lost_assignments(self) -> bool:
@@ -67,6 +67,17 @@ class _OldResult:
         access = row_access(spec.function)
         is_back = any(name in self.result.features for name in spec.remove_columns)
         return is_back and (access is None or (access.writes and access.returns and access.returns_other))
+
+    def parsed_strings(self) -> bool:
+        before = self.work.table.features
+        return self.work.config.spec.features is not None and any(holds_json(before[n]) for n in self._overwritten())
+
+    def kept_edits(self) -> bool:
+        # A map over `from_indexable` has positions for its input, and holds the user's function in one of ours.
+        if "parmap:position" not in self.work.table.features or self.work.config.spec.is_filter:
+            return False
+        access = row_access(getattr(self.work.config.spec.function, "function", None))
+        return access is not None and access.writes and not (access.returns or access.returns_other)
 
     def read_unseen_variables(self) -> bool:
         if (findings := self.work.findings) is None or findings.digest is None:
@@ -85,6 +96,10 @@ class _OldResult:
     def read_unseen_files(self) -> bool:
         findings = self.work.findings
         return findings is not None and findings.digest is not None and may_read(findings, self.work.table.features)
+
+    def _overwritten(self) -> set[str]:
+        written = {name for chunk in self.result.chunks for blob in chunk.blobs for name in blob.columns}
+        return written.intersection(self.work.table.features)
 
     def _may_have_state(self) -> bool:
         """Tell whether the function reaches anything whose change the first release would not have noticed."""
@@ -117,6 +132,8 @@ _CORRECTIONS: list[tuple[int, Callable[[_OldResult], bool], str]] = [
     (1, _OldResult.decoded_paths, "did not note the media files that it decoded"),
     (1, _OldResult.rounded_columns, "could round a column that the function did not change"),
     (1, _OldResult.lost_assignments, "could lose a value assigned to a column in remove_columns"),
+    (1, _OldResult.parsed_strings, 'could turn the string "1" in a Json column into a number'),
+    (1, _OldResult.kept_edits, "kept the edits to an item when the function returned None"),
     (1, _OldResult.read_unseen_variables, "did not note the environment variables that the calls read"),
     (1, _OldResult.loaded_unseen_modules, "did not note the modules that the calls loaded"),
     (1, _OldResult.read_unseen_files, "did not note the files that the calls read"),
