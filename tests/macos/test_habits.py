@@ -1,12 +1,14 @@
-"""What a Mac does to a program's files: /tmp and /var are links, the Finder leaves files, and few may be open."""
+"""What a program meets on a Mac: /tmp and /var are links, the Finder leaves files, and few files may be open."""
 
 import json
 import os
 import subprocess
 import sys
 import unicodedata
+from unittest import mock
 
 import pytest
+import threadpoolctl
 
 import parmap
 
@@ -82,3 +84,9 @@ def test_more_files_than_may_be_open_are_loaded_mapped_saved_and_streamed(tmp_pa
     assert list(parmap.load_from_disk(tmp_path / "saved").map(add_length, **WORKERS)["text"]) == texts
     stream = parmap.load_dataset("json", data_dir=str(tmp_path / "data"), split="train", streaming=True)
     assert sorted(row["text"] for row in stream.shuffle(seed=0)) == sorted(texts)
+
+
+def test_the_loaded_libraries_are_not_scanned_for_each_skipped_item():
+    with mock.patch("threadpoolctl.ThreadpoolController", wraps=threadpoolctl.ThreadpoolController) as scan:
+        assert list(parmap.imap(int, ["1", *"x" * 50], on_error="skip")) == [1]
+    assert scan.call_count < 5

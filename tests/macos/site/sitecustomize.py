@@ -19,8 +19,8 @@ import time
 
 # Other packages go on seeing Linux, since they would load Apple's libraries.
 SEE_DARWIN = {"parmap", "tests", "multiprocessing", "multiprocess", "loky", "platformdirs"}
-# On macOS these ask libproc and dyld what they read from /proc here.
-SEE_PROC = {"psutil", "threadpoolctl"}
+# On macOS these have other ways to what they read from /proc here.
+SEE_PROC = {"psutil", "threadpoolctl", "ray"}
 MISSING_FOLDERS = ("/proc/", "/sys/", "/dev/shm/")
 MISSING_NAMES = {
     os: "sched_getaffinity sched_setaffinity sched_getscheduler sched_setscheduler memfd_create pidfd_open eventfd "
@@ -55,9 +55,9 @@ def is_missing(path):
     if not isinstance(path, str | bytes | os.PathLike) or not f"{os.fsdecode(path)}/".startswith(MISSING_FOLDERS):
         return False
     frame = sys._getframe()
-    while frame is not None and package_of(frame) not in SEE_PROC:
+    while frame is not None and package_of(frame) not in SEE_PROC | SEE_DARWIN:
         frame = frame.f_back
-    return frame is None
+    return frame is None or package_of(frame) in SEE_DARWIN
 
 
 def check_path(path, *_):

@@ -12,6 +12,7 @@ from typing import Any
 
 from parmap.contexts import contextmanager
 from parmap.execution.guards.libraries import Libraries, loaded_libraries
+from parmap.system.cpus import libraries_stamp
 
 BROKEN_EXIT_CODE = 86
 """A worker ends with it to be replaced by one in which CUDA works."""
@@ -31,7 +32,9 @@ def is_started(libraries: Libraries) -> bool:
 
 def is_broken() -> bool:
     """Tell whether an earlier error has left CUDA unusable in this process."""
-    return any(driver.cuCtxSynchronize() in _LASTING_ERRORS for driver in loaded_libraries().cuda_drivers)
+    # It is asked for each skipped row. Without a stamp each answer would take a scan, which finds no driver there.
+    drivers = loaded_libraries().cuda_drivers if libraries_stamp() else []
+    return any(driver.cuCtxSynchronize() in _LASTING_ERRORS for driver in drivers)
 
 
 def seed_generators(seed: int) -> None:
