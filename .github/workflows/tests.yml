@@ -14,7 +14,7 @@ concurrency:
 
 jobs:
   linux:
-    name: Linux, all checks
+    name: Linux, all tests
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     steps:
@@ -23,7 +23,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: sudo apt-get update && sudo apt-get install -y libomp5-16
-      - run: scripts/test
+      - run: scripts/test -e lint,docs,test,old-transformers,macos-mode
         env:
           # torch's usual wheel brings CUDA's libraries, which would fill the runner's disk.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -52,6 +52,4 @@ jobs:
       - run: python -m pip install --upgrade pip
       - run: python -m pip install --group core ".[pathos,image]"
       - run: parmap doctor
-      - run: >-
-          python -m pytest -q -rs -n 2 --dist loadfile "@${{ matrix.tests }}"
-          -k "not ray and not torch and not tensor and not polars and not notebook and not kernel"
+      - run: python -m pytest -q -rsfE -n 2 --dist loadfile "@${{ matrix.tests }}"
