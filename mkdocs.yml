@@ -18,6 +18,7 @@ nav:
       - datasets.md
       - types.md
       - caching.md
+      - incremental.md
       - backends.md
       - starting.md
       - paid-calls.md

@@ -99,6 +99,7 @@ def test_a_good_round_does_not_hide_a_bad_one():
         (["streams", "--systems", "parmap"], 9),
         (["imap", "--systems", "parmap"], 3),
         (["paid"], 2),
+        (["incremental", "--systems", "parmap"], 4),
         (["formulas"], 65),
         (["limit", "--workloads", "image"], 2),
         (["growth", "--workloads", "filter"], 4),

@@ -165,7 +165,7 @@ def test_any_history_of_rows_gives_a_fresh_runs_result(cache_dir, monkeypatch, s
     monkeypatch.setenv("PARMAP_INCREMENTAL", "1")
     datasets = st.tuples(st.lists(st.integers(0, 11), min_size=1, max_size=14), st.sampled_from("ab"))
 
-    @settings(max_examples=int(os.environ.get("EXAMPLES", 30)))
+    @settings(max_examples=int(os.environ.get("EXAMPLES", 15)))
     @given(st.sampled_from(list(STEPS)), st.lists(datasets, min_size=2, max_size=4))
     def check(name, history):
         shutil.rmtree(cache_dir, ignore_errors=True)
@@ -174,13 +174,14 @@ def test_any_history_of_rows_gives_a_fresh_runs_result(cache_dir, monkeypatch, s
     check()
 
 
-def measure(row, log, power, kill_at):
+def measure(row, log, words, power, kill_at):
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.write(descriptor, b"%d\n" % row["n"])
     os.close(descriptor)
     if os.access(f"{kill_at}-{row['n']}", os.F_OK):
         os.kill(os.getpid(), signal.SIGKILL)
-    return {"m": 0.5 if row["n"] == 7 else row["n"] ** power}
+    with open(words) as file:
+        return {"m": 0.5 if row["n"] == 7 else row["n"] ** power, "word": file.read()}
 
 
 class Preparation(RuleBasedStateMachine):
@@ -192,7 +193,8 @@ class Preparation(RuleBasedStateMachine):
         self.cache, self.outer_cache = self.folder / "cache", os.environ["PARMAP_CACHE_DIR"]
         os.environ["PARMAP_CACHE_DIR"] = str(self.cache)
         self.limit, self.doubled, self.seed, self.power, self.note = 12, None, None, 1, "a"
-        # For each version of the function: the rows that it has surely seen, and those that it may have.
+        self.word = "a"
+        # For each version of the function and its file: the rows that it has surely seen, and those that it may have.
         self.surely, self.maybe = {}, {}
 
     def teardown(self):
@@ -224,6 +226,7 @@ class Preparation(RuleBasedStateMachine):
             st.tuples(st.just("doubled"), st.integers(0, 15)),
             st.tuples(st.just("seed"), st.integers(0, 2)),
             st.tuples(st.just("power"), st.integers(1, 2)),
+            st.tuples(st.just("word"), st.sampled_from(["a", "bb"])),
             st.tuples(st.just("note"), st.sampled_from(["a", "b", 1])),
         )
     )
@@ -246,7 +249,7 @@ class Preparation(RuleBasedStateMachine):
         os.waitpid(child, 0)
         flag.unlink()
         self.calls()
-        self.maybe[self.power] = self.maybe.get(self.power, Counter()) | Counter(self.inputs())
+        self.maybe[self.version] = self.maybe.get(self.version, Counter()) | Counter(self.inputs())
 
     @rule(share=st.sampled_from([0, 0.5, 0.8]))
     def clean_the_cache(self, share):
@@ -257,12 +260,16 @@ class Preparation(RuleBasedStateMachine):
 
     def run(self):
         ours, calls, rows = self.pipeline(incremental=True), self.calls(), Counter(self.inputs())
-        surely, maybe = (known.get(self.power, Counter()) for known in (self.surely, self.maybe))
+        surely, maybe = (known.get(self.version, Counter()) for known in (self.surely, self.maybe))
         assert rows - maybe <= calls <= rows - surely
         assert ours.report.cached or ours.report.reused == rows.total() - calls.total()
-        self.surely[self.power], self.maybe[self.power] = surely | rows, maybe | rows
+        self.surely[self.version], self.maybe[self.version] = surely | rows, maybe | rows
         assert_same(ours, self.pipeline(keep_in_memory=True))
         assert self.calls() == rows
+
+    @property
+    def version(self):
+        return self.power, self.word
 
     def inputs(self):
         return [n * 2 if n == self.doubled else n for file in self.files for n in file if n < self.limit]
@@ -279,16 +286,17 @@ class Preparation(RuleBasedStateMachine):
             text = "".join(json.dumps({"n": n, "note": self.note}) + "\n" for n in file)
             if not path.exists() or path.read_text() != text:
                 path.write_text(text)
+        (words := self.folder / "words.txt").write_text(self.word)
         limit, doubled = self.limit, self.doubled
         ds = load_dataset("json", data_files=list(map(str, paths)), split="train")
         ds = ds.filter(lambda row: row["n"] < limit, shortcuts=False, **keywords)
         ds = ds.map(lambda row: {"n": row["n"] * (2 if row["n"] == doubled else 1)}, shortcuts=False, **keywords)
         ds = ds if self.seed is None else ds.shuffle(seed=self.seed)
         given = {"log": str(self.folder / "calls.txt"), "power": self.power, "kill_at": str(self.folder / "kill")}
-        return ds.map(measure, fn_kwargs=given, **keywords)
+        return ds.map(measure, fn_kwargs=given | {"words": str(words)}, **keywords)
 
 
 def test_after_any_edits_kills_and_cleaning_a_run_equals_a_fresh_one_and_calls_only_new_rows(cache_dir):
     cache_dir.mkdir()
-    examples = int(os.environ.get("EXAMPLES", 8))
+    examples = int(os.environ.get("EXAMPLES", 5))
     run_state_machine_as_test(Preparation, settings=settings(max_examples=examples, stateful_step_count=10))

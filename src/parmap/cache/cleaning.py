@@ -9,6 +9,7 @@ from pathlib import Path
 from parmap.alerts import warn
 from parmap.cache.entry import About, DamagedEntryError, Entry, NewerFormatError
 from parmap.cache.lookup import KeyFolder
+from parmap.cache.row_index import Family
 from parmap.files.aliases import aliases_of
 from parmap.files.digests import forget_digests
 from parmap.files.owners import remove_owned
@@ -96,6 +97,7 @@ def clean(
     removed = _remove_where(entries, unwanted, dry_run=dry_run)
     if not dry_run:
         _forget(cache, [item for item in entries if item.entry.path.exists()], older_than)
+        Family.forget_gone(cache)
     return removed
 
 

@@ -66,6 +66,8 @@ class Indexed:
     index: Blob
     rows: int
     features: Features
+    draws: frozenset[str] = frozenset()
+    """Names each global generator that the calls drew from, with the state in which their run found it."""
 
 
 def _seal(content: object) -> str:
@@ -178,12 +180,13 @@ class Entry:
             _discard_file(self.path / INDEX)
         else:
             content = {"index": indexed.index.to_json(), "rows": indexed.rows, "features": indexed.features.to_dict()}
-            write_atomically(self.path / _INDEXED, _seal(content))
+            write_atomically(self.path / _INDEXED, _seal(content | {"draws": sorted(indexed.draws)}))
 
     def lendable(self) -> tuple[Indexed, list[Commit]]:
         """Read all that an entry with an index has computed or borrowed, in the form before its types were unified."""
         content, commits = self._read(_INDEXED), [Commit.from_json(line) for line in self._journals()]
-        indexed = Indexed(Blob(*content["index"]), content["rows"], Features.from_dict(content["features"]))
+        features, draws = Features.from_dict(content["features"]), frozenset(content["draws"])
+        indexed = Indexed(Blob(*content["index"]), content["rows"], features, draws)
         blobs = [indexed.index, *(blob for commit in commits for blob in commit.blobs())]
         if not self._is_stamped(self._stamp({blob.file for blob in blobs})):
             self._verify(blobs)

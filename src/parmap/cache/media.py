@@ -19,6 +19,7 @@ from parmap.table.table import Table
 from parmap.usage import MEDIA, Used
 
 _HIDDEN = " #hidden "
+_SEARCHED_ROWS = 64
 
 
 @dataclass
@@ -71,6 +72,15 @@ def media_paths(table: Table) -> Iterator[str]:
             store, _ = take_apart(table.stores[name])  # Rows in another order could be read only by copying them.
             for array in store.read(range(store.length)):
                 yield from _paths(array, feature)
+
+
+def rows_with_media(table: Table, names: set[str], first: int = 0) -> Iterator[int]:
+    """Yield the rows that hold one of these files, by the names that a record has for them."""
+    for batch in table.batches((len(table) + 1) // 2 if len(table) <= _SEARCHED_ROWS else _SEARCHED_ROWS):
+        part = Table.from_arrow(batch, table.features)
+        if not names.isdisjoint(map(_stored_name, media_paths(part))):
+            yield from [first] if len(part) == 1 else rows_with_media(part, names, first)
+        first += len(part)
 
 
 def _paths(array: Any, feature: Feature) -> Iterator[str]:

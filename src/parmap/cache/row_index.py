@@ -104,8 +104,10 @@ class Family:
         return self.cache / "rows" / self.digest
 
     def add(self, entry: Entry) -> None:
-        self._path.mkdir(parents=True, exist_ok=True)
-        (self._path / f"{entry.id}-{entry.path.parent.name}").touch()
+        # Cleaning may remove the folder while it is empty. That costs only the reuse of this entry.
+        with contextlib.suppress(FileNotFoundError):
+            self._path.mkdir(parents=True, exist_ok=True)
+            (self._path / f"{entry.id}-{entry.path.parent.name}").touch()
 
     def entries(self) -> Iterator[Entry]:
         """Newest first. Those that are gone are forgotten."""
@@ -116,6 +118,14 @@ class Family:
             else:
                 with contextlib.suppress(OSError):
                     mark.unlink()
+
+    @classmethod
+    def forget_gone(cls, cache: Path) -> None:
+        """Remove the marks of entries that are gone, in all families."""
+        for path in (cache / "rows").glob("*"):
+            if not list(cls(cache, path.name).entries()):
+                with contextlib.suppress(OSError):
+                    path.rmdir()
 
     def clear(self) -> None:
         for mark in self._path.glob("*-*"):

@@ -9,21 +9,35 @@ from collections.abc import Callable, Mapping
 
 from parmap.execution.interface.shortcut import CallShortcut
 from parmap.introspect import Findings, walk
-from parmap.shortcuts.formula.reading import read_formula
+from parmap.shortcuts.formula.reading import Formula, read_formula
 from parmap.shortcuts.formula.shortcut import FormulaShortcut
 from parmap.shortcuts.tokenizer.shortcut import TokenizerShortcut
+from parmap.table.codecs.media import has_media
+from parmap.table.features import Features
 from parmap.transform.chunks import ColumnReader
 from parmap.transform.mapper import Shortcut
 from parmap.transform.spec import MapConfig
 
-__all__ = ["find_call_shortcut", "find_shortcut"]
+__all__ = ["find_call_shortcut", "find_shortcut", "is_cheap"]
 
 
 def find_shortcut(config: MapConfig, source: ColumnReader) -> Shortcut | None:
     """Return a way to compute a map or filter without calling its function, or None."""
-    # Only a real call can be timed.
-    formula = read_formula(config.spec) if config.format.is_plain and config.timeout is None else None
+    formula = _formula(config)
     return None if formula is None else FormulaShortcut(formula, config.spec, source)
+
+
+def is_cheap(config: MapConfig, features: Features) -> bool:
+    """Tell whether the function is a formula that costs little, even for rows that turn out to need real calls."""
+    if (formula := _formula(config)) is None:
+        return False
+    return formula.reaches_only_data() and not any(has_media(features[it]) for it in formula.columns & features.keys())
+
+
+def _formula(config: MapConfig) -> Formula | None:
+    # Only a real call can be timed, or tell which columns it set.
+    needs_calls = config.timeout is not None or config.is_incremental or not config.format.is_plain
+    return None if needs_calls else read_formula(config.spec)
 
 
 def find_call_shortcut(

@@ -92,6 +92,7 @@ class Mapper:
             timeout=config.timeout,
             policy=config.policy,
             saves=saves,
+            may_draw=config.may_draw,
             adapt=adapt,
             watched=spec.roots(format) if is_watched else None,
         )

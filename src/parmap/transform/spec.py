@@ -122,3 +122,5 @@ class MapConfig:
     policy: CallPolicy = CallPolicy()  # noqa: RUF009
     is_incremental: bool = False
     """Later runs may take just some of a stored chunk's rows, so each chunk must hold rows of one shape."""
+    may_draw: bool = False
+    """A draw from a global generator is not taken for state, since the caller keeps track of those."""

@@ -8,6 +8,7 @@ that was killed or that skipped rows is just one more lender.
 
 import contextlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,13 @@ from parmap.cache.borrowing import MISSING, Borrower, as_run, stored_order, stor
 from parmap.cache.entry import DamagedEntryError, Entry, Indexed, NewerFormatError
 from parmap.cache.keys import Key, listed
 from parmap.cache.lookup import Lookup, heeding, state_of
+from parmap.cache.media import rows_with_media
 from parmap.cache.records import REVISION, Commit, Conditions, Result, StoredChunk
 from parmap.cache.row_index import Family, RowSearch, hashes_of, where, write_index
 from parmap.cache.segments import Segment, naming_folder
 from parmap.dataset.compute.computing import Draft, StartOverError
 from parmap.dataset.compute.map_work import MapWork
+from parmap.dataset.compute.unasked import generator_states
 from parmap.errors import ParmapError
 from parmap.execution import RunOptions
 from parmap.files.scratch import Lease
@@ -36,7 +39,7 @@ from parmap.table.features import Feature, LargeList, List, Value, feature_to_di
 from parmap.table.storage.stores import Positions, as_positions, digest_of
 from parmap.transform.access import row_access
 from parmap.transform.mapper import RESIZES
-from parmap.usage.kinds import of_kept_rows
+from parmap.usage.kinds import MEDIA, of_kept_rows
 
 INPUT = "the input dataset"
 """The part of a key that a family leaves out."""
@@ -55,7 +58,7 @@ def why_not_incremental(work: MapWork, *, is_declared: bool) -> str | None:
         return "under seed= a row's result depends on its position"
     if not is_declared and (work.findings is None or work.findings.digest is None):
         return "new_fingerprint may name other functions too (incremental=True says that it does not)"
-    if work.shortcut(work.table) is not None:
+    if work.is_cheap():
         return "the function is a formula, which is computed sooner than its rows are looked up"
     return None
 
@@ -79,7 +82,8 @@ class RowKey:
         read = set(spec.input_columns or (features if access is None else access.reads))
         # A column that `features=` converts is stored with the results.
         read |= {name for name, it in (spec.features or {}).items() if name in features and it != features[name]}
-        columns = [name for name in features if name in read]
+        is_whole_row = access is None and spec.input_columns is None
+        columns = list(features) if is_whole_row else sorted(read & features.keys())
         sees_layout = not is_plain or findings is None or "pa_table" in findings.names
         types = [(name, (feature_to_dict if sees_layout else _as_seen)(features[name])) for name in columns]
         left_out = (INPUT, "the keyword batch_size") if by_rows else (INPUT,)
@@ -100,13 +104,19 @@ def _as_seen(feature: Feature) -> Any:
     return None if is_hashed else feature_to_dict(feature)
 
 
+def _generators() -> set[str]:
+    return {f"{name} {digest_of([state])}" for name, state in generator_states().items()}
+
+
 class IncrementalDraft(Draft):
     """A result of which earlier entries may have a part. The work's units are those that none of them has."""
 
     work: MapWork
     entry: Entry
 
-    def __init__(self, key: RowKey, options: RunOptions, reuses: bool, lookup: Lookup, *draft: Any) -> None:
+    def __init__(
+        self, key: RowKey, options: RunOptions, reuses: bool, is_declared: bool, lookup: Lookup, *draft: Any
+    ) -> None:
         super().__init__(*draft)
         self._key, self._options, self._reuses, self._lookup = key, options, reuses, lookup
         self._family, self._whole = Family(lookup.folder.cache, key.family), self.work.config
@@ -115,6 +125,11 @@ class IncrementalDraft(Draft):
         self._inherited: list[usage.Used] = []
         self._doubt: str | None = None
         self._is_lender = True
+        # Workers seed their own generators, and the draws of a service's client are the jitter of its waits.
+        self._may_draw = is_declared and not (options.workers() or options.policy or self.work.pauses)
+        self._generators = _generators() if self._may_draw else set()
+        """The global generators that no call has drawn from yet."""
+        self._draws: set[str] = set()
 
     def prepare(self) -> None:
         work, rows = self.work, self._whole.batches.rows
@@ -124,12 +139,13 @@ class IncrementalDraft(Draft):
             hashes = hashes_of(work.table.project(self._key.columns), rows, self._key.batch_rows)
             index = write_index(self.entry.path, hashes)
             self._borrow(self.entry.path / index.file)
-            self.entry.set_indexed(Indexed(index, rows, work.table.features))
+            self._indexed = Indexed(index, rows, work.table.features, frozenset(self._draws))
+            self.entry.set_indexed(self._indexed)
             self._family.add(self.entry)
             missing = where(self._borrower.slots, lambda slots: slots == MISSING)
         self.reused = rows - len(missing)
         batches = replace(self._whole.batches, rows=len(missing), picked=as_run(missing) if self.reused else None)
-        work.config = replace(self._whole, batches=batches, is_incremental=True)
+        work.config = replace(self._whole, batches=batches, is_incremental=True, may_draw=self._may_draw)
 
     def add(self, commit: Commit) -> int:
         state = self._lookup.heeded(commit.state)
@@ -140,6 +156,9 @@ class IncrementalDraft(Draft):
                 raise StartOverError
         if state not in (None, UNCHECKED):
             self._meet_state(commit, str(state))
+        if self._is_lender and self._generators and (drawn := self._generators - _generators()):
+            self._generators, self._draws = self._generators - drawn, self._draws | drawn
+            self.entry.set_indexed(replace(self._indexed, draws=frozenset(self._draws)))
         if self._is_lender and self._whole.spec.is_filter:
             commit.called = stored_places(self._called(commit), self._segment)
             self._segment.flush()
@@ -198,12 +217,12 @@ class IncrementalDraft(Draft):
                 break
             # Cleaning may take an entry at any time before we hold its lease, and damage only costs its rows.
             with contextlib.suppress(DamagedEntryError, NewerFormatError, FileNotFoundError):
-                theirs = None
-                for rows, others in search.matches(entry.path / index.name):
-                    if theirs is None and (theirs := self._slots_in(entry)) is None:
+                slots_of = None
+                for rows, theirs in search.matches(entry.path / index.name):
+                    if slots_of is None and (slots_of := self._open(entry)) is None:
                         break
-                    slots[rows] = theirs[others]
-                if theirs is not None:
+                    slots[rows] = slots_of(rows, theirs)
+                if slots_of is not None:
                     search.keep(lambda rows: slots[rows] == MISSING)
         if count := self._borrower.give_back_divided():
             self.notes.append(
@@ -211,16 +230,18 @@ class IncrementalDraft(Draft):
                 "are gone: the function returns decimals, or several dtypes in one place"
             )
 
-    def _slots_in(self, entry: Entry) -> Positions | None:
-        """Return the slot for each input row of an entry, or None if it may not lend to this run."""
+    def _open(self, entry: Entry) -> Callable[[Positions, Positions], Positions] | None:
+        """Return what gives the slots for our rows and the entry's equal ones, or None if it may not lend to us."""
         cache = self._lookup.folder.cache
         self._leases.append(lease := Lease(cache, entry.id))
         # The files of a run that is still going on grow, which they must not while they are mapped.
         if (state := entry.state) != "whole" and not (state == "partial" and lease.is_alone()):
             return None
-        indexed, commits = entry.lendable()
-        doubt, commits = state_of(commits), heeding(commits, self._lookup.heeded)
-        if reason := self._why_not_from(indexed, commits):
+        indexed, found = entry.lendable()
+        doubt, commits = state_of(found), heeding(found, self._lookup.heeded)
+        record = list(usage.settled(lambda: (of_kept_rows(commit.used) for commit in commits)))
+        stale = {name for used in record for name in self._lookup.media.changed(used)}
+        if reason := self._why_not_from(indexed, commits) or self._change_in(record, stale):
             if (note := f"the rows of an earlier run were not reused: {reason}") not in self.notes:
                 self.notes.append(note)
             return None
@@ -230,11 +251,16 @@ class IncrementalDraft(Draft):
                 f"Rows are reused, although {state_reason(doubt)}. If its results depend on that, pass "
                 "incremental=False."
             )
-        self._inherited += self._record(commits)
-        self._leases += [
-            Lease(cache, lender.id) for lender in entry.lenders(blob for it in commits for blob in it.blobs())
-        ]
-        return self._borrower.slots_in(entry, [commit for commit in commits if commit.state is None], indexed.rows)
+        for used in (used for used in record if MEDIA in used):
+            used[MEDIA] = {name: stamp for name, stamp in used[MEDIA].items() if name not in stale}
+        self._inherited += record
+        self._draws |= indexed.draws
+        lenders = entry.lenders(blob for commit in commits for blob in commit.blobs())
+        self._leases += [Lease(cache, lender.id) for lender in lenders]
+        slots = self._borrower.slots_in(entry, [commit for commit in commits if commit.state is None], indexed.rows)
+        size, table = self._key.batch_rows, self.work.table.project(self._key.columns)
+        refused = np.fromiter(rows_with_media(table, stale) if stale else (), np.int64) // size
+        return lambda rows, theirs: np.where(np.isin(rows // size, refused), MISSING, slots[theirs])
 
     def _why_not_from(self, indexed: Indexed, commits: list[Commit]) -> str | None:
         if state := state_of(commits):
@@ -244,14 +270,18 @@ class IncrementalDraft(Draft):
             return "the function returned nothing, so it is called for its side effects"
         if not self._fits(indexed, chunks):
             return "a column that the function overwrites or drops is not as it was"
-        media = self._lookup.media
-        for used in self._record(commits):
-            if changed := list(usage.changes(used)) or media.describe(media.changed(used)):
-                return f"changed since: {listed(changed)}"
+        if seeded := indexed.draws & self._generators:
+            name = min(seeded).partition(" ")[0]
+            return f"the script seeds {name} as it did then, so new rows would draw the numbers that those drew"
         return None
 
-    def _record(self, commits: list[Commit]) -> list[usage.Used]:
-        return list(usage.settled(lambda: (of_kept_rows(commit.used) for commit in commits)))
+    def _change_in(self, record: list[usage.Used], stale_media: set[str]) -> str | None:
+        changed = next(filter(None, (list(usage.changes(used)) for used in record)), None)
+        # A function that cannot reach a dataset or a feature has decoded no file but those of its own rows.
+        findings = self.work.findings
+        if findings is None or findings.packages & {"parmap", "datasets"}:
+            changed = changed or self._lookup.media.describe(sorted(stale_media))
+        return f"changed since: {listed(changed)}" if changed else None
 
     def _fits(self, indexed: Indexed, chunks: list[StoredChunk]) -> bool:
         """Tell whether the chunks owe nothing to the differences in the columns that the function does not read."""

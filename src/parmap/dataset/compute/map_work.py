@@ -31,13 +31,13 @@ from parmap.transform.mapper import Mapper, Shortcut
 from parmap.transform.spec import MapConfig
 
 try:
-    from parmap.shortcuts import find_call_shortcut, find_shortcut
+    from parmap.shortcuts import find_call_shortcut, find_shortcut, is_cheap
 except ModuleNotFoundError as _error:
     # Whoever doubts the shortcuts may delete their folder.
     if _error.name != "parmap.shortcuts":
         raise
 
-    find_call_shortcut = find_shortcut = lambda *_: None  # type: ignore[assignment]
+    find_call_shortcut = find_shortcut = is_cheap = lambda *_: None  # type: ignore[assignment]
 
 _MAX_ROWS = 1 << 20
 _MANY_COLUMNS = 64
@@ -122,6 +122,9 @@ class MapWork(Work):
 
     def shortcut(self, source: ColumnReader) -> Shortcut | None:
         return find_shortcut(self.config, source) if self.config.shortcuts else None
+
+    def is_cheap(self) -> bool:
+        return self.config.shortcuts and is_cheap(self.config, self.table.features)
 
     def find_call_shortcut(self, share: float) -> CallShortcut | None:
         if not self.config.shortcuts:

@@ -113,7 +113,7 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
         whole = why_not_incremental(work, is_declared=bool(caching.incremental))
         if whole is None and work.units():
             row_key = RowKey.of(work, key, by_rows=not spec.batched or _regroups(spec, caching, options))
-            borrowing = partial(IncrementalDraft, row_key, options, reuse)
+            borrowing = partial(IncrementalDraft, row_key, options, reuse, bool(caching.incremental))
     store = StoreOptions(
         key,
         reuse=reuse,

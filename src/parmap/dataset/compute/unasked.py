@@ -99,15 +99,15 @@ class WatchedWork(MapWork):
 
 class _DrawWatch(Runner):
     def __call__(self, task: Task) -> tuple[int, Any]:
-        before = _generators()
+        before = generator_states()
         reached, result = super().__call__(task)
-        commit, now = result.result if isinstance(result, Stopped | Partial) else result, _generators()
+        commit, now = result.result if isinstance(result, Stopped | Partial) else result, generator_states()
         if drawn := [name for name in before if now[name] != before[name]]:
             commit.state = commit.state or f"the random generator of {drawn[0]}"
         return reached, result
 
 
-def _generators() -> dict[str, object]:
+def generator_states() -> dict[str, object]:
     import numpy.random
 
     states: dict[str, object] = {"random": random.getstate(), "NumPy": pickle.dumps(numpy.random.get_state(False))}

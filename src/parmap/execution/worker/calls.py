@@ -116,6 +116,7 @@ class Caller:
         adapt: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None,
         watched: Mapping[str, object] | None = None,
         saves: bool = False,
+        may_draw: bool = False,
     ) -> None:
         if seed is not None and worker.is_thread:
             raise ValueError(
@@ -140,7 +141,7 @@ class Caller:
         self._thresholds: tuple[int, ...] | None = None
         # After setup, which may fill a captured container once and for all.
         # A service's client draws the jitter of its own waits, which is no state of the function.
-        draws_on = worker.rank is None and seed is None and not (policy or self.is_async)
+        draws_on = worker.rank is None and seed is None and not (may_draw or policy or self.is_async)
         self.watch = None if watched is None else worker.watch(watched, prepared, global_generators=draws_on)
 
     def run(self, calls: Calls) -> None:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from parmap.introspect.bytecode import Bound, Instruction, instructions, unwrap
+from parmap.introspect.plain import is_plain
 from parmap.shortcuts.formula.machine import ROW, STEPS
 from parmap.shortcuts.formula.numbers import ARITHMETIC
-from parmap.shortcuts.formula.operations import BUILTINS
-from parmap.shortcuts.formula.values import NeedsCallsError, captured
+from parmap.shortcuts.formula.operations import BUILTINS, attribute
+from parmap.shortcuts.formula.values import Captured, NeedsCallsError, captured
 from parmap.transform.spec import Spec
 
 # A later Python may give a known instruction another meaning.
@@ -32,6 +33,25 @@ class Formula:
     """The parameter that takes each row's position."""
     columns: frozenset[str]
     """Every name that it may ask the row for by a literal."""
+
+    def reaches_only_data(self) -> bool:
+        """Tell whether a real call, too, could run no code but that of Python's own types."""
+        values = list(self.variables.values())
+        held: Any = None
+        try:
+            for step in self.program:
+                if step.name == "LOAD_ATTR" and not _is_data(held):
+                    held = attribute(held, step.argument)
+                else:
+                    values.append(held)
+                    held = step.argument if step.name == "LOAD_CONST" else None
+        except (NeedsCallsError, AttributeError):
+            return False
+        return all(map(_is_data, values))
+
+
+def _is_data(value: Any) -> bool:
+    return type(value) is not Captured or is_plain(value.value) or any(value.value is it for it in BUILTINS)
 
 
 def read_formula(spec: Spec) -> Formula | None:
