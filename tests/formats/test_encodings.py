@@ -1,3 +1,4 @@
+import sys
 import warnings
 
 import pytest
@@ -51,7 +52,18 @@ def test_a_code_page_is_read_with_one_warning_whose_keyword_confirms_it(load, te
 
 
 @pytest.mark.filterwarnings("ignore:.*is not UTF-8")
+def test_without_a_new_chardet_what_the_first_release_read_is_read_and_other_alphabets_are_refused(load, monkeypatch):
+    monkeypatch.setitem(sys.modules, "chardet", None)
+    for codec in ("cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+        assert load("text", "\n".join(WESTERN).encode(codec))["text"] == WESTERN
+    for content in ("Привет".encode("cp1251"), CZECH.encode("cp1250"), "日本語".encode("shift_jis")):
+        with pytest.raises(DataFileError, match="encoding="):
+            load("text", content)
+
+
+@pytest.mark.filterwarnings("ignore:.*is not UTF-8")
 @pytest.mark.parametrize("text", ["Poznań", "Kamiński", "Gdańsk Łódź Toruń", "dobrý den", "Veselý", "Plzeň", "děkuji"])
+@needs("chardet", "7", "cannot tell code pages apart")
 def test_a_few_czech_or_polish_words_are_right_or_refused(load, text):
     try:
         rows = load("text", text.encode("cp1250"))

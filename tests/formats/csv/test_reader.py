@@ -17,7 +17,6 @@ from parmap.formats.csv.layout import CsvLayout
 from parmap.formats.csv.options import parse_options
 from parmap.formats.csv.parsing import ParsedChunk
 from tests.formats.reading import ranges, rows_of, temporary_file, tiny_chunks
-from tests.stacks import needs
 
 CLEAN = (
     'id,name,zip,price,note\n1,Zoë,01067,12.5,NA\n2,"Roe, Ann",90210,1234.75,"said ""hi"""\n3,José,00501,0.25,None\n'
@@ -132,7 +131,6 @@ def test_a_wide_table_is_read(load):
     assert dataset.to_list() == [dict(zip(names, range(300), strict=True))] * 100
 
 
-@needs("chardet", "7", "cannot tell code pages apart")
 def test_windows_1252_is_read_with_a_warning(load):
     with pytest.warns(UserWarning, match='encoding="cp1252"'):
         assert load("csv", CLEAN.encode("cp1252")).to_list() == ROWS

@@ -187,7 +187,7 @@ def test_pandas_values_are_stored_with_their_missing_ones():
             Value("string_view"),
             ["b", None],
         ),
-        (pa.array(["[1]", None], pa.json_()), Json(), [[1], None]),
+        (pa.array(["[1]", None], Json.pa_type), Json(), [[1], None]),
         (pa.array([[1], None, [2, 3]], pa.list_view(pa.int64())), List(INT), [[1], None, [2, 3]]),
         (pa.array([[1], None, [2]], pa.list_(pa.int64(), 1))[1:], List(INT, 1), [None, [2]]),
         (pa.chunked_array([[[1]], [], [[2], None]], pa.large_list(pa.int64())), LargeList(INT), [[1], [2], None]),
@@ -212,7 +212,7 @@ def test_an_arrow_array_over_a_column_keeps_the_feature_only_if_it_keeps_the_typ
 
     assert over(ClassLabel(2), pa.array([1])) == (ClassLabel(2), [1])
     assert over(INT, pa.array([1], pa.int8())) == (Value("int8"), [1])
-    assert over(Json(), pa.array(["[1]"], pa.json_())) == (Json(), [[1]])
+    assert over(Json(), pa.array(["[1]"], Json.pa_type)) == (Json(), [[1]])
     assert over(Json(), pa.array(["[1]"])) == (Json(), ["[1]"])
     file = {"bytes": b"", "path": "a.png"}
     assert over(Image(), pa.array([file])) == (Image(), [file])

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from parmap.dataset.access.getters import Getter, getter
-from parmap.table.convert.decode import to_python
-from parmap.table.features import Feature, Json, Value, contains
+from parmap.table.convert.decode import needs_care, to_python
+from parmap.table.features import Feature, contains
 from parmap.table.storage.picking import take_apart
 from parmap.table.storage.stores import Positions
 from parmap.table.table import Table
@@ -98,7 +98,4 @@ def _same_order(one: Positions | None, other: Positions | None) -> bool:
 
 
 def _describe(name: str, feature: Feature) -> _Column:
-    special = contains(
-        feature, lambda part: isinstance(part, Json) or (isinstance(part, Value) and "tz=" in part.dtype)
-    )
-    return _Column(name, feature, not special)
+    return _Column(name, feature, not contains(feature, needs_care))

@@ -31,7 +31,7 @@ def to_python(array: pa.Array | pa.ChunkedArray, feature: Feature) -> list[Any]:
         if array.num_chunks != 1:
             return list(chain.from_iterable(to_python(chunk, feature) for chunk in array.chunks))
         array = array.chunk(0)
-    if contains(feature, _needs_care):
+    if contains(feature, needs_care):
         return _careful(unwrap(array), feature)
     if len(array) >= _FEW and not array.null_count and numpy_dtype(innermost(array.type)) is not None:
         return _numbers(array)
@@ -105,10 +105,12 @@ def snapshot(values: list[Any]) -> object:
     return outline(values) or pickled(values)
 
 
-def _needs_care(feature: Feature) -> bool:
+def needs_care(feature: Feature) -> bool:
+    """Tell whether Arrow's own conversion to Python will not do."""
     if isinstance(feature, Value):
         # Arrow imports pandas to read a time zone. Nanoseconds do need pandas' Timestamp.
-        return "tz=" in feature.dtype and "[ns" not in feature.dtype
+        # An old one gives a float16 as NumPy's, whose sums overflow where Python's do not.
+        return ("tz=" in feature.dtype and "[ns" not in feature.dtype) or feature.dtype == "float16"
     if isinstance(feature, dict):
         return feature.keys() == MIXED_NUMBERS.keys()
     return isinstance(feature, Json) and feature.decode
@@ -139,6 +141,8 @@ def _careful(array: pa.Array, feature: Feature) -> list[Any]:
         if feature.keys() == MIXED_NUMBERS.keys():
             return [int(number) if is_int else number for number, is_int in zip(*fields.values(), strict=True)]
         values = list(each_row(fields))
+    elif pa.types.is_float16(array.type):
+        values = raw_values(array).tolist()
     else:
         zone, factor = _zone(array.type.tz), _MICROSECONDS[array.type.unit]
         return [
