@@ -18,7 +18,7 @@ from parmap.errors import ParmapError
 from parmap.files import aliases, digests
 from parmap.formats import text
 from parmap.formats.csv import reader as csv_reader
-from parmap.loading import tables
+from parmap.loading import reuse, tables
 from parmap.system.identity import file_identity
 from tests.http_server import serve
 
@@ -244,6 +244,48 @@ def test_cleaning_leaves_no_trace_of_the_loads_that_it_removes(tmp_path, parsed,
     assert not [*cache_dir.glob("loads/*"), *cache_dir.glob("digests/*")]
 
 
+def large(path, first):
+    return write(path, "arrow", [{"n": first + n, "word": "x" * 30_000} for n in range(40)])
+
+
+def stored_bytes(cache_dir):
+    return sum(path.stat().st_size for path in cache_dir.glob("entries/*/*/*.segment"))
+
+
+@pytest.mark.parametrize("backend", ["serial", "threads"])
+def test_reloads_share_their_rows_and_cleaning_keeps_what_the_last_needs(
+    tmp_path, parsed, cache_dir, monkeypatch, backend
+):
+    monkeypatch.setenv("PARMAP_BACKEND", backend)
+    files, keywords = [], {"num_proc": 2} if backend == "threads" else {}
+    for index in range(3):
+        files.append(large(tmp_path / str(index), 40 * index))
+        last = load_dataset("arrow", data_files=files, split="train", **keywords)
+    size = sum(map(os.path.getsize, files))
+    assert stored_bytes(cache_dir) < 1.1 * size
+    gc.collect()
+    assert len(clean(cache_dir, older_than=0)) == 2
+    assert load_dataset("arrow", data_files=files, split="train")["n"] == last["n"] == list(range(120))
+    assert parsed == ["0", "1", "2"]
+
+    del last
+    last = load_dataset("arrow", data_files=files[1:], split="train")
+    gc.collect()
+    clean(cache_dir, older_than=0)
+    assert stored_bytes(cache_dir) < 0.7 * size
+    assert last["n"] == list(range(40, 120))
+
+
+def test_a_chain_of_small_additions_leaves_few_files_to_open(tmp_path, parsed):
+    files = [large(tmp_path / "large", 0)]
+    for index in range(6):
+        load_dataset("arrow", data_files=files)
+        files.append(write(tmp_path / str(index), "arrow", numbered(index)))
+    assert len(load_dataset("arrow", data_files=files, split="train").cache_files) == 2
+    assert reload("arrow", {"train": files[:3], "test": files[3:]}, parsed) == []
+    assert reload("arrow", {"train": files[3:], "test": files[:3]}, parsed) == []
+
+
 _VALUES = {
     "json": [[1, 2, None], [1, 2.5], ["x", 1], [{"p": 1, "q": "r"}], [{"q": "s", "p": 2}, {"p": 3}], [[], [1], [0.5]]],
     "csv": [[1, -2, None], [1, "1.50"], ["x", "007"], [None], ["true", "NA"], [2**63, 1], [2**60]],
@@ -275,6 +317,7 @@ def test_any_history_of_files_loads_as_afresh_and_only_new_content_is_parsed(
     # Small files then behave as large ones do: the first rows tell little, and a file has several parts.
     monkeypatch.setattr(csv_reader, "_SAMPLE_FILES", 1)
     monkeypatch.setattr(text, "PART_BYTES", 40)
+    monkeypatch.setattr(reuse, "_LEAST_BORROWED_BYTES", 0)
     (format, rounds), folder = history, tmp_path_factory.mktemp("history")
     contents, tested, seen, types = {}, set(), set(), set()
     for steps in rounds:

@@ -19,7 +19,7 @@ import numpy as np
 import pyarrow as pa
 
 from parmap.alerts import warn
-from parmap.dataset.compute.building import Remark, build_table, cache_folder
+from parmap.dataset.compute.building import AlreadyStored, Remark, build_table, cache_folder
 from parmap.errors import DataFileError, SchemaError
 from parmap.execution import RunOptions, imap
 from parmap.execution.guards import usable_cpus
@@ -154,17 +154,19 @@ class _Parts:
     ) -> None:
         self.format, self._file_counts, self._cut, self._earlier = format, file_counts, cut, earlier
         self._names: set[str] = set()
+        self._split_ends: list[int] = []
 
     @cached_property
     def blocks(self) -> Sequence[Block]:
         blocks = self._cut()
-        self._known = self._earlier.repeating(blocks)
+        if len(self._file_counts) > 1:
+            firsts = [number for number, block in enumerate(blocks) if not block.start] + [len(blocks)]
+            self._split_ends = [firsts[count] for count in accumulate(self._file_counts)]
+        self._known = self._earlier.repeating(blocks, self._split_of)
         return blocks
 
-    @cached_property
-    def _split_ends(self) -> list[int]:
-        firsts = [number for number, block in enumerate(self.blocks) if not block.start] + [len(self)]
-        return [firsts[count] for count in accumulate(self._file_counts)]
+    def _split_of(self, number: int) -> int | None:
+        return bisect_right(self._split_ends, number) if self._split_ends else None
 
     def __len__(self) -> int:
         return len(self.blocks)
@@ -173,22 +175,31 @@ class _Parts:
         return range(len(self))[number]
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: getattr(self, name) for name in ("format", "blocks", "_known", "_file_counts", "_names")}
+        return {name: getattr(self, name) for name in ("format", "blocks", "_known", "_split_ends", "_names")}
 
-    def read(self, number: int) -> Generator[Columns | Remark, None, None]:
-        block, known = self.blocks[number], self._known.get(number)
-        note = known.note if known else PartNote({}, [], [])
-        for columns in known.chunks(number, self.format.features) if known else parse(self.format, block, number, note):
-            self._names.update(columns)
-            if len(self._names) > MOST_COLUMNS:
-                name = block.file.name
-                raise DataFileError(f"With {name}, the rows have more columns than the limit of {MOST_COLUMNS:,}.")
-            if len(self._file_counts) > 1:
-                count, split = len(next(iter(columns.values())).array), bisect_right(self._split_ends, number)
-                marks = stored(numpy_to_arrow(np.full(count, split, np.int32)), Value("int32"))
-                columns = {**columns, _SPLIT_COLUMN: marks}
-            yield columns
+    def read(self, number: int) -> Generator[Columns | AlreadyStored | Remark, None, None]:
+        block = self.blocks[number]
+        if number in self._known:
+            note, known = self._known[number]
+            for message in note.warnings:
+                warn(message)
+            for rows in known:
+                columns = self._marked(rows.columns(self.format.features), block, note.split)
+                yield columns if rows.borrowed is None else AlreadyStored(columns, rows.borrowed)
+        else:
+            note = PartNote(self._split_of(number), {}, [], [])
+            yield from (self._marked(it, block, note.split) for it in parse(self.format, block, number, note))
         yield Remark(note)
+
+    def _marked(self, columns: Columns, block: Block, split: int | None) -> Columns:
+        self._names.update(columns)
+        if len(self._names) > MOST_COLUMNS:
+            name = block.file.name
+            raise DataFileError(f"With {name}, the rows have more columns than the limit of {MOST_COLUMNS:,}.")
+        if split is None:
+            return columns
+        marks = np.full(len(next(iter(columns.values())).array), split, np.int32)
+        return {**columns, _SPLIT_COLUMN: stored(numpy_to_arrow(marks), Value("int32"))}
 
 
 def _by_split(table: Table, names: list[str]) -> dict[str, Table]:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from parmap import config
 from parmap.cache.entry import Entry
 from parmap.cache.keys import Key
-from parmap.cache.records import Commit
+from parmap.cache.records import Blob, Commit, StoredChunk
 from parmap.cache.unifying import TypeOptions
 from parmap.dataset.compute.computing import Computation, StoreOptions
 from parmap.dataset.compute.work import TableProcessor, Work
@@ -40,6 +40,13 @@ class Remark(NamedTuple):
     content: Any
 
 
+class AlreadyStored(NamedTuple):
+    """Rows that `read` has from a blob of another entry, which the result then borrows."""
+
+    columns: Mapping[str, TypedArray]
+    blob: Blob
+
+
 @dataclass
 class _BuildCommit(Commit):
     remarks: list[Any] = field(default_factory=list)
@@ -47,7 +54,7 @@ class _BuildCommit(Commit):
 
 def build_table(
     parts: Sequence[P],
-    read: Callable[[P], Iterable[pa.Table | Mapping[str, TypedArray] | Remark]],
+    read: Callable[[P], Iterable[pa.Table | Mapping[str, TypedArray] | AlreadyStored | Remark]],
     *,
     key: str | None,
     name: str,
@@ -149,9 +156,14 @@ class _PartProcessor(TableProcessor):
             for chunk in work.read(work.parts[result.stop]):
                 if isinstance(chunk, Remark):
                     result.remarks.append(chunk.content)
-                    continue
-                count = _row_count(chunk)
-                self.store(Output(0, 0, count, self._columns(chunk, count)))
+                elif isinstance(chunk, AlreadyStored):
+                    count = _row_count(chunk.columns)
+                    stats = {name: column.stats for name, column in self._columns(chunk.columns, count).items()}
+                    borrowed = StoredChunk(0, 0, count, True, frozenset(), stats, [chunk.blob])
+                    result.outputs += [*self._writer.commit(), borrowed]
+                else:
+                    count = _row_count(chunk)
+                    self.store(Output(0, 0, count, self._columns(chunk, count)))
             worker.mark[0] = NO_CALL
         result.warnings += [(warning.category, str(warning.message)) for warning in caught or ()]
         result.stop += 1

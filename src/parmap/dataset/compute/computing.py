@@ -402,7 +402,7 @@ class Draft:
         for category, message in commit.warnings:
             warn(message, category)
         if commit.carries_bytes and self.work.destination.folder is not None:
-            for blob in commit.blobs():
+            for blob in (blob for blob in commit.blobs() if not blob.file):
                 self._segment.adopt(blob)
             self._segment.flush()
         self._save(replace(self._journaled(commit), used=self._witness.complete(commit.used)))

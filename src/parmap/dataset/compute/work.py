@@ -78,7 +78,7 @@ class TableProcessor(Processor, ABC):
         self.is_full = not self._writer.add(output)
 
     def finish(self, result: Commit) -> None:
-        result.outputs = self._writer.commit()
+        result.outputs += self._writer.commit()
         self._is_unfinished = False
         if (units := result.finished) is not None:
             first, items = self._task.start, self._task.items
