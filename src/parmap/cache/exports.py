@@ -10,8 +10,8 @@ from string import Formatter
 import pyarrow as pa
 
 from parmap.files.scratch import drafting, write_atomically
+from parmap.system.identity import file_identity
 from parmap.system.paths import reachable
-from parmap.table.arrow.mapped import file_identity
 from parmap.table.formatting import with_hf_schema
 from parmap.table.storage.stores import digest_of, even_part
 from parmap.table.table import Table

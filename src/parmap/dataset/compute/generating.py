@@ -17,8 +17,8 @@ from parmap.dataset.compute.building import build_table
 from parmap.errors import SchemaError
 from parmap.execution import RunOptions
 from parmap.introspect import Findings, walk
+from parmap.system.identity import file_identity
 from parmap.table.arrow.arrays import struct_array
-from parmap.table.arrow.mapped import file_identity
 from parmap.table.convert.encode import columns_of_rows, encode, infer
 from parmap.table.convert.unify import TypedArray
 from parmap.table.features import Features

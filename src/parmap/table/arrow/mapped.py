@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from parmap.errors import DataFileError
 from parmap.files.aliases import first_name, own_name
-from parmap.system.identity import file_identity as file_identity
+from parmap.system.identity import file_identity
 
 _for_workers: ContextVar[bool] = ContextVar("for_workers", default=False)
 
