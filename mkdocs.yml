@@ -21,6 +21,7 @@ nav:
       - incremental.md
       - backends.md
       - starting.md
+      - platforms.md
       - paid-calls.md
       - scaling.md
       - streaming.md
