@@ -51,7 +51,7 @@ class StatusFile:
 
     def open_unnamed(self) -> int:
         """In the parent, make the file for a worker that inherits descriptors. No kill can leave it behind."""
-        self.descriptor = files.anonymous_file(_PREFIX)
+        self.descriptor = files.anonymous_file("parmap-worker-")
         os.write(self.descriptor, _EMPTY)
         return self.descriptor
 
