@@ -293,7 +293,9 @@ def test_a_result_with_state_serves_only_its_own_number_of_workers(source, tmp_p
 
 
 @pytest.mark.parametrize("num_proc", [None, 2])
-@pytest.mark.parametrize("pattern", ["entries", "journal.jsonl", "*.segment"])
+@pytest.mark.parametrize(
+    "pattern", ["entries", "journal.jsonl", pytest.param("*.segment", marks=pytest.mark.needs("changing mapped files"))]
+)
 @pytest.mark.parametrize("fails", [False, True])
 def test_no_error_says_that_rows_are_saved_once_they_are_deleted(source, cache_dir, num_proc, pattern, fails):
     def delete(row):
