@@ -114,7 +114,7 @@ def test_a_file_counts_by_its_content_by_whichever_route_it_is_read(read):
     os.utime("lists/words.txt", ns=(before.st_atime_ns, before.st_mtime_ns))
     out = rows().map(READS[read], **KEEP)
     assert (out[-1]["y"], out.report.cached) == ("new", False)
-    assert out.report.reasons[-1].replace(os.sep, "/").endswith("lists/words.txt")
+    assert out.report.reasons[-1].replace(os.sep, "/").endswith("was computed: file lists/words.txt")
     put("lists/words.txt", "old")
     assert run(READS[read]) == ("old", True)
 
@@ -189,6 +189,17 @@ def test_a_file_that_was_looked_for_counts_once_it_is_there(look):
     assert [run(look), run(look)] == [(False, False), (False, True)]
     put("lists/words.txt", "a")
     assert run(look) == (True, False)
+
+
+def test_a_url_that_is_tried_as_a_path_is_not_stored(cache_dir):
+    Dataset.from_dict({"url": ["https://ann:secret@example.com/a"]}).filter(exists, input_columns="url", **KEEP)
+    assert not any(b"secret" in path.read_bytes() for path in cache_dir.rglob("*.json*"))
+
+
+def test_a_function_of_the_standard_library_is_watched_like_the_users_own():
+    for count in (0, 3):
+        assert len(rows().filter(os.path.exists, input_columns="path", **KEEP)) == count
+        put("lists/words.txt", "a")
 
 
 def test_a_size_that_was_asked_for_counts():

@@ -3,6 +3,7 @@
 import enum
 import functools
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -26,6 +27,8 @@ from parmap.usage.recorder import (
     working_folder,
 )
 
+# Libraries try any text as a path first, such as a document or a URL with a password.
+_PATH = re.compile(r"[^\0\n]{1,4096}")
 _TRIPPED = "tripped"
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 # They look for code or show it, and the user's code counts by other means.
@@ -106,7 +109,7 @@ def _use(kind: str, path: object) -> None:
     if (thread := threading.get_ident()) not in _busy and isinstance(path, str | bytes | os.PathLike):
         try:
             _busy.add(thread)
-            if (name := os.fsdecode(path)) and "\0" not in name and (recorders := of_this_thread()):
+            if _PATH.fullmatch(name := os.fsdecode(path)) and "://" not in name and (recorders := of_this_thread()):
                 _note(kind, name, caller(3), recorders)
         finally:
             _busy.discard(thread)

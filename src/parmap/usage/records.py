@@ -30,9 +30,11 @@ def changes(used: Used) -> Iterator[str]:
     """Name each thing that is no longer as recorded, apart from media and what only failed calls used."""
     for kind, check in _CHECKS.items():
         yield from filter(None, (check(name, stamp) for name, stamp in used.get(kind, {}).items()))
-    cache = config.cache_dir()
-    for kind, check_path in paths.CHECKS.items():
-        yield from filter(None, (check_path(path, stamp, cache) for path, stamp in used.get(kind, {}).items()))
+    if kinds := [kind for kind in paths.CHECKS if kind in used]:
+        cache, here = config.cache_dir(), f" {working_folder()}{os.sep}"
+        found = (paths.CHECKS[kind](path, stamp, cache) for kind in kinds for path, stamp in used[kind].items())
+        # One file may be there under several kinds and names.
+        yield from dict.fromkeys(change.replace(here, " ", 1) for change in found if change)
 
 
 def still_holds(used: Used) -> bool:
