@@ -604,11 +604,12 @@ def test_only_a_function_that_uses_a_file_leaves_the_audit_hook_and_its_first_us
             if os.fork():
                 return os.wait()
             started = []
-            sys.addaudithook = lambda hook, add=sys.addaudithook: started.append(add(hook))
+            sys.addaudithook = lambda hook, add=sys.addaudithook: (add(hook), started.append(hook.__module__))
             ds = parmap.Dataset.from_dict({"path": ["d/a"], "folder": ["d"]})
             ds.map(lambda row: {"y": repr(work(row))}, load_from_cache_file=True)
             change()
-            print(len(started), ds.map(lambda row: {"y": repr(work(row))}, load_from_cache_file=True).report.cached)
+            again = ds.map(lambda row: {"y": repr(work(row))}, load_from_cache_file=True)
+            print(started.count("parmap.usage.hooks"), again.report.cached)
             sys.stdout.flush()
             os._exit(0)
 
