@@ -219,7 +219,8 @@ def _trip(original: Any, /, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _trip_anyway(original: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    start_auditing()
+    if active():  # A module that was imported during a job may keep this function.
+        start_auditing()
     return original(*arguments, **keywords)
 
 
