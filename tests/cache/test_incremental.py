@@ -3,6 +3,8 @@
 import os
 import pickle
 import random
+import shutil
+from pathlib import Path
 
 import datasets
 import pytest
@@ -171,6 +173,12 @@ def test_what_depends_on_more_than_its_row_is_computed_whole_and_says_why(make, 
         assert out.to_dict() == numbers(rows).map(make(), **keywords).to_dict()
         assert out.report.reused == 0
         assert [line for line in out.report.reasons if line.startswith("computed whole") and why in line]
+
+
+def test_a_formula_is_looked_up_if_it_splits_documents_or_can_reach_other_code():
+    for function in (lambda row: {"m": len(row["text"].split())}, lambda row: {"m": row["n"] or os.getpid()}):
+        results = [numbers(range(n), text=["word " * 200] * n).map(function, incremental=True) for n in (3, 4)]
+        assert results[1].report.reused == 3
 
 
 def under_headings():
@@ -349,6 +357,13 @@ def test_a_damaged_lender_lends_nothing(pattern, cache_dir):
         path.write_bytes(data)
     out = widened(range(6))
     assert (out.report.reused, out["m"][:]) == (0, [wide({"n": n})["m"] for n in range(6)])
+
+
+def test_entries_of_format_2_still_lend_and_borrow(cache_dir):
+    shutil.copytree(Path(__file__).parent / "fixtures" / "incremental-2", cache_dir)
+    out = numbers([9, 3, 0, 7]).map(wide, incremental=True, new_fingerprint="v1", shortcuts=False)
+    assert (out["m"][:], out.report.reused) == (["nine", "three", "zero", wide({"n": 7})["m"]], 3)
+    assert [item.rows for item in list_entries(cache_dir) if not item.in_use] == [4, 4]
 
 
 def test_a_chain_of_reruns_does_not_need_ever_more_entries(monkeypatch):

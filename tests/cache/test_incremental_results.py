@@ -136,8 +136,8 @@ def check_history(name, history):
         ours = apply(name, numbers, other, load_from_cache_file=True)
         assert_same(ours, fresh)
         assert ours.report.errors == fresh.report.errors
-        assert_same(apply(name, numbers, other, load_from_cache_file=True), fresh)
         reused += ours.report.reused
+    assert_same(apply(name, numbers, other, load_from_cache_file=True), fresh)
     return reused
 
 

@@ -11,6 +11,7 @@ from parmap.execution.interface.shortcut import CallShortcut
 from parmap.introspect import Findings, walk
 from parmap.shortcuts.formula.reading import Formula, read_formula
 from parmap.shortcuts.formula.shortcut import FormulaShortcut
+from parmap.shortcuts.formula.texts import METHODS
 from parmap.shortcuts.tokenizer.shortcut import TokenizerShortcut
 from parmap.table.codecs.media import has_media
 from parmap.table.features import Features
@@ -20,6 +21,8 @@ from parmap.transform.spec import MapConfig
 
 __all__ = ["find_call_shortcut", "find_shortcut", "is_cheap"]
 
+_LONG = 512
+
 
 def find_shortcut(config: MapConfig, source: ColumnReader) -> Shortcut | None:
     """Return a way to compute a map or filter without calling its function, or None."""
@@ -27,9 +30,15 @@ def find_shortcut(config: MapConfig, source: ColumnReader) -> Shortcut | None:
     return None if formula is None else FormulaShortcut(formula, config.spec, source)
 
 
-def is_cheap(config: MapConfig, features: Features) -> bool:
-    """Tell whether the function is a formula that costs little, even for rows that turn out to need real calls."""
+def is_cheap(config: MapConfig, features: Features, row_bytes: Callable[[], float]) -> bool:
+    """Tell whether the function is a formula that costs little, even for rows that turn out to need real calls.
+
+    `row_bytes` estimates the text that it reads of a row.
+    """
     if (formula := _formula(config)) is None:
+        return False
+    # A method such as `split` takes far longer over a document than a hash does.
+    if any(step.name == "LOAD_ATTR" and step.argument in METHODS for step in formula.program) and row_bytes() > _LONG:
         return False
     return formula.reaches_only_data() and not any(has_media(features[it]) for it in formula.columns & features.keys())
 

@@ -124,7 +124,8 @@ class MapWork(Work):
         return find_shortcut(self.config, source) if self.config.shortcuts else None
 
     def is_cheap(self) -> bool:
-        return self.config.shortcuts and is_cheap(self.config, self.table.features)
+        config, table = self.config, self.table
+        return config.shortcuts and is_cheap(config, table.features, lambda: self._text_size() / table.num_rows)
 
     def find_call_shortcut(self, share: float) -> CallShortcut | None:
         if not self.config.shortcuts:
