@@ -82,8 +82,8 @@ def _descendants(pid: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def forked_tree(target: Callable[[], object]) -> Iterator[None]:
-    """Run `target` in a forked child. At the end of the block, kill all descendants of this process.
+def process_tree(command: list[str]) -> Iterator[None]:
+    """Run a command as a child. At the end of the block, kill all descendants of this process.
 
     On Linux this process adopts those whose parent has ended, so that none escapes.
     """
@@ -91,11 +91,7 @@ def forked_tree(target: Callable[[], object]) -> Iterator[None]:
 
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    if os.fork() == 0:
-        try:
-            target()
-        finally:
-            os._exit(1)
+    os.posix_spawn(command[0], command, os.environ)
     try:
         yield
     finally:

@@ -12,7 +12,7 @@ import tempfile
 import threading
 from pathlib import Path
 
-from parmap.system.processes import forked_tree
+from parmap.system.processes import process_tree
 
 # Ray puts sockets deep in its folder, and the path of a socket holds about 100 bytes.
 _LONGEST_TEMP = 20
@@ -21,7 +21,7 @@ _LONGEST_TEMP = 20
 def main(cpus: int) -> None:
     folder = tempfile.mkdtemp(prefix="parmap-", dir="/tmp" if len(tempfile.gettempdir()) > _LONGEST_TEMP else None)
     try:
-        with forked_tree(lambda: _run_ray(Path(folder), cpus)):
+        with process_tree([sys.executable, "-P", __file__, str(cpus), folder]):
             signal.signal(signal.SIGTERM, lambda *_: sys.exit())
             os.close(sys.stdout.fileno())
             sys.stdin.read()
@@ -46,7 +46,12 @@ def _run_ray(folder: Path, cpus: int) -> None:
         threading.Event().wait()
     except BaseException as error:
         print("error", repr(error), file=parent, flush=True)
+    finally:
+        os._exit(1)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    if len(sys.argv) == 2:
+        main(int(sys.argv[1]))
+    else:  # The keeper's child is a new interpreter, since macOS's libraries, which Ray loads, crash in a forked one.
+        _run_ray(Path(sys.argv[2]), int(sys.argv[1]))
