@@ -10,7 +10,8 @@ import parmap
 from parmap.system import files
 
 ONLY_IN_SYSTEM = re.compile(
-    r"""["']/(proc|sys|dev)/|\bfcntl\b|sys\.platform|os\.name\b|select\.poll|signal\.(pthread_|SIGKILL|SIGRT|pause)"""
+    r"""["']/(proc|sys|dev)/(?!shm is )|\bfcntl\b|sys\.platform|os\.name\b|select\.poll"""
+    r"|signal\.(pthread_|SIGKILL|SIGRT|pause)"
     r"|os\.(pread|pwrite|fork|getuid|memfd_create|register_at_fork|sched_\w+)\("
 )
 

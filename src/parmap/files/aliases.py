@@ -19,6 +19,7 @@ from parmap.contexts import contextmanager
 from parmap.files.digests import FOLDER, content_digest
 from parmap.files.scratch import write_atomically
 from parmap.system.identity import Identity
+from parmap.system.paths import resolved
 
 CHEAP_BYTES = 64 << 20
 # A file in the system's cache is digested some twenty times as fast.
@@ -32,7 +33,7 @@ _unread: dict[tuple[Path, str], Identity] = {}
 
 
 def own_name(path: str, identity: Identity) -> str:
-    return f"{os.path.realpath(path)}{identity}"
+    return f"{resolved(path)}{identity}"
 
 
 def first_name(path: str, identity: Identity, name: str) -> str:
@@ -57,7 +58,7 @@ def digesting_sources() -> Iterator[None]:
 
 
 def aliases_of(cache: Path, path: str) -> Path:
-    place = _HASH.sub("", os.path.realpath(path))
+    place = _HASH.sub("", str(resolved(path)))
     return cache / FOLDER / f"{xxhash.xxh3_64_hexdigest(os.fsencode(place))}.names.v1"
 
 

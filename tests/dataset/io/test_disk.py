@@ -1,8 +1,9 @@
+import gc
 import json
 import os
 import pickle
 import shutil
-import signal
+import sys
 from pathlib import Path
 
 import datasets
@@ -19,7 +20,7 @@ FIXTURE = Path(__file__).parent / "saved_v1"
 
 
 def names_in(folder):
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
 
 
 @pytest.mark.parametrize("as_splits", [False, True])
@@ -57,7 +58,7 @@ def test_a_folder_of_format_version_1_still_opens():
 
 
 def test_a_later_format_version_is_refused(tmp_path):
-    shutil.copytree(FIXTURE / "train", tmp_path / "saved")
+    shutil.copytree(FIXTURE / "train", tmp_path / "saved", copy_function=shutil.copyfile)
     state = json.loads((tmp_path / "saved/state.json").read_text())
     (tmp_path / "saved/state.json").write_text(json.dumps({**state, "_parmap_format_version": 2}))
     with pytest.raises(DataFileError, match="version 2"):
@@ -93,6 +94,7 @@ def saved(request, tmp_path, monkeypatch):
     return folder, others
 
 
+@pytest.mark.needs("changing mapped files")
 def test_saving_over_the_source_replaces_only_the_save_and_spares_open_datasets(saved):
     folder, others = saved
     old = load_from_disk(folder)
@@ -105,11 +107,25 @@ def test_saving_over_the_source_replaces_only_the_save_and_spares_open_datasets(
     assert old.map(lambda row: {"m": row["n"]}, num_proc=2, start_method="spawn")["m"] == list(range(10))
 
 
+@pytest.mark.skipif(sys.platform != "win32", reason="elsewhere the old files are deleted at once")
+def test_on_windows_the_old_files_of_an_open_dataset_wait_in_a_hidden_folder_for_the_next_save(saved):
+    folder, others = saved
+    old = load_from_disk(folder)
+    old.select([7, 8, 9]).save_to_disk(folder)
+    assert load_from_disk(folder)["n"] == [7, 8, 9]
+    assert old["n"] == pickle.loads(pickle.dumps(old))["n"] == list(range(10))
+    del old
+    gc.collect()
+    Dataset.from_dict({"n": [1]}).save_to_disk(folder)
+    assert names_in(folder) == ["data-00000-of-00001.arrow", "dataset_info.json", "state.json", *others]
+    assert os.listdir(folder.parent) == ["saved"]
+
+
 def test_splits_replace_a_dataset_and_a_dataset_replaces_splits(saved):
     folder, others = saved
-    load_from_disk(folder).train_test_split(2, shuffle=False).save_to_disk(folder)
+    load_from_disk(folder, keep_in_memory=True).train_test_split(2, shuffle=False).save_to_disk(folder)
     assert load_from_disk(folder)["test"]["n"] == [8, 9]
-    load_from_disk(folder)["test"].save_to_disk(folder)
+    load_from_disk(folder, keep_in_memory=True)["test"].save_to_disk(folder)
     assert names_in(folder) == ["data-00000-of-00001.arrow", "dataset_info.json", "state.json", *others]
 
 
@@ -127,7 +143,7 @@ def test_a_killed_save_leaves_the_old_rows_and_the_next_one_tidies_up(saved, run
     folder, _ = saved
     killed = run_script(
         """
-        import os, signal, sys
+        import os, sys
         import parmap
 
         class Fatal:
@@ -135,7 +151,7 @@ def test_a_killed_save_leaves_the_old_rows_and_the_next_one_tidies_up(saved, run
                 return 1
 
             def __getitem__(self, index):
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), 9)
 
         fine = parmap.Dataset.from_dict({"n": [1]})
         parmap.DatasetDict(fine=fine, fatal=parmap.Dataset.from_indexable(Fatal())).save_to_disk(sys.argv[1])
@@ -143,13 +159,14 @@ def test_a_killed_save_leaves_the_old_rows_and_the_next_one_tidies_up(saved, run
         folder,
         check=False,
     )
-    assert killed.returncode == -signal.SIGKILL
+    assert abs(killed.returncode) == 9
     assert list(folder.parent.rglob(".parmap-saving-*"))
-    load_from_disk(folder).save_to_disk(folder)
+    load_from_disk(folder, keep_in_memory=True).save_to_disk(folder)
     assert load_from_disk(folder)["n"] == list(range(10))
     assert not list(folder.parent.rglob(".parmap-saving-*"))
 
 
+@pytest.mark.needs("fork")
 def test_a_reader_sees_one_whole_save_while_two_processes_keep_saving(run_script):
     run_script("""
         import os

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from parmap.dataset.io.replacing import replacing
@@ -7,6 +9,7 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir() if path.is_file())
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux swaps two folders in one step")
 @pytest.mark.parametrize("moment", [1, 2])
 def test_a_folder_is_swapped_whole_even_if_another_save_lands_while_it_is_listed(tmp_path, moment):
     folder, looks = tmp_path / "saved", []

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -44,6 +45,7 @@ def test_names_without_a_folder_of_their_own_are_refused_before_anything_is_writ
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="a link needs a privilege on Windows, and Wine makes none")
 def test_a_link_that_leads_two_names_to_one_folder_is_refused(tmp_path):
     splits("a").save_to_disk(tmp_path)
     (tmp_path / "b").symlink_to("a")
