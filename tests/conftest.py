@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import subprocess
@@ -5,9 +6,11 @@ import sys
 import textwrap
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 # No test, and no process that a test starts, reports usage or asks a cloud where it runs.
 os.environ.update(
@@ -31,6 +34,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of each module that is loaded from outside site-packages. Its examples would then
+# depend on the modules that earlier tests wrote, and on whether parmap is installed or a working copy.
+providers.is_local_module_file = lambda path: False
 
 
 def _then_ignoring_garbage(add_filter, simplefilter=warnings.simplefilter):
@@ -83,6 +89,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=reason))
 
 
+def pytest_collection_finish():
+    """A collection that visits all of torch takes so long that a map which times its first rows would misjudge them."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_caches(tmp_path_factory):
     os.environ["PARMAP_CACHE_DIR"] = str(tmp_path_factory.mktemp("parmap-cache"))
@@ -114,10 +126,17 @@ def _few_processes(request, _may_start_processes):
     monkeypatch.setattr(subprocess.Popen, "__init__", start_unless_python)
 
 
-@pytest.fixture(autouse="fork" in LACKING)
-def _patient_with_new_interpreters(monkeypatch):
-    """On a busy machine one can start seconds after another, which would then do its share of a small map."""
-    monkeypatch.setattr("parmap.execution.scheduler.scheduler._LATE_SECONDS", 60)
+@pytest.fixture(scope="session", autouse=True)
+def _patient_with_a_busy_machine():
+    """There, a worker can start seconds after another, which would then do its share of a small map.
+
+    And a pause of the process would pass for state that takes too long to compare.
+    """
+    with (
+        mock.patch("parmap.execution.scheduler.scheduler._LATE_SECONDS", 60),
+        mock.patch("parmap.introspect.state._FREE_SECONDS", 60),
+    ):
+        yield
 
 
 @pytest.fixture
