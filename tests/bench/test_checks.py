@@ -3,18 +3,17 @@
 import os
 import subprocess
 import sys
-import time
 
-import psutil
 import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench import results
+from bench import results, supervisor
 from bench.digest import digest
 from bench.settings import Settings, Trial
 from bench.supervisor import run_trial
+from tests.execution.support import wait_for, wait_until_gone
 
 NARROW = pa.schema({"text": pa.string(), "turns": pa.list_(pa.struct({"n": pa.int8()}))})
 WIDE = pa.schema({"turns": pa.large_list(pa.struct({"n": pa.int64()})), "text": pa.large_string()})
@@ -56,11 +55,11 @@ def rows_of(tmp_path):
     return run
 
 
-def hold_memory_in_a_child(bench):
+def hold_memory_in_a_child(bench, until):
     code = "import sys; block = b'x' * 200_000_000; print(flush=True); sys.stdin.read()"
     child = subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     child.stdout.readline()
-    bench.measure(lambda: time.sleep(0.6))
+    bench.measure(lambda: wait_for(lambda: os.path.exists(until)))
 
 
 def disagree(bench):
@@ -73,15 +72,10 @@ def abandon_a_child(bench):
     os._exit(3)
 
 
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def test_memory_counts_the_children(rows_of):
-    (row,) = rows_of(hold_memory_in_a_child)
+def test_memory_counts_the_children(rows_of, tmp_path, monkeypatch):
+    sampled, sample = tmp_path / "sampled", supervisor._Family.memory
+    monkeypatch.setattr(supervisor._Family, "memory", lambda family: (sample(family), sampled.touch())[0])
+    (row,) = rows_of(hold_memory_in_a_child, until=str(sampled))
     assert row["memory"] > 200_000_000
 
 
@@ -94,12 +88,9 @@ def test_a_trial_that_dies_keeps_its_rows_and_leaves_no_process(rows_of):
     row, failure = rows_of(abandon_a_child)
     assert failure["error"] == "the process ended with code 3"
     assert "ray_bootstrap_config.yaml" in row["notes"]["home"]
-    deadline = time.monotonic() + 60
-    while is_running(row["notes"]["pid"]):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    wait_until_gone([row["notes"]["pid"]])
 
 
-def test_a_trial_is_stopped_at_its_time_limit(rows_of):
-    (row,) = rows_of(hold_memory_in_a_child, timeout=0.01)
+def test_a_trial_is_stopped_at_its_time_limit(rows_of, tmp_path):
+    (row,) = rows_of(hold_memory_in_a_child, timeout=0.01, until=str(tmp_path / "never"))
     assert row["error"] == "stopped after 0.01 s"

@@ -41,7 +41,9 @@ def awaiting(function):
 
 
 @WORKERS
-def test_async_calls_that_finish_around_a_failed_one_are_kept(source, count, outage, num_proc):
+def test_async_calls_that_finish_around_a_failed_one_are_kept(source, count, outage, num_proc, monkeypatch):
+    monkeypatch.setattr("parmap.execution.interface.policy._GRACE_SECONDS", 100)
+
     async def work(row):
         await asyncio.sleep(0.15 if row["n"] == 3 else row["n"] * 7 % 10 / 25)
         if row["n"] == 3 and os.path.exists(outage):

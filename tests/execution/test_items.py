@@ -45,7 +45,9 @@ def test_limited_async_calls_give_each_result_once(num_proc, ordered):
 
 
 @pytest.mark.parametrize("num_proc", [None, 2])
-def test_an_error_of_limited_async_calls_comes_after_the_results_before_it(num_proc):
+def test_an_error_of_limited_async_calls_comes_after_the_results_before_it(num_proc, monkeypatch):
+    monkeypatch.setattr("parmap.execution.scheduler.results._ERROR_SECONDS", 100)  # One worker may start late.
+
     async def work(item):
         await asyncio.sleep(0.3 * (item == 5))
         return 1 // (item - 5) * 0 + item

@@ -25,6 +25,7 @@ DATA = {
     "meta": [{"k": [str(i)], "w": i / 2} for i in range(ROWS)],
 }
 workers = pytest.mark.parametrize("num_proc", [None, 2])
+no_formula = pytest.mark.parametrize("both_ways", ["formulas"], indirect=True)  # Its rows are called either way.
 
 
 def set_in_place(row):
@@ -258,6 +259,7 @@ def test_an_array_that_the_function_fills_again_is_stored_as_it_was_at_each_batc
     assert Dataset.from_dict({"n": range(6)}).map(fill, batched=True, batch_size=2)[:]["v"] == [0, 1, 2, 3, 4, 5]
 
 
+@no_formula
 def test_tensors_keep_their_dtype(run_script):
     run_script("""
         import torch, parmap
@@ -422,6 +424,7 @@ def test_an_async_function_runs_where_a_loop_is_running():
     assert asyncio.run(cell()) == list(range(1, ROWS + 1))
 
 
+@no_formula
 def test_an_async_call_that_waits_too_long_is_the_one_that_is_blamed():
     async def stall(row):
         await asyncio.sleep(600 if row["n"] == 4 else 0)

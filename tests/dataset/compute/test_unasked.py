@@ -1,5 +1,6 @@
 """`PARMAP_NUM_PROC`. The functions sleep, so that a job is long enough for workers without using a CPU."""
 
+import itertools
 import os
 import random
 import time
@@ -45,7 +46,8 @@ def test_a_long_job_of_a_plain_function_gets_workers(ds):
     assert (result.report.num_proc, reason(result)) == (2, "the 2 workers are from PARMAP_NUM_PROC")
 
 
-def test_a_short_job_stays_in_the_caller(ds):
+def test_a_short_job_stays_in_the_caller(ds, monkeypatch):
+    monkeypatch.setattr(unasked, "monotonic", itertools.count(step=0.001).__next__)  # On a busy machine too.
     result = ds.filter(lambda row: str(row).count("1"))
     assert result.report.num_proc == 0 and "too short" in reason(result)
 

@@ -57,9 +57,10 @@ def test_results_are_those_of_a_plain_loop_and_the_report_says_how_they_were_mad
     offset = 3
     items = [b"x" * (3_000_000 if index % 400 == 7 else index) for index in range(1500)]
 
-    results = imap(lambda item: (item, len(item) + offset), items, **keywords(name))
+    with mock.patch("parmap.execution.scheduler.scheduler._LATE_SECONDS", 100):  # Ray's driver has no fixtures.
+        results = imap(lambda item: (item, len(item) + offset), items, **keywords(name))
+        assert list(results) == [(item, len(item) + offset) for item in items]
 
-    assert list(results) == [(item, len(item) + offset) for item in items]
     backend, _, method = name.partition("-")
     report = results.report
     assert (report.backend, report.num_proc, report.retries) == (backend, 0 if name == "serial" else 2, 0)

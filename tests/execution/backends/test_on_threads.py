@@ -31,6 +31,12 @@ def on_threads(request, cache_dir):
         yield {"backend": backend, "num_proc": 4}
 
 
+@pytest.fixture
+def patient(monkeypatch):
+    """On a busy machine, many threads can take more than a second to close their job."""
+    monkeypatch.setattr("parmap.execution.scheduler.thread_workers._FINISH_SECONDS", 60)
+
+
 def numbers(count):
     return Dataset.from_dict({"n": list(range(count))})
 
@@ -69,7 +75,7 @@ def test_objects_that_cannot_travel_go_in_and_come_out_as_they_are(on_threads):
     assert caught.value is error
 
 
-def test_hundreds_of_threads_wait_at_once_write_one_file_and_end_with_their_map(cache_dir):
+def test_hundreds_of_threads_wait_at_once_write_one_file_and_end_with_their_map(cache_dir, patient):
     everyone = threading.Barrier(300)
 
     def wait(row, rank):

@@ -20,6 +20,7 @@ from parmap import Dataset, WorkerDiedError, imap
 from parmap.dataset.compute.map_work import MapWork
 from parmap.execution.backends import pool as adapter
 from parmap.execution.scheduler import faults
+from parmap.execution.worker import pacing
 from tests.execution import support
 from tests.execution.support import log, logged
 
@@ -204,10 +205,21 @@ def test_async_calls_that_pause_are_each_made_once(tmp_path):
     assert sorted(logged(tmp_path / "calls")) == list(range(40))
 
 
+class NotingClock:
+    """Keeps the moment at which a call was given its turn. On a busy machine, the call's own look may be far later."""
+
+    def __init__(self):
+        pacing.time = self
+
+    def monotonic(self):
+        self.last = time.monotonic()
+        return self.last
+
+
 def test_a_rate_limit_holds_while_one_worker_moves_between_processes():
-    with multiprocessing.Pool(4) as pool:
-        starts = sorted(imap(lambda _: time.time(), range(10), backend=pool, num_proc=1, rate_limit=4))
-    assert all(later - earlier >= 1 for earlier, later in zip(starts, starts[4:], strict=False))
+    with multiprocessing.Pool(4, NotingClock) as pool:
+        starts = sorted(imap(lambda _: pacing.time.last, range(10), backend=pool, num_proc=1, rate_limit=4))
+    assert all(later - earlier >= 1 - 1e-6 for earlier, later in zip(starts, starts[4:], strict=False))
 
 
 def test_a_pool_that_gives_each_process_one_task_works():
@@ -242,13 +254,14 @@ def test_a_process_that_leaves_without_an_error_is_missed_and_its_pool_can_still
         pool.join()
 
 
-def test_a_pool_that_is_closed_or_terminated_is_an_error():
+def test_a_pool_that_is_closed_or_terminated_is_an_error(tmp_path):
+    began = tmp_path / "began"
     with multiprocessing.Pool(1) as pool:
-        timer = threading.Timer(0.3, pool.terminate)
-        timer.start()
+        owner = threading.Thread(target=lambda: support.wait_for(began.exists) or pool.terminate())
+        owner.start()
         with pytest.raises(WorkerDiedError, match=r"your Pool (was terminated|lost|failed)"):
-            list(imap(time.sleep, [60], backend=pool))
-        timer.join()
+            list(imap(lambda item: began.touch() or time.sleep(600), [0], backend=pool))
+        owner.join()
         with pytest.raises(WorkerDiedError, match="Pool not running"):
             list(imap(str, [0], backend=pool))
 

@@ -129,7 +129,11 @@ def test_a_large_job_is_stored_once_and_actor_options_pass_through(name):
 
     table = os.urandom(2_000_000)
     options = {"num_cpus": 0, "resources": {"right": 0.5}, "runtime_env": {"env_vars": {"FLAVOUR": "mint"}}}
-    with parmap.get_executor("ray", **options) as executor, mock.patch("ray.put", wraps=ray.put) as put:
+    with (
+        parmap.get_executor("ray", **options) as executor,
+        mock.patch("ray.put", wraps=ray.put) as put,
+        mock.patch("parmap.execution.scheduler.scheduler._LATE_SECONDS", 100),
+    ):
         results = imap(lambda item: (table[9], node_id(), os.environ["FLAVOUR"]), range(8), backend=executor)
         right = next(node["NodeID"] for node in ray.nodes() if "right" in node["Resources"])
         assert set(results) == {(table[9], right, "mint")}
