@@ -86,6 +86,7 @@ def test_more_files_than_may_be_open_are_loaded_mapped_saved_and_streamed(tmp_pa
     assert sorted(row["text"] for row in stream.shuffle(seed=0)) == sorted(texts)
 
 
+@pytest.mark.filterwarnings("ignore:item 1 was skipped")
 def test_the_loaded_libraries_are_not_scanned_for_each_skipped_item():
     with mock.patch("threadpoolctl.ThreadpoolController", wraps=threadpoolctl.ThreadpoolController) as scan:
         assert list(parmap.imap(int, ["1", *"x" * 50], on_error="skip")) == [1]
