@@ -103,3 +103,11 @@ def test_a_map_is_a_hit_on_the_rows_that_hf_has_read_again_from_a_touched_file(t
         loads.append((theirs.cache_files[0]["filename"], doubled(Dataset.from_hf(theirs)).report.cached))
     assert loads[0][0] != loads[1][0]
     assert [is_hit for _, is_hit in loads] == [False, True]
+
+
+def test_an_untouched_file_keeps_the_name_that_the_first_release_put_in_its_keys(saved):
+    path = os.path.realpath(saved / SHARD)
+    for _ in ("before its digest", "after it"):
+        ds = load_from_disk(saved)
+        assert [file.token for file in ds._table.mapped_files] == [f"{path}{file_identity(path)}"]
+        doubled(ds)
