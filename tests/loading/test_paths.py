@@ -90,6 +90,10 @@ def test_long_paths_load_cache_save_and_export(tmp_path, monkeypatch):
     for cached in (False, True):
         out = splits["test"].map(lambda row: {"é": "数\n"}, cache_file_name=str(deep / "copy.arrow"))
         assert out.report.cached == cached
+    for count in (2, 3, 3):
+        grown = splits["train"].select(range(count)).map(lambda row: {"file": row["name"] + "!"}, incremental=True)
+        assert grown["file"] == [f"{name}!" for name in SPLITS["train"][:count]]
+    assert grown.report.cached
     out.save_to_disk(deep / "saved")
     out.to_json(deep / "out.jsonl.gz")
     exported = load_dataset("json", data_files=str(deep / "out.jsonl.gz"), split="train")

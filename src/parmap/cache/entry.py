@@ -24,6 +24,7 @@ from parmap.cache.segments import SUFFIX, naming_folder
 from parmap.files.scratch import unique_name, write_atomically
 from parmap.system.files import boot_id
 from parmap.system.identity import file_identity
+from parmap.system.paths import reachable
 from parmap.system.removing import remove_folder
 from parmap.system.removing import replace as replace_file
 from parmap.table.features import Features
@@ -341,9 +342,13 @@ class Entry:
         except OSError as error:
             raise DamagedEntryError(f"{name} cannot be read: {error.strerror}") from None
 
+    def _place(self, name: str) -> Path:
+        # The name of a borrowed file has "..", which Windows does not follow in a long path.
+        return Path(reachable(self.path / name))
+
     def _stamp(self, files: Iterable[str]) -> dict[str, Any]:
         try:
-            identities = {name: list(file_identity(self.path / name)) for name in sorted(files)}
+            identities = {name: list(file_identity(self._place(name))) for name in sorted(files)}
         except FileNotFoundError as error:
             raise DamagedEntryError(f"{Path(error.filename).name} is missing") from None
         youngest = max((identity[2] for identity in identities.values()), default=0) / 1e9
@@ -362,7 +367,7 @@ class Entry:
         for blob in blobs:
             hasher, left = xxhash.xxh3_64(), blob.length
             try:
-                with (self.path / blob.file).open("rb") as file:
+                with self._place(blob.file).open("rb") as file:
                     file.seek(blob.offset)
                     while left and (data := file.read(min(left, _READ_BYTES))):
                         hasher.update(data)
