@@ -9,7 +9,7 @@ import xxhash
 
 from parmap.files.datafile import DataFile
 from parmap.files.hub_urls import endpoint, hub_path
-from parmap.files.stamps import MISSING, holds, stamp_of_bytes
+from parmap.files.stamps import MISSING, holds, read_stamped
 from parmap.files.threads import concurrently
 from parmap.files.urls import is_http, is_url
 from parmap.system.identity import file_identity
@@ -68,8 +68,7 @@ def _download(location: str, *, versioned: bool) -> tuple[bytes, str]:
     """The version is taken before the bytes, so that a change between the two is noticed later."""
     if not is_url(location):
         with open(os.path.expanduser(location), "rb") as opened:
-            identity, data = file_identity(opened.fileno()) if versioned else None, opened.read()
-            return data, "" if identity is None else stamp_of_bytes(identity, data)
+            return read_stamped(file_identity(opened.fileno()), opened.read) if versioned else (opened.read(), "")
     is_pinned = (path := hub_path(location)) is not None and path.is_pinned
     if is_http(location := _as_http(location)):
         from parmap.files import http, opening

@@ -5,6 +5,7 @@ A file with the same identity is not read. One with another identity is still th
 
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,17 +22,16 @@ _SMALL_BYTES = 1 << 18
 _BYTES_PER_SECOND = 100_000_000
 
 
-def stamp_of(identity: Identity, digest: str | None) -> str:
+def read_stamped(identity: Identity, read: Callable[[], bytes]) -> tuple[bytes, str]:
+    """Return what `read` gives, and its stamp. The identity was taken before."""
+    is_certain, data = is_settled(identity), read()
+    return data, _stamp(identity, xxhash.xxh3_128_hexdigest(data), is_certain=is_certain)
+
+
+def _stamp(identity: Identity, digest: str | None, *, is_certain: bool) -> str:
     size, modified, changed, inode = identity
     # A second write within the same tick of the clock would leave the same identity, so this one must fit no file.
-    return (
-        f"{size} {modified} {changed if digest is None or is_settled(identity) else 0} {inode} {digest or _NO_DIGEST}"
-    )
-
-
-def stamp_of_bytes(identity: Identity, data: bytes) -> str:
-    """Stamp a file whose bytes were read after its identity was taken."""
-    return stamp_of(identity, xxhash.xxh3_128_hexdigest(data))
+    return f"{size} {modified} {changed if is_certain or digest is None else 0} {inode} {digest or _NO_DIGEST}"
 
 
 def lacks_digest(stamp: str) -> bool:
@@ -74,13 +74,14 @@ class Stamper:
             if size <= _SMALL_BYTES:
                 descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
                 try:
-                    return stamp_of_bytes(identity, os.read(descriptor, size + 1))
+                    return read_stamped(identity, lambda: os.read(descriptor, size + 1))[1]
                 finally:
                     os.close(descriptor)
             if size <= min(self.largest, self.allowance + (time.monotonic() - self._began) * _BYTES_PER_SECOND):
                 self.allowance -= size
-                return stamp_of(identity, content_digest(path, identity, self.cache))
+                is_certain = is_settled(identity)
+                return _stamp(identity, content_digest(path, identity, self.cache), is_certain=is_certain)
         except OSError:
             if os.path.isdir(path):
                 return None
-        return stamp_of(identity, None)
+        return _stamp(identity, None, is_certain=False)
