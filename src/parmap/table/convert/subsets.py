@@ -62,6 +62,9 @@ def stats_of_part(whole: TypeStats, hidden: Hidden, arrays: Iterable[tuple[Any, 
             node = merge_nodes(node, ValueScanner().scan(to_python(whole_array, form), location, None).node)
         else:
             node = merge_nodes(node, survey(whole_array, form, location))
+        # One text tells all that there is to know of a column of them, which spares reading the rest.
+        if node.by_type and form in (Value("string"), Value("large_string")):
+            break
     return TypeStats(_with_hidden(node, hidden, ()), whole.forms, whole.declared, whole.inferred)
 
 
