@@ -90,7 +90,7 @@ def as_the_hub(hub, home):
     """Point HF's libraries at the stand-in, and at nothing else, in this process and in those that it starts."""
     import datasets
     import pytest
-    from huggingface_hub import HfFileSystem, constants, hf_api
+    from huggingface_hub import HfFileSystem, constants, file_download, hf_api, utils
 
     settings = {
         constants: {
@@ -119,6 +119,12 @@ def as_the_hub(hub, home):
         for holder, values in settings.items():
             for name, value in values.items():
                 patch.setattr(holder, name, value)
+        # Older versions hold copies of the endpoint, and sessions that remember being offline.
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE
+        patch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        files = hub.endpoint + "/datasets/{repo_id}/resolve/{revision}/{path}"
+        patch.setattr(datasets.config, "HUB_DATASETS_URL", files, raising=False)
+        getattr(utils, "reset_sessions", lambda: None)()
         for name, value in variables.items():
             patch.setenv(name, str(value))
         try:

@@ -24,9 +24,11 @@ def truncate(path):
 
 
 def alter(path):
-    """Change one byte, and keep the size and the modification time."""
+    """Change a byte, and keep the size and the modification time."""
     before, data = path.stat(), bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
+    if path.suffix == ".segment":
+        data[len(data) // 2 + 64] ^= 1  # The first may be padding, since the sizes of the chunks depend on timing.
     path.write_bytes(data)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 

@@ -71,13 +71,18 @@ def _pickled(process: Any, library: str) -> tuple[bytes, list[int]]:
     return file.getvalue(), descriptors
 
 
+def warning_filters() -> Any:
+    """Return the list of filters that is in force. Without the GIL, `catch_warnings` has one of its own."""
+    return getattr(warnings, "_get_filters", lambda: warnings.filters)()
+
+
 @contextmanager
 def _fork_warning_silenced() -> Iterator[None]:
     """Python 3.12 warns of any fork beside threads. The guards know these threads, or have warned themselves.
 
     `catch_warnings` would drop filters that another thread adds meanwhile, and repeat warnings already shown.
     """
-    filters: Any = warnings.filters
+    filters = warning_filters()
     entry = ("ignore", re.compile("This process .* is multi-threaded"), DeprecationWarning, None, 0)
     filters.insert(0, entry)
     try:

@@ -20,6 +20,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from parmap.execution.guards.imports import ImportWatch
+from parmap.system.launching import warning_filters
 
 _ClassName = tuple[str, str]
 
@@ -60,7 +61,7 @@ class LogSetup:
             frozenset(handler.baseFilename for handler in handlers if isinstance(handler, logging.FileHandler)),
             tuple(
                 (action, text, _name_of(category), *place)
-                for action, text, categories, *place in warnings.filters
+                for action, text, categories, *place in warning_filters()
                 for category in (categories if isinstance(categories, tuple) else [categories])
             ),
         )
@@ -99,7 +100,7 @@ class LogForwarding:
             self._keep_files_whole()
         if earlier is None or setup.filters != earlier.filters:
             warnings.resetwarnings()
-            filters: Any = warnings.filters
+            filters = warning_filters()
             filters += [(action, text, _category(name), *place) for action, text, name, *place in setup.filters]
         if earlier is None or setup.disabled_level != earlier.disabled_level:
             logging.disable(setup.disabled_level)
