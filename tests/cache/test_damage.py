@@ -29,7 +29,8 @@ def alter(path):
     data[len(data) // 2] ^= 1
     if path.suffix == ".segment":
         data[len(data) // 2 + 64] ^= 1  # The first may be padding, since the sizes of the chunks depend on timing.
-    path.write_bytes(data)
+    while path.stat().st_mtime_ns == before.st_mtime_ns:  # Until the clock has ticked, or no time would tell of it.
+        path.write_bytes(data)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
