@@ -55,9 +55,13 @@ def is_missing(path):
     if not isinstance(path, str | bytes | os.PathLike) or not f"{os.fsdecode(path)}/".startswith(MISSING_FOLDERS):
         return False
     frame = sys._getframe()
-    while frame is not None and package_of(frame) not in SEE_PROC | SEE_DARWIN:
+    while frame is not None:
+        # parmap's hooks on `open` and `stat` only pass on what another package asks for.
+        is_hook = str(frame.f_globals.get("__name__")).startswith("parmap.usage")
+        if package_of(frame) in SEE_PROC | SEE_DARWIN and not is_hook:
+            return package_of(frame) in SEE_DARWIN
         frame = frame.f_back
-    return frame is None or package_of(frame) in SEE_DARWIN
+    return True
 
 
 def check_path(path, *_):
