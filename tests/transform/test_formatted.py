@@ -7,7 +7,6 @@ from datetime import datetime
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image as Picture
@@ -136,7 +135,9 @@ def test_a_column_under_another_name_keeps_its_values(format, batched, source):
 
 
 @batched_or_not
-def test_another_name_gives_float32_where_the_column_or_the_format_asks_for_it(batched):
+def test_another_name_gives_torch_s_float32_where_the_column_or_the_format_asks_for_it(batched):
+    import torch  # The other tests of this file also run where torch is not installed.
+
     ds = Dataset.from_dict({"x": [0.1]})
     for narrow in (
         ds.cast_column("x", Value("float32")).with_format("torch"),
