@@ -6,6 +6,7 @@ import builtins
 import glob
 import inspect
 import json
+import logging.handlers
 import os
 import pkgutil
 import runpy
@@ -333,6 +334,108 @@ def test_what_the_function_writes_does_not_count(work, num_proc):
     assert run(work) == (True, True)
 
 
+@pytest.mark.parametrize("make", [tempfile.NamedTemporaryFile, tempfile.TemporaryFile])
+def test_a_temporary_file_hides_nothing_else_in_its_folder_and_makes_nothing_count(make):
+    def work(row):
+        with make(dir=row["folder"]):
+            return {"y": Path(row["path"]).read_text()}
+
+    for n, (text, is_hit) in enumerate([("a", False), ("a", True), ("b", False)]):
+        put("lists/words.txt", text)
+        put("lists/other.txt", str(n))
+        assert run(work) == (text, is_hit)
+
+
+@pytest.mark.parametrize("kind", [logging.handlers.RotatingFileHandler, logging.handlers.WatchedFileHandler])
+def test_a_log_that_its_handler_looks_at_does_not_count(kind):
+    log = logging.Logger("calls")
+
+    def work(row):
+        log.warning("a call")
+        return {"y": True}
+
+    with closing(kind("calls.txt")) as handler:
+        handler.maxBytes = 1 << 20
+        log.addHandler(handler)
+        assert [run(work, new_fingerprint="v1")[1] for _ in range(2)] == [False, True]
+
+
+def test_the_cache_of_a_load_in_the_function_does_not_count():
+    def work(row):
+        return {"y": len(parmap.load_dataset("text", data_files=row["path"], split="train", cache_dir="elsewhere"))}
+
+    put("lists/words.txt", "a")
+    assert [run(work), run(work)] == [(1, False), (1, True)]
+
+
+@pytest.mark.parametrize("place", ["lists", "lists/made"])
+def test_a_result_that_is_saved_in_a_named_folder_does_not_count(place):
+    put("lists/words.txt", "a")
+    for is_hit in (False, True):
+        out = rows().map(READS["named folder"], **KEEP)
+        assert out.report.cached == is_hit
+        (out if place == "lists" else DatasetDict(train=out)).save_to_disk(place)
+    put("lists/words.txt", "b")
+    assert run(READS["named folder"]) == ("b", False)
+
+
+def test_a_saved_dataset_counts_where_it_is_loaded_and_by_its_rows_where_it_is_declared():
+    def load(row):
+        return {"y": len(parmap.load_from_disk("lists"))}
+
+    def map_it(row):
+        return {"y": pa.ipc.open_stream(pa.OSFile(row["folder"] + "/data-00000-of-00001.arrow")).read_all().num_rows}
+
+    for size, is_same in [(1, False), (1, True), (2, False)]:
+        rows(size).save_to_disk("lists")
+        assert run(load)[0] == size
+        assert run(map_it, depends_on=".") == (size, is_same)
+
+
+LISTS_FOLDER, SETTINGS = Path("lists"), {"root": "lists"}
+JOINS = {
+    "slash": lambda row: {"y": natively(LISTS_FOLDER / "words.txt")},
+    "join": lambda row: {"y": natively(os.path.join(LISTS_FOLDER, "words.txt"))},
+    "text": lambda row: {"y": natively(f"{LISTS_FOLDER}/words.txt")},
+    "setting": lambda row: {"y": natively(Path(SETTINGS["root"]) / "words.txt")},
+    "twice": READS["joined"],
+}
+
+
+@pytest.mark.parametrize("how", JOINS)
+def test_of_a_folder_that_is_only_joined_to_a_name_just_that_file_counts(how):
+    for n, (text, is_hit) in enumerate([("a", False), ("a", True), ("b", False)]):
+        put("lists/words.txt", text)
+        put(f"lists/shard-{n}.jsonl", "{}")
+        assert run(JOINS[how]) == (text, is_hit)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda row: {"y": natively(LISTS_FOLDER / "index.txt") + natively(LISTS_FOLDER / Path(row["path"]).name)},
+        lambda row: {"y": natively(LISTS_FOLDER / "model.onnx") + natively(row["path"])},
+    ],
+)
+def test_a_folder_counts_whole_if_it_has_another_use_or_a_file_that_may_lead_to_others(work):
+    for name in ("index.txt", "model.onnx"):
+        put(f"lists/{name}", "-")
+    for text in "ab":
+        put("lists/words.txt", text)
+        assert run(work) == (f"-{text}", False)
+
+
+def test_a_long_list_of_strings_does_not_crowd_out_a_joined_path(project):
+    other, hosts = project.parent, [f"{n}.example" for n in range(9000)]
+
+    def work(row):
+        return {"y": natively(f"{project}/weights.bin"), "z": bool(other and hosts)}
+
+    for weights in "ab":
+        put("weights.bin", weights)
+        assert run(work) == (weights, False)
+
+
 @pytest.mark.parametrize("name", ["words.db", "file:words.db?mode=ro"])
 def test_a_database_counts_with_its_log_but_not_with_its_locks(name):
     hidden = os.fsencode(name)
@@ -430,6 +533,19 @@ def test_installed_packages_and_the_hubs_cache_do_not_count_but_a_new_revision_d
 
     for texts, expected in [("aaa", ("aaa", False)), ("bba", ("aaa", True)), ("bbb", ("bbb", False))]:
         list(map(put, files, texts))
+        assert run(work) == expected
+
+
+@pytest.mark.parametrize("read", [Path.read_text, natively])
+def test_the_users_files_count_in_a_folder_that_hf_has_for_a_cache(read, tmp_path, monkeypatch):
+    scratch = tmp_path / "scratch"
+    monkeypatch.setenv("HF_HUB_CACHE", str(scratch))
+
+    def work(row):
+        return {"y": read(scratch / "words.bin") + read(scratch / "models--m/snapshots/0/config.json")}
+
+    for texts, expected in [("aa", ("aa", False)), ("ab", ("aa", True)), ("bb", ("bb", False))]:
+        list(map(put, [scratch / "words.bin", scratch / "models--m/snapshots/0/config.json"], texts))
         assert run(work) == expected
 
 

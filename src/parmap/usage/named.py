@@ -3,9 +3,10 @@
 Most strings are no paths, and some name where the script puts its results. Counting those would make each run a miss.
 """
 
+import functools
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from typing import Any
 from urllib.parse import unquote
@@ -17,7 +18,7 @@ from parmap.usage.places import Places
 from parmap.usage.recorder import working_folder
 
 _MOST_STRINGS = 10_000
-_MOST_JOINS = 5_000
+_MOST_JOINS, _MOST_ENDS = 10_000, 1_000
 _MOST_FOLDERS = 100
 _LONGEST = 1024
 _RESULTS = "out|outputs?|outdir|outfile|save|logs?|logdir|logging|cache|results?|dest|dst|runs|exports?|wandb"
@@ -28,6 +29,10 @@ _WORD = re.compile(r"[^./\\]*")
 _REFLECTION = frozenset({"getattr", "vars", "__dict__", "asdict", "model_dump"})
 # What takes a string as a key, or compares it.
 _AS_KEY = ("BINARY_SUBSCR", "STORE_SUBSCR", "BUILD_MAP", "MAP_ADD", "COMPARE_OP", "CONTAINS_OP", "BUILD_CONST_KEY_MAP")
+# What may come between a folder and the name that is joined to it, as in `Path(config["root"]) / "words.txt"`.
+_PASSING = (("FORMAT_SIMPLE", None), ("BINARY_SUBSCR", None), ("BINARY_OP", "/"), ("CALL", 1))
+# Other formats, such as ONNX, may keep their data in the files beside them.
+_SELF_CONTAINED = re.compile(r".*\.(txt|jsonl?|[ct]sv|ya?ml|toml|parquet|pkl|np[yz]|safetensors|gz)")
 _WRITING_NAME = re.compile(
     r"write|save|dump$|commit|export|flush|tofile|^(to|sink)_(csv|parquet|json|feather|sql|hdf)|^(system|Popen|subprocess)$"
 )
@@ -66,6 +71,7 @@ def database_path(name: str) -> str:
 def named_paths(findings: Findings, columns: Collection[str], places: Places) -> list[str]:
     """Return each file and folder that one string names, or that several name when they are joined."""
     is_for_results: dict[str, bool] = {}
+    known_as: dict[str, set[str]] = {}
     scripts = []
     for text, label in islice(_labelled(findings), _MOST_STRINGS):
         if label == "__file__":
@@ -73,10 +79,13 @@ def named_paths(findings: Findings, columns: Collection[str], places: Places) ->
         elif text.strip("./\\") and len(text) < _LONGEST and text not in columns and text.isprintable():
             path = os.path.expanduser(database_path(text))
             is_for_results[path] = is_for_results.get(path, False) or bool(_RESULT_LABEL.search(label))
+            known_as.setdefault(path, set()).add(label or text)
     homes = [os.path.expanduser("~")] if "home" in findings.names else []
     code = [os.path.abspath(code.co_filename) for code in findings.code if os.path.isabs(code.co_filename)]
     found: dict[str, None] = {}
     folders = dict.fromkeys(filter(None, [*scripts, *homes]))
+
+    followers = functools.cache(lambda: _followers(findings))
 
     def consider(path: str, text: str) -> None:
         if not os.path.exists(path) or places.ignores(absolute := os.path.abspath(path)):
@@ -86,15 +95,49 @@ def named_paths(findings: Findings, columns: Collection[str], places: Places) ->
         elif len(folders) < _MOST_FOLDERS:
             folders[path := path.rstrip("/\\")] = None
             is_project = places.is_too_broad(absolute) or any(file.startswith(absolute + os.sep) for file in code)
-            if not (is_project or is_for_results[text] or _RESULT_FOLDER.fullmatch(os.path.basename(absolute))):
+            if joined := _only_joined(path, known_as.get(text, ()), followers()):
+                for end in joined:
+                    consider(os.path.join(path, end), end)
+            elif not (is_project or is_for_results.get(text) or _RESULT_FOLDER.fullmatch(os.path.basename(absolute))):
                 found[path] = None
 
     for text in is_for_results:
         consider(text, text)
-    ends = [text for text in is_for_results if ".." not in text]
+    ends = [text for text in is_for_results if ".." not in text][:_MOST_ENDS]
     for folder, text in islice(((folder, text) for folder in _growing(folders) for text in ends), _MOST_JOINS):
         consider(os.path.join(folder, text.lstrip("/\\")), text)
     return list(found)
+
+
+def _only_joined(folder: str, names: Iterable[str], followers: dict[str, set[str]]) -> list[str]:
+    """If the code uses a folder only to name things in it, as in `DATA / "words.txt"`, return those.
+
+    The rest of the folder then has no bearing on a row, and often holds the script's sources and results.
+    """
+    ends = sorted({end.strip("/\\") for name in names for end in followers.get(name, [""])})
+    paths = (os.path.join(folder, end) for end in ends)
+    is_inside = all(end.strip(".") and ".." not in end for end in ends)
+    is_known = all(os.path.isdir(it) or (_SELF_CONTAINED.fullmatch(it) and os.path.exists(it)) for it in paths)
+    return ends if is_inside and is_known else []
+
+
+def _followers(findings: Findings) -> dict[str, set[str]]:
+    """For each name and string that the code loads, return the constants joined to it, and "" for any other use."""
+    followers: dict[str, set[str]] = {}
+    for block in (block for code in findings.code for block in blocks(code)):
+        steps = [*instructions(block), *[Instruction("")] * 2]
+        joins_by_call = not {"join", "Path"}.isdisjoint(block.co_names)
+        for at, step in enumerate(steps):
+            if step.name.startswith("LOAD_") and isinstance(step.argument, str):
+                later = at + 1
+                while steps[later][:2] in _PASSING:
+                    later += 1
+                text, taker = steps[later].argument if steps[later].name == "LOAD_CONST" else None, steps[later + 1]
+                is_argument = joins_by_call and later == at + 1 and taker.name != "KW_NAMES"
+                is_argument = is_argument and not isinstance(taker.argument, tuple)
+                is_joined = isinstance(text, str) and (is_argument or taker.name == "BINARY_OP" or text[:1] == "/")
+                followers.setdefault(step.argument, set()).add(str(text) if is_joined else "")
+    return followers
 
 
 def _growing(items: dict[str, None]) -> Iterator[str]:

@@ -55,10 +55,12 @@ class _Role(enum.Enum):
     LOADER = enum.auto()
     USER = enum.auto()
     CALLER = enum.auto()
+    LOGGER = enum.auto()
     IGNORED = enum.auto()
 
 
 _OWN_ROLES = {
+    ("loading.reuse",): _Role.IGNORED,
     _CALLERS: _Role.CALLER,
     _LOADERS: _Role.LOADER,
     ("system", "usage.hooks", "usage.opening"): _Role.STANDARD,
@@ -78,6 +80,8 @@ def _role(module: str, file: str) -> _Role:
         return _Role.USER
     if module.startswith(_READERS_OF_CODE):
         return _Role.IGNORED
+    if module == "logging.handlers":
+        return _Role.LOGGER
     return _Role.STANDARD if top in sys.stdlib_module_names else _Role.LIBRARY
 
 
@@ -104,12 +108,13 @@ def _user_of(frame: FrameType | None) -> tuple[_Role, bool, bool]:
     return user or _Role.USER, False, is_cached
 
 
-def _use(kind: str, path: object) -> None:
+def _use(kind: str, path: object, *, only_file: bool = False) -> None:
     """Call this straight from a hook, so that the frame that uses the path is three up."""
     if (thread := threading.get_ident()) not in _busy and isinstance(path, str | bytes | os.PathLike):
         try:
             _busy.add(thread)
-            if _PATH.fullmatch(name := os.fsdecode(path)) and "://" not in name and (recorders := of_this_thread()):
+            is_path = _PATH.fullmatch(name := os.fsdecode(path)) and "://" not in name
+            if is_path and (recorders := of_this_thread()) and not (only_file and os.path.isdir(name)):
                 _note(kind, name, caller(3), recorders)
         finally:
             _busy.discard(thread)
@@ -137,7 +142,9 @@ def _note(kind: str, path: str, frame: FrameType, recorders: list[Recorder]) -> 
     if kind == _TRIPPED:
         start_auditing()
         return
-    if kind == LOOK and user is not _Role.USER and not os.path.isdir(path):
+    if kind == LOOK and user is _Role.LOGGER:
+        kind = WRITTEN  # A handler that rotates its file looks at it for each message.
+    elif kind == LOOK and user is not _Role.USER and not os.path.isdir(path):
         # A library looks for a file before it hands the path to compiled code.
         kind = FILE
         recorders = [it for it in recorders if (kind, path) not in it.known]
@@ -170,7 +177,9 @@ def _stamp(kind: str, path: str, recorder: Recorder) -> str | None:
 
 def _open(path: object, _: object, flags: int) -> None:
     # With "r+" a file is often only read, as by `numpy.memmap`. It counts unless it changes.
-    _use(WRITTEN if flags & _WRITING else NAMED if flags & os.O_RDWR else FILE, path)
+    kind = WRITTEN if flags & _WRITING else NAMED if flags & os.O_RDWR else FILE
+    # `tempfile` opens a folder to get a new file in it, which makes none of the others the job's own.
+    _use(kind, path, only_file=kind != FILE)
 
 
 def _list(path: object) -> None:

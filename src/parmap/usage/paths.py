@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import stat
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -17,6 +18,8 @@ MOST_NAMED_FILES = 2000
 # Sources count by their code once they are imported. The others change with no bearing on a row.
 _NOT_DATA = (".py", ".pyc", ".ipynb", ".log", ".out", ".lock", ".tmp", "-shm", "-journal")
 _NOISE = frozenset({"__pycache__", ".git", ".DS_Store"})
+_STATE, _INFO, _SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
+_SAVED = re.compile(rf"{_STATE}|{_INFO}|{_SPLITS}|(data|cache)-[\w-]+\.arrow")
 
 
 def listing_stamp(path: str) -> str:
@@ -51,8 +54,24 @@ def files_under(root: str, kind: str, cache: Path) -> dict[str, str] | None:
                 return None
             if kind == DECLARED or not entry.name.endswith(_NOT_DATA):
                 found[entry.path.removeprefix(root)] = entry.path
+        found = _without_saves(found, kind)
     # Locks and flags come and go, and compiled code would read nothing from them.
     return {end: path for end, path in found.items() if _size(path) > (-1 if kind == DECLARED and end != "-wal" else 0)}
+
+
+def _without_saves(files: dict[str, str], kind: str) -> dict[str, str]:
+    """Leave out saved datasets, or of a declared one its state, which has a random fingerprint.
+
+    Such a dataset is most often the script's own result. Whoever loads one opens its state, which the hooks see.
+    """
+
+    def is_saved(end: str) -> bool:
+        name = os.path.basename(end)
+        if not (_SAVED.fullmatch(name) if kind == NAMED else name == _STATE):
+            return False
+        return name == _SPLITS or all(end.removesuffix(name) + mark in files for mark in (_STATE, _INFO))
+
+    return {end: path for end, path in files.items() if not is_saved(end)}
 
 
 def tree_stamp(root: str, kind: str, stamper: Stamper) -> str | None:

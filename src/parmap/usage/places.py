@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 import tempfile
 
@@ -10,9 +11,11 @@ from parmap.system.places import SYSTEM_FOLDERS
 
 _SITE_FOLDERS = frozenset({"site-packages", "dist-packages", "__pycache__"})
 _IN_PREFIX = ("bin", "lib", "lib64", "include", "share", "etc", "ssl", "DLLs", "Library", "Scripts")
-_IN_CACHE = ("entries", "locks", "steps", "tmp", "digests")
+_IN_CACHE = ("entries", "locks", "steps", "tmp", "digests", "loads", "rows")
 _IN_HF_HOME = ("hub", "datasets", "modules", "xet", "assets", "token", "stored_tokens")
+# These often name a scratch folder that holds the user's files too. HF's own are known by their names.
 _HF_VARIABLES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "TRANSFORMERS_CACHE")
+_OF_HF = re.compile(r"(\.locks|(models|datasets|spaces)--|\w+_modules)|.*[0-9a-f]{16}")
 # Credentials, which are renewed without changing a row, and compiled kernels.
 _IN_HOME = (".aws", ".azure", ".config/gcloud", ".docker", ".kube", ".netrc", ".ssh", ".nv", ".triton")
 
@@ -32,14 +35,19 @@ class Places:
         """Tell whether a folder is sure to hold much that has nothing to do with a job."""
         temporary = tempfile.tempdir or os.environ.get("TMPDIR", "/tmp")
         landmarks, form = ("", os.path.expanduser("~"), str(config.cache_dir()), temporary), self._form(folder)
-        return any(self._form(landmark).startswith(form) for landmark in landmarks)
+        return any(landmark.startswith(form) for landmark in (*map(self._form, landmarks), *self._hf_caches))
 
     def _ignores(self, path: str) -> bool:
         form = self._form(path)
-        if form.startswith(self._ignored):
+        is_hfs = any(form.startswith(cache) and _OF_HF.match(form, len(cache)) for cache in self._hf_caches)
+        if is_hfs or form.startswith(self._ignored):
             # In the Hub's cache only such a file tells that a model's name now stands for other weights.
             return f"{os.sep}refs{os.sep}" not in form or "--" not in form
         return not _SITE_FOLDERS.isdisjoint(form.split(os.sep))
+
+    @functools.cached_property
+    def _hf_caches(self) -> list[str]:
+        return [self._form(os.path.expanduser(folder)) for folder in map(os.environ.get, _HF_VARIABLES) if folder]
 
     @functools.cached_property
     def _ignored_names(self) -> set[str]:
@@ -56,7 +64,6 @@ class Places:
             *(os.path.join(parent, name) for parent, names in parents.items() for name in names),
             *(os.path.join(hf_home, name) for name in _IN_HF_HOME),
             *(os.path.join("~", name) for name in _IN_HOME),
-            *filter(None, map(os.environ.get, _HF_VARIABLES)),
         ]
         # A project may lie anywhere, and a cache may have been pointed at it.
         project, forms = self._form(""), (self._form(os.path.expanduser(folder)) for folder in folders)
