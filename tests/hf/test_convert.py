@@ -11,7 +11,7 @@ import pytest
 import parmap
 from parmap import Dataset, DatasetDict, config
 from parmap.cache.cleaning import clean
-from parmap.hf import reading
+from parmap.system import files
 from tests.dataset.comparing import assert_same, both
 
 STEPS = {
@@ -68,7 +68,7 @@ def test_a_dataset_in_files_stays_in_them(tmp_path):
 def mappings(request, monkeypatch):
     """Run a test again as on a system that does not list a process's mappings."""
     if request.param == "compared":
-        monkeypatch.setattr(reading, "mapped_files", set)
+        monkeypatch.setattr(files, "_mappings", list)
 
 
 @pytest.mark.usefixtures("mappings")
@@ -79,11 +79,13 @@ def test_the_rows_are_those_that_hf_shows_even_if_its_file_was_replaced(tmp_path
     assert Dataset.from_hf(theirs).cache_files == theirs.cache_files
     Dataset.from_dict({"n": [2]}).save_to_disk(tmp_path)
     assert Dataset.from_hf(theirs)["n"] == [1]
+    newer = datasets.load_from_disk(tmp_path)
+    assert [Dataset.from_hf(it)["n"] for it in (theirs, newer)] == [[1], [2]]
 
 
+@pytest.mark.usefixtures("mappings")
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows does not replace a mapped file")
-def test_two_files_that_swapped_names_are_told_apart_by_their_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "mapped_files", set)
+def test_two_files_that_swapped_names_are_told_apart(tmp_path):
     Dataset.from_dict({"n": [1, 2]}).save_to_disk(tmp_path, num_shards=2)
     theirs = datasets.load_from_disk(tmp_path)
     first, second = sorted(tmp_path.glob("*.arrow"))
@@ -97,6 +99,15 @@ def test_a_map_of_a_dataset_from_hf_is_cached(tmp_path):
     datasets.Dataset.from_dict({"x": [0.5, float("nan")], "text": ["a", ""]}).save_to_disk(tmp_path, num_shards=2)
     maps = [Dataset.from_hf(datasets.load_from_disk(tmp_path)).map(lambda row: {"k": str(row)}) for _ in range(2)]
     assert [ds.report.cached for ds in maps] == [False, True]
+
+
+@pytest.mark.usefixtures("mappings")
+def test_a_slice_that_has_nothing_of_some_files_stays_in_the_others(tmp_path):
+    Dataset.from_dict({"n": range(100)}).save_to_disk(tmp_path)
+    source = parmap.load_from_disk(tmp_path)
+    halves = [source.shard(2, half, contiguous=True).map(lambda row: {"k": str(row["n"])}) for half in (0, 1)]
+    ours = Dataset.from_hf(parmap.concatenate_datasets(halves).to_hf().select(range(10)))
+    assert ours.cache_files and ours["k"] == list(map(str, range(10)))
 
 
 def test_info_split_and_format_travel():

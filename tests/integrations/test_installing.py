@@ -14,8 +14,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import parmap
-from parmap.hf import mappings, reading
-from parmap.system.files import mapped_files
+from parmap.hf import mappings
+from parmap.system import files
 
 ROWS = 60
 FEATURES = {
@@ -242,7 +242,7 @@ def test_a_dict_of_our_own_datasets_drops_no_keyword_in_silence(ds):
 
 def test_a_chain_of_maps_stores_each_new_column_once_and_reads_the_list_of_mappings_once(ds, cache_dir, monkeypatch):
     reads = []
-    monkeypatch.setattr(reading, "mapped_files", lambda: reads.append(1) or mapped_files())
+    monkeypatch.setattr(files, "_mappings", lambda real=files._mappings: reads.append(1) or real())
     result = ds.cast_column("text", datasets.Image(decode=False)).map(doubled).map(lambda r: {"k": 1})
     assert (result.report.backend, result[-1]["twice"], len(reads)) == ("serial", 118, 2)
     assert not list(cache_dir.rglob("rows-*"))
@@ -254,7 +254,7 @@ def test_without_a_list_of_mappings_a_chain_of_maps_is_cached_and_compares_each_
             known.append(super().__contains__(key))
             return known[-1]
 
-    monkeypatch.setattr(reading, "mapped_files", set)
+    monkeypatch.setattr(files, "_mappings", list)
     monkeypatch.setattr(mappings, "_compared", Counting())
     known = []
     first = ds.map(upper)

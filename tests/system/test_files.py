@@ -1,9 +1,9 @@
-import mmap
 import os
 import re
 import sys
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 import parmap
@@ -61,13 +61,12 @@ def test_path_and_descriptor_agree_on_a_change_whose_time_of_writing_was_set_bac
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists the files that a process has mapped")
-def test_a_mapped_file_that_was_replaced_is_listed_as_deleted(tmp_path):
-    path = tmp_path / "a file é"
-    path.write_bytes(b"old")
-    assert str(path) not in files.mapped_files()
-    with open(path, "r+b") as old, mmap.mmap(old.fileno(), 0):
-        assert str(path) in files.mapped_files()
-        path.unlink()
-        path.write_bytes(b"new")
-        with open(path, "r+b") as new, mmap.mmap(new.fileno(), 0):
-            assert {str(path), f"{path} (deleted)"} <= files.mapped_files()
+def test_two_mappings_are_of_one_file_only_if_it_was_not_replaced_between_them(tmp_path):
+    path, buffers = tmp_path / "a file é", []
+    for _ in range(2):
+        path.unlink(missing_ok=True)
+        path.write_bytes(b"rows")
+        buffers += [pa.memory_map(str(path)).read_buffer() for _ in range(2)]
+    buffers.append(pa.allocate_buffer(8))
+    old, old_again, new, new_again, in_memory = map(files.files_by_address(), (it.address for it in buffers))
+    assert old == old_again != new == new_again and in_memory is files.files_by_address()(0) is None

@@ -10,8 +10,7 @@ from functools import cache, reduce
 from typing import Any
 
 from parmap.errors import DataFileError, SchemaError
-from parmap.hf.mappings import shows
-from parmap.system.files import mapped_files
+from parmap.hf.mappings import Claim, all_hold
 from parmap.table.arrow.mapped import MappedFile, Region, read_ipc
 from parmap.table.features import Features, arrow_type
 from parmap.table.storage.stores import Chain, InFile, Picked, RowOrder, Store
@@ -41,11 +40,13 @@ class ReplayedRegion(Region):
 def read_hf_table(theirs: Any, features: Features) -> Table:
     """Return the same rows without a copy: by their files where those are known to hold them, else by their memory."""
     table = Table.from_arrow(theirs.table, features)
+    claims: list[Claim] = []
     try:
-        mapped = _in_files(theirs, mapped_files())
+        if (mapped := _in_files(theirs, claims)) is None or not all_hold(claims):
+            return table
     except (DataFileError, SchemaError, OSError, LookupError, ValueError):  # A replaced file may hold anything.
         return table
-    if mapped is None or len(mapped) != len(table) or _types(mapped) != _types(table):
+    if len(mapped) != len(table) or _types(mapped) != _types(table):
         return table
     return mapped.with_features(features)
 
@@ -55,10 +56,11 @@ def is_recipe(replays: list[Any]) -> bool:
     return [step for step, _, _ in replays[:4]] == ["select", "to_pydict", "get", "__call__"]
 
 
-def _in_files(theirs: Any, mapped: set[str]) -> Table | None:
+def _in_files(theirs: Any, claims: list[Claim]) -> Table | None:
+    """Return the table that its files hold now. Whether that is HF's own is left to a check of the `claims`."""
     if hasattr(theirs, "blocks"):
         # A block that has lost all its rows or columns stays in the table, though its file may be mapped no more.
-        rows = [[_in_files(it, mapped) for it in row if it.num_columns] for row in theirs.blocks if len(row[0])]
+        rows = [[_in_files(it, claims) for it in row if it.num_columns] for row in theirs.blocks if len(row[0])]
         if not (rows and all(rows)) or any(block is None for row in rows for block in row):
             return None
         tables = [reduce(Table.with_columns, (block for block in row if block is not None)) for row in rows]
@@ -66,7 +68,8 @@ def _in_files(theirs: Any, mapped: set[str]) -> Table | None:
     if not hasattr(theirs, "replays"):
         return Table.from_arrow(theirs.table)
     table = _followed(theirs.path, theirs.replays) or _replayed(theirs)
-    return table if shows(theirs.table, table.mapped_files, mapped) else None
+    claims.append((theirs.table, table.mapped_files))
+    return table
 
 
 def _followed(path: str, replays: list[Any]) -> Table | None:

@@ -8,7 +8,8 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 if sys.platform == "win32":
@@ -177,25 +178,31 @@ def boot_id() -> str:
     return str(round(psutil.boot_time()))
 
 
-def mapped_files() -> set[str]:
-    """Return the paths that this process has mapped, or none if the system does not tell.
+def _mappings() -> list[bytes]:
+    """Return a line for each mapping of this process, in the order of their addresses, if the system tells."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+            return maps.read().split(b"\n")[:-1]
+    return []
 
-    The path of a file that has since been replaced ends in " (deleted)".
-    """
-    if sys.platform != "linux":
-        return set()
-    try:
-        with open("/proc/self/maps", "rb") as maps:
-            lines = maps.read().split(b"\n")
-    except OSError:
-        return set()
-    return {"/" + os.fsdecode(path) for path in {line.partition(b"/")[2] for line in lines} if path}
+
+def files_by_address() -> Callable[[int], bytes | None]:
+    """Return a function that names the file which is mapped at an address now, by its device, inode and path."""
+    lines = _mappings()
+
+    def file_at(address: int) -> bytes | None:
+        if not (after := bisect_right(lines, address, key=lambda line: int(line.partition(b"-")[0], 16))):
+            return None
+        span, _, _, file = lines[after - 1].split(b" ", 3)
+        return file if b"/" in file and address < int(span.partition(b"-")[2], 16) else None
+
+    return file_at
 
 
 def mapped_libraries(name: str) -> list[ctypes.CDLL]:
     """Open the native libraries of this name, such as "libcuda", that are loaded already. It loads none."""
     libraries = []
-    for path in mapped_files():
+    for path in {"/" + os.fsdecode(path) for path in {line.partition(b"/")[2] for line in _mappings()}}:
         if f"/{name}." in path:
             with contextlib.suppress(OSError):  # The file was replaced after it was loaded.
                 libraries.append(ctypes.CDLL(path, mode=os.RTLD_NOLOAD))
