@@ -1,8 +1,10 @@
 import os
+import sys
 
 import pytest
 
-from parmap.files.scratch import Scratch
+from parmap.cache.cleaning import clean
+from parmap.files.scratch import Scratch, unknown_homes, write_atomically
 
 LEAVE = """
     import os, sys
@@ -20,6 +22,27 @@ def test_a_later_process_removes_what_a_killed_one_left_but_not_what_is_in_use(c
     assert len(list(cache_dir.rglob("left.txt"))) == 1
     run_script(LEAVE, "exit")
     assert list((cache_dir / "tmp").iterdir()) == [mine.path.parent]
+
+
+def test_what_others_keep_in_the_caches_tmp_stays(cache_dir):
+    theirs = cache_dir / "tmp" / "12345-checkpoints" / "weights"
+    theirs.parent.mkdir(parents=True)
+    theirs.touch()
+    for path in theirs, theirs.parent:
+        os.utime(path, (86_400, 86_400))
+    Scratch()
+    clean(cache_dir, abandoned=unknown_homes(cache_dir))
+    assert theirs.exists()
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows refuses to replace a read-only file")
+def test_a_read_only_file_stays_and_no_draft_is_left(tmp_path):
+    (path := tmp_path / "own" / "rows").parent.mkdir()
+    path.write_text("old")
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match="or if it is read-only"):
+        write_atomically(path, "new")
+    assert [it.read_text() for it in path.parent.iterdir()] == ["old"]
 
 
 @pytest.mark.needs("fork")

@@ -6,6 +6,7 @@ known to have ended.
 
 import contextlib
 import os
+import re
 import shutil
 import tempfile
 import weakref
@@ -22,6 +23,8 @@ from parmap.system.paths import reachable
 from parmap.system.removing import may_be_in_use, remove_folder, replace
 
 _LEASE = "lease-"
+# The cache may be a folder that has a `tmp` already, with other programs' files in it.
+_HOME = re.compile(r"\d+-[0-9a-f]{16}")
 
 
 def unique_name() -> str:
@@ -41,8 +44,11 @@ def drafting(path: Path) -> Iterator[Path]:
             shutil.copymode(path, draft)
         with naming_use(path):
             replace(draft, path)
-    finally:
+    except BaseException:
+        with contextlib.suppress(OSError):
+            draft.chmod(0o600)  # It may have the mode of a read-only file, and Windows deletes no such file.
         draft.unlink(missing_ok=True)
+        raise
 
 
 @contextmanager
@@ -82,7 +88,7 @@ def _remove(path: Path, owner: int) -> None:
 
 def _homes(root: Path) -> list[Path]:
     try:
-        return list(root.iterdir())
+        return [path for path in root.iterdir() if _HOME.fullmatch(path.name)]
     except OSError:
         return []
 

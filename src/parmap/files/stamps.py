@@ -13,6 +13,7 @@ import xxhash
 
 from parmap import config
 from parmap.files.digests import content_digest, is_settled
+from parmap.system.files import open_descriptor
 from parmap.system.identity import Identity, file_identity
 
 MISSING = "missing"
@@ -72,7 +73,7 @@ class Stamper:
             return None
         try:
             if size <= _SMALL_BYTES:
-                descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+                descriptor = open_descriptor(path)
                 try:
                     return read_stamped(identity, lambda: os.read(descriptor, size + 1))[1]
                 finally:
