@@ -10,6 +10,7 @@ import warnings
 import pytest
 
 from parmap import Dataset, load_from_disk
+from parmap.cache import exports
 from parmap.cache.cleaning import list_entries
 from parmap.cli import main
 from parmap.files.scratch import Scratch
@@ -122,6 +123,23 @@ def test_a_half_made_save_of_a_machine_with_the_same_name_stays(elsewhere, sourc
     source.save_to_disk(tmp_path / "ours")
     finish(job)
     assert load_from_disk(tmp_path / "theirs")["n"] == list(range(200))
+
+
+def test_two_machines_that_hand_one_dataset_to_hf_do_not_replace_each_other_s_copy(source, monkeypatch):
+    def hand_over():
+        return source.shuffle(seed=0).add_column("m", DOUBLED).to_hf().cache_files[0]["filename"]
+
+    def write_beside_another(*arguments, write=exports._write_shard):
+        monkeypatch.setattr(exports, "_write_shard", write)
+        theirs.extend([path := hand_over(), os.stat(path).st_ino])
+        write(*arguments)
+
+    theirs = []
+    monkeypatch.setattr("parmap.cache.lookup.has_locks", lambda cache: False)
+    monkeypatch.setattr(exports, "_write_shard", write_beside_another)
+    ours = hand_over()
+    assert os.stat(theirs[0]).st_ino == theirs[1]
+    assert hand_over() in (ours, theirs[0])
 
 
 @pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS], ids=["ENOLCK", "ENOSYS"])

@@ -39,19 +39,28 @@ class Export:
             return [self.name]
         return [stem + self.suffix_template.format(rank=rank, num_proc=shards) + extension for rank in range(shards)]
 
-    def write(self, table: Table, shards: int, entry: Path | None) -> list[str]:
-        """Write the files, unless `entry` remembers writing these very ones."""
+    def is_written(self, shards: int, entry: Path) -> bool:
+        """Tell whether `entry` remembers writing these very files."""
         paths = self.paths(shards)
-        receipt = entry and entry / f"export-{digest_of(map(os.path.abspath, paths))}.json"
         with contextlib.suppress(OSError):
-            if receipt and receipt.read_text(encoding="utf-8") == _identities(paths):
-                return paths
+            return _receipt(entry, paths).read_text(encoding="utf-8") == _identities(paths)
+        return False
+
+    def write(self, table: Table, shards: int, entry: Path | None) -> list[str]:
+        """Write the files, unless `entry` has done so."""
+        paths = self.paths(shards)
+        if entry and self.is_written(shards, entry):
+            return paths
         for rank, path in enumerate(paths):
             _write_shard(table.select(even_part(table.num_rows, len(paths), rank)), Path(reachable(path)))
         with contextlib.suppress(OSError):
-            if receipt:
-                write_atomically(receipt, _identities(paths))
+            if entry:
+                write_atomically(_receipt(entry, paths), _identities(paths))
         return paths
+
+
+def _receipt(entry: Path, paths: list[str]) -> Path:
+    return entry / f"export-{digest_of(map(os.path.abspath, paths))}.json"
 
 
 def _identities(paths: list[str]) -> str:

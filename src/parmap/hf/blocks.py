@@ -219,26 +219,32 @@ class _Copies:
 
     digest: str
     table: Table
+    _own: Path | None = None
 
     def write(self, names: list[str], rows: range) -> str:
         from datasets.fingerprint import get_temporary_cache_files_directory
 
         part, name = self.table.project(names).select(rows), f"rows-{digest_of([self.digest, rows, *names])}.arrow"
         if config.is_caching_enabled():
-            with contextlib.suppress(OSError), self._entry() as folder:
-                return Export(str(folder / name)).write(part, 1, folder)[0]
+            with contextlib.suppress(OSError):
+                return self._in_cache(part, name)
         folder = Path(get_temporary_cache_files_directory())
         return Export(str(folder / name)).write(part, 1, folder)[0]
 
-    @contextlib.contextmanager
-    def _entry(self) -> Iterator[Path]:
+    def _in_cache(self, part: Table, name: str) -> str:
+        """The lock may not reach other machines, so only an entry's maker writes in it, and replaces no mapped file."""
         folder = KeyFolder(config.cache_dir(), digest_of(["to_hf", self.digest]))
         with folder.locked("a file for Hugging Face datasets"):
-            entry = next((entry for entry in folder.entries() if entry.state == "whole"), None)
-            if entry is None:
+            for entry in folder.entries():
+                lease = Lease(folder.cache, entry.id)
+                if entry.state == "whole" and Export(path := str(entry.path / name)).is_written(1, entry.path):
+                    entry.touch()
+                    _leases[str(entry.path)] = lease
+                    return path
+            if self._own is None:
+                lease = Lease(folder.cache, entry_id := Entry.new_id())
                 about = About("for HF", "copy", origins=sorted(self.table.lineage.origins))
-                entry = Entry.create(folder.path, Entry.new_id(), about)
+                entry = Entry.create(folder.path, entry_id, about)
                 entry.finish(Result(Features(), []), has_record=False)
-            entry.touch()
-            _leases[str(entry.path)] = Lease(folder.cache, entry.id)
-            yield entry.path
+                self._own, _leases[str(entry.path)] = entry.path, lease
+            return Export(str(self._own / name)).write(part, 1, self._own)[0]
