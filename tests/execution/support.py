@@ -38,20 +38,21 @@ def importable():
 
 
 def log(path, value):
-    with open(path, "a", opener=_open_to_append) as file:
-        file.write(f"{value}\n")
+    with open(path, "ab", buffering=0) as file:
+        if ON_WINDOWS:
+            _lock(file)  # Appending is a seek and then a write there, so two processes could overwrite each other.
+        file.write(f"{value}\n".encode())
 
 
-def _open_to_append(path, flags):
-    if not ON_WINDOWS:
-        return os.open(path, flags, 0o666)
-    import _winapi
+def _lock(file):
+    """Lock a byte far past the end, which keeps no reader out, until the file is closed."""
     import msvcrt
 
-    # O_APPEND is a seek and then a write there, so two processes would overwrite each other's lines.
-    append_only, share_all, open_always = 0x100084, 7, 4
-    handle = _winapi.CreateFile(os.fspath(path), append_only, share_all, 0, open_always, 0, 0)
-    return msvcrt.open_osfhandle(handle, os.O_WRONLY)
+    file.seek(1 << 30)
+    while True:
+        with contextlib.suppress(PermissionError):
+            return msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        time.sleep(0.001)
 
 
 def logged(path):
