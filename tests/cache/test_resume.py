@@ -184,12 +184,16 @@ def test_no_row_before_an_exception_is_computed_again(source, tmp_path, count, n
 
     keywords = {"function": waiting if is_async else fragile, "batched": batched, "batch_size": 10}
     os.mkdir(broken)
-    with pytest.raises(OSError, match="150 of 200 rows are saved"):
+    with pytest.raises(OSError, match="of 200 rows are saved") as caught:
         source.map(**keywords, num_proc=num_proc)
+    saved = int(caught.value.__notes__[-1].split()[0])
     count.take()
     os.rmdir(broken)
     assert source.map(**keywords)[:]["m"] == ALL
-    assert count.take() == ALL[150:]
+    again = count.take()
+    # A worker may have finished its next task before the caller heard of the exception.
+    assert (again[0], len(set(again)), len(again)) == (150, 200 - saved, 200 - saved)
+    assert num_proc or saved == 150
 
 
 def test_state_that_setup_made_is_not_resumed(source, tmp_path):
