@@ -2,8 +2,10 @@
 
 import os
 import pickle
+import queue
 import random
 import shutil
+import uuid
 from pathlib import Path
 
 import datasets
@@ -11,7 +13,7 @@ import pytest
 from PIL import Image as Pictures
 
 import parmap
-from parmap import Dataset, DatasetDict, Image, ParmapError, Value
+from parmap import Dataset, DatasetDict, Features, Image, ParmapError, Value
 from parmap.cache import borrowing
 from parmap.cache.cleaning import clean, list_entries
 from parmap.execution.guards import preserved_generators
@@ -88,6 +90,32 @@ def test_a_function_that_can_notice_a_column_is_called_again_when_it_comes(funct
     assert ds.map(function, incremental=True, shortcuts=False).to_dict() == ds.map(function).to_dict()
 
 
+def test_a_declared_column_is_converted_or_refused_as_in_a_fresh_run_when_the_inputs_features_change(double):
+    keywords = {"features": Features(n=Value("int64"), m=Value("int64")), "incremental": True}
+    numbers([1, 2]).map(double, **keywords)
+    with pytest.raises(ParmapError, match="features= lists only"):
+        numbers([1, 2], note=["a", "b"]).map(double, **keywords)
+    narrow = numbers([1, 2, 3]).cast_column("n", Value("int32"))
+    assert narrow.map(double, **keywords).data.to_pydict() == {"n": [1, 2, 3], "m": [2, 4, 6]}
+
+
+def test_a_dict_that_replaces_the_rows_of_a_table_drops_a_column_that_has_come():
+    for ds in (numbers([1, 2]), numbers([1, 2, 3], note=list("abc"))):
+        out = ds.with_format("arrow").map(
+            lambda n: {"n": [5] * len(n)}, input_columns="n", batched=True, incremental=True
+        )
+        assert out.to_dict() == {"n": [5] * len(ds)}
+
+
+def test_ids_that_owe_nothing_to_a_column_stay_with_their_rows_and_go_to_no_other_split():
+    def ids(rows):
+        return numbers(rows).map(lambda row: {"id": uuid.uuid4().hex}, incremental=True)["id"][:]
+
+    train, test = ids([1, 2]), ids([3, 4])
+    assert len({*train, *test}) == 4
+    assert ids([4, 2, 1]) == [test[1], train[1], train[0]]
+
+
 def test_the_kth_copy_of_a_row_takes_the_kth_result_of_any_earlier_run():
     def answers(prompts):
         return numbers(prompts).map(lambda row: {"m": f"{row['n']} {random.random()}"}, incremental=True)["m"][:]
@@ -135,6 +163,40 @@ def test_the_variable_reuses_only_whole_batches_and_the_keyword_turns_it_off(sou
     assert count.take() == [0, 20]
     assert out["m"][:] == [19] * 10 + [99] * 10 + [26] * 7
     assert source.select(range(10)).map(pad, batched=True, batch_size=10, incremental=False).report.reused == 0
+
+
+@pytest.mark.parametrize(
+    ("values", "format", "function", "keywords"),
+    [
+        ([1, 2, 3], None, lambda it: {"m": [it["n"][0], it["n"][1]]}, {"drop_last_batch": True}),
+        ([1, -2, 3], None, lambda it: {"n": [max(n, 0) for n in it["n"]]}, {"try_original_type": False}),
+        ([2**25 + 1, None, 3], "numpy", lambda it: {"m": it["n"] * 2}, {}),
+        ([{"k": [2**25 + 1]}, {"k": [None]}, {"k": [3]}], "numpy", lambda it: {"m": [n["k"] for n in it["n"]]}, {}),
+        ([0.1, -0.2, 0.3], "numpy", lambda it: {"n": it["n"].clip(0)}, {}),
+        ([1, None, 3], "pandas", lambda it: it.assign(m=it["n"] * 2), {}),
+    ],
+    ids=["full batches", "types", "None", "None inside", "rounding", "pandas"],
+)
+@pytest.mark.filterwarnings("ignore:.*the format has rounded")
+def test_only_whole_batches_are_reused_where_parmap_makes_a_row_depend_on_its_batch(values, format, function, keywords):
+    def run(rows, **more):
+        ds = whole.select(rows).with_format(format)
+        return ds.map(function, batched=True, batch_size=2, **keywords, **more)
+
+    whole = numbers(values)
+    if "try_original_type" in keywords:
+        whole = whole.cast_column("n", Value("int8"))
+    assert "only whole batches are reused" in reasons(run([0, 1], incremental=True))
+    ours, fresh = run([0, 2], incremental=True), run([0, 2])
+    assert (ours.features, repr(ours.to_dict())) == (fresh.features, repr(fresh.to_dict()))
+    assert run([0, 1, 2, 2], incremental=True).report.reused == 2
+
+
+def test_batches_of_arrays_are_made_of_the_missing_rows_if_no_column_that_they_hold_is_rounded():
+    for rows in ([1, 2], [3, 2, 4, 1]):
+        ds = numbers(rows, score=[0.1] * len(rows)).with_format("numpy")
+        out = ds.map(lambda n: {"m": n * 2}, input_columns="n", batched=True, incremental=True)
+    assert (out.report.reused, out.to_dict()["m"]) == (2, [6, 4, 8, 2])
 
 
 def test_bad_values_are_named(source, double, monkeypatch):
@@ -203,6 +265,21 @@ def test_state_that_only_new_rows_show_gives_a_fresh_runs_rows_or_an_error_and_t
     with pytest.raises(ParmapError, match="run the script again"):
         run([4, -1, 5])
     assert run([4, -1, 5]) == [0, 1, 1]
+
+
+def test_rows_that_were_reused_despite_a_doubt_about_state_are_no_hit_for_a_plain_map():
+    def place(row, seen):
+        seen.put(row["n"])
+        return {"m": seen.qsize()}
+
+    def run(rows, **keywords):
+        return numbers(rows).map(place, setup=lambda: {"seen": queue.SimpleQueue()}, **keywords)
+
+    run([1, 2], incremental=True)
+    with pytest.warns(UserWarning, match="Rows are reused, although the function may change"):
+        assert run([2, 1], incremental=True).report.reused == 2
+    assert run([2, 1], incremental=True).report.cached
+    assert run([2, 1], load_from_cache_file=True)["m"][:] == [1, 2]
 
 
 @pytest.mark.parametrize("operation", ["map", "filter"])

@@ -197,7 +197,8 @@ class Lookup:
             with contextlib.suppress(OSError):
                 mark.touch()
         if (state := self.heeded(result.state)) is not None and not result.conditions.has_workers_of(self.conditions):
-            return f"the cached result is from another number of workers, and {state_reason(state)}"
+            origin = "another number of workers" if result.conditions.workers else "several runs or workers"
+            return f"the cached result is from {origin}, and {state_reason(state)}"
         repaired: list[str] = []
         for used in entry.used(result):
             changed = list(usage.changes(used))

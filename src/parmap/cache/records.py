@@ -183,7 +183,7 @@ class Conditions:
     fault_policy: str = ""
     """Decides which rows are skipped."""
     workers: int = 1
-    """How many copies of the function's state there were. With 0 no run has as many: its one worker was replaced."""
+    """How many copies of the function's state there were. No run has 0, as after a retry or a doubtful reuse."""
 
     def has_workers_of(self, run: "Conditions") -> bool:
         return self.workers == run.workers or (self.workers == _SEVERAL and run.workers > 1)

@@ -60,7 +60,7 @@ def hashes_of(table: Table, count: int, batch_rows: int) -> Iterator[Cells]:
     """Yield the hashes of the first rows. With batches of more than one, each row gets that of its whole batch."""
     for block in blocks(count, max(1, BLOCK_ROWS // batch_rows) * batch_rows):
         hashes, start = np.zeros((block.stop - block.start, 2), np.uint64), 0
-        for part in table.select(range(block.start, block.stop)).batches() if table.stores else ():
+        for part in table.select(range(block.start, block.stop)).batches():
             hashes[start : start + len(part)] = row_hashes(part.columns)
             start += len(part)
         for batch in blocks(len(hashes), batch_rows) if batch_rows > 1 else ():

@@ -34,8 +34,9 @@ from parmap.execution import RunOptions
 from parmap.files.scratch import Lease
 from parmap.introspect import UNCHECKED, state_reason
 from parmap.introspect.state import is_doubt, is_draw
+from parmap.table.arrow.arrays import has_nulls
 from parmap.table.convert.value_types import type_of_feature
-from parmap.table.features import Feature, LargeList, List, Value, feature_to_dict
+from parmap.table.features import Feature, Json, LargeList, List, Value, contains, feature_to_dict
 from parmap.table.storage.stores import Positions, as_positions, digest_of
 from parmap.transform.access import row_access
 from parmap.transform.mapper import RESIZES
@@ -63,6 +64,27 @@ def why_not_incremental(work: MapWork, *, is_declared: bool) -> str | None:
     return None
 
 
+def _why_whole_batches(work: MapWork, *, is_declared: bool) -> str | None:
+    """Return what makes a row's result depend on the others in its batch, even if the function does not."""
+    spec, format, table = work.config.spec, work.config.format.type, work.table
+    if not is_declared:
+        return "PARMAP_INCREMENTAL does not say that the rows of a batch are independent, as incremental=True does"
+    if work.config.on_error == "skip":
+        return 'on_error="skip" drops a whole batch'
+    if spec.drop_last_batch:
+        return "drop_last_batch promises the function full batches"
+    # In these cases a batch that comes back unchanged keeps the input's types and digits, and a changed one does not.
+    if not spec.try_original_type:
+        return "under try_original_type=False a row's type depends on its batch"
+    if format == "pandas":
+        return "under the pandas format a row's type depends on its batch"
+    for name in (spec.input_columns or table.features) if format in ("numpy", "torch") else ():
+        is_rounded = contains(table.features[name], lambda it: isinstance(it, Json) or it == Value("float64"))
+        if is_rounded or any(has_nulls(batch.column(0)) for batch in table.batches(columns=[name])):
+            return f"the {format} format converts the column {name!r} by what else is in a batch"
+    return None
+
+
 @dataclass(frozen=True)
 class RowKey:
     """What makes two rows the same to a function."""
@@ -82,7 +104,8 @@ class RowKey:
         read = set(spec.input_columns or (features if access is None else access.reads))
         # A column that `features=` converts is stored with the results.
         read |= {name for name, it in (spec.features or {}).items() if name in features and it != features[name]}
-        is_whole_row = access is None and spec.input_columns is None
+        # What reads no column gives such things as random ids, which the rows of another dataset must not get too.
+        is_whole_row = (access is None and spec.input_columns is None) or read.isdisjoint(features)
         columns = list(features) if is_whole_row else sorted(read & features.keys())
         sees_layout = not is_plain or findings is None or "pa_table" in findings.names
         types = [(name, (feature_to_dict if sees_layout else _as_seen)(features[name])) for name in columns]
@@ -115,11 +138,14 @@ class IncrementalDraft(Draft):
     entry: Entry
 
     def __init__(
-        self, key: RowKey, options: RunOptions, reuses: bool, is_declared: bool, lookup: Lookup, *draft: Any
+        self, key: Key, options: RunOptions, reuses: bool, is_declared: bool, lookup: Lookup, *draft: Any
     ) -> None:
         super().__init__(*draft)
-        self._key, self._options, self._reuses, self._lookup = key, options, reuses, lookup
-        self._family, self._whole = Family(lookup.folder.cache, key.family), self.work.config
+        self._options, self._reuses, self._lookup, self._whole = options, reuses, lookup, self.work.config
+        reason = _why_whole_batches(self.work, is_declared=is_declared) if self._whole.spec.batched else None
+        self.notes += [f"only whole batches are reused: {reason}"] if reason else []
+        self._key = RowKey.of(self.work, key, by_rows=reason is None)
+        self._family = Family(lookup.folder.cache, self._key.family)
         self._borrower = Borrower(self._whole.batches.rows)
         self._leases: list[Lease] = []
         self._inherited: list[usage.Used] = []
@@ -194,7 +220,11 @@ class IncrementalDraft(Draft):
             usage.replay(used)  # This step runs inside the function of another.
         self.has_record |= bool(self._inherited)
         self.commits.append(borrowed)
-        return self._ordered(super().result(conditions, warnings))
+        result = super().result(conditions, warnings)
+        if self._doubt and result.state is None:
+            # So it is no hit for a map that heeds the doubt.
+            result.state, result.conditions = self._doubt, replace(conditions, workers=0)
+        return self._ordered(result)
 
     def release(self) -> None:
         for lease in self._leases:
@@ -249,7 +279,7 @@ class IncrementalDraft(Draft):
             self._doubt = doubt
             warn(
                 f"Rows are reused, although {state_reason(doubt)}. If its results depend on that, pass "
-                "incremental=False."
+                "load_from_cache_file=False to compute them all."
             )
         for used in (used for used in record if MEDIA in used):
             used[MEDIA] = {name: stamp for name, stamp in used[MEDIA].items() if name not in stale}
@@ -269,7 +299,7 @@ class IncrementalDraft(Draft):
         if chunks and not self._lookup.retries_skipped and not any(chunk.returned for chunk in chunks):
             return "the function returned nothing, so it is called for its side effects"
         if not self._fits(indexed, chunks):
-            return "a column that the function overwrites or drops is not as it was"
+            return "a column that the function overwrites, converts or drops is not as it was"
         if seeded := indexed.draws & self._generators:
             name = min(seeded).partition(" ")[0]
             return f"the script seeds {name} as it did then, so new rows would draw the numbers that those drew"
@@ -288,9 +318,13 @@ class IncrementalDraft(Draft):
         then, now = indexed.features, self.work.table.features
         if then == now:
             return True
+        if self._whole.spec.features is not None:
+            return False  # The input's features decide which columns are converted, and whether one is left over.
         written = {name for chunk in chunks for name in chunk.type_stats}
-        # A returned table drops each column that it does not have.
-        replaces = any(it.dropped or any(stats.declared for stats in it.type_stats.values()) for it in chunks)
+        # A returned table drops each column that it does not have, and so does a dict under a format of tables.
+        replaces = self._whole.format.is_table or any(
+            it.dropped or any(stats.declared for stats in it.type_stats.values()) for it in chunks
+        )
         return all(then.get(name) == now.get(name) for name in written) and not (replaces and then.keys() != now.keys())
 
     # Call

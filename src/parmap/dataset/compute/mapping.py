@@ -11,7 +11,7 @@ from parmap.cache.exports import Export
 from parmap.cache.keys import Key
 from parmap.dataset.compute.computing import Computation, Computed, StoreOptions, workers_sharing
 from parmap.dataset.compute.corrections import correction_of
-from parmap.dataset.compute.incremental import INPUT, IncrementalDraft, RowKey, computed_whole, why_not_incremental
+from parmap.dataset.compute.incremental import INPUT, IncrementalDraft, computed_whole, why_not_incremental
 from parmap.dataset.compute.map_work import MapWork
 from parmap.dataset.compute.unasked import UnaskedComputation, WatchedWork, staying, unasked_workers, why_no_workers
 from parmap.execution import Report, RunOptions
@@ -112,8 +112,7 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
     if key is not None and (config.is_incremental() if caching.incremental is None else caching.incremental):
         whole = why_not_incremental(work, is_declared=bool(caching.incremental))
         if whole is None and work.units():
-            row_key = RowKey.of(work, key, by_rows=not spec.batched or _regroups(spec, caching, options))
-            borrowing = partial(IncrementalDraft, row_key, options, reuse, bool(caching.incremental))
+            borrowing = partial(IncrementalDraft, key, options, reuse, bool(caching.incremental))
     store = StoreOptions(
         key,
         reuse=reuse,
@@ -144,11 +143,6 @@ def map_table(table: Table, format: Format, spec: Spec, options: RunOptions, cac
     return Mapped(result, report, exports)
 
 
-def _regroups(spec: Spec, caching: Caching, options: RunOptions) -> bool:
-    """Tell whether batches may be made of other rows than in a fresh run. One that fails takes all of them along."""
-    return spec.batched and bool(caching.incremental) and options.on_error != "skip"
-
-
 def _key(
     table: Table,
     map_config: MapConfig,
@@ -164,8 +158,8 @@ def _key(
     keywords = spec.keywords() | {"format": None if format.is_plain else format.type}
     if caching.depends_on:
         keywords["depends_on"] = caching.depends_on  # Their contents are in the record.
-    if _regroups(spec, caching, options):
-        keywords["incremental"] = True
+    if spec.batched and caching.incremental and options.on_error != "skip":
+        keywords["incremental"] = True  # Its batches may be made of other rows than a plain map's.
     if spec.with_rank:
         keywords["num_proc"] = options.workers()
     # Threads can get in each other's way and leave no trace, so their rows then serve only runs on threads.

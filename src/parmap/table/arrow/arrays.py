@@ -192,6 +192,17 @@ def struct_parts(array: pa.Array) -> dict[str, pa.Array]:
     return dict(zip(array.type.names, array.flatten(), strict=True))
 
 
+def has_nulls(array: pa.Array | pa.ChunkedArray) -> bool:
+    """Tell whether a value is missing at any depth."""
+    if isinstance(array, pa.ChunkedArray):
+        return any(map(has_nulls, array.chunks))
+    if (array := unwrap(array)).null_count:
+        return True
+    if pa.types.is_struct(array.type):
+        return any(map(has_nulls, array.flatten()))
+    return is_list(array.type) and has_nulls(list_parts(array)[1])
+
+
 def unwrap(array: pa.Array) -> pa.Array:
     """Remove extension types, dictionaries and run lengths from the top level of an array."""
     while True:
