@@ -1,5 +1,4 @@
 import os
-import sys
 
 import pytest
 
@@ -35,12 +34,21 @@ def test_what_others_keep_in_the_caches_tmp_stays(cache_dir):
     assert theirs.exists()
 
 
-@pytest.mark.skipif(sys.platform != "win32", reason="only Windows refuses to replace a read-only file")
-def test_a_read_only_file_stays_and_no_draft_is_left(tmp_path):
+def test_where_read_only_files_cannot_be_deleted_no_draft_of_one_is_left(tmp_path, monkeypatch):
+    def as_on_windows(call):
+        def refusing(*paths):
+            if not os.stat(paths[-1]).st_mode & 0o200:
+                raise PermissionError
+            call(*paths)
+
+        return refusing
+
     (path := tmp_path / "own" / "rows").parent.mkdir()
     path.write_text("old")
     path.chmod(0o444)
-    with pytest.raises(PermissionError, match="or if it is read-only"):
+    with monkeypatch.context() as patch, pytest.raises(PermissionError):
+        patch.setattr(os, "replace", as_on_windows(os.replace))
+        patch.setattr(os, "unlink", as_on_windows(os.unlink))
         write_atomically(path, "new")
     assert [it.read_text() for it in path.parent.iterdir()] == ["old"]
 
