@@ -41,9 +41,10 @@ def as_paths(depends_on: Paths) -> tuple[str, ...]:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"depends_on must be a path or a list of paths, but it holds {path!r}.")
         paths.add(expanded := os.path.expanduser(os.fsdecode(path)))
+        if "://" in expanded:  # It may hold a password, so it is not shown.
+            raise FileNotFoundError("depends_on takes local files and folders, but it holds a URL.")
         if not os.path.exists(expanded):
             raise FileNotFoundError(
-                f"depends_on names {expanded!r}, which does not exist. It takes local files and folders, not patterns "
-                "or URLs."
+                f"depends_on names {expanded!r}, which does not exist. It takes files and folders, not patterns."
             )
     return tuple(sorted(paths))

@@ -6,6 +6,7 @@ import builtins
 import glob
 import inspect
 import json
+import linecache
 import logging.handlers
 import os
 import pkgutil
@@ -87,7 +88,13 @@ async def awaited(row):
     return {"y": await asyncio.to_thread(Path(row["path"]).read_text)}
 
 
+def by_line(row):
+    linecache.clearcache()
+    return {"y": linecache.getline(row["path"], 1).strip()}
+
+
 READS = {
+    "linecache": by_line,
     "pathlib": lambda row: {"y": Path(row["path"]).read_text()},
     "descriptor": by_descriptor,
     "bytes": lambda row: by_descriptor({"path": os.fsencode(row["path"])}),
@@ -99,6 +106,8 @@ READS = {
     "async": awaited,
     "named": lambda row: {"y": natively("lists/words.txt")},
     "named folder": lambda row: {"y": natively(os.path.join("lists", os.path.basename(row["path"])))},
+    "pattern": lambda row: {"y": natively(*glob.glob("lists/*.txt"))},
+    "template": lambda row, template="lists/{}.txt": {"y": natively(template.format("WORDS".lower()))},
     "joined": lambda row, root=Path(): {"y": natively(root / "lists" / "words.txt")},
 }
 
@@ -462,7 +471,8 @@ def test_strings_that_are_no_inputs_make_no_miss(project, cache_dir, monkeypatch
 
     def work(row):
         texts = [*map(str, places), output_dir, args.suffix, str(config["depth"]), *vocabulary, "run.log"]
-        return {"y": bool(texts), "data": row["folder"], "same": row.get("folder") == "corpus"}
+        is_same = row.get("folder") == "corpus" or row["path"].startswith("corpus")
+        return {"source": "corpus", "y": bool(texts), "data": row["folder"], "same": is_same}
 
     for is_hit in (False, True):
         for folder in (".", "..", "home", "data", "folder", "corpus", "made", "outputs", "reports"):
@@ -485,6 +495,12 @@ def test_a_folder_that_a_setting_names_counts_by_its_files(holder):
     for count in (1, 2):
         pq.write_table(pa.table({"n": [0]}), f"model/{count}.parquet")
         assert [run(work), run(work)] == [(count, False), (count, True)]
+
+
+def test_the_start_of_an_f_string_names_its_folder():
+    for weights in "ab":
+        put("steps/step-2.bin", weights)
+        assert run(lambda row: {"y": natively(f"steps/step-{max(row['n'], 2)}.bin")}) == (weights, False)
 
 
 def test_a_file_under_a_broad_folder_counts_where_the_code_joins_their_names(project):
@@ -587,6 +603,9 @@ def test_depends_on_adds_files_and_folders_to_maps_and_filters_of_splits():
             assert both(depends_on) == expected
     with pytest.raises(FileNotFoundError, match=r"depends_on names 'lists/\*', which does not exist"):
         both("lists/*")
+    with pytest.raises(FileNotFoundError, match="holds a URL") as refusal:
+        both("https://ann:secret@127.0.0.1/a")
+    assert "secret" not in str(refusal.value)
     with pytest.raises(TypeError, match="a path or a list of paths"):
         both([1])
 

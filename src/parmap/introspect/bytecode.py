@@ -124,7 +124,9 @@ def _plain(code: CodeType, original: dis.Instruction) -> Iterator[Instruction]:
         name, value = "FORMAT_SIMPLE", None
     elif name == "KW_NAMES":
         value = code.co_consts[original.arg or 0]
-    yield Instruction(name, value, is_variable, effect=dis.stack_effect(original.opcode, original.arg, jump=False))
+    # Python 3.11 counts the arguments for PRECALL, which is left out.
+    effect = -1 - value if name == "CALL" else dis.stack_effect(original.opcode, original.arg, jump=False)
+    yield Instruction(name, value, is_variable, effect=effect)
 
 
 class Import(NamedTuple):

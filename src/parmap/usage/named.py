@@ -29,6 +29,9 @@ _WORD = re.compile(r"[^./\\]*")
 _REFLECTION = frozenset({"getattr", "vars", "__dict__", "asdict", "model_dump"})
 # What takes a string as a key, or compares it.
 _AS_KEY = ("BINARY_SUBSCR", "STORE_SUBSCR", "BUILD_MAP", "MAP_ADD", "COMPARE_OP", "CONTAINS_OP", "BUILD_CONST_KEY_MAP")
+_TAKES_WORDS = [("LOAD_ATTR", name) for name in ("get", "pop", "startswith", "endswith", "replace", "split", "count")]
+# A pattern, a template or the start of an f-string, after the folder in which it names files.
+_PARTIAL = re.compile(r"([^*{%]+)[/\\][^/\\]*?([*{%].*|[-_=]$)")
 # What may come between a folder and the name that is joined to it, as in `Path(config["root"]) / "words.txt"`.
 _PASSING = (("FORMAT_SIMPLE", None), ("BINARY_SUBSCR", None), ("BINARY_OP", "/"), ("CALL", 1))
 # Other formats, such as ONNX, may keep their data in the files beside them.
@@ -77,9 +80,10 @@ def named_paths(findings: Findings, columns: Collection[str], places: Places) ->
         if label == "__file__":
             scripts += [folder := os.path.dirname(text), os.path.dirname(folder)]
         elif text.strip("./\\") and len(text) < _LONGEST and text not in columns and text.isprintable():
-            path = os.path.expanduser(database_path(text))
+            partial = _PARTIAL.fullmatch(text) if findings.packages and not os.path.exists(text) else None
+            path = os.path.expanduser(partial[1] if partial else database_path(text))
             is_for_results[path] = is_for_results.get(path, False) or bool(_RESULT_LABEL.search(label))
-            known_as.setdefault(path, set()).add(label or text)
+            known_as.setdefault(path, set()).add("" if partial else label or text)
     homes = [os.path.expanduser("~")] if "home" in findings.names else []
     code = [os.path.abspath(code.co_filename) for code in findings.code if os.path.isabs(code.co_filename)]
     found: dict[str, None] = {}
@@ -200,7 +204,7 @@ def _constants(steps: tuple[Instruction, ...]) -> Iterator[str]:
             for taker in islice(steps, at + 1, None):
                 if (depth := depth + taker.effect) <= 1:
                     break
-            is_key = taker.name in _AS_KEY or steps[at - 1][:2] in (("LOAD_ATTR", "get"), ("LOAD_ATTR", "pop"))
+            is_key = taker.name in _AS_KEY or steps[at - 1][:2] in _TAKES_WORDS
             is_key |= taker.name == "CALL_KW" and not isinstance(step.argument, str)
             for text, _ in _strings_in(step.argument, ""):
                 if not (is_key and _WORD.fullmatch(text)):

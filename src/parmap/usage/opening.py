@@ -93,6 +93,8 @@ def _user_of(frame: FrameType | None) -> tuple[_Role, bool, bool]:
         role = _role(module := str(namespace.get("__name__")), code.co_filename)
         if module in ("inspect", "linecache") and any(it.f_code.co_name in _GET_SOURCE for it in frames(frame)):
             role = _Role.LIBRARY  # Here the text itself is wanted. Once it is cached, the file is only looked at.
+        elif module == "linecache" and _is_asked_by_user(frame):
+            role = _Role.LIBRARY
         if role is _Role.CALLER:
             return user or _Role.USER, not (is_shared or is_cached), is_cached
         if role is _Role.IGNORED and code.co_name != "get_data":  # `pkgutil.get_data` goes through the loader.
@@ -106,6 +108,11 @@ def _user_of(frame: FrameType | None) -> tuple[_Role, bool, bool]:
             is_cached = is_cached or has_lru_cache(code, namespace)
         frame = frame.f_back
     return user or _Role.USER, False, is_cached
+
+
+def _is_asked_by_user(frame: FrameType) -> bool:
+    """Tracebacks use `linecache` for code, and scripts use it to get at the lines of a data file."""
+    return next((is_users(it.f_code.co_filename) for it in frames(frame) if it.f_globals is not frame.f_globals), False)
 
 
 def _use(kind: str, path: object, *, only_file: bool = False) -> None:
