@@ -32,7 +32,7 @@ from hypothesis import strategies as st
 
 import parmap
 from parmap import Dataset, DatasetDict, get_executor, usage
-from parmap.files import digests
+from parmap.files.content import digests
 from parmap.usage import paths, witness
 
 KEEP = {"load_from_cache_file": True}

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from parmap import Features, Value, load_dataset
 from parmap.cache.cleaning import clean, list_entries
 from parmap.errors import ParmapError
-from parmap.files import aliases, digests
+from parmap.files.content import aliases, digests
 from parmap.formats import text
 from parmap.formats.csv import reader as csv_reader
 from parmap.loading import reuse, tables

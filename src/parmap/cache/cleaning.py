@@ -10,8 +10,8 @@ from parmap.alerts import warn
 from parmap.cache.entry import About, DamagedEntryError, Entry, NewerFormatError
 from parmap.cache.lookup import KeyFolder
 from parmap.cache.row_index import Family
-from parmap.files.aliases import aliases_of
-from parmap.files.digests import forget_digests
+from parmap.files.content.aliases import aliases_of
+from parmap.files.content.digests import forget_digests
 from parmap.files.owners import remove_owned
 from parmap.files.scratch import leased_entries, sweep
 from parmap.system.files import is_read_only

@@ -7,9 +7,9 @@ from functools import partial
 
 import xxhash
 
+from parmap.files.content.stamps import MISSING, holds, read_stamped
 from parmap.files.datafile import DataFile
 from parmap.files.hub_urls import endpoint, hub_path
-from parmap.files.stamps import MISSING, holds, read_stamped
 from parmap.files.threads import concurrently
 from parmap.files.urls import is_http, is_url
 from parmap.system.identity import file_identity

@@ -24,8 +24,8 @@ from parmap.errors import DataFileError, SchemaError
 from parmap.execution import RunOptions, imap
 from parmap.execution.guards import usable_cpus
 from parmap.files import DataFile
-from parmap.files.aliases import CHEAP_BYTES, first_name, own_name
-from parmap.files.digests import content_digests
+from parmap.files.content.aliases import CHEAP_BYTES, first_name, own_name
+from parmap.files.content.digests import content_digests
 from parmap.files.local import identity_of
 from parmap.files.urls import released_name, without_signature
 from parmap.formats import Block, FileFormat

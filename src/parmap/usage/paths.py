@@ -10,7 +10,7 @@ from pathlib import Path
 
 import xxhash
 
-from parmap.files.stamps import MISSING, Stamper, holds
+from parmap.files.content.stamps import MISSING, Stamper, holds
 from parmap.usage.kinds import DECLARED, FILE, LISTING, LOOK, NAMED
 
 MOST_NAMED_FILES = 2000

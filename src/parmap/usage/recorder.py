@@ -12,7 +12,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
-from parmap.files.stamps import Stamper
+from parmap.files.content.stamps import Stamper
 from parmap.introspect import Findings
 from parmap.introspect.origins import Origin, origin_of_file
 from parmap.system.processes import release_after_fork

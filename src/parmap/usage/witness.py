@@ -3,7 +3,7 @@
 import os
 from time import monotonic
 
-from parmap.files.stamps import MISSING, Stamper, holds, lacks_digest
+from parmap.files.content.stamps import MISSING, Stamper, holds, lacks_digest
 from parmap.usage import paths
 from parmap.usage.kinds import DECLARED, ELSEWHERE, FAILED, FILE, NAMED, OUTPUT, Used
 from parmap.usage.modules import source_stamp

@@ -26,7 +26,7 @@ from parmap.errors import ParmapError
 from parmap.execution import Report, RowError, RunOptions, Scheduler, Task, completed
 from parmap.execution.interface.shortcut import ShortcutError
 from parmap.execution.protocol.failures import add_note
-from parmap.files.aliases import digesting_sources
+from parmap.files.content.aliases import digesting_sources
 from parmap.files.scratch import Scratch, unique_name
 from parmap.introspect import state_reason
 from parmap.introspect.state import UNCHECKED, is_doubt

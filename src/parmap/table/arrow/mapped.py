@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from parmap.errors import DataFileError
-from parmap.files.aliases import first_name, own_name
+from parmap.files.content.aliases import first_name, own_name
 from parmap.system.identity import file_identity
 
 _for_workers: ContextVar[bool] = ContextVar("for_workers", default=False)

@@ -12,7 +12,7 @@ from pathlib import Path
 import xxhash
 
 from parmap import config
-from parmap.files.digests import content_digest, is_settled
+from parmap.files.content.digests import content_digest, is_settled
 from parmap.system.files import open_descriptor
 from parmap.system.identity import Identity, file_identity
 

@@ -7,8 +7,8 @@ import pytest
 import xxhash
 
 from parmap.cache.cleaning import clean
-from parmap.files import digests
-from parmap.files.digests import content_digest
+from parmap.files.content import digests
+from parmap.files.content.digests import content_digest
 from parmap.system.identity import file_identity
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from parmap import Dataset, load_from_disk
 from parmap.cache.cleaning import clean
-from parmap.files import aliases, digests
+from parmap.files.content import aliases, digests
 from parmap.system.identity import file_identity
 
 SHARD = "data-00000-of-00001.arrow"

@@ -16,7 +16,7 @@ import xxhash
 
 from parmap import config
 from parmap.contexts import contextmanager
-from parmap.files.digests import FOLDER, content_digest
+from parmap.files.content.digests import FOLDER, content_digest
 from parmap.files.scratch import write_atomically
 from parmap.system.identity import Identity
 from parmap.system.paths import resolved
