@@ -7,6 +7,7 @@ import pytest
 
 import parmap
 from parmap import Dataset
+from tests.stacks import needs
 
 ALL = list(range(200))
 DOUBLED = [n * 2 for n in ALL]
@@ -137,6 +138,7 @@ def test_skipped_rows_stay_listed_on_a_hit_and_raise_when_not_skipped(source):
         source.map(invert)
 
 
+@needs("datasets", "4.7", "has no Json")
 def test_cache_file_name_writes_a_shard_for_each_worker_that_hf_opens(source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
