@@ -2,10 +2,10 @@
 
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
-Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
+Paths: TypeAlias = str | os.PathLike[str] | Collection[str | os.PathLike[str]] | None
 
 
 def accept_defaults(where: str, given: Mapping[str, object], defaults: Mapping[str, object]) -> None:
@@ -35,7 +35,8 @@ def as_paths(depends_on: Paths) -> tuple[str, ...]:
     """Check `depends_on`. A misspelt path would never change, so each must exist."""
     if depends_on is None:
         return ()
-    is_list = isinstance(depends_on, Iterable) and not isinstance(depends_on, str | bytes)
+    # The first of several splits would use up an iterator, and the others would depend on nothing.
+    is_list = isinstance(depends_on, Collection) and not isinstance(depends_on, str | bytes)
     paths = set()
     for path in depends_on if is_list else [depends_on]:  # type: ignore[union-attr]
         if not isinstance(path, str | os.PathLike):

@@ -606,8 +606,9 @@ def test_depends_on_adds_files_and_folders_to_maps_and_filters_of_splits():
     with pytest.raises(FileNotFoundError, match="holds a URL") as refusal:
         both("https://ann:secret@127.0.0.1/a")
     assert "secret" not in str(refusal.value)
-    with pytest.raises(TypeError, match="a path or a list of paths"):
-        both([1])
+    for depends_on in ([1], Path("lists").glob("*")):
+        with pytest.raises(TypeError, match="a path or a list of paths"):
+            both(depends_on)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ _IN_CACHE = ("entries", "locks", "steps", "tmp", "digests", "loads", "rows")
 _IN_HF_HOME = ("hub", "datasets", "modules", "xet", "assets", "token", "stored_tokens")
 # These often name a scratch folder that holds the user's files too. HF's own are known by their names.
 _HF_VARIABLES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "TRANSFORMERS_CACHE")
-_OF_HF = re.compile(r"(\.locks|(models|datasets|spaces)--|\w+_modules)|.*[0-9a-f]{16}")
+_OF_HF = re.compile(r"(\.locks|(models|datasets|spaces)--|\w+_modules)|.*\d+\.\d+\.\d+[/\\][0-9a-f]{16}")
 # Credentials, which are renewed without changing a row, and compiled kernels.
 _IN_HOME = (".aws", ".azure", ".config/gcloud", ".docker", ".kube", ".netrc", ".ssh", ".nv", ".triton")
 
