@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 from parmap import config
@@ -16,11 +15,11 @@ from parmap.cache.assembly import BlobReader, assemble
 from parmap.cache.entry import About, DamagedEntryError, Entry
 from parmap.cache.keys import Key
 from parmap.cache.lookup import KeyFolder, LeasedEntry, Lookup, heeding, resumable, state_of
-from parmap.cache.media import MediaCheck, without_secrets
-from parmap.cache.records import Commit, Conditions, Result, StoredChunk
-from parmap.cache.segments import Destination, Segment, naming_folder
-from parmap.cache.unifying import SchemaUnifier
+from parmap.cache.media import MediaCheck
+from parmap.cache.records import Commit, Conditions, Result
+from parmap.cache.segments import Destination, naming_folder
 from parmap.contexts import contextmanager
+from parmap.dataset.compute.draft import Draft, StartOverError, amount_of, gaps_between, has_returned
 from parmap.dataset.compute.work import Work
 from parmap.errors import ParmapError
 from parmap.execution import Report, RowError, RunOptions, Scheduler, Task, completed
@@ -33,7 +32,7 @@ from parmap.introspect.state import UNCHECKED, is_doubt
 from parmap.progress import Progress
 from parmap.table.features import Features
 from parmap.table.table import TEMPORARY, Lineage, Table
-from parmap.usage import Recorder, Witness, is_recording, replay
+from parmap.usage import Recorder, is_recording
 
 _INLINE_BYTES = 1 << 20
 _SHORT_GAP = 1000
@@ -59,14 +58,10 @@ class StoreOptions:
     repeats_warnings: bool = False
     """Whether a hit gives the warnings again that computing it gave."""
     retry_skipped: bool = False
-    borrowing: "Callable[..., Draft] | None" = None
+    borrowing: Callable[..., Draft] | None = None
     """Makes a draft that takes rows from other entries. It gets the `Lookup`, and then what a `Draft` gets."""
     is_rowwise: bool = False
     """The user has said that a row's result depends on that row alone."""
-
-
-class StartOverError(Exception):
-    """The rows that a draft took for known are of no use."""
 
 
 @dataclass
@@ -128,7 +123,7 @@ class Computation:
                 reason, earlier = self._why_computed(key, lookup), {id(commit): commit for commit in saved}
                 with digesting_sources(), self._in_entry(lookup, leased, saved) as draft:
                     result, report = self._run(draft)
-                if kept := _amount(work, [commit for commit in draft.commits if id(commit) in earlier]):
+                if kept := amount_of(work, [commit for commit in draft.commits if id(commit) in earlier]):
                     reason = f"resumed: {kept:,} {work.unit} were saved by an earlier run"
                 elif earlier and result.state:
                     reason = f"computed: started from the first row: {state_reason(result.state)}"
@@ -175,12 +170,14 @@ class Computation:
 
     # Schedule and call
 
-    def _run(self, draft: "Draft", *, tries_shortcut: bool = True) -> tuple[Result, Report]:
+    def _run(self, draft: Draft, *, tries_shortcut: bool = True) -> tuple[Result, Report]:
         work, options = self.work, self.options
         left = sum(map(len, draft.gaps()))
         share = left and left / work.units() / workers_sharing(work, options)
         shortcut = work.call_shortcut = work.find_call_shortcut(share) if left and tries_shortcut else None
-        total, done = (draft.reused + amount for amount in (work.amount(0, work.units()), _amount(work, draft.commits)))
+        total, done = (
+            draft.reused + amount for amount in (work.amount(0, work.units()), amount_of(work, draft.commits))
+        )
         desc = self.desc + (f" ({draft.reused:,} reused)" if draft.reused else "")
         try:
             with (
@@ -215,7 +212,7 @@ class Computation:
         reasons = shortcut.summary(lines) if shortcut else lines
         return draft.result(conditions, messages), replace(report, reasons=[*report.reasons, *reasons])
 
-    def _rounds(self, draft: "Draft", bar: Progress) -> Iterator[Iterator[Task]]:
+    def _rounds(self, draft: Draft, bar: Progress) -> Iterator[Iterator[Task]]:
         """Yield tasks for the units that are not known: all at once, or gap by gap where the calls come in order."""
         gaps = deque(draft.gaps())
         if not self.options.is_one_sequence() or self.work.pauses:
@@ -229,7 +226,7 @@ class Computation:
                 bar.update(-draft.discard_from(gap.stop))
                 gaps = deque(draft.gaps())
 
-    def _add(self, draft: "Draft", commit: Commit) -> int:
+    def _add(self, draft: Draft, commit: Commit) -> int:
         state = self._heeded(commit.state)
         if state and self.options.policy and draft.entry and not any(it.state for it in reversed(draft.commits)):
             warn(f"If this {self.work.operation} stops, it cannot resume: {state_reason(state)}.")
@@ -237,7 +234,7 @@ class Computation:
         commit.state = state  # The journal keeps a doubt, for the run that resumes to decide on.
         return amount
 
-    def _start_over(self, draft: "Draft", error: ShortcutError) -> tuple[Result, Report]:
+    def _start_over(self, draft: Draft, error: ShortcutError) -> tuple[Result, Report]:
         assert self.work.call_shortcut is not None
         # An earlier run's rows go too, since it may have taken the same shortcut.
         draft.start_over()
@@ -261,11 +258,11 @@ class Computation:
     # Store
 
     def _first_commit(self, saved: list[Commit]) -> Commit | None:
-        gaps = _gaps(saved, self.work.units())
+        gaps = gaps_between(saved, self.work.units())
         return self.work.try_in_process(gaps[0].start, gaps[0].stop) if gaps and self.options.is_automatic else None
 
     @contextmanager
-    def _temporary(self) -> Iterator["Draft"]:
+    def _temporary(self) -> Iterator[Draft]:
         head, input = self._first_commit([]), self.store.input
         is_small = head and head.stop == self.work.units() and sum(b.length for b in head.blobs()) <= _INLINE_BYTES
         scratch = None if self.store.in_memory or is_small else Scratch()
@@ -285,7 +282,7 @@ class Computation:
             raise
 
     @contextmanager
-    def _in_entry(self, lookup: Lookup, leased: LeasedEntry, saved: list[Commit]) -> Iterator["Draft"]:
+    def _in_entry(self, lookup: Lookup, leased: LeasedEntry, saved: list[Commit]) -> Iterator[Draft]:
         work, entry = self.work, leased.entry
         work.destination, work.recorder = Destination(entry.path, is_entry=True), self.store.recorder
         reader = BlobReader(entry.id, entry.path, leased.lease)
@@ -306,14 +303,14 @@ class Computation:
                 lookup.folder.drop(entry)
             raise
 
-    def _keep_for_resume(self, entry: Entry, draft: "Draft", error: BaseException) -> bool:
+    def _keep_for_resume(self, entry: Entry, draft: Draft, error: BaseException) -> bool:
         """Tell the user what the next run will start from, and return whether the entry is of any use to it."""
         work = self.work
         try:
             if state := state_of(draft.commits):
                 entry.abandon(state)
                 line = f"The next run starts from the first row, because {state_reason(state)}."
-            elif saved := draft.saved() or _amount(
+            elif saved := draft.saved() or amount_of(
                 work,
                 resumable(
                     heeding(entry.commits(verify=False), self._heeded),
@@ -333,8 +330,8 @@ class Computation:
             add_note(error, line)
         return True
 
-    def _finish(self, lookup: Lookup, leased: LeasedEntry, draft: "Draft", result: Result, report: Report) -> Computed:
-        if not result.errors and not _returned(result.chunks):
+    def _finish(self, lookup: Lookup, leased: LeasedEntry, draft: Draft, result: Result, report: Report) -> Computed:
+        if not result.errors and not has_returned(result.chunks):
             # The function is called for its side effects, which a hit would leave out.
             computed = self._assemble(result, report, draft.reader)
             leased.lease.release()
@@ -353,99 +350,9 @@ class Computation:
     def _assemble(self, result: Result, report: Report, reader: BlobReader, entry: Path | None = None) -> Computed:
         origins = self.lineage.origins or frozenset([] if entry is None else [reader.id])
         lineage = Lineage(frozenset([reader.id]), origins, frozenset([] if entry is None else [reader.keeper]))
-        base = self.work.base(returned=_returned(result.chunks))
+        base = self.work.base(returned=has_returned(result.chunks))
         report = replace(report, errors=[RowError(index, message) for index, message in result.errors])
         return Computed(assemble(result, base, reader, lineage), report, result, entry)
-
-
-class Draft:
-    """A result while its commits come in."""
-
-    def __init__(self, work: Work, reader: BlobReader, entry: Entry | None, commits: list[Commit], head: Commit | None):
-        self.work, self.reader, self.entry, self.commits = work, reader, entry, commits
-        self.head = head
-        """The rows that this process computed before any worker was asked. They are yet to be added."""
-        self.has_record = any(commit.used for commit in commits)
-        self.reused = 0
-        """The rows beside the work's units, whose results other entries have."""
-        self.notes: list[str] = []
-        """Lines for the report."""
-        self._segment = Segment(work.destination)
-        self._witness = Witness(work.recorder)
-
-    def prepare(self) -> None:
-        """Settle which units the work has."""
-
-    def release(self) -> None:
-        """Let go of the other entries that the result needed until its own was finished."""
-
-    def saved(self) -> int | None:
-        """Return what the next run would not compute again, where that is not what it can resume from."""
-        return None
-
-    def start_over(self) -> None:
-        self.discard_from(0)
-        if self.entry is not None:
-            self.entry.restart([])
-        self._witness = Witness(self.work.recorder)
-
-    def _journaled(self, commit: Commit) -> Commit:
-        return commit
-
-    def gaps(self) -> list[range]:
-        return _gaps(self.commits, self.work.units())
-
-    def add(self, commit: Commit) -> int:
-        """Save a commit, and return what it counts for on the progress bar."""
-        if commit.runs:
-            commit.start, commit.stop = commit.runs[0].start, commit.runs[-1].stop
-        for category, message in commit.warnings:
-            warn(message, category)
-        if commit.carries_bytes and self.work.destination.folder is not None:
-            for blob in (blob for blob in commit.blobs() if not blob.file):
-                self._segment.adopt(blob)
-            self._segment.flush()
-        self._save(replace(self._journaled(commit), used=self._witness.complete(commit.used)))
-        commit.used = {}  # The journal has it, and it may name millions of files.
-        self.commits.append(commit)
-        return _amount(self.work, [commit])
-
-    def _save(self, commit: Commit) -> None:
-        if self.entry is not None and (self.work.resumes or commit.used):
-            self.entry.record(replace(commit, used=without_secrets(commit.used)))
-        if commit.used and is_recording():
-            replay(commit.used)
-        self.has_record |= bool(commit.used)
-
-    def discard_from(self, unit: int) -> int:
-        """Forget the commits from a unit on, and return what they counted for."""
-        later = [commit for commit in self.commits if commit.start >= unit]
-        self.commits[:] = [commit for commit in self.commits if commit.start < unit]
-        return _amount(self.work, later)
-
-    def result(self, conditions: Conditions, warnings: list[str]) -> Result:
-        if used := self._witness.complete({}, is_last=True):
-            self._save(Commit(0, 0, [], used=used, runs=[]))
-        commits = sorted(self.commits, key=lambda commit: commit.start)
-        chunks = sorted((chunk for commit in commits for chunk in commit.outputs), key=lambda chunk: chunk.start)
-        # A segment of its own, since unifying reads ours, and a file must not grow while it is mapped.
-        with contextlib.closing(Segment(self.work.destination)) as segment:
-            base = self.work.base(returned=_returned(chunks))
-            features, chunks = SchemaUnifier(base, self.work.type_options(), self.reader, segment).unify(chunks)
-        errors = sorted(error for commit in commits for error in commit.errors)
-        return Result(features, chunks, errors, state_of(commits), conditions, warnings)
-
-    def close(self) -> None:
-        self._segment.close()
-
-
-def _amount(work: Work, commits: list[Commit]) -> int:
-    return sum(work.amount(run.start, run.stop) for commit in commits for run in commit.known())
-
-
-def _returned(chunks: list[StoredChunk]) -> bool:
-    """False if the function was called and never gave anything to store."""
-    return not chunks or any(chunk.returned for chunk in chunks)
 
 
 def _tasks(gaps: list[range], work: Work) -> Iterator[Task]:
@@ -454,8 +361,3 @@ def _tasks(gaps: list[range], work: Work) -> Iterator[Task]:
     if scattered := [unit for gap in gaps if joins and len(gap) < _SHORT_GAP for unit in gap]:
         yield Task(0, len(scattered), scattered)
     yield from (Task(gap.start, gap.stop) for gap in gaps if not (joins and len(gap) < _SHORT_GAP))
-
-
-def _gaps(commits: list[Commit], units: int) -> list[range]:
-    edges = [(0, 0), *sorted((run.start, run.stop) for commit in commits for run in commit.known()), (units, units)]
-    return [range(stop, start) for (_, stop), (start, _) in pairwise(edges) if stop < start]

@@ -26,7 +26,7 @@ from parmap.cache.media import rows_with_media
 from parmap.cache.records import REVISION, Commit, Conditions, Result, StoredChunk
 from parmap.cache.row_index import Family, RowSearch, hashes_of, where, write_index
 from parmap.cache.segments import Segment, naming_folder
-from parmap.dataset.compute.computing import Draft, StartOverError
+from parmap.dataset.compute.draft import Draft, StartOverError
 from parmap.dataset.compute.map_work import MapWork
 from parmap.dataset.compute.unasked import generator_states
 from parmap.errors import ParmapError

@@ -17,7 +17,8 @@ from typing import Any
 
 from parmap import config
 from parmap.cache.records import Commit, Result
-from parmap.dataset.compute.computing import Computation, Draft
+from parmap.dataset.compute.computing import Computation
+from parmap.dataset.compute.draft import Draft
 from parmap.dataset.compute.map_work import MapProcessor, MapWork
 from parmap.execution import Report, RunOptions, Task, Worker
 from parmap.execution.guards import cuda
