@@ -53,7 +53,7 @@ class _Lent:
 
 
 @dataclass
-class _Piece:
+class _LentPiece:
     lent: _Lent
     blob: Blob | None
     """None where a chunk has no new column. All its rows then share one slot."""
@@ -63,7 +63,7 @@ class _Piece:
 class Borrower:
     def __init__(self, rows: int) -> None:
         self.slots = filled(rows, MISSING)
-        self._pieces: list[_Piece] = []
+        self._pieces: list[_LentPiece] = []
         self._starts = [0]
 
     def slots_in(self, lender: Entry, commits: list[Commit], rows: int) -> Positions:
@@ -77,9 +77,10 @@ class Borrower:
                 lent, first, given = _Lent.of(chunk), self._starts[-1], reader.rows(chunk)
                 borrowed = chunk.borrowed or Borrowed(chunk.blobs[:1], [chunk.count], range(chunk.count))
                 pieces = [
-                    _Piece(lent, lender.share(it), n) for it, n in zip(borrowed.blobs, borrowed.counts, strict=False)
+                    _LentPiece(lent, lender.share(it), n)
+                    for it, n in zip(borrowed.blobs, borrowed.counts, strict=False)
                 ]
-                for piece in pieces or [_Piece(lent, None, 1)]:
+                for piece in pieces or [_LentPiece(lent, None, 1)]:
                     self._pieces.append(piece)
                     self._starts.append(self._starts[-1] + piece.length)
                 picks = reader.places(borrowed.picks)
@@ -157,7 +158,7 @@ class Borrower:
 
 
 def _chunk(
-    pieces: list[_Piece], rows: Positions, picks: Positions, reader: BlobReader, segment: Segment, *, copies: bool
+    pieces: list[_LentPiece], rows: Positions, picks: Positions, reader: BlobReader, segment: Segment, *, copies: bool
 ) -> StoredChunk:
     like, hidden, start, stop = pieces[0].lent.chunk, pieces[0].lent.hidden, int(rows[0]), int(rows[-1]) + 1
     places = stored_places(rows, segment)
