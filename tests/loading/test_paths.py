@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from parmap import Dataset, DatasetDict, load_dataset, load_from_disk
+from parmap.system import paths
 from parmap.system.paths import from_file_url, reachable, with_slashes
 
 only_windows = pytest.mark.skipif(sys.platform != "win32", reason="only Windows has drives, shares and reserved names")
@@ -133,3 +134,17 @@ def test_a_split_whose_name_windows_forbids_is_refused_before_anything_is_writte
     with pytest.raises(ValueError, match="cannot be saved"):
         DatasetDict({name: Dataset.from_dict({"n": [1]})}).save_to_disk(tmp_path / "saved")
     assert os.listdir(tmp_path) == []
+
+
+def test_a_folder_may_begin_with_a_tilde_and_name_no_user(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("USERNAME", raising=False)  # Windows would guess another user's home from it.
+    Dataset.from_dict({"n": [1]}).save_to_disk("~no such user")
+    assert load_from_disk("~no such user")["n"] == load_from_disk(tmp_path / "~no such user")["n"] == [1]
+
+
+def test_on_windows_no_server_is_asked_for_a_text_that_only_begins_like_a_share(monkeypatch):
+    monkeypatch.setattr(paths, "_ON_WINDOWS", True)
+    texts = [r"\\begin\{(\w+)\}", r"\\cite\w*", r"\\n\\t", "//cdn.example.org/lib/a.js", "// a comment"]
+    shares = [r"\\nas.lab\data\a.txt", "//nas/d/a", r"\\?\UNC\nas\c$\a", r"\\?\C:\a", "C:/a", "/a"]
+    assert list(filter(paths.is_worth_a_look, [*texts, *shares])) == shares

@@ -15,7 +15,7 @@ from parmap.files.hub_urls import authorization, hub_path, is_resolve_url
 from parmap.files.opening import open_zip
 from parmap.files.threads import concurrently
 from parmap.files.urls import is_http, is_url, public_name
-from parmap.system.paths import for_glob, from_file_url, reachable, with_slashes
+from parmap.system.paths import for_glob, from_file_url, reachable, resolved, with_slashes
 
 if TYPE_CHECKING:
     from parmap.files.hub import Listing
@@ -130,7 +130,7 @@ def _local_paths(folder: str, pattern: str) -> list[str]:
 
 def _absolute(path: str) -> str:
     # After a link, ".." is not the folder that the name suggests.
-    return reachable(os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path))
+    return str(resolved(path)) if ".." in path.split(os.sep) else reachable(os.path.abspath(path))
 
 
 def _is_wanted(path: str, pattern: str) -> bool:

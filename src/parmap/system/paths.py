@@ -1,4 +1,4 @@
-"""What differs in the spelling of paths. Outside Windows, most of these functions change nothing."""
+"""Where the system keeps its own files, and how paths are spelt. Outside Windows, most functions change nothing."""
 
 import glob
 import os
@@ -12,6 +12,18 @@ _LONGEST, _PREFIX, _SHARE_PREFIX = 247, "\\\\?\\", "\\\\?\\UNC\\"
 _DEEPEST = 140
 _DEVICE = r"(con|prn|aux|nul|conin\$|conout\$|com[1-9¹²³]|lpt[1-9¹²³]) *(\..*)?"
 _UNFIT = re.compile(rf'{_DEVICE}|.*[<>:"|?*\0-\x1f].*|.*[. ]' if _ON_WINDOWS else r".*\0.*", re.IGNORECASE | re.DOTALL)
+_TWO_SLASHES = re.compile(r"[\\/]{2}")
+_SHARE = re.compile(r"(\\\\[\w$.-]+|//[\w-]+)[\\/]\w[\w$ .-]*([\\/].*)?")
+
+if sys.platform == "win32":
+    SYSTEM_FOLDERS = [os.environ[name] for name in ("SYSTEMROOT", "PROGRAMFILES") if name in os.environ]
+else:
+    SYSTEM_FOLDERS = [
+        *("/proc", "/sys", "/etc", "/bin", "/sbin", "/lib", "/lib64", "/dev/fd", "/dev/stdin", "/dev/null"),
+        *("/run/secrets", "/run/user", "/run/systemd", "/var/run", "/var/cache", "/usr/local/cuda"),
+        *(f"/usr/{local}{name}" for local in ("", "local/") for name in ("bin", "sbin", "lib", "lib64", "share")),
+        *(("/System/Library", "/Library", "/private/etc", "/opt/homebrew") if sys.platform == "darwin" else ()),
+    ]
 
 
 def with_slashes(path: str) -> str:
@@ -39,7 +51,7 @@ def resolved(path: str | os.PathLike[str]) -> Path:
 
 def roomy(folder: str | os.PathLike[str]) -> Path:
     """Return a folder's absolute path, in a spelling that also reaches the deepest files that parmap makes in it."""
-    return Path(reachable(Path(folder).expanduser().absolute(), room=_DEEPEST))
+    return Path(reachable(Path(os.path.expanduser(folder)).absolute(), room=_DEEPEST))
 
 
 def _unprefixed(path: str) -> str:
@@ -70,3 +82,8 @@ def from_file_url(location: str) -> str:
 def is_fit_name(name: str) -> bool:
     """Tell whether a file can have this name. Windows takes `aux` for a device, and `a.` for `a`."""
     return not _UNFIT.fullmatch(name)
+
+
+def is_worth_a_look(text: str) -> bool:
+    r"""Tell whether any text may be tried as a path. For `\\cite\{` or `//cdn.org/a`, Windows would call a server."""
+    return not (_ON_WINDOWS and _TWO_SLASHES.match(path := _unprefixed(text))) or bool(_SHARE.fullmatch(path))

@@ -11,6 +11,7 @@ from pathlib import Path
 import xxhash
 
 from parmap.files.content.stamps import MISSING, Stamper, holds
+from parmap.system.paths import resolved
 from parmap.usage.kinds import DECLARED, FILE, LISTING, LOOK, NAMED
 
 MOST_NAMED_FILES = 2000
@@ -80,9 +81,9 @@ def tree_stamp(root: str, kind: str, stamper: Stamper) -> str | None:
 
 
 def _entries(root: str, cache: Path, *, skips_hidden: bool) -> Iterator[os.DirEntry[str]]:
-    pending, seen = [root], {os.path.realpath(cache)}
+    pending, seen = [root], {resolved(cache)}
     while pending:
-        if (real := os.path.realpath(folder := pending.pop())) in seen:
+        if (real := resolved(folder := pending.pop())) in seen:
             continue
         seen.add(real)
         try:

@@ -7,7 +7,7 @@ import sys
 import tempfile
 
 from parmap import config
-from parmap.system.places import SYSTEM_FOLDERS
+from parmap.system.paths import SYSTEM_FOLDERS
 
 _SITE_FOLDERS = frozenset({"site-packages", "dist-packages", "__pycache__"})
 _IN_PREFIX = ("bin", "lib", "lib64", "include", "share", "etc", "ssl", "DLLs", "Library", "Scripts")

@@ -17,7 +17,7 @@ from parmap.errors import WorkerDiedError
 from parmap.execution.guards import usable_cpus
 from parmap.execution.interface.executor import Executor
 from parmap.system import files
-from parmap.system.exit_codes import fate_of
+from parmap.system.processes import fate_of
 
 _LIBRARIES = ("multiprocessing", "multiprocess")
 # A process that has done its last task ends at once, and its result may still be on the way.

@@ -15,7 +15,7 @@ from parmap.execution.scheduler.task_queue import Future, TaskQueue
 from parmap.execution.scheduler.worker_pool import WorkerPool
 from parmap.execution.scheduler.workers import WorkerHandle
 from parmap.system.allocation import MemoryKill, MemoryWatch
-from parmap.system.exit_codes import fate_of, likely_cause, may_be_kill, signal_name
+from parmap.system.processes import fate_of, likely_cause, may_be_kill, signal_name
 
 PATIENCE = 30.0
 """The seconds in one place after which a worker may be called stuck."""
