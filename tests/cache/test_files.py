@@ -191,9 +191,18 @@ def tried(row):
         return {"y": False}
 
 
-@pytest.mark.skipif(sys.platform == "win32" and sys.version_info >= (3, 12), reason="exists() is compiled code there")
+exists_is_python = pytest.mark.skipif(inspect.isbuiltin(exists), reason="exists() is compiled code here")
+
+
 @pytest.mark.parametrize(
-    "look", [tried, lambda row: {"y": exists(row["path"])}, lambda row: {"y": Path(row["path"]).is_file()}]
+    "look",
+    [
+        tried,
+        pytest.param(lambda row: {"y": exists(row["path"])}, marks=exists_is_python),
+        lambda row: {"y": os.path.exists(row["path"])},
+        lambda row: {"y": os.path.isfile(row["path"])},
+        lambda row: {"y": Path(row["path"]).is_file()},
+    ],
 )
 def test_a_file_that_was_looked_for_counts_once_it_is_there(look):
     assert [run(look), run(look)] == [(False, False), (False, True)]
@@ -206,6 +215,7 @@ def test_a_url_that_is_tried_as_a_path_is_not_stored(cache_dir):
     assert not any(b"secret" in path.read_bytes() for path in cache_dir.rglob("*.json*"))
 
 
+@exists_is_python
 def test_a_function_of_the_standard_library_is_watched_like_the_users_own():
     for count in (0, 3):
         assert len(rows().filter(os.path.exists, input_columns="path", **KEEP)) == count

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 from parmap.introspect import Findings
 from parmap.introspect.bytecode import Instruction, blocks, instructions, uses_of
 from parmap.introspect.findings import Trail
+from parmap.system.paths import is_worth_a_look
 from parmap.usage.places import Places
 from parmap.usage.recorder import working_folder
 
@@ -80,7 +81,7 @@ def named_paths(findings: Findings, columns: Collection[str], places: Places) ->
         if label == "__file__":
             scripts += [folder := os.path.dirname(text), os.path.dirname(folder)]
         elif text.strip("./\\") and len(text) < _LONGEST and text not in columns and text.isprintable():
-            partial = _PARTIAL.fullmatch(text) if findings.packages and not os.path.exists(text) else None
+            partial = _PARTIAL.fullmatch(text) if findings.packages and not _exists(text) else None
             path = os.path.expanduser(partial[1] if partial else database_path(text))
             is_for_results[path] = is_for_results.get(path, False) or bool(_RESULT_LABEL.search(label))
             known_as.setdefault(path, set()).add("" if partial else label or text)
@@ -92,7 +93,7 @@ def named_paths(findings: Findings, columns: Collection[str], places: Places) ->
     followers = functools.cache(lambda: _followers(findings))
 
     def consider(path: str, text: str) -> None:
-        if not os.path.exists(path) or places.ignores(absolute := os.path.abspath(path)):
+        if not _exists(path) or places.ignores(absolute := os.path.abspath(path)):
             return
         if not os.path.isdir(path):
             found.update({} if path.endswith(".log") else {path: None})
@@ -111,6 +112,10 @@ def named_paths(findings: Findings, columns: Collection[str], places: Places) ->
     for folder, text in islice(((folder, text) for folder in _growing(folders) for text in ends), _MOST_JOINS):
         consider(os.path.join(folder, text.lstrip("/\\")), text)
     return list(found)
+
+
+def _exists(text: str) -> bool:
+    return is_worth_a_look(text) and os.path.exists(text)
 
 
 def _only_joined(folder: str, names: Iterable[str], followers: dict[str, set[str]]) -> list[str]:

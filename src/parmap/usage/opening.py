@@ -7,6 +7,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable
+from inspect import isbuiltin
 from types import FrameType
 from typing import Any
 
@@ -253,7 +254,11 @@ AUDITS: dict[str, Callable[..., None]] = {
     "os.link": _link,
     "os.symlink": _link,
 }
-HOOKS: list[Hook] = [("os", "stat", _stat)]  # It has no audit event.
+# These have no audit event. Those of `os.path` call `os.stat`, but not where they are compiled, as on Windows.
+HOOKS: list[Hook] = [
+    ("os", "stat", _stat),
+    *(("os.path", name, _stat) for name in ("exists", "isfile", "isdir") if isbuiltin(getattr(os.path, name))),
+]
 TRIPWIRES: list[Hook] = [
     *((home, "open", _trip) for home in ("builtins", "io", "os")),
     *(("os", name, _trip) for name in ("listdir", "scandir", "mkdir")),
