@@ -34,6 +34,7 @@ import parmap
 from parmap import Dataset, DatasetDict, get_executor, usage
 from parmap.files.content import digests
 from parmap.usage import paths, witness
+from parmap.usage.paths import CHECKS
 
 KEEP = {"load_from_cache_file": True}
 
@@ -351,6 +352,14 @@ def test_what_the_function_writes_does_not_count(work, num_proc):
     run(work, num_proc=num_proc)
     rows(2).map(work, **KEEP)
     assert run(work) == (True, True)
+
+
+def test_the_caller_keeps_its_hands_off_a_file_that_the_function_is_known_to_write(monkeypatch):
+    looks = []
+    monkeypatch.setitem(CHECKS, "named", lambda path, *_: looks.append(path))
+    put("memo.json", "[]")
+    run(with_a_memo)
+    assert not looks
 
 
 @pytest.mark.parametrize("make", [tempfile.NamedTemporaryFile, tempfile.TemporaryFile])

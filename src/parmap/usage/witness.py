@@ -5,7 +5,7 @@ from time import monotonic
 
 from parmap.files.content.stamps import MISSING, Stamper, holds, lacks_digest
 from parmap.usage import paths
-from parmap.usage.kinds import DECLARED, ELSEWHERE, FAILED, FILE, NAMED, OUTPUT, Used
+from parmap.usage.kinds import DECLARED, ELSEWHERE, FAILED, FILE, NAMED, OUTPUT, WRITTEN, Used
 from parmap.usage.modules import source_stamp
 from parmap.usage.named import may_write, named_paths
 from parmap.usage.recorder import Recorder
@@ -49,6 +49,8 @@ class Witness:
         for path, stamp in (used.get(NAMED, {}) | used.get(FAILED + NAMED, {})).items():
             if len(self._watched) < _MOST_WATCHED:
                 self._watched.setdefault(path, stamp)
+        # A look at what a worker writes tells nothing new, and on Windows makes its `os.replace` fail.
+        self._watched |= {path: "" for path in used.get(WRITTEN, ()) if path in self._watched}
         if self._watched and (is_last or monotonic() > self._rests_until):
             used[OUTPUT] = used.get(OUTPUT, {}) | self._outputs()
         return {kind: stamps for kind, stamps in used.items() if stamps}
