@@ -242,7 +242,7 @@ def test_a_dict_of_our_own_datasets_drops_no_keyword_in_silence(ds):
 
 def test_a_chain_of_maps_stores_each_new_column_once_and_reads_the_list_of_mappings_once(ds, cache_dir, monkeypatch):
     reads = []
-    monkeypatch.setattr(files, "_mappings", lambda real=files._mappings: reads.append(1) or real())
+    monkeypatch.setattr(mappings, "files_by_address", lambda: reads.append(1) or files.files_by_address())
     result = ds.cast_column("text", datasets.Image(decode=False)).map(doubled).map(lambda r: {"k": 1})
     assert (result.report.backend, result[-1]["twice"], len(reads)) == ("serial", 118, 2)
     assert not list(cache_dir.rglob("rows-*"))
