@@ -64,7 +64,7 @@ _OWN_ROLES = {
     ("loading.reuse",): _Role.IGNORED,
     _CALLERS: _Role.CALLER,
     _LOADERS: _Role.LOADER,
-    ("system", "usage.hooks", "usage.opening"): _Role.STANDARD,
+    ("system", "usage.hooks", "usage.opening", "execution.worker.logs"): _Role.STANDARD,
 }
 # The threads that are in a hook, which uses files too.
 _busy: set[int] = set()
