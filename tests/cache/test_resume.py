@@ -23,7 +23,7 @@ from tests.execution.support import log
 
 def double(row):
     log("calls.txt", row["n"])
-    while row["n"] == 160 and os.path.exists("pause"):
+    while row["n"] == 160 and os.access("pause", os.F_OK):
         open("paused", "w").close()
         time.sleep(0.01)
     time.sleep(0.01)
