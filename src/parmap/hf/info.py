@@ -57,7 +57,8 @@ class DatasetInfo:
 
     def __post_init__(self) -> None:
         if isinstance(self.splits, Mapping):
-            self.splits = {str(name): SplitInfo(_plain(split)) for name, split in self.splits.items()}
+            splits = {str(name): _plain(split) for name, split in self.splits.items()}
+            self.splits = {name: SplitInfo(it) if isinstance(it, Mapping) else it for name, it in splits.items()}
 
     def copy(self) -> "DatasetInfo":
         """Return an independent copy, as in `info = ds.info.copy()`."""
@@ -104,9 +105,9 @@ def info_to_json(info: DatasetInfo) -> dict[str, Any]:
     if info.features is not None:
         fields["features"] = portable_dict(as_features(info.features))
     if isinstance(info.splits, Mapping):  # Older versions of HF refuse the fields that later ones added.
-        fields["splits"] = {
-            name: {key: it for key, it in split.items() if it is not None} for name, split in fields["splits"].items()
-        }
+        for name, split in fields["splits"].items():
+            if isinstance(split, Mapping):
+                fields["splits"][name] = {key: it for key, it in split.items() if it is not None}
     return dict(sorted(fields.items()))
 
 
