@@ -44,8 +44,9 @@ def apply(workload: Workload, dataset: Any, **keywords: Any) -> Any:
 
 
 def to_arrow(dataset: Any) -> Any:
-    # After a filter, HF gives a chunk for each row.
-    return dataset.with_format("arrow")[:].combine_chunks()
+    table = dataset.with_format("arrow")[:]
+    # After a filter, HF gives a chunk for each row. Other tables are not copied, which would count as their memory.
+    return table.combine_chunks() if table.column(0).num_chunks > len(table) // 2 else table
 
 
 def prepare(name: str, workload: Workload, path: str, bench: Bench, **keywords: Any) -> Prepared:
