@@ -11,7 +11,7 @@ from parmap.system.paths import SYSTEM_FOLDERS
 
 _SITE_FOLDERS = frozenset({"site-packages", "dist-packages", "__pycache__"})
 _IN_PREFIX = ("bin", "lib", "lib64", "include", "share", "etc", "ssl", "DLLs", "Library", "Scripts")
-_IN_CACHE = ("entries", "locks", "steps", "tmp", "digests", "loads", "rows")
+_IN_CACHE = ("entries", "locks", "steps", "tmp", "digests", "loads", "rows", "hub")
 _IN_HF_HOME = ("hub", "datasets", "modules", "xet", "assets", "token", "stored_tokens")
 # These often name a scratch folder that holds the user's files too. HF's own are known by their names.
 _HF_VARIABLES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "TRANSFORMERS_CACHE")
