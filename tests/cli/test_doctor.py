@@ -135,6 +135,6 @@ def test_it_counts_the_folders_that_another_machine_may_use(doctor, cache_dir):
         "reach": "machine",
         "file_system": "x",
     }
-    (cache_dir / "tmp/home").mkdir(parents=True)
-    (cache_dir / "tmp/home/owner.json").write_text(json.dumps(owner))
+    (cache_dir / "tmp/1-0123456789abcdef").mkdir(parents=True)
+    (cache_dir / "tmp/1-0123456789abcdef/owner.json").write_text(json.dumps(owner))
     assert "another machine may still use: 1." in doctor("--backend", "serial").stdout

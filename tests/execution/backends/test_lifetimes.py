@@ -109,8 +109,11 @@ def test_a_script_needs_no_main_guard_keeps_its_global_state_and_exits_with_a_ma
         assert list(parmap.imap(lambda name: os.environ[name], ["LATE"], **options)) == ["set"]
         del os.environ["LATE"]
         assert state() == before
-        half_read = parmap.imap(str, itertools.count(), **options)
-        next(half_read)
+        half_read = parmap.imap(lambda item: os.getpid(), itertools.count(), **options)
+        first = next(half_read)
+        # At exit, pathos removes its semaphores first, and a worker that is still starting would complain of that.
+        while "pathos" in sys.argv[1] and next(half_read) == first:
+            pass
         """,
         name,
     )

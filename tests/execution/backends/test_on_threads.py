@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import multiprocessing.pool
+import os
 import sqlite3
 import sys
 import threading
@@ -118,7 +119,7 @@ def test_what_threads_cannot_do_is_refused(on_threads):
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_failed_map_resumes_and_its_result_is_cached(on_threads, tmp_path, is_async):
     def negate(row):
-        if row["n"] == 350 and not (tmp_path / "mended").exists():
+        if row["n"] == 350 and not os.access(tmp_path / "mended", os.F_OK):
             raise KeyError("not yet")
         log(tmp_path / "calls", row["n"])
         return {"m": -row["n"]}
@@ -152,7 +153,7 @@ def test_state_that_threads_share_gets_a_warning_and_is_neither_resumed_nor_serv
     seen = set()
 
     def is_new(row):
-        if row["n"] == 390 and not (tmp_path / "mended").exists():
+        if row["n"] == 390 and not os.access(tmp_path / "mended", os.F_OK):
             raise KeyError("not yet")
         before = len(seen)
         seen.add(row["n"] % 5)

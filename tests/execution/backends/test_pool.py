@@ -87,7 +87,7 @@ def test_seeds_async_functions_filters_and_streams_give_what_they_give_on_parmap
 
 def test_a_failed_map_leaves_the_pool_usable_resumes_and_is_cached(pool, tmp_path):
     def negate(row):
-        if row["n"] == 350 and not (tmp_path / "mended").exists():
+        if row["n"] == 350 and not os.access(tmp_path / "mended", os.F_OK):
             raise KeyError("not yet")
         log(tmp_path / "calls", row["n"])
         return {"m": -row["n"]}
