@@ -46,7 +46,7 @@ def test_async_calls_that_finish_around_a_failed_one_are_kept(source, count, out
 
     async def work(row):
         await asyncio.sleep(0.15 if row["n"] == 3 else row["n"] * 7 % 10 / 25)
-        if row["n"] == 3 and os.path.exists(outage):
+        if row["n"] == 3 and os.access(outage, os.F_OK):
             raise ConnectionError("503")
         count(row["n"])
         return {"m": row["n"] * 2}
@@ -66,7 +66,7 @@ def test_a_call_in_flight_in_another_worker_is_saved_before_the_error_is_raised(
     began = str(tmp_path / "began")
 
     def work(row):
-        if row["n"] == 0 and os.path.exists(outage):
+        if row["n"] == 0 and os.access(outage, os.F_OK):
             while not os.path.exists(began):
                 time.sleep(0.01)
             raise ConnectionError("503")
@@ -84,7 +84,7 @@ def test_a_call_in_flight_in_another_worker_is_saved_before_the_error_is_raised(
 
 def test_a_pool_that_cannot_pause_saves_limited_async_calls_in_short_tasks(source, count):
     async def work(row):
-        if row["n"] == 40 and os.path.exists(outage):
+        if row["n"] == 40 and os.access(outage, os.F_OK):
             os.unlink(outage)
             os.kill(os.getpid(), signal.SIGKILL)
         await asyncio.sleep(0.02)
@@ -100,11 +100,11 @@ def test_a_pool_that_cannot_pause_saves_limited_async_calls_in_short_tasks(sourc
 
 def test_ctrl_c_ends_async_calls_quietly_and_keeps_those_that_finished(source, count, outage, caplog):
     async def work(row):
-        if row["n"] == 0 and os.path.exists(outage):
+        if row["n"] == 0 and os.access(outage, os.F_OK):
             await asyncio.sleep(1)
             os.unlink(outage)
             raise KeyboardInterrupt
-        await asyncio.sleep(60 * (row["n"] == 1 and os.path.exists(outage)))
+        await asyncio.sleep(60 * (row["n"] == 1 and os.access(outage, os.F_OK)))
         count(row["n"])
         return {"m": 1}
 
@@ -120,7 +120,7 @@ def test_a_killed_worker_loses_no_async_call_that_finished_a_while_ago(source, c
     async def work(row):
         if blocks and row["n"] == 19:
             time.sleep(0.2)
-        if row["n"] == (20 if blocks else 0) and os.path.exists(outage):
+        if row["n"] == (20 if blocks else 0) and os.access(outage, os.F_OK):
             await asyncio.sleep(0 if blocks else 1.5)
             os.unlink(outage)
             os.kill(os.getpid(), signal.SIGKILL)
@@ -217,7 +217,7 @@ def test_columns_and_fields_keep_the_order_of_the_rows_however_calls_finish():
 def test_a_client_that_may_have_changed_does_not_keep_paid_calls_from_resuming(cache_dir, count, outage):
     def work(row, client):
         client.put(row["n"])
-        if row["n"] == 5 and os.path.exists(outage):
+        if row["n"] == 5 and os.access(outage, os.F_OK):
             raise ConnectionError("503")
         count(row["n"])
         return {"m": 1}
@@ -244,7 +244,7 @@ def test_an_async_function_that_may_have_state_starts_from_the_first_row(source,
             nonlocal rng
             if rng is None:
                 rng = random.Random(0)
-            if row["n"] == 150 and os.path.exists(outage):
+            if row["n"] == 150 and os.access(outage, os.F_OK):
                 raise ConnectionError("503")
             return {"m": rng.random()}
 
@@ -264,7 +264,7 @@ def test_async_calls_through_a_real_client_resume(source, count, outage, tmp_pat
 
     async def work(row, client):
         answer = await client.get(url, headers=headers)
-        if row["n"] == 15 and os.path.exists(outage):
+        if row["n"] == 15 and os.access(outage, os.F_OK):
             raise ConnectionError("503")
         count(row["n"])
         return {"m": answer.text}
@@ -319,7 +319,7 @@ def test_an_exception_that_is_a_frozen_dataclass_arrives_as_itself(source, tmp_p
 @pytest.mark.parametrize("width", [1, 10_000], ids=["in memory", "in a temporary file"])
 def test_paid_steps_after_a_temporary_one_resume_and_follow_its_values(count, outage, width):
     def ask(row):
-        if row["n"] == 150 and os.path.exists(outage):
+        if row["n"] == 150 and os.access(outage, os.F_OK):
             raise ConnectionError("503")
         count(row["n"])
         return {"answer": row["prompt"][-3:]}
@@ -342,7 +342,7 @@ def test_paid_steps_after_a_temporary_one_resume_and_follow_its_values(count, ou
 
 def test_retry_skipped_repeats_no_call_that_was_made_for_its_side_effect(source, count, outage):
     def upload(row):
-        if row["n"] % 10 == 3 and os.path.exists(outage):
+        if row["n"] % 10 == 3 and os.access(outage, os.F_OK):
             raise ConnectionError("503")
         count(row["n"])
 
@@ -358,7 +358,7 @@ def test_retry_skipped_warns_where_state_makes_it_call_all_rows(source, outage):
         seen = []
 
         def number(row):
-            if row["n"] == 3 and os.path.exists(outage):
+            if row["n"] == 3 and os.access(outage, os.F_OK):
                 raise ConnectionError("503")
             seen.append(row["n"])
             return {"m": len(seen)}

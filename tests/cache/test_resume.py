@@ -92,7 +92,7 @@ def test_an_exception_says_what_is_saved_and_the_rerun_computes_the_rest(source,
     broken = tmp_path / "broken"
 
     def fragile(row):
-        if row["n"] == 199 and broken.exists():
+        if row["n"] == 199 and os.access(broken, os.F_OK):
             raise OSError("the service is down")
         count(row["n"])
         return {"m": 0.5 if row["n"] == 199 else row["n"]}
@@ -129,7 +129,7 @@ def test_a_function_with_state_starts_again_from_the_first_row(source, tmp_path)
         seen = set()
 
         def first_time(row):
-            if row["n"] == 199 and broken.exists():
+            if row["n"] == 199 and os.access(broken, os.F_OK):
                 raise OSError
             return row["n"] % 3 not in seen and not seen.add(row["n"] % 3)
 
@@ -174,7 +174,7 @@ def test_no_row_before_an_exception_is_computed_again(source, tmp_path, count, n
 
     def fragile(row):
         for n in row["n"] if batched else [row["n"]]:
-            if n == 150 and os.path.exists(broken):
+            if n == 150 and os.access(broken, os.F_OK):
                 raise OSError("the service is down")
             count(n)
         return {"m": row["n"]}
@@ -200,7 +200,7 @@ def test_state_that_setup_made_is_not_resumed(source, tmp_path):
     broken = str(tmp_path / "broken")
 
     def is_new(row, seen):
-        if row["n"] == 150 and os.path.exists(broken):
+        if row["n"] == 150 and os.access(broken, os.F_OK):
             raise OSError("the service is down")
         return row["n"] % 10 not in seen and not seen.add(row["n"] % 10)
 
